@@ -1,0 +1,198 @@
+"""The decoder of the four language models: RMSNorm, RoPE, grouped-query attention and SwiGLU on packed rows.
+
+N tokens, D width, F hidden width, H query heads, G key/value heads, K head size, V vocabulary.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+import quintet_kernels as qk
+from quintet_kernels import Plan, Rope, Rows
+from quintet_kernels.head import GPU_CHUNK
+
+Attend = Callable[[int, Tensor], Tensor]  # (layer, qkv [N, (H + 2G) K]) -> [N, H K]
+TWINS = Plan()
+
+
+@dataclass(frozen=True)
+class DecoderConfig:
+    vocab_size: int
+    width: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    hidden: int
+    rope_theta: float = 10000.0
+    rope_scaling: tuple[float, ...] | None = None  # Llama 3's factor, low and high frequency factors, first length
+    eps: float = 1e-6
+    ffn_eps: float | None = None  # of the feed-forward norm, where it differs
+    qkv_bias: bool = False
+    out_bias: bool = False
+    ffn_bias: bool = False
+    qk_norm: bool = False
+    tied: bool = True
+    embedding_dropout: float = 0.0
+    attention_dropout: float = 0.0
+    ffn_dropout: float = 0.0
+    init_std: float = 0.02
+
+    @property
+    def qkv_rows(self) -> tuple[int, int, int]:
+        return self.heads * self.head_size, self.kv_heads * self.head_size, self.kv_heads * self.head_size
+
+    def flops(self, length: float, classes: int | None = None) -> float:
+        """Forward and backward for one token in a row of `length`, with causal attention counted as half."""
+        block = self.width * (sum(self.qkv_rows) + self.qkv_rows[0] + 3 * self.hidden) + length * self.qkv_rows[0]
+        return 6 * (self.layers * block + self.width * (classes or self.vocab_size))
+
+    def activations(self, tokens: int, plan: Plan, recompute: bool, classes: int | None = None) -> int:
+        """Bytes that a micro-batch holds at its peak, in the head."""
+        size, classes = torch.finfo(plan.dtype).bits // 8, classes or self.vocab_size
+        kept = 8 * self.width + size * (sum(self.qkv_rows) * (1 + self.qk_norm) + self.qkv_rows[0] + 2 * self.hidden)
+        blocks = self.layers * (4 + size) * self.width + 2 * kept if recompute else self.layers * kept
+        head = size * min(tokens * classes, GPU_CHUNK) + (4 + size) * classes * self.width
+        return tokens * (blocks + (8 + 3 * size) * self.width) + head
+
+
+class Weights(nn.Module):
+    """A parameter named `weight`, and perhaps a `bias`. The fused ops do the computing."""
+
+    def __init__(self, *shape: int, std: float = 0.0, bias: bool = False) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(shape).normal_(std=std) if len(shape) == 2 else torch.ones(shape))
+        self.bias = nn.Parameter(torch.zeros(shape[0])) if bias else None
+
+    @property
+    def linear(self) -> qk.Linear:
+        return qk.Linear(self.weight, self.bias)
+
+
+class Block(nn.Module):
+    def __init__(self, c: DecoderConfig, index: int) -> None:
+        super().__init__()
+        self.config, self.index = c, index
+        self.attn_norm = Weights(c.width)
+        self.qkv = Weights(sum(c.qkv_rows), c.width, std=c.init_std, bias=c.qkv_bias)
+        if c.qk_norm:
+            self.q_norm, self.k_norm = Weights(c.head_size), Weights(c.head_size)
+        self.out = Weights(c.width, c.qkv_rows[0], std=c.init_std, bias=c.out_bias)
+        self.ffn_norm = Weights(c.width)
+        self.gate_up = Weights(2 * c.hidden, c.width, std=c.init_std, bias=c.ffn_bias)
+        self.down = Weights(c.width, c.hidden, std=c.init_std, bias=c.ffn_bias)
+
+    def forward(
+        self, x: Tensor, branch: Tensor | None, rope: Rope, attend: Attend, plan: Plan
+    ) -> tuple[Tensor, Tensor]:
+        """The stream is x + branch: each norm's kernel makes the addition that the step before it left open."""
+        c = self.config
+        gains = torch.stack([self.q_norm.weight, self.k_norm.weight]) if c.qk_norm else None
+        x, qkv = qk.norm_qkv(x, branch, qk.Norm(self.attn_norm.weight, c.eps), self.qkv.linear, rope, gains, plan)
+        mixed, norm = attend(self.index, qkv), qk.Norm(self.ffn_norm.weight, c.ffn_eps or c.eps)
+        x, branch = qk.block_tail(x, mixed, self.out.linear, norm, self.gate_up.linear, self.down.linear, plan)
+        return x, F.dropout(branch, c.ffn_dropout, self.training)
+
+
+def rope_frequencies(c: DecoderConfig) -> Tensor:
+    frequencies = 1 / c.rope_theta ** (torch.arange(0, c.head_size, 2, device="cpu").float() / c.head_size)
+    if c.rope_scaling:  # slow waves are stretched by `factor`, fast ones are kept, and those between are blended
+        factor, low, high, first_length = c.rope_scaling
+        kept = ((first_length * frequencies / (2 * math.pi) - low) / (high - low)).clamp(0, 1)
+        frequencies = frequencies * (kept + (1 - kept) / factor)
+    return frequencies
+
+
+class Decoder(nn.Module):
+    """Ids [N] or embeddings [N, D] to normed hidden states [N, D]. `plan` may be replaced at any time."""
+
+    frequencies: Tensor
+
+    def __init__(self, config: DecoderConfig, plan: Plan = TWINS, recompute: bool = False) -> None:
+        super().__init__()
+        self.config, self.plan, self.recompute = config, plan, recompute
+        self.embedding = Weights(config.vocab_size, config.width, std=config.init_std)
+        self.layers = nn.ModuleList(Block(config, index) for index in range(config.layers))
+        self.norm = Weights(config.width)
+        self.register_buffer("frequencies", rope_frequencies(config), persistent=False)
+
+    def embed(self, ids: Tensor) -> Tensor:
+        return F.embedding(ids, self.embedding.weight)
+
+    def hidden(self, x: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        c, plan = self.config, self.plan
+        x = F.dropout(x.float() if x.is_floating_point() else self.embed(x), c.embedding_dropout, self.training)
+        angles = positions[:, None] * self.frequencies  # [N, K / 2]
+        rope, branch = Rope(angles.cos(), angles.sin(), c.heads, c.kv_heads), None
+        for block in self.layers:
+            if self.recompute and torch.is_grad_enabled():
+                x, branch = checkpoint(block, x, branch, rope, attend, plan, use_reentrant=False)
+            else:
+                x, branch = block(x, branch, rope, attend, plan)
+        return qk.add_norm(x, branch, qk.Norm(self.norm.weight, c.eps), plan)
+
+    def run_rows(self, x: Tensor, rows: Rows) -> Tensor:
+        c, dropout = self.config, self.config.attention_dropout * self.training
+        return self.hidden(
+            x, rows.positions, lambda _, qkv: qk.attention(qkv, rows, c.heads, c.kv_heads, self.plan, dropout=dropout)
+        )
+
+    def forward(self, x: Tensor, rows: Rows) -> Tensor:
+        return self.run_rows(x, rows)
+
+
+class LanguageModel(Decoder):
+    """The decoder with an output head."""
+
+    def __init__(self, config: DecoderConfig, plan: Plan = TWINS, recompute: bool = False) -> None:
+        super().__init__(config, plan, recompute)
+        if not config.tied:
+            self.head = Weights(config.vocab_size, config.width, std=config.init_std)
+
+    @staticmethod
+    def from_weights(
+        config: DecoderConfig, weights: Mapping[str, Tensor], device: torch.device | str = "cpu"
+    ) -> LanguageModel:
+        """An fp32 model in eval mode, without the time that random weights would take."""
+        with torch.device("meta"):
+            model = LanguageModel(config)
+        model.load_state_dict(
+            {name: x.to(device, torch.float32, copy=True) for name, x in weights.items()}, assign=True
+        )
+        return model.to(device).eval()
+
+    @property
+    def table(self) -> Tensor:
+        return self.embedding.weight if self.config.tied else self.head.weight
+
+    def logits(self, h: Tensor) -> Tensor:
+        return qk.linear(h, self.table, None, Plan(self.plan.dtype)).float()
+
+    def forward(  # type: ignore[override]
+        self,
+        ids: Tensor,
+        labels: Tensor | None = None,
+        rows: Rows | None = None,
+        at: Tensor | None = None,
+        shares: Tensor | None = None,
+    ) -> Tensor | tuple[Tensor, dict[str, Tensor]]:
+        """Logits for `ids`, which is [B, T], or [N] with `rows`. With `labels`, the summed loss and other sums.
+
+        A label is the target of its own position, or negative. Given `at`, the indices of the labelled positions,
+        `labels` holds just theirs and the head skips the rest. The sums are `right`, the count of correct arg-maxes,
+        and, given a share for each label, `shared_loss`.
+        """
+        h = self.run_rows(ids.flatten(), rows or Rows.uniform(ids.shape[0], ids.shape[1], ids.device))
+        h = h if at is None else h.index_select(0, at)
+        if labels is None:
+            return self.logits(h).view(*(ids if at is None else at).shape, -1)
+        loss = qk.head_loss(h, labels.flatten(), self.table, self.plan)
+        shared = {} if shares is None else {"shared_loss": (loss.each * shares.flatten()).sum()}
+        return loss.total, {"right": loss.right.sum(), **shared}

@@ -1,0 +1,76 @@
+"""Lines for people: on the console, and in a run's log file. Losing the console never ends a run."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TextIO, TypeVar
+
+from tqdm import tqdm
+
+T = TypeVar("T")
+PLAIN_PROGRESS_SECONDS = 10
+
+
+def silence(stream: TextIO) -> None:
+    """Points a dead stream at nothing, so that later writes and the flush at exit succeed."""
+    with open(os.devnull, "w") as nothing:
+        os.dup2(nothing.fileno(), stream.fileno())
+
+
+def say(line: str, stream: TextIO | None = None) -> None:
+    """One flushed line, on stdout by default, above any progress bar."""
+    stream = stream or sys.stdout
+    try:
+        tqdm.write(line + "\n", stream, end="", nolock=True)
+        stream.flush()
+    except OSError:  # the signal that stops a run also kills the `tee` that reads this
+        silence(stream)
+
+
+def note(line: str) -> None:
+    """A remark of a command whose stdout is its result."""
+    say(line, sys.stderr)
+
+
+def progress(items: Iterable[T], what: str, total: int | None = None) -> Iterator[T]:
+    """`items`, with a bar on a terminal, and elsewhere a plain line on stderr now and then."""
+    if sys.stderr.isatty():
+        yield from tqdm(items, what, total, leave=False)
+        return
+    last = time.monotonic()
+    for count, item in enumerate(items, 1):
+        yield item
+        if time.monotonic() - last > PLAIN_PROGRESS_SECONDS:
+            last = time.monotonic()
+            note(f"{what}: {count:,}" + (f" of {total:,}" if total else ""))
+
+
+class Log:
+    """A run's log, with a time and a level on each line. On ranks that are not `active` it does nothing."""
+
+    def __init__(self, active: bool = True, path: Path | None = None) -> None:
+        self.active, self.path = active, path if active else None
+        if self.path:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+
+    def info(self, message: str) -> None:
+        self.plain(f"[{time.strftime('%Y-%m-%d %H:%M:%S')}] [INFO] {message}")
+
+    def warn(self, message: str) -> None:
+        self.plain(f"[{time.strftime('%Y-%m-%d %H:%M:%S')}] [WARN] {message}")
+
+    def plain(self, line: str) -> None:
+        """A line in the original trainer's own form."""
+        if self.active:
+            say(line)
+            self.keep(line)
+
+    def keep(self, line: str) -> None:
+        """A line for the file alone."""
+        if self.path:
+            with open(self.path, "a", encoding="utf-8", errors="backslashreplace") as file:
+                file.write(line + "\n")

@@ -1,0 +1,33 @@
+"""The flags that every trainer has."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from common.config import option
+
+PRECISIONS = ("auto", "fp8", "bf16", "fp16", "fp32")
+KERNELS = ("auto", "triton", "torch")
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    """Flags of all Quintet trainers."""
+
+    precision: str = option(
+        "auto", "auto is FP8 if the config asks and the device has it, else 16 bits; fp32 on a CPU.", choices=PRECISIONS
+    )
+    kernels: str = option("auto", "Our Triton kernels for every shape, or their PyTorch twins.", choices=KERNELS)
+    engine: str = option(
+        "ddp",
+        "ddp replicates the model; fsdp shards it over all ranks; hsdp shards it within each node.",
+        choices=("ddp", "fsdp", "hsdp"),
+    )
+    recompute: bool | None = option(None, "Recompute activations in backward. Unset: only if memory would not do.")
+    fresh: bool = option(False, "Start over; what the output folder holds moves to superseded/.")
+    dry_run: bool = option(False, "Check flags, data and checkpoint, print the plan, and stop.")
+    plan_for: str | None = option(None, "With --dry_run: the devices to plan for, such as 8xH100.")
+    state_minutes: float = option(30.0, "Minutes between resume states, beside those of checkpoints.", least=0)
+    max_bad_steps: int = option(5, "Stop after this many non-finite steps in a row.", least=1)
+    join_seconds: float = option(600.0, "How long to wait for all ranks to start.", least=1)
+    peer_seconds: float = option(7200.0, "How long to wait for a rank that does not answer.", least=1)

@@ -1,0 +1,26 @@
+"""Training ops. Each runs on Triton kernels or on their plain PyTorch twins, as its `Plan` says."""
+
+from quintet_kernels.attention import attention
+from quintet_kernels.head import head_loss
+from quintet_kernels.layers import Linear, Norm, add_norm, block_tail, linear, norm_qkv
+from quintet_kernels.plan import Hardware, Plan, choose_plan
+from quintet_kernels.rows import Rope, Rows
+from quintet_kernels.weights import accumulate_in_place, cached_weights
+
+__all__ = [
+    "Hardware",
+    "Linear",
+    "Norm",
+    "Plan",
+    "Rope",
+    "Rows",
+    "accumulate_in_place",
+    "add_norm",
+    "attention",
+    "block_tail",
+    "cached_weights",
+    "choose_plan",
+    "head_loss",
+    "linear",
+    "norm_qkv",
+]

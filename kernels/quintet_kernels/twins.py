@@ -1,0 +1,169 @@
+"""The definition of every kernel in plain PyTorch: also their test oracle, and the path without Triton.
+
+Each computes in fp32 and rounds once. `to` is the type of a result that feeds a product; FP8 has a scale a row.
+N tokens, D width, F hidden width, H query heads, G key/value heads, K head size, V vocabulary.
+"""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from quintet_kernels.operand import FP8, FP8_MAX, MX_BLOCK, SMALLEST_PEAK, Operand
+from quintet_kernels.rows import Rope
+
+
+def _to_fp8(x: Tensor) -> Tensor:
+    return x.clamp(-FP8_MAX, FP8_MAX).to(FP8)
+
+
+def quantize(x: Tensor, to: torch.dtype) -> Operand:
+    if to != FP8:
+        return Operand(x.to(to))
+    x = x.float()
+    scale = x.abs().amax(1).clamp_min(SMALLEST_PEAK) / FP8_MAX
+    return Operand(_to_fp8(x / scale[:, None]), scale)
+
+
+def transpose(x: Tensor, factor: Tensor | None = None) -> Tensor:
+    """x.T as FP8, each row of x first multiplied by its factor."""
+    return _to_fp8(x.float() if factor is None else x.float() * factor[:, None]).T
+
+
+def _finish(product: Tensor, bias: Tensor | None, dtype: torch.dtype, into: Tensor | None) -> Tensor:
+    product = product if bias is None else product + bias
+    return product.to(dtype) if into is None else into.add_(product)
+
+
+def gemm(a: Operand, b: Operand, dtype: torch.dtype, bias: Tensor | None = None, into: Tensor | None = None) -> Tensor:
+    """a @ b.T + bias of FP8 operands, as `dtype` or added into the fp32 `into`. `b` has one scale."""
+    return _finish(a.values() @ b.values().T, bias, dtype, into)
+
+
+def mx_quantize(x: Tensor) -> Operand:
+    """E4M3 with a power of two for each 32 values of a row. It is rounded up: rounding down clips the largest."""
+    blocks = F.pad(x.float(), (0, -x.shape[1] % MX_BLOCK)).unflatten(1, (-1, MX_BLOCK))
+    exponent = (((blocks.abs().amax(2) / FP8_MAX).view(torch.int32) + 0x7FFFFF) >> 23).clamp(1, 253)
+    data = _to_fp8(blocks * torch.exp2(127.0 - exponent)[..., None])
+    return Operand(data.flatten(1)[:, : x.shape[1]], exponent.to(torch.uint8))
+
+
+def mx_values(x: Operand) -> Tensor:
+    assert x.scale is not None
+    scale = torch.exp2(x.scale.float() - 127).repeat_interleave(MX_BLOCK, 1)
+    return x.data.float() * scale[:, : x.data.shape[1]]
+
+
+def mx_gemm(
+    a: Operand, b: Operand, dtype: torch.dtype, bias: Tensor | None = None, into: Tensor | None = None
+) -> Tensor:
+    """`gemm` for MXFP8 operands."""
+    return _finish(mx_values(a) @ mx_values(b).T, bias, dtype, into)
+
+
+def _normalise(x: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    rstd = torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
+    return x * rstd, rstd
+
+
+def _through_norm(dunit: Tensor, unit: Tensor, rstd: Tensor) -> Tensor:
+    return rstd * (dunit - unit * (dunit * unit).mean(-1, keepdim=True))
+
+
+def add_norm(x: Tensor, branch: Tensor | None, weight: Tensor, eps: float, to: torch.dtype) -> tuple[Tensor, Operand]:
+    """The fp32 residual x + branch, and its RMSNorm."""
+    total = x if branch is None else x + branch
+    return total, quantize(_normalise(total, eps)[0] * weight, to)
+
+
+def norm_backward(
+    dnormed: Tensor,
+    dtotal: Tensor | None,
+    total: Tensor,
+    weight: Tensor,
+    eps: float,
+    to: torch.dtype,
+    branch: torch.dtype,
+) -> tuple[Tensor, Operand, Tensor, Operand]:
+    """Gradients of the residual, of the branch (as `branch`) and of the weight; then the norm again (as `to`)."""
+    unit, rstd = _normalise(total, eps)
+    dx = _through_norm(dnormed * weight, unit, rstd)
+    dx = dx if dtotal is None else dx + dtotal
+    return dx, quantize(dx, branch), (dnormed * unit).sum(0), quantize(unit * weight, to)
+
+
+def swiglu(gate_up: Tensor, to: torch.dtype) -> Operand:
+    """silu(gate) * up, [N, 2F] -> [N, F]."""
+    gate, up = gate_up.float().chunk(2, 1)
+    return quantize(F.silu(gate) * up, to)
+
+
+def swiglu_backward(dact: Tensor, gate_up: Tensor, to: torch.dtype) -> tuple[Operand, Operand]:
+    """The gradient of gate_up, then the activation again."""
+    gate, up = gate_up.float().chunk(2, 1)
+    sigmoid = torch.sigmoid(gate)
+    silu = gate * sigmoid
+    dgate = dact * up * (sigmoid + silu * (1 - sigmoid))
+    return quantize(torch.cat([dgate, dact * silu], 1), to), quantize(silu * up, to)
+
+
+def _split_heads(qkv: Tensor, rope: Rope) -> tuple[Tensor, Tensor]:
+    heads = qkv.float().unflatten(1, (rope.heads + 2 * rope.kv_heads, -1))  # [N, H + 2G, K]
+    return heads[:, : -rope.kv_heads], heads[:, -rope.kv_heads :]
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    a, b = x.chunk(2, 2)
+    return torch.cat([a * cos[:, None] - b * sin[:, None], b * cos[:, None] + a * sin[:, None]], 2)
+
+
+def _by_head(gains: Tensor, rope: Rope) -> Tensor:
+    return torch.cat([gains[:1].expand(rope.heads, -1), gains[1:].expand(rope.kv_heads, -1)])
+
+
+def rotate(qkv: Tensor, rope: Rope, gains: Tensor | None, eps: float) -> Tensor:
+    """RoPE on q and k of [N, (H + 2G) K], after a norm of each head if `gains` [2, K] is given.
+
+    Without gains the kernel overwrites `qkv`.
+    """
+    qk, v = _split_heads(qkv, rope)
+    if gains is not None:
+        qk = _normalise(qk, eps)[0] * _by_head(gains, rope)
+    return torch.cat([_rotate(qk, rope.cos, rope.sin), v], 1).flatten(1).to(qkv.dtype)
+
+
+def rotate_backward(
+    dout: Tensor, qkv: Tensor | None, rope: Rope, gains: Tensor | None, eps: float, to: torch.dtype
+) -> tuple[Operand, Tensor | None]:
+    """Gradients of qkv and of the gains. `qkv` is needed only with gains."""
+    dqk, dv = _split_heads(dout, rope)
+    dqk, dgains = _rotate(dqk, rope.cos, -rope.sin), None
+    if gains is not None and qkv is not None:
+        unit, rstd = _normalise(_split_heads(qkv, rope)[0], eps)
+        each = (dqk * unit).sum(0)
+        dgains = torch.stack([each[: rope.heads].sum(0), each[rope.heads :].sum(0)])
+        dqk = _through_norm(dqk * _by_head(gains, rope), unit, rstd)
+    return quantize(torch.cat([dqk, dv], 1).flatten(1), to), dgains
+
+
+def cross_entropy_(
+    logits: Tensor, targets: Tensor, classes: int, smoothing: float, grad: bool
+) -> tuple[Tensor, Tensor]:
+    """Each row's cross-entropy and whether its arg-max is right; with `grad`, the logits become their gradient.
+
+    Columns from `classes` on are padding, a negative target is ignored, and `smoothing` is shared by the other classes.
+    """
+    counted, at = targets >= 0, targets.clamp_min(0)[:, None]
+    log_p = logits[:, :classes].float().log_softmax(1)
+    other = smoothing / max(classes - 1, 1)
+    losses = -(1 - smoothing - other) * log_p.gather(1, at)[:, 0]
+    if smoothing:
+        losses -= other * log_p.sum(1)
+    right = logits[:, :classes].argmax(1) == targets
+    if grad:
+        p = log_p.exp_().sub_(other) if smoothing else log_p.exp_()
+        p.scatter_add_(1, at, torch.full_like(losses, smoothing + other - 1)[:, None])
+        logits[:, :classes] = p.mul_(counted[:, None])
+        logits[:, classes:] = 0
+    return losses * counted, right.float()

@@ -1,0 +1,52 @@
+"""Two savings that hold while the weights stand still: convert each once, and add its gradients in place.
+
+The switches are module state, not context variables, because autograd runs a GPU's backward pass on another thread.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+
+T = TypeVar("T")
+_cache: dict[Any, Any] | None = None
+_in_place = False
+
+
+@contextmanager
+def cached_weights(store: dict[Any, Any] | None = None) -> Iterator[None]:
+    """Inside, each parameter is cast or quantised once. Leave before it changes: `_version` misses fused updates."""
+    global _cache
+    before, _cache = _cache, {} if store is None else store
+    try:
+        yield
+    finally:
+        _cache = before
+
+
+@contextmanager
+def accumulate_in_place(enabled: bool = True) -> Iterator[None]:
+    """Inside, products add into `weight.grad` themselves. Autograd's hooks, and so DDP's sync, do not see that."""
+    global _in_place
+    before, _in_place = _in_place, enabled
+    try:
+        yield
+    finally:
+        _in_place = before
+
+
+def converted(weight: Tensor, form: object, convert: Callable[[Tensor], T]) -> T:
+    """`convert(weight)`, remembered under `form` inside `cached_weights`."""
+    if _cache is None or not isinstance(weight, nn.Parameter):
+        return convert(weight.detach())
+    if (weight, form) not in _cache:
+        _cache[weight, form] = convert(weight.detach())
+    return _cache[weight, form]
+
+
+def gradient_store(weight: Tensor) -> Tensor | None:
+    """The tensor to add this weight's gradient into, or None if the gradient must go through autograd."""
+    return weight.grad if _in_place and isinstance(weight, nn.Parameter) else None

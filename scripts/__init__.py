@@ -1,0 +1,1 @@
+"""Tools of the checkout: benchmarks, demos and the soak test."""

@@ -1,0 +1,28 @@
+"""What `scripts.bench.step` needs of a trainer. Each `NAME_case.py` defines `cases(tiny) -> {name: Case}`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+# Each call does one whole step (loader, passes, clipping, optimiser) and returns how many of the case's units it did.
+Stepper = Callable[[], float]
+
+
+@dataclass(frozen=True)
+class Contender:
+    """Runs in a process of its own. `prepare(device, scratch folder)` builds the model and returns its step."""
+
+    prepare: Callable[[torch.device, Path], Stepper]
+    state: str = "fp32"  # the precision of weights and optimiser state, shown beside the speed
+
+
+@dataclass(frozen=True)
+class Case:
+    what: str  # the model and batch, in words
+    unit: str  # tokens, images, utterances
+    contenders: Mapping[str, Contender]  # the first is ours; the ratios are against it
+    flops: float = 0.0  # for one unit; 0 leaves MFU out

@@ -1,0 +1,118 @@
+"""The smallest whole trainer: a decoder on made-up rows of unequal length, with faults that tests can switch on."""
+
+import math
+import os
+import re
+import signal
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from common.config import REQUIRED, Parser, as_data, build, option
+from common.decoder import DecoderConfig, LanguageModel
+from common.errors import run_command
+from common.feed import Draw, chunks, permutation
+from common.files import atomic
+from common.job import Job
+from common.loop import Training
+from common.optim import Adam, warmup_cosine
+from common.options import RunOptions
+from common.origin import Checkpoints
+from common.packing import pack
+from common.run import launched, open_run
+from common.state import State
+from common.tensors import load_pt
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The toy's flags."""
+
+    out: Path = option(REQUIRED, "The output folder.")
+    resume: Path | None = option(None, "A checkpoint to start from.")
+    steps: int = option(6, "Steps.")
+    batch: int = option(1, "Rows in a micro-batch.")
+    accumulation: int = option(6, "Micro-batches a rank.")
+    samples: int = option(20, "Rows in the data.")
+    width: int = option(32, "The model's width.")
+    lr: float = option(0.01, "The peak rate.")
+    dropout: float = option(0.0, "Dropout.")
+    workers: int = option(0, "Loader processes.")
+    save_every: int = option(2, "Steps between checkpoints.")
+    nan_at: tuple[int, ...] = option((), "Steps at which the last rank's loss is NaN.")
+    signal_at: tuple[int, ...] = option((), "A step, and the signal that the last rank gets during it.")
+    full_disk_at: int = option(0, "The step whose checkpoint cannot be written.")
+
+
+class Counting:
+    """Each row counts upwards from its own number. An epoch's last step is short."""
+
+    def __init__(self, samples, batch, micro_batches):
+        self.samples, self.batch, self.step = samples, batch, batch * micro_batches
+
+    def draw(self, position):
+        epoch, start = divmod(position, self.samples)
+        rows = permutation(self.samples, epoch)[start : start + self.step].tolist()
+        return Draw(chunks(rows, self.batch), position + len(rows), epoch, start + len(rows) == self.samples)
+
+    def load(self, part):
+        rows = [torch.arange(row, row + 4 + row % 7) % 31 for row in part]
+        return pack([row[:-1] for row in rows], [row[1:] for row in rows])
+
+
+def add_faults(training, settings):
+    def after_forward(module, inputs, output):
+        step = training.step + 1
+        if module.training and settings.signal_at[:1] == (step,):
+            os.kill(os.getpid(), signal.Signals(settings.signal_at[1]))
+        return (output[0] * math.nan, output[1]) if module.training and step in settings.nan_at else output
+
+    if training.run.world.rank == training.run.world.size - 1:
+        training.model.register_forward_hook(after_forward)
+
+
+def main():
+    flags = Parser("tests.common.toy", __doc__, Settings, RunOptions).read()
+    s, options = build(Settings, flags), build(RunOptions, flags)
+    config = DecoderConfig(31, s.width, 2, 2, 1, 16, 48, attention_dropout=s.dropout, ffn_dropout=s.dropout)
+
+    def found():
+        return {path: int(path.stem) for path in s.out.glob("*.pt") if re.fullmatch(r"\d+", path.stem)}
+
+    def write(state):
+        with atomic(s.out / f"{state.step}.pt") as path:
+            torch.save(vars(state), path)
+            if state.step == s.full_disk_at:
+                Path("/dev/full").write_text("x")
+
+    checkpoints = Checkpoints(found, lambda path: State(**load_pt(path)), s.resume)
+    with launched(options) as launch, open_run(launch, s.out, checkpoints, s.out / "train.log") as run:
+        feed = Counting(s.samples, s.batch, run.micro_batches(s.batch, s.accumulation))
+        job = Job(
+            build=lambda plan, recompute: LanguageModel(config, plan, recompute),
+            blocks=lambda model: list(model.layers),
+            feed=feed,
+            adam=Adam(lambda done: s.lr * warmup_cosine(done + 1, 2, 100), lambda _, x: 0.1 * (x.ndim > 1)),
+            steps=s.steps,
+            seed=1,
+            identity={"width": s.width, "samples": s.samples},
+            settings=as_data(s),
+            batch=f"{feed.step} rows",
+            epochs=s.steps / math.ceil(s.samples / feed.step),
+            activations=lambda plan, recompute: config.activations(10 * s.batch, plan, recompute),
+            smaller_batch=f"--batch {s.batch // 2} --accumulation {2 * s.accumulation}" if s.batch % 2 == 0 else "",
+            loader_workers=s.workers,
+        )
+        training = Training(run, job)
+        add_faults(training, s)
+        for step in training:
+            run.log.info(f"step {step.number} rows {sum(step.draw.parts, [])}")
+            if step.number % s.save_every == 0 or step.last:
+                sums = training.evaluate(chunks(range(5), s.batch), feed.load)
+                training.record({"val_loss": sums["loss"] / sums["weight"]})
+                training.checkpoint(write)
+
+
+if __name__ == "__main__":
+    run_command(main)

@@ -1,0 +1,27 @@
+"""Settings for the whole suite. They are made before torch or triton is imported."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parent.parent
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "kernels")])
+for name in [name for name in os.environ if name.startswith(("SLURM_JOB", "SLURM_STEP", "ARNOLD_"))]:
+    del os.environ[name]
+
+
+def pytest_make_parametrize_id(val, argname):
+    """Bytes and long text are named by their argument.
+
+    Parallel workers must collect the same ids, and such values can differ between them: gzip stamps in the time.
+    """
+    return argname if isinstance(val, bytes) or (isinstance(val, str) and len(val) > 60) else None
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    import torch
+
+    torch.manual_seed(0)
