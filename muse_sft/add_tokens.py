@@ -1,0 +1,46 @@
+"""Builds a music model from a stock one: adds <AUDIO_0> ..., [SOA] and [EOA] to its tokenizer and its embedding."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from common import files, log
+from common.config import REQUIRED, option, parse
+from common.errors import UserError, run_command
+from muse_sft.folder import ModelFolder
+from muse_sft.music import CODEBOOK_SIZE, music_tokens
+
+
+@dataclass(frozen=True)
+class AddFlags:
+    """Flags."""
+
+    model: str = option(REQUIRED, "A Hugging Face folder, or a hub id.")
+    output_dir: Path = option(REQUIRED, "The new folder.")
+    codebook_size: int = option(CODEBOOK_SIZE, "How many audio tokens to add.", least=1, most=2**20)
+    pad_to_multiple_of: int = option(
+        1, "Rounds a grown vocabulary up. The kernels need no rounding.", least=1, most=4096
+    )
+    seed: int = option(42, "Seeds the new rows, which lie close to the mean of the old ones.", least=0, most=2**32 - 1)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    flags = parse(AddFlags, "muse_sft.add_tokens", __doc__, argv)
+    if flags.output_dir.exists() and any(flags.output_dir.iterdir()):
+        raise UserError(f"--output_dir {flags.output_dir} is not empty. Choose a new folder.")
+    stock, tokens = ModelFolder.open(flags.model), music_tokens(flags.codebook_size)
+    music = stock.with_tokens(tokens, flags.pad_to_multiple_of)
+
+    from muse_sft.weights import read_weights, saved_dtype, write_model
+
+    with files.atomic(flags.output_dir.absolute(), folder=True) as aside:
+        write_model(aside, music, read_weights(music, flags.seed), saved_dtype(music))
+    added = music.tokenizer().get_vocab_size() - stock.tokenizer().get_vocab_size()
+    sizes = f"vocab_size was {stock.size('vocab_size'):,} and is now {music.size('vocab_size'):,}"
+    log.say(f"Wrote {flags.output_dir}: {added:,} of {len(tokens):,} music tokens are new; {sizes}.")
+
+
+if __name__ == "__main__":
+    run_command(main)

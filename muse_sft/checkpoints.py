@@ -1,0 +1,139 @@
+"""`checkpoint-N/`: a Hugging Face folder, with the trainer's state beside it as transformers writes that."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from common import files, hf
+from common.config import convert
+from common.decoder import DecoderConfig
+from common.errors import UserError
+from common.layout import lambda_scheduler
+from common.optim import Rate
+from common.origin import Checkpoints
+from common.state import State, saved_states
+from common.tensors import Damaged, load_pt
+from common.text import read_json_object
+from muse_sft.flags import TrainFlags
+from muse_sft.folder import ModelFolder, checkpoints_in
+from muse_sft.weights import decoder_config, write_model
+
+BLOCK_ORDER = (
+    *("q_proj", "k_proj", "v_proj", "o_proj", "q_norm", "k_norm", "gate_proj", "up_proj", "down_proj"),
+    *("input_layernorm", "post_attention_layernorm"),
+)
+
+
+def optimizer_groups(config: DecoderConfig) -> tuple[list[str], list[str]]:
+    """The names with weight decay and those without, in the order in which transformers numbers them."""
+
+    def place(name: str) -> tuple[int, int, bool]:
+        *path, module, kind = name.split(".")
+        if module in BLOCK_ORDER:
+            return int(path[2]), BLOCK_ORDER.index(module), kind == "bias"
+        return -1 if module == "embed_tokens" else config.layers, module == "lm_head", False
+
+    shapes = hf.layout(config).shapes
+    names = sorted(shapes, key=place)
+    return [name for name in names if len(shapes[name]) > 1], [name for name in names if len(shapes[name]) == 1]
+
+
+def read_checkpoint(path: Path, t: TrainFlags) -> State:
+    """Ours or swift's."""
+    if not (path / "trainer_state.json").exists():
+        raise Damaged(
+            f"{path} has no trainer_state.json, so it is no checkpoint. To train from it, pass it as --model."
+        )
+    config, step = hf.read_config(path)[0], read_json_object(path / "trainer_state.json").get("global_step")
+    state = State(hf.read_weights(path, config), step=convert(step, int, f"{path / 'trainer_state.json'}: global_step"))
+    if t.resume_only_model:
+        return State(state.weights, step=0 if t.ignore_data_skip else state.step)
+    if not (source := path / "optimizer.pt").exists():
+        raise UserError(
+            f"{path} has no optimizer.pt: it was saved with --save_only_model true or under DeepSpeed. To go on with a "
+            f"new optimiser, pass --resume_from_checkpoint {path} --resume_only_model true."
+        )
+    decayed, others = optimizer_groups(config)
+    hf.layout(config).adam_to_ours(load_pt(source), decayed + others, state, source)
+    return state
+
+
+def _given(folder: Path, t: TrainFlags) -> Path | None:
+    """What the run starts from. Another run's checkpoint stands for the exact state that was saved with it."""
+    given = t.resume_from_checkpoint
+    if given is None or (t.add_version and saved_states(folder)):  # a rerun: this folder was found by its arguments
+        return None
+    if t.resume_only_model:
+        if (given / "state.json").exists() or given.resolve().parent == folder.resolve():
+            raise UserError("--resume_only_model needs the checkpoint-N folder of another run.")
+        return given
+    twin = given.parent / "resume" / given.name.replace("checkpoint-", "step-")
+    if given.is_dir() and given.resolve().parent != folder.resolve() and twin.is_dir():
+        return twin
+    return given
+
+
+def first_save_was_cut(folder: Path) -> bool:
+    """Whether a kill came between a run's first checkpoint, which has no optimiser, and the state that follows it."""
+    saved = list(checkpoints_in(folder))
+    alone = len(saved) == 1 and not (saved[0] / "optimizer.pt").exists()
+    return alone and (folder / "resume").is_dir() and not saved_states(folder)
+
+
+def known_checkpoints(folder: Path, t: TrainFlags) -> Checkpoints:
+    return Checkpoints(lambda: checkpoints_in(folder), lambda path: read_checkpoint(path, t), _given(folder, t))
+
+
+@dataclass(frozen=True)
+class Writer:
+    folder: Path
+    model: ModelFolder
+    flags: TrainFlags
+    dtype: str
+    rate: Rate
+    args: Mapping[str, Any]
+    steps: int
+    epochs: int
+
+    def path(self, step: int) -> Path:
+        return self.folder.absolute() / f"checkpoint-{step}"
+
+    def __call__(self, state: State) -> None:
+        notes = state.notes
+        progress = {
+            "global_step": state.step,
+            "max_steps": self.steps,
+            "num_train_epochs": self.epochs,
+            "train_batch_size": self.flags.per_device_train_batch_size,
+            **{key: notes[key] for key in ("epoch", "best_metric", "best_global_step", "best_model_checkpoint")},
+            "total_flos": notes["total_flos"],
+            "log_history": notes["log_history"],
+        }
+        with files.atomic(self.path(state.step), folder=True) as aside:
+            write_model(aside, self.model, state.weights, self.dtype)
+            files.write_json(aside / "args.json", self.args)
+            files.write_json(aside / "trainer_state.json", progress)
+            if not self.flags.save_only_model:
+                self._write_optimizer(aside, state)
+        self._prune(state.step, notes["best_global_step"])
+
+    def _write_optimizer(self, folder: Path, state: State) -> None:
+        t, rate, config = self.flags, self.rate(state.step), decoder_config(self.model)
+        shared = {"lr": rate, "initial_lr": t.learning_rate, "betas": (t.adam_beta1, t.adam_beta2)}
+        groups = [
+            (names, {**shared, "eps": t.adam_epsilon, "weight_decay": decay})
+            for names, decay in zip(optimizer_groups(config), (t.weight_decay, 0.0))
+        ]
+        torch.save(hf.layout(config).adam_to_theirs(state, groups), folder / "optimizer.pt")
+        torch.save(lambda_scheduler(state.step, t.learning_rate, rate), folder / "scheduler.pt")
+
+    def _prune(self, newest: int, best: int | None) -> None:
+        saved, limit = checkpoints_in(self.folder), self.flags.save_total_limit
+        if limit and 0 < limit < len(saved):
+            for path in [path for path, step in saved.items() if step not in (newest, best)][: len(saved) - limit]:
+                files.remove(path)

@@ -1,0 +1,68 @@
+"""Writes each generated song's audio codes as a [1, 1, T] tensor in a .pt file, for the codec's decoder.
+
+Prints a JSON line for each song, with its file and its malformed sections.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from common import files, log
+from common.config import REQUIRED, option, parse
+from common.errors import Halt, UserError, run_command
+from muse_sft.music import CODEBOOK_SIZE, CODES_PER_SECOND, codes_in, section_faults
+from muse_sft.songs import Song, is_slot, read_songs
+
+
+@dataclass(frozen=True)
+class CodesFlags:
+    """Flags."""
+
+    input_path: Path = option(REQUIRED, "The output of muse_sft.generate, or songs in the training form.")
+    output_dir: Path = option(REQUIRED, "Gets NAME_000000.pt and so on, numbered by the song's place in the input.")
+    codebook_size: int = option(CODEBOOK_SIZE, "A song with a code from this one on gets no file.", least=1)
+    strict: bool = option(False, "A song with a malformed section gets no file.")
+
+
+def song_codes(song: Song, codebook_size: int) -> tuple[list[int], list[str]]:
+    """All codes in order, and what is wrong with the sections."""
+    codes, remarks = [], []
+    for section, message in enumerate(filter(is_slot, song["messages"]), 1):
+        reply = str(message.get("content") or "")
+        own, faults = codes_in(reply), section_faults(reply)
+        if max(own, default=0) >= codebook_size:
+            faults.append(f"the code {max(own)} is outside the codebook of {codebook_size}")
+        if faults:
+            remarks.append(f"section {section} is malformed: {'; '.join(faults)}")
+        codes += own
+    return codes, remarks if codes else [*remarks, "the song has no codes"]
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    flags = parse(CodesFlags, "muse_sft.codes", __doc__, argv)
+    if not (total := sum(1 for _ in read_songs(flags.input_path))):  # a bad line stops it before any file is written
+        raise UserError(f"{flags.input_path} holds no song.")
+
+    import torch
+
+    written = 0
+    for place, (line, song) in enumerate(read_songs(flags.input_path)):
+        codes, remarks = song_codes(song, flags.codebook_size)
+        path = None
+        if codes and max(codes) < flags.codebook_size and not (flags.strict and remarks):
+            with files.atomic(path := flags.output_dir / f"{flags.input_path.stem}_{place:06}.pt") as aside:
+                torch.save(torch.tensor(codes).view(1, 1, -1), aside)
+            written += 1
+        for remark in remarks:
+            log.note(f"{flags.input_path}:{line}: {remark}.")
+        size = {"codes": len(codes), "seconds": len(codes) / CODES_PER_SECOND}
+        print(json.dumps({"line": line, "file": path and str(path), **size, "faults": remarks}, ensure_ascii=False))
+    if written < total:
+        raise Halt(f"{total - written} of {total} songs got no file.")
+
+
+if __name__ == "__main__":
+    run_command(main)

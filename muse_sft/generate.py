@@ -1,0 +1,167 @@
+"""Generates songs section by section, with the flags of Muse's batch_multi_generate.py.
+
+Each assistant slot is filled from the messages before it. The same command, run again, generates what is still missing.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from common import files, log
+from common.config import REQUIRED, as_data, option, parse
+from common.errors import Halt, UserError, run_command
+from common.options import PRECISIONS
+from common.text import read_json_object
+from muse_sft.folder import ModelFolder
+from muse_sft.music import section_faults
+from muse_sft.songs import Prompter, Song, blank, finished_songs, is_slot, read_songs
+
+if TYPE_CHECKING:
+    from muse_sft.decoding import Dialogue
+
+FORMAT = 1
+DECISIVE = ("repetition_penalty", "temperature", "top_p", "top_k", "seed", "max_new_tokens", "history")
+
+
+@dataclass(frozen=True)
+class GenerateFlags:
+    """Flags."""
+
+    input_path: Path = option(REQUIRED, "JSON lines of `messages`, with an assistant slot for each section.")
+    output_dir: Path = option(REQUIRED, "Gets generate_multi_NAME.jsonl, where NAME is the last part of --ckpt_dir.")
+    ckpt_dir: str = option(REQUIRED, "A checkpoint, a run folder or a hub id.", aliases=["--model"])
+    repetition_penalty: float = option(1.1, "Weakens the tokens of the context; 1 is off.", least=0.01)
+    batch_size: int = option(8, "Songs at a time.", least=1)
+    log_path: Path = option(Path("error.log"), "Where failed songs and malformed sections are listed.")
+    temperature: float = option(0.0, "0 is greedy.", least=0)
+    top_p: float = option(0.9, "Samples from the likeliest tokens that add up to this share.", least=0, most=1)
+    top_k: int = option(0, "Samples from this many tokens; 0 is all.", least=0)
+    seed: int = option(0, "Seeds sampling. A song does not depend on its batch.")
+    max_new_tokens: int = option(3000, "Tokens in a section.", least=1, aliases=["--max_tokens"])
+    max_model_len: int = option(20000, "Tokens in a whole song, its prompts included.", least=2)
+    history: str = option(
+        "auto",
+        "Earlier replies as training saw them, or without think blocks as in the chat template. "
+        "auto is trained if the checkpoint's args.json records how.",
+        choices=("auto", "trained", "template"),
+    )
+    device: str | None = option(None, "cpu, cuda or cuda:N. Unset: a GPU if there is one.")
+    precision: str = option("fp32", "bf16 halves the KV cache, and is faster on a GPU.", choices=PRECISIONS)
+
+
+class Outcome(NamedTuple):
+    place: int
+    song: Song | None  # None if it failed
+    remarks: list[str]
+
+
+def _sing(place: int, song: Song, prompter: Prompter, stops: set[int], flags: GenerateFlags) -> Dialogue[Outcome]:
+    from common.feed import seed_of
+    from muse_sft.decoding import Request
+
+    messages, remarks = list(song["messages"]), []
+    for section, at in enumerate([at for at, message in enumerate(messages) if is_slot(message)], 1):
+        prompt = prompter.prompt(song, messages[:at])
+        if (most := min(flags.max_new_tokens, flags.max_model_len - len(prompt))) < 1:
+            cause = f"its context has {len(prompt):,} tokens, and --max_model_len is {flags.max_model_len:,}"
+            return Outcome(place, None, [*remarks, f"section {section} failed: {cause}"])
+        new = yield Request(prompt, most, seed_of(flags.seed, place, section))
+        messages[at] = messages[at] | {"content": prompter.encoder.decode(new).strip()}
+        faults = section_faults(messages[at]["content"])
+        if new[-1] not in stops:
+            faults.insert(0, f"it was cut at --{'max_new_tokens' if most == flags.max_new_tokens else 'max_model_len'}")
+        if faults:
+            remarks.append(f"section {section} is malformed: {'; '.join(faults)}")
+    return Outcome(place, song | {"messages": messages}, remarks)
+
+
+def _outcomes(model: ModelFolder, songs: Mapping[int, Song], flags: GenerateFlags) -> Iterator[Outcome]:
+    """In the order of `songs`, so that the output file tells which of two equal requests is done."""
+    import torch
+
+    from common.hardware import inference_device, inference_plan
+    from common.sampling import Sampling
+    from muse_sft.decoding import Decoding
+    from muse_sft.weights import load_model
+
+    prompter, device = Prompter.of(model, flags.history), inference_device(flags.device)
+    encoder, sampling = (
+        prompter.encoder,
+        Sampling(flags.temperature, flags.top_k, flags.top_p, flags.repetition_penalty),
+    )
+    stops = {*model.stop_ids, encoder.controls[encoder.template.format.closing[0]]}
+    waiting, ready = deque(songs), {}
+    try:
+        decoder = load_model(model, device)
+        decoder.plan, rows = inference_plan(device, flags.precision), min(flags.batch_size, len(songs))
+        decoding = Decoding[Outcome](decoder, rows, flags.max_model_len, sampling, stops, torch.tensor(encoder.known))
+        for outcome in decoding.run(_sing(place, song, prompter, stops, flags) for place, song in songs.items()):
+            ready[outcome.place] = outcome
+            while waiting and waiting[0] in ready:
+                yield ready.pop(waiting.popleft())
+    except torch.cuda.OutOfMemoryError:
+        raise Halt("the GPU ran out of memory. Go on with a lower --batch_size, or with --precision bf16.") from None
+
+
+def _private(output: Path) -> Path:
+    """The folder for an output file's lock and settings."""
+    return output.with_name(f".{output.stem}")
+
+
+def _hold_to_settings(output: Path, model: ModelFolder, flags: GenerateFlags, begun: bool) -> None:
+    """One file must not mix the songs of two models or settings."""
+    path, values = _private(output) / "settings.json", as_data(flags)
+    now = {"format": FORMAT, "the model": model.fingerprint(), **{f"--{name}": values[name] for name in DECISIVE}}
+    before = read_json_object(path) if begun and path.exists() else now
+    if changed := [f"{key} was {before.get(key)}" for key in now if before.get(key) != now[key]]:
+        raise UserError(f"{output} was begun with other settings ({'; '.join(changed)}). Choose another --output_dir.")
+    files.write_json(path, now)
+
+
+def _line(song: Song) -> str:
+    return json.dumps(song, ensure_ascii=False) + "\n"
+
+
+def _append(path: Path, text: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with open(path, "a", encoding="utf-8", errors="backslashreplace") as file:
+        file.write(text)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    flags = parse(GenerateFlags, "muse_sft.generate", __doc__, argv)
+    if not (numbered := list(read_songs(flags.input_path))):
+        raise UserError(f"{flags.input_path} holds no song.")
+    wanted, model = [blank(song) for _, song in numbered], ModelFolder.open(flags.ckpt_dir)
+    output = flags.output_dir / f"generate_multi_{Path(os.path.abspath(flags.ckpt_dir)).name}.jsonl"
+    if output.exists() and output.samefile(flags.input_path):
+        raise UserError(f"--input_path is {output}, where the result would go. Choose another --output_dir.")
+    with files.locked(_private(output)):
+        done, flawed = finished_songs(output, wanted), 0
+        _hold_to_settings(output, model, flags, bool(done))
+        if done:
+            log.note(f"{output} has {len(done)} of {len(wanted)} songs already.")
+        files.write_text(output, "".join(map(_line, done.values())))
+        missing = {place: song for place, song in enumerate(wanted) if place not in done}
+        outcomes = _outcomes(model, missing, flags) if missing else iter(())
+        for place, song, remarks in log.progress(outcomes, "Songs", len(missing)):
+            if song is not None:
+                done[place], flawed = song, flawed + len(remarks)
+                _append(output, _line(song))
+            for remark in remarks:
+                log.note(message := f"{flags.input_path}:{numbered[place][0]}: {remark}.")
+                _append(flags.log_path, message + "\n")
+        files.write_text(output, "".join(_line(done[place]) for place in sorted(done)))
+    log.say(f"{output}: {len(done)} of {len(wanted)} songs; {flawed} malformed sections among the new ones.")
+    if len(done) < len(wanted):
+        raise Halt(f"{len(wanted) - len(done)} songs failed (see {flags.log_path}). A rerun tries only those again.")
+
+
+if __name__ == "__main__":
+    run_command(main)

@@ -1,0 +1,36 @@
+"""Fine-tunes every weight of a Qwen3, Qwen2 or Llama model, with the flags of `swift sft`.
+
+It starts its own workers if NPROC_PER_NODE, NNODES or their Arnold twins are set. The same command, run again, goes on
+with an unfinished run.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Sequence
+
+from common.dist import find_node
+from common.errors import run_command
+from common.workers import start_workers
+from muse_sft.flags import read_flags
+from muse_sft.records import sources
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = list(sys.argv[1:] if argv is None else argv)
+    flags = read_flags(__doc__, argv)
+    sources(flags.data.dataset, "dataset")  # a wrong path is named once, and at once
+    sources(flags.train.val_dataset, "val_dataset")
+    if (node := find_node(os.environ)) and node.workers * node.nodes > 1:
+        return start_workers(node, "muse_sft.train", argv)
+
+    from muse_sft.trainer import train
+
+    for _ in train(flags):
+        pass
+    return 0
+
+
+if __name__ == "__main__":
+    run_command(main)
