@@ -1,0 +1,115 @@
+"""Sampling songs in batches, with a KV cache and the grammar. B rows, V vocabulary."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from common import log
+from common.cache import Cache
+from common.decoder import LanguageModel
+from common.errors import UserError
+from common.hardware import inference_device, inference_plan
+from common.sampling import Sampling, sample
+from modelw.checkpoint import Checkpoint
+from modelw.encoding import EOS, FRAME, LONGEST_EVENT, Encoding
+from modelw.grammar import Grammar, finished
+from modelw.labels import Labels
+from modelw.prompts import Decoding
+from modelw.song import Song
+
+PENALISED = ("PITCH", "DRUM", "VEL", "DUR")  # bars, positions and programs must be free to repeat
+
+
+@dataclass(frozen=True)
+class Request:
+    labels: Labels
+    seed: int  # a song depends on this, not on the rest of its batch
+    opening: Song | None = None  # to go on from, after its last bar
+
+
+@dataclass(frozen=True)
+class Piece:
+    ids: list[int]  # from BOS to EOS
+    given: int  # how many of them are the prompt
+
+
+class _Row:
+    def __init__(self, encoding: Encoding, request: Request, decoding: Decoding) -> None:
+        if request.opening:
+            self.ids = [*encoding.encode(request.opening, request.labels)[:-1], encoding.bar]
+        else:
+            self.ids = [*encoding.header(request.labels), encoding.bar]
+        self.given, self.random = len(self.ids), random.Random(request.seed)
+        self.limit = decoding.max_length + (self.given if request.opening else 0)
+        self.grammar = Grammar(encoding, self.ids, request.labels.instrument, decoding.instruments)
+        self.going = True
+
+    def add(self, number: int) -> None:
+        if number != EOS:
+            self.ids.append(number)
+            self.grammar.advance(number)
+        self.going = number != EOS and len(self.ids) < self.limit - 1
+
+
+class Composer:
+    """`window` is the longest sequence that the model was trained on."""
+
+    def __init__(self, model: LanguageModel, encoding: Encoding, window: int, decoding: Decoding) -> None:
+        self.model, self.encoding, self.window, self.decoding = model, encoding, window, decoding
+        self.sampling = Sampling(decoding.temperature, decoding.top_k, decoding.top_p, decoding.repetition_penalty)
+        self.penalised = np.array([kind in PENALISED for kind, _ in encoding.meanings])
+        self._cache: Cache | None = None
+
+    @staticmethod
+    def load(path: Path, decoding: Decoding) -> Composer:
+        saved, device = Checkpoint(path, decoding.tokenizer_path), inference_device(decoding.device)
+        model = saved.model(device)
+        model.plan = inference_plan(device, decoding.precision)
+        log.note(f"{saved.path}: encoding {saved.encoding.name}; {device}; {model.plan}")
+        return Composer(model, saved.encoding, saved.max_seq_len, decoding)
+
+    def _context(self, row: _Row, room: int) -> list[int]:
+        return self.encoding.recent(row.ids, max(room, FRAME + LONGEST_EVENT))
+
+    def _fill(self, cache: Cache, number: int, context: list[int]) -> None:
+        """Makes all of `context` but its last id, which the next step brings, a row's memory."""
+        cache.truncate(number)
+        cache.extend(number, torch.tensor(context[:-1]))
+
+    @torch.no_grad()
+    def compose(self, requests: Sequence[Request]) -> list[Piece]:
+        """A song for each request. One that outgrows the window goes on from its header and last bars."""
+        rows = [_Row(self.encoding, request, self.decoding) for request in requests]
+        capacity = min(self.window - 1, max(row.limit for row in rows))
+        if not self._cache or (len(self._cache.lengths), self._cache.capacity) != (len(rows), capacity):
+            self._cache = Cache(self.model, len(rows), capacity)
+        cache, seen = self._cache, np.zeros((len(rows), len(self.encoding)), bool)
+        for number, row in enumerate(rows):
+            self._fill(cache, number, self._context(row, capacity if row.limit <= capacity else capacity * 3 // 4))
+        allowed = np.ones_like(seen)
+        while any(going := [row.going for row in rows]):
+            for number, row in enumerate(rows):
+                if row.going and cache.lengths[number] == capacity:
+                    self._fill(cache, number, self._context(row, capacity // 2))
+            with cache.still_weights():
+                logits = self.model.logits(cache.step(torch.tensor([row.ids[-1] for row in rows]), going))
+            for number, row in enumerate(rows):  # while a GPU is busy with the step
+                if row.going:
+                    allowed[number] = row.grammar.allowed()
+            # [B, V] is so small that the host samples it sooner than a GPU would launch the kernels.
+            if not (logits := logits.cpu()).isfinite().all():
+                raise UserError("the model's outputs are not finite. Use an earlier checkpoint or a wider --precision.")
+            logits = logits.masked_fill(torch.from_numpy(~allowed), -torch.inf)
+            uniforms = torch.tensor([row.random.random() for row in rows], dtype=torch.float64)
+            choices = sample(logits, self.sampling, uniforms, torch.from_numpy(seen & self.penalised)).tolist()
+            for number, (row, choice) in enumerate(zip(rows, choices)):
+                if row.going:
+                    row.add(choice)
+                    seen[number, choice] = True
+        return [Piece(finished(self.encoding, row.ids), row.given) for row in rows]

@@ -1,0 +1,169 @@
+"""Prints JSON: for a checkpoint, its loss on the held-out files; for a folder of MIDI files, their quality scores."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from common import files, log
+from common.config import Parser, as_data, build, convert, option
+from common.errors import UserError, run_command
+from common.text import read_json_object
+from modelw.corpus import Corpus, Recipe, cached, find_files
+from modelw.midi_read import SUFFIXES, read_midi
+from modelw.quality import WEIGHTS, Limits, score
+from modelw.song import Unusable
+
+DATA_KEYS = ("data_dir", "session_dir", "session_blend_ratio", "cache_dir", "min_seq_len", "train_split")
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """For a folder of MIDI files."""
+
+    output: Path = option(Path("midi_quality_results.json"), "Where the JSON is also written.")
+    metadata: Path | None = option(None, "A metadata.json with prompts; by default in the folder or its parent.")
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """For a checkpoint. Unset values are those in the settings.json beside it, else the trainer's defaults."""
+
+    data_dir: Path | None = option(None, "MIDI files.")
+    session_dir: Path | None = option(None, "Session JSON files.")
+    session_blend_ratio: float | None = option(None, "0 leaves sessions out, and 1 MIDI files.", least=0, most=1)
+    cache_dir: Path | None = option(None, "Where tokenised files are kept.")
+    min_seq_len: int | None = option(None, "Songs of fewer tokens are skipped.", least=0)
+    train_split: float | None = option(None, "The share of files that trained; 0 scores all.", least=0, most=1)
+    batch_size: int = option(8, "Windows at a time.", least=1)
+    tokenizer_path: Path | None = option(None, "A tokenizer folder; by default the checkpoint's own.")
+    device: str | None = option(None, "cpu, cuda or cuda:N. Unset: a GPU if there is one.")
+
+
+def _prompt(entry: Any, source: str) -> dict[str, Any]:
+    if not isinstance(entry, dict) or not isinstance(prompt := entry.get("prompt") or {}, dict):
+        raise UserError(f"{source} must be an object whose prompt is an object.")
+    convert(prompt.get("tempo"), float | None, f"{source}: tempo")
+    return prompt
+
+
+def _listed_prompts(folder: Path, given: Path | None) -> dict[str, dict[str, Any]]:
+    """The prompts of a metadata.json, by file stem."""
+    near = (place / "metadata.json" for place in (folder, folder.resolve().parent))
+    if not (path := given or next((path for path in near if path.is_file()), None)):
+        return {}
+    if not isinstance(samples := read_json_object(path).get("samples"), list):
+        raise UserError(f"{path} has no list of samples.")
+    prompts = {}
+    for index, entry in enumerate(samples):
+        prompt = _prompt(entry, where := f"{path}: samples[{index}]")
+        prompts[f"gen_{convert(entry.get('id'), int, f'{where}.id'):08}"] = prompt
+    return prompts
+
+
+def _record(path: Path, prompt: dict[str, Any] | None, limits: Limits) -> dict[str, Any]:
+    near = (place / "tokens" / f"{path.stem}.json" for place in (path.parent, path.absolute().parent.parent))
+    if prompt is None and (own := next((path for path in near if path.is_file()), None)):
+        prompt = _prompt(read_json_object(own), str(own))
+    record = {"path": str(path), "valid": False, "error": "empty_midi", "prompt": prompt}
+    try:
+        if (song := read_midi(path)).notes:
+            return {**record, "valid": True, "error": None, **score(song, prompt or {}, limits)}
+    except Unusable as reason:
+        log.note(f"{path}: {reason}")
+        record |= {"error": "parse_error", "reason": str(reason)}
+    return {**record, "accepted": False, "hard_failures": [record["error"]]}
+
+
+def folder_scores(folder: Path, scoring: Scoring, limits: Limits) -> dict[str, Any]:
+    names, prompts = find_files(folder, SUFFIXES, "the folder"), _listed_prompts(folder, scoring.metadata)
+    records = [
+        _record(folder / name, prompts.get(Path(name).stem), limits)
+        for name in log.progress(names, "Scoring", len(names))
+    ]
+    valid = [record for record in records if record["valid"]]
+    summary = {
+        "total_files": len(records),
+        "valid_files": len(valid),
+        "invalid_files": len(records) - len(valid),
+        "hard_validity_rate": round(sum(not record["hard_failures"] for record in records) / len(records), 4),
+        "acceptance_rate": round(sum(record["accepted"] for record in valid) / max(1, len(valid)), 4),
+        "hard_failure_counts": Counter(failure for record in records for failure in record["hard_failures"]),
+    }
+    for name in ("composite_score", *list(WEIGHTS)[1:]):
+        values = [record[name] for record in valid if record[name] is not None]
+        summary[f"mean_{name}"] = round(sum(values) / len(values), 4) if values else None
+    return {"config": {"midi_dir": str(folder), **as_data(scoring, limits)}, "summary": summary, "files": records}
+
+
+def held_out_loss(path: Path, wishes: HeldOut) -> dict[str, Any]:
+    import torch
+
+    from common.feed import to_device
+    from common.hardware import inference_device, inference_plan
+    from modelw.checkpoint import Checkpoint
+    from modelw.feed import Source, held_out, load_plain
+    from modelw.settings import Data
+
+    saved, device = Checkpoint(path, wishes.tokenizer_path), inference_device(wishes.device)
+    beside = saved.path.with_name("settings.json")
+    trained = read_json_object(beside) if beside.is_file() else {}
+    given = {key: value for key in DATA_KEYS if (value := getattr(wishes, key)) is not None}
+    data, sources = build(Data, None, given, trained), []
+    for kind, folder in data.folders.items():
+        recipe = Recipe(kind, saved.encoding, saved.max_seq_len, data.min_seq_len)
+        corpus = Corpus(cached(folder, recipe, data.cache_dir, data.num_workers))
+        corpus.tell_remarks(log.note)
+        sources.append(Source(corpus, *corpus.split(data.train_split)))
+    if not (parts := held_out(sources, wishes.batch_size)):
+        raise UserError(f"--train_split {data.train_split} holds no usable file out. 0 scores all files.")
+    model = saved.model(device)
+    model.plan = inference_plan(device)
+    loss = right = tokens = 0.0
+    counts = torch.zeros(len(saved.encoding), dtype=torch.float64)
+    for part in log.progress(parts, "Evaluating", len(parts)):
+        batch = load_plain(sources, part)
+        with torch.no_grad():
+            total, sums = model(**to_device(batch, device))
+        loss, right, tokens = loss + float(total), right + float(sums["right"]), tokens + batch.weight
+        counts += torch.bincount(batch.inputs["labels"], minlength=len(counts))
+    return {
+        "checkpoint": str(saved.path),
+        "encoding": saved.encoding.name,
+        "windows": sum(map(len, parts)),
+        "tokens": int(tokens),
+        "val_loss": loss / tokens,
+        "perplexity": math.exp(min(loss / tokens, 700)),
+        "accuracy": right / tokens,
+        "unigram_entropy": float(torch.special.entr(counts / tokens).sum()),  # the best loss without any context
+    }
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = Parser("modelw.evaluate", __doc__, HeldOut, Scoring, Limits)
+    parser.usage = "%(prog)s CHECKPOINT|MIDI_DIR [flags]"
+    parser.add_argument("path", help="A .pt file or a run's folder; or a folder of MIDI files.")
+    flags = parser.read(argv)
+    if not (path := files.user_path(flags.path)).exists():
+        raise UserError(f"{path} does not exist.")
+    if path.suffix.lower() in SUFFIXES and path.is_file():
+        raise UserError(f"{path} is one MIDI file. Give the folder that holds it.")
+    is_model = not path.is_dir() or any(path.glob("best_model.pt")) or any(path.glob("checkpoint_step*.pt"))
+    wishes, scoring, limits = build(HeldOut, flags), build(Scoring, flags), build(Limits, flags)
+    for name in as_data(scoring, limits) if is_model else as_data(wishes):
+        if name in flags:
+            raise UserError(f"--{name} has no meaning for {path}, a {'checkpoint' if is_model else 'MIDI folder'}.")
+    if is_model:
+        result = held_out_loss(path, wishes)
+    else:
+        files.write_json(scoring.output, result := folder_scores(path, scoring, limits))
+    print(json.dumps(result, indent=2))
+
+
+if __name__ == "__main__":
+    run_command(main)

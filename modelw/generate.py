@@ -1,0 +1,149 @@
+"""Writes many songs that pass a quality filter. A tempo, instrument or mood that is not given is drawn for each."""
+
+from __future__ import annotations
+
+import dataclasses
+import random
+import re
+import secrets
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from common import files, log
+from common.config import Parser, build, option
+from common.errors import Halt, UserError, run_command
+from common.text import read_json_object
+from modelw.labels import Labels
+from modelw.midi_write import write_midi
+from modelw.prompts import Decoding, Prompt, read_with_model
+
+if TYPE_CHECKING:
+    from modelw.composer import Composer, Piece
+    from modelw.encoding import Encoding
+
+TEMPOS = (60, 180)
+INSTRUMENTS = ("piano", "guitar", "bass", "strings", "synth_lead", "synth_pad")
+MOODS = ("happy", "sad", "energetic", "calm", "dark", "bright", "epic", "mysterious")
+ATTEMPTS_A_SONG = 10
+
+
+@dataclass(frozen=True)
+class Bulk:
+    """How many, and which are kept."""
+
+    output_dir: Path = option(Path("generated"), "Gets midi/, tokens/ and metadata.json; numbering goes on.")
+    num_samples: int = option(1000, "Songs to add.", least=1)
+    batch_size: int = option(8, "Songs sampled together.", least=1)
+    max_attempts: int | None = option(None, f"Give up after this many; {ATTEMPTS_A_SONG} a song if unset.", least=1)
+    min_notes: int = option(20, "The fewest notes of a kept song.", least=0)
+    max_notes: int = option(2000, "The most notes.", least=1)
+    min_pitches: int = option(5, "The fewest distinct pitches.", least=0)
+    min_bars: int = option(4, "The fewest bars.", least=0)
+
+    def fault(self, encoding: Encoding, piece: Piece) -> str | None:
+        """The flag that rejects what the model added to its prompt, if any."""
+        meanings = list(encoding.known(piece.ids[piece.given - 1 :]))
+        pitches = [value for kind, value in meanings if kind in ("PITCH", "DRUM")]
+        failed = {
+            "min_notes": len(pitches) < self.min_notes,
+            "max_notes": len(pitches) > self.max_notes,
+            "min_pitches": len(set(pitches)) < self.min_pitches,
+            "min_bars": meanings.count(("BAR", None)) < self.min_bars,
+        }
+        return next((flag for flag, fails in failed.items() if fails), None)
+
+
+def _earlier(folder: Path) -> tuple[int, list[dict[str, Any]]]:
+    """The next free number, and the entries of the songs that are there. Their own files outlive a killed run."""
+    numbers, entries = [-1], []
+    for path in sorted(folder.glob("*/gen_*.*")):
+        if match := re.fullmatch(r"gen_(\d+)", path.stem):
+            numbers.append(int(match[1]))
+            if (path.parent.name, path.suffix) == ("tokens", ".json"):
+                saved = read_json_object(path)
+                entries.append(
+                    {"id": numbers[-1], "prompt": saved.get("prompt"), "length": len(saved.get("tokens", ()))}
+                )
+    return max(numbers) + 1, entries
+
+
+def _attempts(composer: Composer, prompt: Prompt, bulk: Bulk, rng: random.Random) -> Iterator[tuple[Labels, Piece]]:
+    from modelw.composer import Request
+
+    opening, own = prompt.opening(composer.encoding) or (None, None)
+    left = bulk.max_attempts or ATTEMPTS_A_SONG * bulk.num_samples
+    while count := min(bulk.batch_size, bulk.num_samples, left):
+        requests = []
+        for _ in range(count):
+            drawn = Labels(rng.randint(*TEMPOS), rng.choice(INSTRUMENTS), rng.choice(MOODS))
+            requests.append(Request(prompt.over(own or drawn), rng.getrandbits(64), opening))
+        yield from zip((request.labels for request in requests), composer.compose(requests))
+        left -= count
+
+
+def _save(folder: Path, number: int, labels: Labels, piece: Piece, composer: Composer) -> dict[str, Any]:
+    name, song = f"gen_{number:08}", composer.encoding.decode(piece.ids)
+    prompt = {kind: value for kind, value in dataclasses.asdict(labels).items() if value is not None}
+    write_midi(song, folder / "midi" / f"{name}.mid")
+    files.write_json(folder / "tokens" / f"{name}.json", {"id": number, "tokens": piece.ids, "prompt": prompt})
+    if composer.decoding.piano_roll:
+        from modelw.piano_roll import draw
+
+        draw(song, folder / "piano_roll" / f"{name}.png")
+    return {"id": number, "prompt": prompt, "length": len(piece.ids)}
+
+
+def generate(composer: Composer, prompt: Prompt, bulk: Bulk) -> None:
+    folder, seed = bulk.output_dir, composer.decoding.seed
+    seed = secrets.randbits(32) if seed is None else seed
+    (first, samples), rejected = _earlier(folder), dict[str, int]()
+    stats: dict[str, Any] = {"total_generated": 0, "passed_quality": 0, "failed_quality": 0, "save_errors": 0}
+    began, start_time = time.perf_counter(), datetime.now().isoformat()
+
+    def kept() -> Iterator[dict[str, Any]]:
+        for labels, piece in _attempts(composer, prompt, bulk, random.Random(f"{seed} {first}")):
+            stats["total_generated"] += 1
+            if fault := bulk.fault(composer.encoding, piece):
+                stats["failed_quality"] += 1
+                rejected[fault] = rejected.get(fault, 0) + 1
+                continue
+            yield _save(folder, first + stats["passed_quality"], labels, piece, composer)
+            stats["passed_quality"] += 1
+            if stats["passed_quality"] == bulk.num_samples:
+                return
+
+    try:
+        for entry in log.progress(kept(), "Generating", bulk.num_samples):
+            samples.append(entry)
+    finally:
+        seconds = time.perf_counter() - began
+        stats |= {"start_time": start_time, "end_time": datetime.now().isoformat(), "duration_seconds": seconds}
+        stats["samples_per_second"] = stats["passed_quality"] / seconds
+        about = {"encoding": composer.encoding.name, "seed": seed}
+        files.write_json(folder / "metadata.json", {"stats": stats, "samples": samples, **about})
+    causes = "".join(f"; {count} failed --{flag}" for flag, count in rejected.items())
+    summary = f"{stats['passed_quality']} of {stats['total_generated']} songs are kept in {folder}{causes}."
+    if stats["passed_quality"] < bulk.num_samples:
+        raise Halt(f"gave up: {summary} Train longer, raise --max_length or --max_attempts, or loosen the filter.")
+    log.say(summary)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    checkpoint, flags = read_with_model(Parser("modelw.generate", __doc__, Bulk, Prompt, Decoding), argv)
+    bulk, prompt, decoding = build(Bulk, flags), build(Prompt, flags), build(Decoding, flags)
+    if bulk.min_notes > bulk.max_notes:
+        raise UserError(f"--min_notes {bulk.min_notes} is above --max_notes {bulk.max_notes}.")
+    from modelw.composer import Composer
+
+    composer = Composer.load(checkpoint, decoding)
+    prompt.tell_limits(composer.encoding)
+    with files.locked(bulk.output_dir):
+        generate(composer, prompt, bulk)
+
+
+if __name__ == "__main__":
+    run_command(main)

@@ -1,0 +1,81 @@
+"""Tokenises a folder ahead of training, and prints what it holds as JSON. Give it the trainer's size or config."""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from common import log
+from common.config import Parser, build, option
+from common.errors import UserError, run_command
+from common.parallel import ordered_map
+from modelw.settings import Data, Presets, Settings
+
+if TYPE_CHECKING:
+    from modelw.encoding import Encoding
+
+
+@dataclass(frozen=True)
+class Listening:
+    """Listening."""
+
+    roundtrip_dir: Path | None = option(None, "Write each readable MIDI file here, as the model will see it.")
+
+
+def write_round_trips(data: Data, encoding: Encoding, into: Path) -> int:
+    """Returns how many files were written. The others are named when the folder is tokenised."""
+    from modelw.corpus import find_files
+    from modelw.midi_read import SUFFIXES, read_midi
+    from modelw.midi_write import write_midi
+    from modelw.song import Unusable
+
+    names, home = find_files(data.data_dir, SUFFIXES, "--data_dir"), data.data_dir.resolve()
+    for name in names:
+        if (target := (into / name).resolve()).is_relative_to(home) or target == (home / name).resolve():
+            raise UserError(f"--roundtrip_dir {into} would write into --data_dir {data.data_dir}. Choose another.")
+
+    def write(name: str) -> bool:
+        try:
+            song = read_midi(data.data_dir / name)
+            write_midi(encoding.decode(encoding.encode(song, encoding.labels(song, name))), into / name)
+        except Unusable:
+            return False
+        return True
+
+    workers = min(data.num_workers, os.cpu_count() or 1)
+    return sum(log.progress(ordered_map(write, names, workers, chunk=4), f"Writing {into}", len(names)))
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    flags = Parser("modelw.prepare", __doc__, Presets, Data, Listening).read(argv)
+    settings, listening = Settings(flags), build(Listening, flags)
+    from modelw.corpus import Corpus, Recipe, cached
+    from modelw.tokenizer import ENCODINGS
+
+    for remark in settings.remarks:
+        log.note(remark)
+    data, encoding = settings.data, ENCODINGS[settings.data.encoding]()
+    report: dict[str, Any] = {"encoding": encoding.name, "vocabulary": len(encoding)}
+    if listening.roundtrip_dir:
+        report["round_trips"] = write_round_trips(data, encoding, listening.roundtrip_dir)
+    for kind, folder in data.folders.items():
+        began, recipe = time.perf_counter(), Recipe(kind, encoding, data.max_seq_len, data.min_seq_len)
+        corpus = Corpus(cached(folder, recipe, data.cache_dir, data.num_workers))
+        corpus.tell_remarks(log.note)
+        index = corpus.index
+        report[kind] = {
+            **{key: index[key] for key in ("files", "skipped", "notes", "windows", "tokens")},
+            "tokens_per_note": round(index["tokens"] / index["notes"], 3) if index["notes"] else None,
+            "files_per_s": round(index["files"] / (time.perf_counter() - began), 1),
+            "cache": str(corpus.cache),
+        }
+    print(json.dumps(report, indent=2))
+
+
+if __name__ == "__main__":
+    run_command(main)

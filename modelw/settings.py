@@ -1,0 +1,160 @@
+"""The trainer's flags. A value comes from the flag, else the YAML, else the size's preset, else the checkpoint that
+the run goes on from, else the default."""
+
+from __future__ import annotations
+
+import argparse
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from common.config import build, find_config, keys_of, option
+from common.errors import UserError, nearest
+from common.yaml_file import Section, read_yaml, subsection
+
+PRESETS = Path(__file__).parent / "presets"
+SIZES = ("cpu", "tiny", "small", "base", "medium", "large", "xl")
+WIDTHS = ("d_model", "n_heads", "n_layers", "d_ff")
+SECTIONS = ("model", "data", "training", "logging")
+WITHOUT_EFFECT = {
+    "name": "it only names the config",
+    "vocab_size": "the encoding decides",
+    "use_flash_attention": "attention is always fused",
+    "gradient_checkpointing": "activations are recomputed when memory needs it, or with --recompute",
+    "use_deepspeed": "--engine fsdp shards the model",
+}
+
+
+@dataclass(frozen=True)
+class Presets:
+    """Where values come from."""
+
+    model_size: str | None = option(None, "The size; base if unset.", choices=SIZES, key="size")
+    config_file: str | None = option(None, "A YAML file, or a preset's name.", aliases=["--config"])
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The model."""
+
+    d_model: int = option(768, "The width.", least=2)
+    n_heads: int = option(12, "Attention heads.", least=1)
+    n_layers: int = option(12, "Blocks.", least=1)
+    d_ff: int = option(3072, "The feed-forward layers are two thirds of this wide.", least=2)
+    dropout: float = option(0.1, "On embeddings, attention and feed-forward outputs.", least=0, most=0.99)
+    tie_weights: bool = option(True, "The head is the embedding.")
+    init_std: float = option(0.02, "Of fresh matrices.", least=0)
+
+    def __post_init__(self) -> None:
+        if self.d_model % (2 * self.n_heads):
+            raise UserError(f"d_model ({self.d_model}) must be n_heads ({self.n_heads}) times an even head size.")
+
+
+@dataclass(frozen=True)
+class Data:
+    """The data."""
+
+    data_dir: Path = option(Path("data/lakh_midi"), "MIDI files, at any depth.")
+    session_dir: Path | None = option(None, "Session JSON files, at any depth.")
+    session_blend_ratio: float = option(0.5, "The share of training samples from sessions.", least=0, most=1)
+    cache_dir: Path = option(Path("cache"), "Where tokenised files are kept.")
+    encoding: str = option("multitrack-v1", "original is MODEL-W's 434 tokens.", choices=("multitrack-v1", "original"))
+    max_seq_len: int = option(2048, "Tokens in a window; songs are cut at bars to fit.", least=32, most=2**17)
+    min_seq_len: int = option(64, "Songs of fewer tokens are skipped.", least=0)
+    train_split: float = option(0.95, "The share of files that train; the rest validate.", least=0, most=1)
+    num_workers: int = option(8, "Processes that tokenise and load.", least=0)
+
+    @property
+    def folders(self) -> dict[str, Path]:
+        """The kinds of data that the blend uses."""
+        ratio = self.session_blend_ratio if self.session_dir else 0
+        midi = {"midi": self.data_dir} if ratio < 1 else {}
+        return midi | ({"session": self.session_dir} if self.session_dir and ratio else {})
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    """Augmentation."""
+
+    pitch_augment: bool = option(True, "Transpose half of the samples; drums stay.")
+    pitch_range: tuple[int, int] = option((-6, 6), "The lowest and highest shift, in semitones.", least=-127, most=127)
+    tempo_augment: bool = option(True, "Change the tempo of half of the samples.")
+    tempo_range: tuple[float, float] = option((0.8, 1.2), "The lowest and highest factor.", least=0.01, most=100)
+    label_dropout: float = option(
+        0.2, "How often each optional label is hidden, so that prompts may omit it (multitrack).", least=0, most=1
+    )
+
+    def __post_init__(self) -> None:
+        for name, (low, high) in (("pitch_range", self.pitch_range), ("tempo_range", self.tempo_range)):
+            if low > high:
+                raise UserError(f"{name} is {low} to {high}, but the lower value must come first.")
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Training."""
+
+    batch_size: int = option(32, "Windows in a micro-batch of one process.", least=1)
+    gradient_accumulation_steps: int = option(4, "Micro-batches a step and process.", least=1)
+    learning_rate: float = option(3e-4, "The peak rate.", least=1e-12)
+    min_learning_rate: float | None = option(None, "Where the cosine ends; a tenth of the peak if unset.", least=0)
+    warmup_steps: int = option(2000, "Steps of linear warm-up.", least=0)
+    warmup_type: str = option("linear", "Both mean a linear rise and a cosine fall.", choices=("linear", "cosine"))
+    max_steps: int = option(100000, "Optimiser steps.", least=1)
+    weight_decay: float = option(0.1, "Of matrices and the embedding.", least=0)
+    grad_clip: float = option(1.0, "The largest gradient norm; 0 is off.", least=0)
+    use_amp: bool = option(True, "false is --precision fp32.")
+    seed: int = option(42, "Of weights, order, augmentation and dropout.", least=0, most=2**63 - 1)
+    checkpoint_dir: Path = option(Path("checkpoints"), "The output folder.")
+    resume: Path | None = option(None, "A checkpoint to go on from, ours or MODEL-W's.")
+    save_every: int = option(5000, "Steps between checkpoints.", least=1)
+    eval_every: int = option(1000, "Steps between validations.", least=1)
+    log_every: int = option(100, "Steps between log lines.", least=1)
+    early_stopping: bool = option(False, "Stop when validation no longer improves.")
+    early_stopping_patience: int = option(10, "Validations without a new best before that.", least=1)
+    wandb_project: str | None = option("model-w", "For Weights & Biases, if it is installed; '' is off.")
+    wandb_run_name: str | None = option(None, "The run's name there.")
+
+
+GROUPS = (Presets, Shape, Data, Augmentation, Schedule)
+
+
+def _sections(path: Path, remarks: list[str]) -> list[Section]:
+    """A config's sections; a key counts in any of them. The data's max_seq_len comes before the model's."""
+    root = read_yaml(path)
+    named = {name: subsection(root, name) for name in SECTIONS}
+    sections = [named.pop("data"), *named.values(), root]
+    sections.insert(1, subsection(sections[0], "augmentation"))
+    known = keys_of(*GROUPS) - {"config_file"}
+    for section in sections:
+        for key in section:
+            if key in WITHOUT_EFFECT:
+                remarks.append(f"{section.where(key)}: {key} has no effect here: {WITHOUT_EFFECT[key]}.")
+            elif key not in known and key not in (
+                SECTIONS if section is root else ["augmentation"] * (section is sections[0])
+            ):
+                remarks.append(f"{section.where(key)}: {key} is not used.{nearest(key, [*known, *SECTIONS])}")
+    return sections
+
+
+class Settings:
+    """`inherited` are the values of the checkpoint that the run goes on from. `remarks` are for the user."""
+
+    def __init__(self, flags: argparse.Namespace, inherited: Mapping[str, Any] | None = None) -> None:
+        self.remarks: list[str] = []
+        given = build(Presets, flags)
+        layers: list[Mapping[str, Any]] = []
+        if given.config_file:
+            layers += _sections(find_config(given.config_file, PRESETS), self.remarks)
+        if size := build(Presets, flags, *layers).model_size:
+            preset = _sections(PRESETS / f"{size}.yaml", self.remarks)
+            if given.model_size:  # a flag, so its widths beat the YAML's
+                layers.insert(0, {key: section[key] for section in preset for key in WIDTHS if key in section})
+            layers += preset
+        layers.append(inherited or {})
+        if "WANDB_PROJECT" in os.environ:
+            layers.append({"wandb_project": os.environ["WANDB_PROJECT"]})
+        self.shape, self.data = build(Shape, flags, *layers), build(Data, flags, *layers)
+        self.augmentation, self.schedule = build(Augmentation, flags, *layers), build(Schedule, flags, *layers)

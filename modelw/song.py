@@ -1,0 +1,59 @@
+"""A song as notes in ticks, between MIDI files and tokens."""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+DRUMS = -1  # the program of channel 10
+DRUM_CHANNEL = 9
+DIVISION = 480  # ticks a quarter note in what we write
+DEFAULT_BPM = 120.0
+COMMON_TIME = (4, 4)
+MAX_NOTES, MAX_QUARTERS, MAX_BARS = 500_000, 40_000, 20_000
+
+Metre = tuple[int, int]
+
+
+class Unusable(Exception):
+    """A file cannot be used, for the reason given. A corpus names it and goes on."""
+
+
+class Note(NamedTuple):
+    start: int
+    end: int
+    pitch: int
+    velocity: int
+    program: int
+
+
+@dataclass
+class Song:
+    """`tempos` (in BPM) and `metres` are sorted, start at tick 0, and have one entry a tick."""
+
+    notes: list[Note]
+    tempos: list[tuple[int, float]] = field(default_factory=lambda: [(0, DEFAULT_BPM)])
+    metres: list[tuple[int, Metre]] = field(default_factory=lambda: [(0, COMMON_TIME)])
+    division: float = DIVISION
+    on_grid: bool = False  # its ticks are already an encoding's slots
+    remarks: list[str] = field(default_factory=list)  # what had to be mended or left out
+
+    @property
+    def bpm(self) -> float:
+        return self.tempos[0][1]
+
+    def clock(self) -> Callable[[int], float]:
+        """A function from a tick to seconds."""
+        ticks = [tick for tick, _ in self.tempos]
+        scales = [60.0 / (bpm * self.division) for _, bpm in self.tempos]
+        starts = [0.0]
+        for begin, end, scale in zip(ticks, ticks[1:], scales):
+            starts.append(starts[-1] + scale * (end - begin))
+
+        def seconds(tick: int) -> float:
+            at = bisect.bisect_right(ticks, tick) - 1
+            return starts[at] + scales[at] * (tick - ticks[at])
+
+        return seconds

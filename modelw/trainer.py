@@ -1,0 +1,27 @@
+"""Trains the MIDI transformer. Run the same command again to go on after a stop."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from common.config import Parser
+from common.errors import run_command
+from common.options import RunOptions
+from modelw.settings import GROUPS, Settings
+
+
+def parser() -> Parser:
+    return Parser("modelw.trainer", __doc__, *GROUPS, RunOptions)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    flags = parser().read(argv)
+    Settings(flags)  # mistakes are told before torch is imported
+    from modelw.training import train
+
+    for _ in train(flags):
+        pass
+
+
+if __name__ == "__main__":
+    run_command(main)
