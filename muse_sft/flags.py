@@ -82,6 +82,7 @@ class TrainFlags:
     torch_dtype: str | None = option(None, "The type of saved weights. Unset: config.json's.", choices=DTYPES)
     bf16: bool = option(False, "Compute in bf16, as --precision bf16.")
     fp16: bool = option(False, "Compute in fp16, as --precision fp16.")
+    use_cpu: bool = option(False, "Leave the GPUs alone.")
     gradient_checkpointing: bool | None = option(None, "As --recompute. Unset: only if memory would not do.")
     deepspeed: str | None = option(None, "zero0 to zero3, or a JSON file: DDP if the state fits, else FSDP2.")
     output_dir: Path | None = option(None, "Holds the run folders. Unset: output/MODEL.")

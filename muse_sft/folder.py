@@ -129,7 +129,8 @@ class ModelFolder:
         if not (new := [token for token in dict.fromkeys(tokens) if token not in known]):
             return self
         tokenizer.add_tokens([AddedToken(token, normalized=False, special=False) for token in new])
-        ids = {token: tokenizer.token_to_id(token) for token in new}
+        vocabulary = tokenizer.get_vocab()
+        ids = {token: vocabulary[token] for token in new}
         size, needed = self.size("vocab_size"), max(ids.values()) + 1
         config = self.config | {"vocab_size": size if needed <= size else needed + -needed % multiple}
         texts = {"config.json": _dump(config), "tokenizer.json": tokenizer.to_str(pretty=True)}

@@ -65,7 +65,8 @@ def _sing(place: int, song: Song, prompter: Prompter, stops: set[int], flags: Ge
     from common.feed import seed_of
     from muse_sft.decoding import Request
 
-    messages, remarks = list(song["messages"]), []
+    messages = list(song["messages"])
+    remarks: list[str] = []
     for section, at in enumerate([at for at, message in enumerate(messages) if is_slot(message)], 1):
         prompt = prompter.prompt(song, messages[:at])
         if (most := min(flags.max_new_tokens, flags.max_model_len - len(prompt))) < 1:

@@ -162,7 +162,7 @@ def train(flags: Flags) -> Generator[Step, None, None]:
     encoder, data = open_encoder(flags.data)
     config, arguments = decoder_config(encoder.model), versions.arguments(flags, data)
     recipe.rate_floor(t)  # a mistake there should not wait for the data
-    with launched(recipe.run_options(flags, saved_dtype(encoder.model, t.torch_dtype))) as launch:
+    with launched(recipe.run_options(flags, saved_dtype(encoder.model, t.torch_dtype)), cpu=t.use_cpu) as launch:
         engine, notices = recipe.choose_engine(flags, config, launch.hardware.memory)
         launch = replace(launch, options=(options := replace(launch.options, engine=engine)))
         with _datasets(launch, encoder, data, t) as (rows, held):

@@ -21,7 +21,7 @@ MARK = "run.json"
 # These may change between two starts of one run: they decide how it is computed, not what.
 FREE = (
     *("output_dir", "cache_dir", "dataset_num_proc", "dataloader_num_workers", "deepspeed", "gradient_checkpointing"),
-    *("per_device_eval_batch_size", "per_device_train_batch_size", "gradient_accumulation_steps"),
+    *("per_device_eval_batch_size", "per_device_train_batch_size", "gradient_accumulation_steps", "use_cpu"),
 )
 
 

@@ -1,0 +1,89 @@
+"""Writes an untrained tiny Qwen3 (`stock/`) and made-up songs: python -m scripts.demos.muse_sft_data FOLDER
+
+A section's codes climb, fall or stay, as its description says, so it is easy to see whether a model has learned them.
+"""
+
+from __future__ import annotations
+
+import json
+import random
+import sys
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from common import files, hf
+from common.decoder import LanguageModel
+
+CODEBOOK_SIZE = 32
+MOVES = {"climbing": 1, "falling": -1, "steady": 0}
+FIRST_CODES = {"Intro": 8, "Verse": 16, "Chorus": 24}
+SECTION_CODES = 6
+CONTROLS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+TINY = {
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "torch_dtype": "float32",
+}
+
+
+def song(sections: Iterable[tuple[str, str]], sung: bool = True) -> dict[str, Any]:
+    messages = []
+    for name, move in sections:
+        codes = "".join(f"<AUDIO_{FIRST_CODES[name] + MOVES[move] * beat}>" for beat in range(SECTION_CODES))
+        messages.append({"role": "user", "content": f"[{name}][desc:{move}]"})
+        messages.append({"role": "assistant", "content": f"[SOA]{codes}[EOA]" if sung else ""})
+    return {"messages": messages}
+
+
+def write_songs(path: Path, songs: Iterable[Mapping[str, Any]]) -> None:
+    files.write_text(path, "".join(json.dumps(one) + "\n" for one in songs))
+
+
+def write_stock_model(folder: Path, sizes: Mapping[str, Any] = TINY) -> None:
+    """A Qwen3 with random weights, and a byte-level tokenizer that knows the songs' words."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False)
+    tokenizer.train_from_iterator([*MOVES, *FIRST_CODES, "user", "assistant", "desc", "][", "\n\n"], trainer)
+    tokenizer.add_special_tokens(CONTROLS)
+    tokenizer.add_tokens(["<think>", "</think>"])
+    config = {
+        "architectures": ["Qwen3ForCausalLM"],
+        "model_type": "qwen3",
+        "vocab_size": tokenizer.get_vocab_size(),
+        "max_position_embeddings": 40960,
+        "rope_theta": 1e6,
+        "tie_word_embeddings": True,
+        "eos_token_id": tokenizer.token_to_id("<|im_end|>"),
+        **sizes,
+    }
+    decoder, dtype = hf.decoder_config(config, folder), getattr(torch, config["torch_dtype"])
+    torch.manual_seed(0)
+    with files.atomic(folder, folder=True) as aside:
+        hf.write_weights(aside, decoder, {name: x.to(dtype) for name, x in LanguageModel(decoder).state_dict().items()})
+        tokenizer.save(str(aside / "tokenizer.json"))
+        files.write_json(aside / "config.json", config)
+        files.write_json(aside / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast"})
+
+
+def main(folder: Path) -> None:
+    dice = random.Random(0)
+    sections = [(name, move) for name in FIRST_CODES for move in MOVES]
+    for name, count in (("train", 400), ("val", 20)):
+        write_songs(
+            folder / f"{name}.jsonl", [song(dice.choices(sections, k=dice.randint(1, 3))) for _ in range(count)]
+        )
+    write_songs(folder / "requests.jsonl", [song(sections[start::4][:3], sung=False) for start in range(2)])
+    write_stock_model(folder / "stock")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

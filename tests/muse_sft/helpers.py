@@ -1,0 +1,82 @@
+"""What the tests of muse_sft share."""
+
+import json
+import shutil
+
+from common.metrics import read_metrics
+from common.tensors import load_safetensors
+from muse_sft import inspect
+from muse_sft.folder import versions_in
+from tests.support import ROOT, reference, run
+
+CASE = reference("muse_sft")
+SAMPLES = ROOT / "tests" / "reference" / "muse_sft"  # for tests that rely on what these very files hold
+MODEL = SAMPLES / "model"
+QUICK = [
+    *("--model", MODEL, "--dataset", SAMPLES / "train.jsonl", "--val_dataset", SAMPLES / "val.jsonl"),
+    *("--max_length", 163, "--learning_rate", 0.01, "--num_train_epochs", 2, "--gradient_accumulation_steps", 4),
+    *("--save_strategy", "epoch", "--logging_steps", 1, "--report_to", "none", "--dataloader_num_workers", 0),
+]
+
+
+def expected(case=CASE):
+    return json.loads((case / "expected.json").read_text(encoding="utf-8"))
+
+
+def newest(output):
+    return list(versions_in(output))[-1]
+
+
+def train(output, *flags, **how):
+    return run("muse_sft.train", *QUICK, "--output_dir", output, *flags, **how)
+
+
+def logged(folder, key):
+    return [row for row in read_metrics(folder / "logging.jsonl") if key in row]
+
+
+def weights(checkpoint):
+    return load_safetensors(checkpoint / "model.safetensors")
+
+
+def call(command, *flags):
+    return command.main([str(flag) for flag in flags])
+
+
+def inspected(capsys, dataset, *flags, model=MODEL):
+    """The rows that `inspect` prints, and its remarks."""
+    call(inspect, "--model", model, "--dataset", dataset, *flags)
+    out, err = capsys.readouterr()
+    return [json.loads(line) for line in out.splitlines()], err
+
+
+def chat(*texts):
+    return {"messages": [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(texts)]}
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows), encoding="utf-8")
+    return path
+
+
+def edited_model(folder, file, edit):
+    """A copy of the sample model in which `edit` has changed one JSON file."""
+    shutil.copytree(MODEL, folder, copy_function=shutil.copyfile)
+    folder.chmod(0o755)
+    value = json.loads((folder / file).read_text(encoding="utf-8")) if (folder / file).exists() else {}
+    edit(value)
+    (folder / file).write_text(json.dumps(value), encoding="utf-8")
+    return folder
+
+
+def greedy(model, encoder, prompts, most, penalty=1.0, stops=(), rows=2):
+    import torch
+
+    from common.sampling import Sampling
+    from muse_sft.decoding import Decoding, Request
+
+    def one(place):
+        return place, (yield Request(prompts[place], most))
+
+    decoding = Decoding(model, rows, 1, Sampling(0, repetition_penalty=penalty), stops, torch.tensor(encoder.known))
+    return [new for _, new in sorted(decoding.run(map(one, range(len(prompts)))))]
