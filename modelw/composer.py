@@ -102,6 +102,7 @@ class Composer:
             for number, row in enumerate(rows):  # while a GPU is busy with the step
                 if row.going:
                     allowed[number] = row.grammar.allowed()
+                    allowed[number, EOS] &= len(row.ids) - row.given >= self.decoding.min_length
             # [B, V] is so small that the host samples it sooner than a GPU would launch the kernels.
             if not (logits := logits.cpu()).isfinite().all():
                 raise UserError("the model's outputs are not finite. Use an earlier checkpoint or a wider --precision.")

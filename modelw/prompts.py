@@ -29,6 +29,7 @@ class Decoding:
     top_k: int = option(50, "Keep this many tokens; 0 is all.", least=0)
     repetition_penalty: float = option(1.15, "On pitches, velocities and durations already used.", least=0.01)
     max_length: int = option(1024, "Tokens, with the prompt but without a continued song.", least=32, most=10**6)
+    min_length: int = option(0, "No song ends before this many new tokens.", least=0)
     instruments: str = option(
         "lead",
         "lead: the instrument plays the first note; solo: all notes; free: the model decides.",

@@ -26,7 +26,8 @@ class Tracker:
         except Exception as error:  # a broken install raises anything
             log.info(f"Weights & Biases is off ({error}); metrics.jsonl has the same figures.")
             return
-        start = {"project": project, "name": name, "config": dict(config), "settings": {"login_timeout": LOGIN_SECONDS}}
+        settings = {"login_timeout": LOGIN_SECONDS, "console": "off"}
+        start = {"project": project, "name": name, "config": dict(config), "settings": settings}
         self._thread = threading.Thread(target=self._send, args=(wandb, start), daemon=True)
         self._thread.start()
 

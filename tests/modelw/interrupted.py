@@ -1,0 +1,18 @@
+"""The trainer, with a SIGTERM that comes in its fifth step."""
+
+import os
+import signal
+
+from common.errors import run_command
+from modelw.trainer import parser
+from modelw.training import train
+
+
+def main():
+    for step in train(parser().read()):
+        if step.number == 4:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+
+if __name__ == "__main__":
+    run_command(main)
