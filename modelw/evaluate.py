@@ -48,8 +48,9 @@ class HeldOut:
 def _prompt(entry: Any, source: str) -> dict[str, Any]:
     if not isinstance(entry, dict) or not isinstance(prompt := entry.get("prompt") or {}, dict):
         raise UserError(f"{source} must be an object whose prompt is an object.")
-    convert(prompt.get("tempo"), float | None, f"{source}: tempo")
-    return prompt
+    if (tempo := convert(prompt.get("tempo"), float | None, f"{source}: tempo")) is None:
+        return prompt
+    return {**prompt, "tempo": int(tempo) if tempo.is_integer() else tempo}
 
 
 def _listed_prompts(folder: Path, given: Path | None) -> dict[str, dict[str, Any]]:

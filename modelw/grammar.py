@@ -8,7 +8,7 @@ import numpy as np
 
 from modelw.encoding import EOS, Encoding
 from modelw.labels import family
-from modelw.multitrack import bar_slots
+from modelw.multitrack import SLOTS, bar_slots
 from modelw.original import Original
 from modelw.song import COMMON_TIME, DRUMS
 
@@ -20,22 +20,24 @@ COMPLETE = ("SEP", "BAR", "METRE", "DUR", "TEMPO")  # the kinds that leave nothi
 class Grammar:
     """One row's place in its song. Time only moves on, each note is whole, and none is struck twice at once.
 
-    `instruments` says how `instrument` is held to, in the multitrack encoding: `lead` makes it play the first new
-    note, `solo` every note, and `free` leaves it to the model. The original encoding has one instrument anyway.
+    `instruments` says how `instrument` is held to, in the multitrack encoding. With `lead` it plays the first new
+    note and never fewer notes than the other pitched instruments together; with `solo` it plays all; `free` leaves
+    it to the model. The original encoding has one instrument anyway.
     """
 
     def __init__(
         self, encoding: Encoding, prompt: Sequence[int], instrument: str | None = None, instruments: str = "lead"
     ) -> None:
         self.encoding, self.single = encoding, isinstance(encoding, Original)
-        self.instrument, self.instruments = instrument, instruments
+        self.instruments = instruments if instrument else "free"
+        self.wanted = {program for program in range(DRUMS, 128) if family(program) == instrument}
         self.last, self.metre, self.slot = "SEP", COMMON_TIME, -1
         self.program: int | None = None
         self.chord: set[tuple[int | None, int]] = set()
-        self.notes = self.bars = self.empty_bars = 0
+        self.notes = self.margin = self.bars = self.empty_bars = 0  # margin: the lead's notes less its rivals'
         for number in prompt:
             self.advance(number)
-        self.notes = self.bars = self.empty_bars = 0  # only what is new counts
+        self.notes = self.margin = self.bars = self.empty_bars = 0  # only what is new counts
 
     def advance(self, number: int) -> None:
         kind, value = self.encoding.meanings[number]
@@ -48,7 +50,9 @@ class Grammar:
         elif kind == "PROGRAM":
             self.program = value
         elif kind in ("PITCH", "DRUM"):
-            self.chord.add((DRUMS if kind == "DRUM" else self.program, number))
+            program = DRUMS if kind == "DRUM" else self.program
+            self.chord.add((program, number))
+            self.margin += 1 if program in self.wanted else -(program != DRUMS)
         elif kind == "DUR":
             self.notes, self.empty_bars = self.notes + 1, 0
         self.last = kind
@@ -66,7 +70,7 @@ class Grammar:
             return mask
         roomy = self.slot >= 0 and len(self.chord) < MAX_CHORD
         if last in COMPLETE:
-            slots = bar_slots(self.metre) * self.encoding.slots // 24
+            slots = bar_slots(self.metre) * self.encoding.slots // SLOTS
             allow("POS", self.slot + (0 if self.single and roomy else 1), slots)
             if self.slot >= 0 or self.empty_bars < MAX_EMPTY_BARS:
                 allow("BAR")
@@ -76,14 +80,17 @@ class Grammar:
         if last == "PROGRAM" or (self.single and last == "POS"):
             allow("PITCH")
         elif roomy and not self.single:
-            bound = self.instrument and (self.instruments == "solo" or (self.instruments == "lead" and not self.notes))
-            if not bound or self.instrument == "drums":
+            bound = self.instruments == "solo" or (self.instruments == "lead" and self.margin <= 0)
+            if not bound or DRUMS in self.wanted or (self.instruments == "lead" and self.notes):
                 allow("DRUM")
-            programs = self.encoding.block("PROGRAM")
-            mask[programs.start : programs.stop] = not bound or [family(n) == self.instrument for n in range(128)]
+            if not bound:
+                allow("PROGRAM")
+            elif DRUMS not in self.wanted:
+                allow("PROGRAM", min(self.wanted), max(self.wanted) + 1)
             if self.program is not None:
-                allow("PITCH")
-                mask[programs[self.program]] = False
+                mask[self.encoding.block("PROGRAM")[self.program]] = False
+                if not bound or self.program in self.wanted:
+                    allow("PITCH")
             if last == "POS" and self.notes and self.bars:  # the prompt's tempo holds for the first bar at least
                 allow("TEMPO")
         for program, number in self.chord:

@@ -32,7 +32,7 @@ class Decoding:
     min_length: int = option(0, "No song ends before this many new tokens.", least=0)
     instruments: str = option(
         "lead",
-        "lead: the instrument plays the first note; solo: all notes; free: the model decides.",
+        "lead: the instrument plays half of the pitched notes or more; solo: all notes; free: the model decides.",
         choices=("lead", "solo", "free"),
     )
     seed: int | None = option(None, "The same seed gives the same songs. Unset: a new one.", least=0)

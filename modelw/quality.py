@@ -155,7 +155,7 @@ def score(song: Song, prompt: Mapping[str, Any], limits: Limits) -> dict[str, An
     role = notes.role(str(prompt["instrument"]).lower()) if prompt.get("instrument") else None
     matches = [] if role is None else [role]
     if prompt.get("tempo"):
-        matches.append(_unit(1 - abs(float(prompt["tempo"]) - notes.tempo) / 20))
+        matches.append(_unit(1 - abs(prompt["tempo"] - notes.tempo) / 20))
     if prompt.get("mood"):
         matches.append(notes.mood(str(prompt["mood"]).lower(), "minor" in (key or "")))
     values = [float(not failures), adherence, notes.rhythm(), notes.expressiveness(), notes.repetition()]

@@ -58,6 +58,8 @@ def _settings(flags: argparse.Namespace, run: Run) -> tuple[Settings, Encoding]:
 
 def _sources(settings: Settings, encoding: Encoding, run: Run) -> list[Source]:
     data, cache_dir, sources = settings.data, settings.data.cache_dir, []
+    if len(data.folders) == 2 and not data.data_dir.is_dir():
+        raise UserError(f"--data_dir {data.data_dir} is not a folder. For sessions alone, use --session_blend_ratio 1.")
     if run.options.dry_run and cache_dir.resolve().is_relative_to(run.folder.resolve()):
         cache_dir = Path(run.cleanup.enter_context(tempfile.TemporaryDirectory()))
     for kind, folder in data.folders.items():

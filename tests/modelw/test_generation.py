@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shutil
 
 import mido
@@ -53,6 +54,8 @@ def test_every_walk_through_the_grammar_is_a_valid_song(encoding, mode):
         assert [note.start for note in song.notes] == sorted(note.start for note in song.notes)
         assert len({(note.start, note.pitch, note.program) for note in song.notes}) == len(song.notes)
         assert {family(note.program) for note in song.notes[: 1 if mode == "lead" else None]} == {instrument}
+        families = [family(note.program) for note in song.notes]
+        assert families.count(instrument) >= sum(name not in (instrument, "drums") for name in families)
 
 
 @both
@@ -114,6 +117,8 @@ def test_generate_then_score(trained, tmp_path):
 
     (tmp_path / "midi" / "broken.mid").write_text("x")
     shutil.rmtree(tmp_path / "tokens")
+    typed = re.sub(r'"tempo": (\d+)', r'"tempo": "\1"', json.dumps(metadata))
+    (tmp_path / "metadata.json").write_text(typed, encoding="utf-8-sig")
     report = json.loads(run("modelw.evaluate", tmp_path / "midi", "--min-notes", "1", cwd=tmp_path).out)
     assert report == json.loads((tmp_path / "midi_quality_results.json").read_text())
     assert (report["summary"]["valid_files"], report["files"][0]["error"]) == (6, "parse_error")
