@@ -108,6 +108,7 @@ def _checked(message: Message) -> Message:
 
 def conversation(row: Mapping[str, Any]) -> Conversation:
     """Raises BadRow. Neighbouring messages of one role are joined."""
+    row = {name.lower(): value for name, value in row.items()} | dict(row)
     if row.get("tools"):
         raise BadRow("tool messages are not implemented")
     if (items := _first(row, MESSAGES)) is not None:

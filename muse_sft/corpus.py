@@ -159,6 +159,7 @@ def open_corpus(path: Path, folder: Path, encoder: Encoder, flags: DataFlags) ->
     if not _is_whole(folder):
         with files.locked(folder.parent, wait=True):
             if not _is_whole(folder):  # else another process wrote it meanwhile
+                files.tidy(folder.parent)
                 with files.atomic(folder, folder=True) as aside:
                     _write(aside, path, encoder, flags)
     index, faults = np.fromfile(folder / "rows.bin", INDEX), read_json_object(folder / "about.json")["faults"]

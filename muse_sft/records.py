@@ -6,6 +6,7 @@ import csv
 import itertools
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -148,6 +149,16 @@ def json_records(path: Path) -> Iterator[Record]:
                 yield from (Record(number, line) for number, line in rest if line.strip())
 
 
+def _header(cells: list[str], where: str) -> list[str]:
+    if any(name[:1] == " " for name in cells[1:]) or (len(cells) == 1 and re.search("[;\t]", cells[0])):
+        found = ",".join(cells)[:80]
+        raise UserError(f"{where}: the header is {found!r}, but cells must be separated by a comma and nothing else.")
+    names = [name.strip() for name in cells]
+    if twice := [name for name, count in Counter(names).items() if name and count > 1]:
+        raise UserError(f"{where}: the column {twice[0]} appears twice.")
+    return names
+
+
 def _csv(path: Path) -> Iterator[Record]:
     csv.field_size_limit(MAX_LINE)
     reader, start = csv.reader((line for _, line in read_lines(path)), strict=True), 1
@@ -157,9 +168,7 @@ def _csv(path: Path) -> Iterator[Record]:
             if not any(map(str.strip, cells)):
                 pass
             elif not header:
-                header = [name.strip() for name in cells]
-                if twice := [name for name in header if name and header.count(name) > 1]:
-                    raise UserError(f"{path}:{start}: the column {twice[0]} appears twice.")
+                header = _header(cells, f"{path}:{start}")
             elif len(cells) < len(header) or any(cells[len(header) :]):
                 yield Record(start, None)
             else:

@@ -7,7 +7,7 @@ import math
 import tempfile
 import time
 from collections.abc import Generator, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -41,11 +41,12 @@ def _datasets(launch: Launch, encoder: Encoder, data: DataFlags, t: TrainFlags) 
     assert t.output_dir
     train, val = sources(data.dataset, "dataset"), sources(t.val_dataset, "val_dataset")
     named, cache = [*train, *val], data.cache_dir or t.output_dir / "cache"
-    with tempfile.TemporaryDirectory() as scratch:
+    aside = launch.options.dry_run and not data.cache_dir
+    with tempfile.TemporaryDirectory() if aside else nullcontext("") as scratch:
 
         def tokenise() -> list[Path]:
             entries = cache_entries(named, cache, encoder)
-            if launch.options.dry_run and not data.cache_dir:
+            if aside:
                 entries = [entry if entry.exists() else Path(scratch, entry.name) for entry in entries]
             open_corpora(named, entries, encoder, data)
             return entries

@@ -51,7 +51,7 @@ def test_shapes(row, system, rounds):
 
 def as_csv(path, show):
     with open(path, "w", encoding="utf-8-sig", newline="") as file:
-        csv.writer(file).writerows([["id", " messages"], *([7, show(row["messages"])] for row in ROWS), ["", ""]])
+        csv.writer(file).writerows([["id", "Messages "], *([7, show(row["messages"])] for row in ROWS), ["", ""]])
 
 
 WRITERS = {
@@ -97,7 +97,9 @@ def test_rows_of_an_indented_array_know_their_lines(tmp_path):
         ("a.json", b"[" * 100_000, "nested too deeply"),
         ("a.jsonl", b"", "no row that can be used"),
         ("a.jsonl", b'{"text": "a"}\n{"text": "\xe9"}', "a.jsonl:2: this is not UTF-8"),
-        ("a.csv", b"query;response\nq;a\n", "query;response"),
+        ("a.csv", b"query;response\nq;a\n", "query;response.*separated by a comma"),
+        ("a.csv", b"query, response\nq, a\n", "a comma and nothing else"),
+        ("a.csv", b"ask,say\nq,a\n", "it has 'ask', 'say'; --columns"),
         ("a.csv", b'query,response\nq,"a\n', "a.csv:2: not valid CSV"),
         ("a.csv", b"text,text\nq,a\n", "appears twice"),
         ("a.parquet", b"text", "not a Parquet file"),
