@@ -1,0 +1,141 @@
+"""The post-norm ViT. B images, N rows, L patches, K visible patches, T tokens in a row (CLS first), D width."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from data2vec.settings import Dropouts, Network
+from quintet_kernels import Plan, Rows, add_layer_norm, attention, linear
+
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+NO_DROPOUT = Dropouts(0.0, 0.0, 0.0, 0.0)
+
+
+def position_table(side: int, width: int) -> Tensor:
+    """[L, D]: sines and cosines of the column, then of the row."""
+    speeds = 10000.0 ** -(np.arange(width // 4) / (width // 4))
+    row, column = (np.outer(place, speeds) for place in np.divmod(np.arange(side * side), side))
+    return torch.tensor(np.hstack([np.sin(column), np.cos(column), np.sin(row), np.cos(row)]), dtype=torch.float32)
+
+
+def drop_path_rates(net: Network) -> list[float]:
+    prenet = np.linspace(net.prenet_first_drop, net.prenet_last_drop, net.prenet_depth)
+    return [*prenet.tolist(), *np.linspace(net.first_drop, net.last_drop, net.depth).tolist()]
+
+
+def take(x: Tensor, cells: Tensor) -> Tensor:
+    """The rows `cells` [N, K] of x [M, L, D], as [N K, D]. Each of x's M grids serves N / M adjacent rows."""
+    starts = torch.arange(0, x.shape[0] * x.shape[1], x.shape[1], device=x.device)
+    return x.flatten(0, 1).index_select(0, (cells.reshape(len(x), -1) + starts[:, None]).flatten())
+
+
+def pool(tokens: Tensor, how: str) -> Tensor:
+    """[B, T, D] -> [B, D]: the `mean` of the patches, or `cls`."""
+    return tokens[:, 0] if how == "cls" else tokens[:, 1:].mean(1)
+
+
+class Block(nn.Module):
+    def __init__(self, net: Network, dropouts: Dropouts, drop_path: float, plan: Plan, recompute: bool) -> None:
+        super().__init__()
+        self.heads, self.dropouts, self.drop_path = net.heads, dropouts, drop_path
+        self.plan, self.recompute = plan, recompute
+        self.norm1 = nn.LayerNorm(net.width, net.eps)
+        self.qkv, self.proj = nn.Linear(net.width, 3 * net.width), nn.Linear(net.width, net.width)
+        self.norm2 = nn.LayerNorm(net.width, net.eps)
+        self.fc1, self.fc2 = nn.Linear(net.width, net.hidden), nn.Linear(net.hidden, net.width)
+        for layer in (self.qkv, self.proj, self.fc1, self.fc2):
+            nn.init.normal_(layer.weight, std=0.02)
+            nn.init.zeros_(layer.bias)
+
+    def forward(self, x: Tensor, narrow: Tensor, rows: Rows) -> tuple[Tensor, Tensor, Tensor]:
+        """x is fp32 [N T, D], and `narrow` the same in the plan's type. Returns the next pair, and the MLP's output."""
+        if self.recompute and torch.is_grad_enabled():
+            return checkpoint(self._forward, x, narrow, rows, use_reentrant=False)
+        return self._forward(x, narrow, rows)
+
+    def _forward(self, x: Tensor, narrow: Tensor, rows: Rows) -> tuple[Tensor, Tensor, Tensor]:
+        rates = self.dropouts if self.training else NO_DROPOUT
+        qkv = self._linear(self.qkv, narrow)
+        mixed = attention(qkv, rows, self.heads, self.heads, self.plan, causal=False, dropout=rates.attention)
+        x, narrow = self._add_norm(self.norm1, x, self._linear(self.proj, mixed, rates.projection), rows)
+        hidden = F.dropout(F.gelu(self._linear(self.fc1, narrow)), rates.activation)
+        mlp = self._linear(self.fc2, hidden, rates.activation)
+        return *self._add_norm(self.norm2, x, F.dropout(mlp, rates.post_mlp), rows), mlp
+
+    def _linear(self, layer: nn.Linear, x: Tensor, dropout: float = 0.0) -> Tensor:
+        y = linear(x, layer.weight, layer.bias, self.plan)
+        return F.dropout(y, dropout) if dropout else y
+
+    def _add_norm(self, norm: nn.LayerNorm, x: Tensor, branch: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
+        if self.training and self.drop_path:
+            kept = F.dropout(branch.new_ones(len(rows.lengths), 1, 1), self.drop_path)
+            branch = (branch.unflatten(0, (len(kept), -1)) * kept).flatten(0, 1)
+        return add_layer_norm(x, branch, norm.weight, norm.bias, norm.eps, self.plan)
+
+
+class Encoder(nn.Module):
+    positions: Tensor
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, net: Network, dropouts: Dropouts, plan: Plan, recompute: bool = False) -> None:
+        super().__init__()
+        self.net, self.plan = net, plan
+        self.cls = nn.Parameter(torch.zeros(1, 1, net.width) if net.zero_cls else torch.randn(1, 1, net.width))
+        self.patches = nn.Conv2d(3, net.width, net.patch, net.patch)
+        nn.init.xavier_uniform_(self.patches.weight.view(net.width, -1))
+        self.norm = nn.LayerNorm(net.width, net.eps)
+        self.blocks = nn.ModuleList(Block(net, dropouts, rate, plan, recompute) for rate in drop_path_rates(net))
+        self.register_buffer("positions", position_table(net.side, net.width), persistent=False)
+        self.register_buffer("mean", 255 * torch.tensor(MEAN).view(3, 1, 1), persistent=False)
+        self.register_buffer("std", 255 * torch.tensor(STD).view(3, 1, 1), persistent=False)
+
+    def forward(
+        self, images: Tensor, visible: Tensor | None = None, tap: Callable[[int, Tensor, Tensor], None] | None = None
+    ) -> Tensor:
+        """Features [N, T, D]. `visible` [N, K] picks each row's patches; an image's rows are adjacent.
+
+        `tap` sees each block's number, its output and its MLP's output.
+        """
+        x = self._embed(images)
+        if visible is not None:
+            x = take(x, visible).view(*visible.shape, -1)
+        x = torch.cat([self.cls.expand(len(x), -1, -1), x], 1)
+        shape, rows = x.shape, Rows.uniform(x.shape[0], x.shape[1], x.device)
+        x, narrow = add_layer_norm(x.flatten(0, 1), None, self.norm.weight, self.norm.bias, self.norm.eps, self.plan)
+        for number, block in enumerate(self.blocks):
+            x, narrow, mlp = block(x, narrow, rows)
+            if tap:
+                tap(number, x.view(shape), mlp.view(shape))
+        return x.view(shape)
+
+    def _embed(self, images: Tensor) -> Tensor:
+        """[B, 3, side, side] -> fp32 [B, L, D]. Patches do not overlap, so the convolution is one matrix product."""
+        net = self.net
+        if images.shape[1:] != (3, net.size, net.size):
+            raise ValueError(f"this model takes images [B, 3, {net.size}, {net.size}], not {list(images.shape)}")
+        if images.dtype == torch.uint8:
+            images = (images - self.mean) / self.std
+        grid = images.to(self.plan.dtype).reshape(-1, 3, net.side, net.patch, net.side, net.patch)
+        patches = grid.permute(0, 2, 4, 1, 3, 5).reshape(len(images), net.patches, -1)
+        weight, bias = self.patches.weight.flatten(1), self.patches.bias
+        return linear(patches, weight, bias, replace(self.plan, fp8=None)) + self.positions
+
+
+def encoder_flops(net: Network, tokens: int) -> float:
+    """Of one forward pass over a row of `tokens`."""
+    return 2.0 * net.blocks * tokens * net.width * (4 * net.width + 2 * net.hidden + 2 * tokens)
+
+
+def encoder_activations(net: Network, tokens: int, plan: Plan, recompute: bool) -> int:
+    """The bytes that backward keeps for `tokens` in all."""
+    size = torch.finfo(plan.dtype).bits // 8
+    block = 2 * 4 * net.width + size * (6 * net.width + 2 * net.hidden)
+    return tokens * (net.blocks * (4 + size) * net.width + block if recompute else net.blocks * block)

@@ -1,0 +1,52 @@
+"""Writes the features of a folder's images to an .npz file: features, paths, labels (-1 for no class) and classes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from common import files, log
+from common.config import REQUIRED, Parser, build, option
+from common.errors import UserError, run_command
+from data2vec.floor import require_torch
+from data2vec.settings import POOLS, Inference
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Flags."""
+
+    checkpoint: Path = option(REQUIRED, "A pretrained or fine-tuned checkpoint, or an output folder.")
+    data: Path = option(REQUIRED, "A folder of images, with or without class folders.")
+    out: Path = option(Path("features.npz"), "The .npz file to write.")
+    pool: str = option("mean", "The patches' mean, CLS, or all tokens [images, 1 + L, D].", choices=(*POOLS, "none"))
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    flags = Parser("data2vec.features", __doc__, Settings, Inference).read(argv)
+    settings, inference = build(Settings, flags), build(Inference, flags)
+    if settings.out.suffix != ".npz":
+        raise UserError(f"--out {settings.out} must end in .npz.")
+    require_torch()
+    import numpy as np
+
+    from data2vec.encoder import pool
+    from data2vec.folder import scan
+    from data2vec.inference import Viewer
+
+    viewer = Viewer(settings.checkpoint, inference)
+    with files.atomic(settings.out) as aside, open(aside, "wb") as file:
+        viewed = viewer.view(scan(settings.data), lambda x: x if settings.pool == "none" else pool(x, settings.pool))
+        folder = viewed.folder
+        paths, classes = [folder.name(index) for index in range(len(folder))], np.array(folder.classes, str)
+        np.savez(
+            file, features=viewed.values.numpy(), paths=paths, labels=folder.labels, classes=classes, format=FORMAT
+        )
+    log.say(f"Wrote features {list(viewed.values.shape)} to {settings.out}; {viewed.unreadable} unreadable.")
+
+
+if __name__ == "__main__":
+    run_command(main)

@@ -1,0 +1,57 @@
+"""A checkpoint's model over a folder of images, for `features` and `evaluate`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from common import feed, hardware, log
+from common.errors import UserError
+from data2vec.classifier import Classifier
+from data2vec.feeds import Batches, parts_of
+from data2vec.folder import Folder
+from data2vec.reader import Reader
+from data2vec.saved import Saved
+from data2vec.settings import Inference
+from quintet_kernels import cached_weights
+
+
+@dataclass(frozen=True)
+class Viewed:
+    folder: Folder  # the images that could be read
+    values: Tensor  # a row for each
+    unreadable: int
+
+
+class Viewer:
+    def __init__(self, path: Path, settings: Inference) -> None:
+        self.saved, self.settings = Saved.read(path), settings
+        self.device = hardware.inference_device(settings.device)
+        self.plan = hardware.inference_plan(self.device, settings.precision)
+        self.model = self.saved.model(self.plan).to(self.device)
+        self.encoder = self.model.encoder if isinstance(self.model, Classifier) else self.model
+
+    @torch.no_grad()
+    def view(self, folder: Folder, reduce: Callable[[Tensor], Tensor]) -> Viewed:
+        """`reduce` of the encoder's tokens [B, 1 + L, D], for validation's view of each image."""
+        log.note(str(folder))
+        load = Batches(folder, Reader(), self.saved.net, self.saved.views).numbered
+        shares = [(part, True) for part in parts_of(folder, self.settings.batch_size)]
+        batches = feed.loaded(load, shares, min(self.settings.workers, len(shares) // 8), self.device.type == "cuda")
+        numbers: list[int] = []
+        values = None
+        with cached_weights():
+            for batch, _ in log.progress(batches, "Batches", len(shares)):
+                if batch.items:
+                    rows = reduce(self.encoder(batch.inputs["images"].to(self.device)))
+                    values = torch.empty(len(folder), *rows.shape[1:]) if values is None else values
+                    values[len(numbers) : len(numbers) + len(rows)] = rows
+                    numbers += batch.inputs["numbers"]
+        if values is None:
+            raise UserError(f"none of the images in {folder.root} can be read.")
+        return Viewed(folder.select(np.array(numbers)), values[: len(numbers)], len(folder) - len(numbers))

@@ -1,0 +1,189 @@
+"""Pretraining ViT-B on 16 images x 16 clones. All contenders share one loader, which decodes JPEGs and draws masks.
+
+`eager fp16` runs the model as fairseq does: half weights with an fp32 master copy, attention as two products and a
+softmax, and a teacher averaged tensor by tensor. The other peers are the same modules with PyTorch's best settings.
+"""
+
+from __future__ import annotations
+
+import copy
+import os
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor, nn
+
+from common import feed
+from common.dist import World
+from common.options import RunOptions
+from common.run import launched
+from data2vec.config import Config
+from data2vec.encoder import MEAN, STD, position_table
+from data2vec.feeds import Batches, Epochs
+from data2vec.folder import scan
+from data2vec.outputs import Outputs
+from data2vec.pretraining import pretraining_flops
+from data2vec.reader import Reader
+from data2vec.settings import Data, Decoding, Masking, Network, Objective, Unlabelled, Views
+from data2vec.train import read_command_line
+from data2vec.training import opened
+from scripts.bench.case import Case, Contender, Stepper
+
+LOSS_SCALE = 2.0**-3  # of the summed loss; low enough that no step overflows
+
+
+def write_photos(folder: Path, count: int) -> Path:
+    """JPEGs of ImageNet's usual size, 500 x 375 in about 110 kB."""
+    (folder / "train").mkdir(parents=True, exist_ok=True)
+    rng = np.random.default_rng(0)
+    for number in range(count):
+        coarse = Image.fromarray(rng.integers(0, 256, (94, 125, 3), np.uint8))
+        coarse.resize((500, 375), Image.Resampling.BICUBIC).save(folder / "train" / f"{number}.jpg", quality=91)
+    return folder
+
+
+def job(tiny: bool, scratch: Path) -> tuple[Config, Outputs]:
+    quiet = "checkpoint.save_interval=1000000 checkpoint.save_interval_updates=0 probe.images=0 common.log_format=none"
+    workers = 0 if tiny else min(10, os.cpu_count() or 1)
+    words = [*quiet.split(), "common.tensorboard_logdir=null", f"dataset.num_workers={workers}"]
+    words += ["optimization.max_update=1000000", f"task.data='{scratch}'", f"checkpoint.save_dir='{scratch / 'out'}'"]
+    return read_command_line(["-cn", "tiny" if tiny else "base_images_only_task", *words])[1][0]
+
+
+def ours(tiny: bool, precision: str, device: torch.device, scratch: Path) -> Stepper:
+    config, outputs = job(tiny, write_photos(scratch, 64 if tiny else 512))
+
+    def steps() -> Iterator[float]:
+        options = RunOptions(precision=precision, fresh=True)
+        with launched(options, cpu=device.type == "cpu") as launch, opened(config, outputs, launch) as routine:
+            yield from (step.items for step in routine.steps())
+
+    return partial(next, steps())
+
+
+class EagerBlock(nn.Module):
+    def __init__(self, net: Network, sdpa: bool) -> None:
+        super().__init__()
+        self.heads, self.sdpa = net.heads, sdpa
+        self.qkv, self.proj = nn.Linear(net.width, 3 * net.width), nn.Linear(net.width, net.width)
+        self.mlp = nn.Sequential(nn.Linear(net.width, net.hidden), nn.GELU(), nn.Linear(net.hidden, net.width))
+        self.norm1, self.norm2 = nn.LayerNorm(net.width, net.eps), nn.LayerNorm(net.width, net.eps)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        q, k, v = self.qkv(x).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        if self.sdpa:
+            mixed = F.scaled_dot_product_attention(q, k, v)
+        else:
+            mixed = (q * q.shape[-1] ** -0.5 @ k.mT).softmax(-1, dtype=torch.float32).to(v.dtype) @ v
+        x = self.norm1(x + self.proj(mixed.transpose(1, 2).flatten(2)))
+        branch = self.mlp(x)
+        return self.norm2(x + branch), branch
+
+
+class EagerEncoder(nn.Module):
+    positions: Tensor
+
+    def __init__(self, net: Network, sdpa: bool) -> None:
+        super().__init__()
+        self.cls, self.norm = nn.Parameter(torch.randn(1, 1, net.width)), nn.LayerNorm(net.width, net.eps)
+        self.patches = nn.Conv2d(3, net.width, net.patch, net.patch)
+        self.blocks = nn.ModuleList(EagerBlock(net, sdpa) for _ in range(net.blocks))
+        self.register_buffer("positions", position_table(net.side, net.width))
+
+    def forward(self, images: Tensor, visible: Tensor | None = None) -> tuple[Tensor, list[Tensor]]:
+        x, branches = self.patches(images).flatten(2).mT + self.positions, []
+        if visible is not None:
+            x = x.repeat_interleave(len(visible) // len(x), 0).gather(1, visible)
+        x = self.norm(torch.cat([self.cls.expand(len(x), -1, -1), x], 1))
+        for block in self.blocks:
+            x, branch = block(x)
+            branches += [branch[:, 1:]] * (visible is None)
+        return x, branches
+
+
+class Eager(nn.Module):
+    def __init__(self, config: Config, sdpa: bool) -> None:
+        super().__init__()
+        net, d = config[Network], config[Decoding]
+        self.net, self.masking, self.objective = net, config[Masking], config[Objective]
+        self.encoder, self.proj = EagerEncoder(net, sdpa), nn.Linear(d.width, net.width)
+        self.convs = nn.ModuleList(
+            nn.Conv2d(d.width, d.width, d.kernel, padding="same", groups=d.groups) for _ in range(d.layers)
+        )
+        self.teacher = copy.deepcopy(self.encoder).requires_grad_(False)
+
+    def forward(self, images: Tensor, cells: Tensor) -> Tensor:
+        net, masking, count = self.net, self.masking, self.masking.visible(self.net.patches)
+        with torch.no_grad():
+            layers = self.teacher(images)[1][-self.objective.top_layers :]
+            mean = torch.stack([F.instance_norm(layer.float().mT).mT for layer in layers]).mean(0)
+            targets = F.layer_norm(mean, [net.width]).repeat_interleave(masking.clones, 0)
+        visible, hidden = cells[..., None].expand(-1, -1, net.width).tensor_split([count], 1)
+        tokens = self.encoder(images, visible)[0]
+        noise = masking.noise * torch.randn(targets.shape, dtype=tokens.dtype, device=tokens.device)
+        x = noise.scatter(1, visible, tokens[:, 1:]).mT.unflatten(2, (net.side, net.side))
+        for conv in self.convs:
+            x = x + F.gelu(F.layer_norm(conv(x).transpose(1, 3), x.shape[1:2]).transpose(1, 3))
+        patches, wanted = self.proj(x.flatten(2).mT).gather(1, hidden).float(), targets.gather(1, hidden)
+        self.spreads = [(x.detach().flatten(0, 1).var(0) + 1e-6).sqrt().mean() for x in (patches, wanted)]
+        cls = F.mse_loss(tokens[:, 0].float(), targets.mean(1), reduction="sum") * self.objective.cls
+        return (F.mse_loss(patches, wanted, reduction="sum") + cls * hidden[..., 0].numel()) * net.width**-0.5
+
+
+def peer(tiny: bool, style: str, device: torch.device, scratch: Path) -> Stepper:
+    config, half = job(tiny, write_photos(scratch, 64 if tiny else 512))[0], style == "fairseq"
+    images, data = scan(scratch / "train"), config[Data]
+    batches = Batches(images, Reader(), config[Network], config[Views])
+    load = partial(batches.masked, masking=config[Masking], task=config[Unlabelled])
+    order = Epochs(len(images), data.batch_size, 1, data.seed, True, load)
+    steps = feed.steps(order, 0, World(), data.workers, device.type == "cuda")
+    model = Eager(config, sdpa=not half).to(device, torch.float16 if half else torch.float32)
+    trained, teacher = [x for x in model.parameters() if x.requires_grad], list(model.teacher.parameters())
+    masters, averages = ([x.detach().float() for x in side] if half else side for side in (trained, teacher))
+    optimizer = torch.optim.AdamW(masters, 1e-5, (0.9, 0.95), weight_decay=0.05, fused=True)
+    mean, std = (255 * torch.tensor(values, device=device).view(3, 1, 1) for values in (MEAN, STD))
+    forward: Any = torch.compile(model) if style == "compile" else model
+
+    def step() -> float:
+        [(batch, _)] = next(steps)[1]
+        inputs = feed.to_device(batch, device)
+        with torch.autocast(device.type, torch.bfloat16, enabled=not half):
+            loss = forward(((inputs["images"] - mean) / std).to(trained[0].dtype), inputs["cells"])
+        (loss * (LOSS_SCALE if half else 1 / batch.weight)).backward()
+        for master, param in zip(masters, trained) if half else ():
+            assert param.grad is not None
+            master.grad = param.grad.float().div_(LOSS_SCALE * batch.weight)
+        if not nn.utils.clip_grad_norm_(masters, 4).isfinite():
+            raise FloatingPointError("the peer's gradient is not finite")
+        optimizer.step()
+        model.zero_grad()
+        with torch.no_grad():
+            if half:
+                for master, param in zip(masters, trained):
+                    param.copy_(master)
+                for average, narrow, param in zip(averages, teacher, model.encoder.parameters()):
+                    narrow.copy_(average.mul_(0.9998).add_(param.float(), alpha=0.0002))
+            else:
+                torch._foreach_lerp_(averages, list(model.encoder.parameters()), 0.0002)  # type: ignore[arg-type]
+        return batch.items
+
+    return step
+
+
+def cases(tiny: bool) -> dict[str, Case]:
+    config = job(tiny, Path())[0]
+    contenders = {
+        "quintet": Contender(partial(ours, tiny, "auto")),
+        "quintet fp8": Contender(partial(ours, tiny, "fp8")),
+        "eager fp16, as fairseq": Contender(partial(peer, tiny, "fairseq")),
+        "eager bf16 + SDPA": Contender(partial(peer, tiny, "autocast")),
+        "torch.compile bf16": Contender(partial(peer, tiny, "compile")),
+    }
+    what = f"{'a tiny ViT' if tiny else 'ViT-B/16'}, {config[Data].batch_size} images x {config[Masking].clones} clones"
+    return {"data2vec": Case(what, "images", contenders, pretraining_flops(config))}

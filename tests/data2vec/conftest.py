@@ -1,0 +1,36 @@
+import shutil
+
+import pytest
+import torch
+
+from data2vec import storage
+from scripts.demos import data2vec_data
+from tests.data2vec.runs import pretrain
+from tests.support import reference
+
+
+@pytest.fixture(scope="session")
+def case(tmp_path_factory):
+    """The reference case. For an old torch, its files get the twins that `convert` would write on a newer one."""
+    if not storage.needs_twin():
+        return reference("data2vec")
+    folder = shutil.copytree(reference("data2vec"), tmp_path_factory.mktemp("case") / "data2vec")
+    for path in folder.glob("*.pt"):
+        storage.write_twin(storage.twin_of(path), torch.load(path, weights_only=True), path)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def shapes(tmp_path_factory):
+    """Five classes: 20 training images, 5 for validation."""
+    folder = tmp_path_factory.mktemp("images") / "도형 shapes"
+    data2vec_data.main(["--out", str(folder), "--count", "4"])
+    return folder
+
+
+@pytest.fixture(scope="session")
+def pretrained(shapes, tmp_path_factory):
+    """The output folder of an unbroken run in one process."""
+    out = tmp_path_factory.mktemp("pretrained")
+    pretrain(shapes, out)
+    return out
