@@ -1,4 +1,4 @@
-"""Settings for the whole suite. They are made before torch or triton is imported."""
+"""Settings for the whole suite. They are made before any test imports torch or triton."""
 
 import os
 from pathlib import Path
@@ -10,6 +10,13 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "kernels")])
 for name in [name for name in os.environ if name.startswith(("SLURM_JOB", "SLURM_STEP", "ARNOLD_"))]:
     del os.environ[name]
+
+
+def pytest_configure():
+    import torch
+
+    if not torch.cuda.is_available():
+        os.environ["TRITON_INTERPRET"] = "1"  # read when triton is first imported, by whichever test
 
 
 def pytest_make_parametrize_id(val, argname):

@@ -2,6 +2,7 @@
 
 from quintet_kernels.attention import attention
 from quintet_kernels.head import head_loss
+from quintet_kernels.layer_norm import add_layer_norm
 from quintet_kernels.layers import Linear, Norm, add_norm, block_tail, linear, norm_qkv
 from quintet_kernels.plan import Hardware, Plan, choose_plan
 from quintet_kernels.rows import Rope, Rows
@@ -15,6 +16,7 @@ __all__ = [
     "Rope",
     "Rows",
     "accumulate_in_place",
+    "add_layer_norm",
     "add_norm",
     "attention",
     "block_tail",

@@ -57,6 +57,6 @@ def attention(
         from torch.nn.attention import SDPBackend, sdpa_kernel
 
         with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION], set_priority=True):
-            return attention_twin(qkv, rows, heads, kv_heads, causal, dropout)
+            return attention_twin(qkv.contiguous(), rows, heads, kv_heads, causal, dropout)
     seed = int(torch.randint(2**31 - 1, (), device="cpu")) if dropout else 0
     return _Attention.apply(qkv, plan, rows, heads, kv_heads, causal, dropout, seed)

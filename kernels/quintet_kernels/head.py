@@ -44,7 +44,7 @@ class _HeadLoss(torch.autograd.Function):
         each, right = h.new_empty(2, len(h), dtype=torch.float32)
         # An unscaled sum over a chunk's tokens can pass fp16's largest value.
         wide = torch.float32 if plan.dtype == torch.float16 else plan.dtype
-        size = max(128, (GPU_CHUNK if h.is_cuda else CPU_CHUNK) // len(table) // 128 * 128)
+        size = max(128, (CPU_CHUNK if h.device.type == "cpu" else GPU_CHUNK) // len(table) // 128 * 128)
         for start in range(0, len(h), size):
             at = slice(start, start + size)
             logits = F.linear(h[at], table, offsets)

@@ -1,0 +1,141 @@
+"""Runs each op's kernels beside its twin on this GPU: `python -m quintet_kernels.check`. Paste it into bug reports."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import importlib
+import math
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import quintet_kernels as qk
+from quintet_kernels import Hardware, Plan
+
+# Architectures on which the kernels' test suite has passed. On any other, a run starts with this check.
+PROVEN: tuple[int, ...] = ()
+# Relative L2 error against the twin. Under FP8 a last-bit difference in an input can move a value by a whole step.
+LIMIT, FP8_LIMIT = 0.02, 0.06
+LENGTHS, WIDTH, HIDDEN, HEADS, KV_HEADS = (150, 1, 73), 160, 208, 2, 1
+TOKENS = sum(LENGTHS)
+
+
+class Finding(NamedTuple):
+    op: str
+    error: float
+    limit: float
+    failure: str = ""
+
+    @property
+    def ok(self) -> bool:
+        return self.error <= self.limit
+
+    def __str__(self) -> str:
+        return f"{self.op}: {self.failure or f'error {self.error:.1e} (limit {self.limit:g})'}"
+
+
+def _cases(dtype: torch.dtype, device: torch.device) -> Iterator[tuple[str, Callable[..., Any], list[Tensor]]]:
+    """Each op's name, a function of (plan, *inputs), and the inputs."""
+    generator, rows = torch.Generator().manual_seed(0), qk.Rows.of(LENGTHS).to(device)
+
+    def new(*shape: int, to: torch.dtype = torch.float32, std: float = 1.0) -> Tensor:
+        return (torch.randn(shape, generator=generator) * std).to(device, to)
+
+    def qkv(plan: Plan, x: Tensor, y: Tensor, gain: Tensor, weight: Tensor, gains: Tensor | None = None) -> Any:
+        return qk.norm_qkv(x, y, qk.Norm(gain, 1e-6), qk.Linear(weight), rope, gains, plan)
+
+    def tail(plan: Plan, x: Tensor, y: Tensor, gain: Tensor, out: Tensor, up: Tensor, down: Tensor) -> Any:
+        return qk.block_tail(x, y, qk.Linear(out), qk.Norm(gain, 1e-6), qk.Linear(up), qk.Linear(down), plan)
+
+    def layer_norm(plan: Plan, x: Tensor, y: Tensor, gain: Tensor, bias: Tensor) -> Any:
+        return qk.add_layer_norm(x, y, gain, bias, 1e-6, plan)
+
+    def head(plan: Plan, h: Tensor, weight: Tensor) -> Any:
+        return [qk.head_loss(h, torch.arange(TOKENS, device=device) - 9, weight, plan).total]
+
+    def attention(plan: Plan, x: Tensor) -> Any:
+        return [qk.attention(x, rows, HEADS, KV_HEADS, plan)]
+
+    angles, stream = new(TOKENS, 40), [new(TOKENS, WIDTH), new(TOKENS, WIDTH, to=dtype), new(WIDTH)]
+    rope, to_qkv = (
+        qk.Rope(angles.cos(), angles.sin(), HEADS, KV_HEADS),
+        new((HEADS + 2 * KV_HEADS) * 80, WIDTH, std=0.1),
+    )
+    layers = [new(*shape, std=0.1) for shape in ((WIDTH, WIDTH), (2 * HIDDEN, WIDTH), (WIDTH, HIDDEN))]
+    yield "norm, projection and RoPE", qkv, [*stream, to_qkv]
+    yield "norm, projection, q/k norm and RoPE", qkv, [*stream, to_qkv, new(2, 80)]
+    yield "output projection, norm and SwiGLU", tail, [*stream, *layers]
+    yield "layer norm", layer_norm, [*stream, new(WIDTH)]
+    yield "head and cross-entropy", head, [stream[1], new(1001, WIDTH, std=0.1)]
+    for size in (64, 80, 128):
+        yield f"attention, head {size}", attention, [new(TOKENS, (HEADS + 2 * KV_HEADS) * size, to=dtype)]
+
+
+def _results(op: Callable[..., Any], plan: Plan, inputs: list[Tensor]) -> list[Tensor]:
+    """Outputs, then the inputs' gradients. Parameters already hold a gradient, so that adding in place is tried too."""
+    leaves = [torch.nn.Parameter(x.clone()) for x in inputs]
+    for leaf in leaves:
+        leaf.grad = torch.zeros_like(leaf)
+    with torch.enable_grad(), qk.accumulate_in_place():
+        outputs = op(plan, *leaves)
+        pulls = [torch.arange(y.numel(), device=y.device).cos().view(y.shape).to(y.dtype) for y in outputs]
+        torch.autograd.backward(outputs, pulls)
+    return [x.detach().float() for x in (*outputs, *(leaf.grad for leaf in leaves)) if x is not None]
+
+
+@functools.cache
+def findings(plan: Plan, device: torch.device) -> tuple[Finding, ...]:
+    found = []
+    for name, op, inputs in _cases(plan.dtype, device):
+        limit = FP8_LIMIT if plan.fp8 and "projection" in name else LIMIT
+        try:
+            pairs = zip(_results(op, plan, inputs), _results(op, replace(plan, triton=False), inputs))
+            errors = torch.stack([(ours - twin).norm() / twin.norm() for ours, twin in pairs])
+            found.append(Finding(name, float(errors.max()), limit))
+        except Exception as failure:  # a kernel that does not compile or launch is a finding too
+            found.append(Finding(name, math.inf, limit, f"{type(failure).__name__}: {str(failure).strip()[-300:]}"))
+    return tuple(found)
+
+
+def vetted(plan: Plan, hardware: Hardware, device: torch.device) -> Plan:
+    """The plan, or the next simpler one whose kernels agree with their twins: MXFP8, FP8, 16 bits, the twins."""
+    while plan.triton and hardware.arch not in PROVEN:
+        if not (wrong := [one for one in findings(replace(plan, notices=()), device) if not one.ok]):
+            break
+        simpler = replace(plan, fp8="rows" if plan.fp8 == "mx" else None, triton=plan.fp8 is not None)
+        notice = (
+            f"On {hardware.name} a kernel disagrees with its twin ({wrong[0]}). Falling back to: {simpler}. "
+            "Please report the output of `python -m quintet_kernels.check`."
+        )
+        plan = replace(simpler, notices=(*plan.notices, notice))
+    return plan
+
+
+def main() -> int:
+    argparse.ArgumentParser("python -m quintet_kernels.check", description=__doc__).parse_args()
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    hardware = Hardware.of(device)
+    print(f"{hardware.name}, sm_{hardware.arch}, torch {torch.__version__}, CUDA {torch.version.cuda}")
+    if not hardware.triton:
+        print("The Triton kernels do not run here, so there is nothing to check: the twins are used.")
+        return 0
+    print(f"triton {importlib.import_module('triton').__version__}")
+    plans = [
+        qk.choose_plan(hardware, "auto", "triton", fp8, mx) for fp8, mx in ((False, False), (True, False), (True, True))
+    ]
+    failed = False
+    for plan in dict.fromkeys(replace(plan, notices=()) for plan in plans):
+        print(plan)
+        for finding in findings(plan, device):
+            print(f"  {'ok   ' if finding.ok else 'WRONG'} {finding}")
+            failed |= not finding.ok
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,30 @@
+"""The Triton kernels, under the names and signatures of their twins. Only a plan that uses them imports this."""
+
+from quintet_kernels.gpu.attention import attention_backward, attention_forward
+from quintet_kernels.gpu.cross_entropy import cross_entropy_
+from quintet_kernels.gpu.fp8 import quantize, transpose
+from quintet_kernels.gpu.layer_norm import add_layer_norm, layer_norm_backward
+from quintet_kernels.gpu.matmul import gemm
+from quintet_kernels.gpu.mxfp8 import mx_gemm, mx_quantize
+from quintet_kernels.gpu.norm import add_norm, norm_backward
+from quintet_kernels.gpu.rope import rotate, rotate_backward
+from quintet_kernels.gpu.silu import swiglu, swiglu_backward
+
+__all__ = [
+    "add_layer_norm",
+    "add_norm",
+    "attention_backward",
+    "attention_forward",
+    "cross_entropy_",
+    "gemm",
+    "layer_norm_backward",
+    "mx_gemm",
+    "mx_quantize",
+    "norm_backward",
+    "quantize",
+    "rotate",
+    "rotate_backward",
+    "swiglu",
+    "swiglu_backward",
+    "transpose",
+]

@@ -1,0 +1,113 @@
+"""The q/k norm and RoPE in one kernel. A program holds one token's heads as two [heads, K / 2] halves, a and b.
+
+(a, b) becomes (a cos - b sin, b cos + a sin). The gradient turns the other way, and leaves as a product's operand.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from quintet_kernels.gpu.rowwise import arguments, new_operand, shrink_for, summing_programs
+from quintet_kernels.operand import Operand
+from quintet_kernels.rows import Rope
+
+
+@triton.jit
+def _halves(X, at, mask, HALF: tl.constexpr):
+    return tl.load(X + at, mask, 0.0).to(tl.float32), tl.load(X + at + HALF, mask, 0.0).to(tl.float32)
+
+
+@triton.jit
+def _angles(Cos, Sin, row, i, HALF: tl.constexpr):
+    return tl.load(Cos + row * HALF + i, i < HALF, 0.0), tl.load(Sin + row * HALF + i, i < HALF, 0.0)
+
+
+@triton.jit
+def _unit(a, b, eps, HALF: tl.constexpr):
+    rstd = tl.rsqrt(tl.sum(a * a + b * b, 1, keep_dims=True) / (2 * HALF) + eps)
+    return a * rstd, b * rstd, rstd
+
+
+@triton.jit
+def _rotate(
+    X, Out, Cos, Sin, Gains, eps,
+    H: tl.constexpr, G: tl.constexpr, HALF: tl.constexpr, HEADS: tl.constexpr, BLOCK: tl.constexpr,
+):
+    row, head, i = tl.program_id(0).to(tl.int64), tl.arange(0, HEADS)[:, None], tl.arange(0, BLOCK)[None, :]
+    at, turned = (row * (H + 2 * G) + head) * 2 * HALF + i, (head < H + G) & (i < HALF)
+    moved = turned if Gains is None else (head < H + 2 * G) & (i < HALF)  # in place, v can stay where it is
+    raw_a, raw_b = _halves(X, at, moved, HALF)
+    a, b = raw_a, raw_b
+    if Gains is not None:
+        a, b, _ = _unit(a, b, eps, HALF)
+        gain_a, gain_b = _halves(Gains, tl.where(head < H, 0, 2 * HALF) + i, turned, HALF)
+        a, b = a * gain_a, b * gain_b
+    cos, sin = _angles(Cos, Sin, row, i, HALF)
+    tl.store(Out + at, tl.where(turned, a * cos - b * sin, raw_a).to(Out.dtype.element_ty), moved)
+    tl.store(Out + at + HALF, tl.where(turned, b * cos + a * sin, raw_b).to(Out.dtype.element_ty), moved)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _rotate_backward(
+    DOut, X, Cos, Sin, Gains, Partial, Grad, Scales, stride, count, eps,
+    H: tl.constexpr, G: tl.constexpr, HALF: tl.constexpr, HEADS: tl.constexpr, BLOCK: tl.constexpr,
+):
+    head, i = tl.arange(0, HEADS)[:, None], tl.arange(0, BLOCK)[None, :]
+    cols, turned, live = head * 2 * HALF + i, (head < H + G) & (i < HALF), (head < H + 2 * G) & (i < HALF)
+    dgain_a, dgain_b = tl.zeros((HEADS, BLOCK), tl.float32), tl.zeros((HEADS, BLOCK), tl.float32)
+    for index in range(tl.program_id(0), count, tl.num_programs(0)):
+        row = tl.cast(index, tl.int64)
+        at = row * (H + 2 * G) * 2 * HALF + cols
+        raw_a, raw_b = _halves(DOut, at, live, HALF)
+        cos, sin = _angles(Cos, Sin, row, i, HALF)
+        da, db = raw_a * cos + raw_b * sin, raw_b * cos - raw_a * sin
+        if Gains is not None:
+            a, b = _halves(X, at, turned, HALF)
+            a, b, rstd = _unit(a, b, eps, HALF)
+            dgain_a += da * a
+            dgain_b += db * b
+            gain_a, gain_b = _halves(Gains, tl.where(head < H, 0, 2 * HALF) + i, turned, HALF)
+            da, db = da * gain_a, db * gain_b
+            along = tl.sum(da * a + db * b, 1, keep_dims=True) / (2 * HALF)
+            da, db = rstd * (da - a * along), rstd * (db - b * along)
+        da, db = tl.where(turned, da, raw_a), tl.where(turned, db, raw_b)
+        if Scales is not None:
+            shrink = shrink_for(Scales, row, tl.maximum(tl.abs(da), tl.abs(db)))
+            da, db = da * shrink, db * shrink
+        tl.store(Grad + row * stride + cols, da.to(Grad.dtype.element_ty), live)
+        tl.store(Grad + row * stride + cols + HALF, db.to(Grad.dtype.element_ty), live)
+    if Gains is not None:
+        mine = Partial + tl.program_id(0) * (H + G) * 2 * HALF + cols
+        tl.store(mine, dgain_a, turned)
+        tl.store(mine + HALF, dgain_b, turned)
+
+
+def _sizes(rope: Rope) -> dict[str, Any]:
+    half = rope.cos.shape[1]
+    heads, block = triton.next_power_of_2(rope.heads + 2 * rope.kv_heads), triton.next_power_of_2(half)
+    counts = {"H": rope.heads, "G": rope.kv_heads, "HALF": half, "HEADS": heads, "BLOCK": block}
+    return {**counts, "num_warps": 8 if heads * block >= 2048 else 4}
+
+
+def rotate(qkv: Tensor, rope: Rope, gains: Tensor | None, eps: float) -> Tensor:
+    qkv = qkv.contiguous()
+    out = qkv if gains is None else torch.empty_like(qkv)
+    _rotate[(len(qkv),)](qkv, out, rope.cos.contiguous(), rope.sin.contiguous(), gains, eps, **_sizes(rope))
+    return out
+
+
+def rotate_backward(
+    dout: Tensor, qkv: Tensor | None, rope: Rope, gains: Tensor | None, eps: float, to: torch.dtype
+) -> tuple[Operand, Tensor | None]:
+    grad, programs = new_operand(dout, dout.shape[1], to), len(dout) if gains is None else summing_programs(dout)
+    partial = None if gains is None else gains.new_empty(programs, rope.heads + rope.kv_heads, gains.shape[1])
+    inputs = (None if x is None else x.contiguous() for x in (dout, qkv, rope.cos, rope.sin, gains))
+    _rotate_backward[(programs,)](*inputs, partial, *arguments(grad), len(dout), eps, **_sizes(rope))
+    if partial is None:
+        return grad, None
+    return grad, torch.stack([part.sum((0, 1)) for part in partial.split([rope.heads, rope.kv_heads], 1)])

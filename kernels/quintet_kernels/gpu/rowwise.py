@@ -1,0 +1,62 @@
+"""What the row kernels share. A program holds one whole row, so that it can give the row its own FP8 scale."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from quintet_kernels import operand
+from quintet_kernels.gpu import tiles
+from quintet_kernels.gpu.tma import aligned_empty
+from quintet_kernels.operand import Operand
+
+FP8_MAX, SMALLEST_PEAK = tl.constexpr(operand.FP8_MAX), tl.constexpr(operand.SMALLEST_PEAK)
+
+
+@triton.jit
+def load_row(X, start, W: tl.constexpr, BLOCK: tl.constexpr):
+    cols = tl.arange(0, BLOCK)
+    return tl.load(X + start + cols, cols < W, 0.0).to(tl.float32)
+
+
+@triton.jit
+def shrink_for(Scales, row, magnitudes):
+    """Stores the row's FP8 scale, and returns what to multiply its values by."""
+    scale = tl.maximum(tl.max(magnitudes), SMALLEST_PEAK) / FP8_MAX
+    tl.store(Scales + row, scale)
+    return 1.0 / scale
+
+
+@triton.jit
+def store_row(Out, Scales, stride, row, x, W: tl.constexpr, BLOCK: tl.constexpr):
+    """Writes a row of an operand: as FP8 if it has scales. x is zero past W."""
+    cols = tl.arange(0, BLOCK)
+    if Scales is not None:
+        x *= shrink_for(Scales, row, tl.abs(x))
+    tl.store(Out + row * stride + cols, x.to(Out.dtype.element_ty), cols < W)
+
+
+def new_operand(like: Tensor, width: int, to: torch.dtype) -> Operand:
+    """Room for a result with as many rows as `like`."""
+    if to != operand.FP8:
+        return Operand(like.new_empty(len(like), width, dtype=to))
+    return Operand(aligned_empty(len(like), width, to, like.device), like.new_empty(len(like), dtype=torch.float32))
+
+
+def arguments(x: Operand) -> tuple[Tensor, Tensor | None, int]:
+    """The first three arguments of `store_row`."""
+    return x.data, x.scale, x.data.stride(0)
+
+
+def sizes(width: int) -> dict[str, Any]:
+    block = triton.next_power_of_2(width)
+    return {"W": width, "BLOCK": block, "num_warps": 16 if block > 8192 else 8 if block > 2048 else 4}
+
+
+def summing_programs(x: Tensor) -> int:
+    """Programs of a kernel that also sums over rows: each takes many rows, and writes one partial sum."""
+    return min(len(x), 4 * tiles.processors(x.device))

@@ -1,0 +1,28 @@
+"""Matrices that the tensor memory accelerator can read: rows are contiguous, and start on 16-byte boundaries."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+ALIGNMENT = 16
+
+
+def aligned_empty(rows: int, width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A view of a matrix whose rows are padded. The padding is never read: TMA gives zeros outside the view."""
+    step = ALIGNMENT // dtype.itemsize
+    return torch.empty(rows, -(-width // step) * step, dtype=dtype, device=device)[:, :width]
+
+
+def is_aligned(x: Tensor) -> bool:
+    offsets = (x.stride(0) * x.itemsize, x.storage_offset() * x.itemsize)
+    return x.stride(1) == 1 and x.stride(0) >= x.shape[1] and not any(offset % ALIGNMENT for offset in offsets)
+
+
+def aligned(x: Tensor) -> Tensor:
+    return x if is_aligned(x) else aligned_empty(len(x), x.shape[1], x.dtype, x.device).copy_(x)
+
+
+def blocks(x: Tensor, rows: int, width: int) -> TensorDescriptor:
+    return TensorDescriptor.from_tensor(x, [rows, width])

@@ -1,0 +1,95 @@
+"""Compiles, without a GPU, the kernels that the trainers launch, and reports shared memory, registers and spills."""
+
+from __future__ import annotations
+
+import json
+import re
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+import quintet_kernels as qk
+from common.config import option, parse
+from common.decoder import DecoderConfig, LanguageModel
+from common.errors import run_command
+from quintet_kernels.gpu import tiles
+
+# The most shared memory that one block may ask for, and the multiprocessors of the usual card.
+ARCHITECTURES = {80: (163 * 1024, 108), 89: (99 * 1024, 128), 90: (227 * 1024, 132), 100: (227 * 1024, 148)}
+KOREAN = DecoderConfig(64000, 2560, 1, 32, 8, 80, 6912)
+MUSE = DecoderConfig(1001, 1024, 1, 16, 8, 128, 3072, qk_norm=True)
+MODELW = DecoderConfig(434, 512, 1, 8, 8, 64, 1365, attention_dropout=0.1)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Flags."""
+
+    arch: int = option(90, "The compute capability.", choices=tuple(ARCHITECTURES))
+    json: bool = option(False, "Print JSON instead of a table.")
+
+
+def compile_instead(arch: int, compiled: dict[str, Any]) -> None:
+    """From now on a launch only compiles, for `arch`, and leaves its outputs unwritten."""
+    target, launch = GPUTarget("cuda", arch, 32), triton.JITFunction.run
+    driver = {"get_current_target": lambda: target, "get_current_device": lambda: 0, "get_current_stream": lambda _: 0}
+    triton.runtime.driver.set_active(SimpleNamespace(**driver))
+    tiles.describe = lambda device: (arch, ARCHITECTURES[arch][1])  # type: ignore[assignment]
+
+    def run(self: Any, *args: Any, warmup: bool, **options: Any) -> None:
+        kernel = launch(self, *args, warmup=True, **options)
+        compiled[kernel.hash] = kernel
+
+    triton.JITFunction.run = run
+
+
+def launch_everything(arch: int) -> None:
+    """Two micro-batches of a layer of each model, the second adding in place. Meta tensors cost no arithmetic."""
+    bf16 = qk.Plan(torch.bfloat16, True)
+    recipes = [None] + ["rows"] * (arch >= 89) + ["mx"] * (arch == 100)
+    with torch.device("meta"):
+        for config, fp8 in [*((KOREAN, recipe) for recipe in recipes), (MUSE, None), (MODELW, None)]:
+            model, ids = LanguageModel(config, replace(bf16, fp8=fp8)).to("meta"), torch.zeros(2, 512, dtype=torch.long)
+            for _ in range(2):
+                with qk.accumulate_in_place():
+                    model(ids, ids)[0].backward()
+        x, weight, bias = (torch.zeros(shape, requires_grad=True) for shape in ((80, 768), 768, 768))
+        normed = qk.add_layer_norm(x, x.bfloat16(), weight, bias, 1e-6, bf16)[1]
+        qkv = qk.linear(normed, x.new_zeros(2304, 768), x.new_zeros(2304), replace(bf16, fp8=recipes[arch >= 89]))
+        qk.attention(qkv, qk.Rows.uniform(2, 40, x.device), 12, 12, bf16, causal=False).sum().backward()
+
+
+def describe(kernel: Any) -> dict[str, Any]:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    registers, spilled = map(int, re.findall(r"REG:(\d+) STACK:(\d+)", usage)[0])
+    products = sorted(set(re.findall(r"\b(?:tcgen05\.mma|wgmma\.mma_async|mma\.sync)[\w.:]*", kernel.asm["ptx"])))
+    sizes = {"shared": kernel.metadata.shared, "tensor_memory": getattr(kernel.metadata, "tmem_size", 0) or 0}
+    return {"name": kernel.name, **sizes, "registers": registers, "spilled": spilled, "products": products}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    settings = parse(Settings, "scripts.bench.compile", __doc__, argv)
+    compiled: dict[str, Any] = {}
+    compile_instead(settings.arch, compiled)
+    launch_everything(settings.arch)
+    rows = [describe(kernel) for kernel in compiled.values()]
+    if settings.json:
+        print(json.dumps(rows))
+    for row in () if settings.json else rows:
+        usage = f"{row['shared'] / 1024:5.1f} KiB shared {row['registers']:4} registers {row['spilled']:5} B spilled"
+        print(f"{row['name']:22}{usage}  {' '.join(row['products'][:1])}")
+    return int(any(row["shared"] > ARCHITECTURES[settings.arch][0] for row in rows))
+
+
+if __name__ == "__main__":
+    run_command(main)
