@@ -40,8 +40,9 @@ class Engine:
             self._shard(blocks)
         elif world.size > 1:
             ids = [device.index] if device.type == "cuda" else None
+            unsynced: Any = {"forward_sync_buffers" if torch.__version__ >= "2.13" else "broadcast_buffers": False}
             self.wrapped = DistributedDataParallel(
-                model, ids, broadcast_buffers=False, bucket_cap_mb=BUCKET_MB, gradient_as_bucket_view=True
+                model, ids, bucket_cap_mb=BUCKET_MB, gradient_as_bucket_view=True, **unsynced
             )
         params = {name: param for name, param in model.named_parameters() if param.requires_grad}
         self.optimizer = Optimizer(adam, params, device, self.sharded)

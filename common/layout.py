@@ -72,7 +72,7 @@ class Layout:
             state.exp_avg, state.exp_avg_sq = (self.to_ours(part, source) for part in moments)
 
 
-def decoder_layout(config: DecoderConfig, names: Mapping[str, str | Sequence[str]]) -> Layout:
+def decoder_layout(config: DecoderConfig, names: Mapping[str, Sequence[str]]) -> Layout:
     """The layout of a `LanguageModel`, from the original's names for our modules.
 
     The keys are embedding, norm, head, attn_norm, qkv, q_norm, k_norm, out, ffn_norm, gate_up and down. In a name, {n}

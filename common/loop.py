@@ -51,12 +51,15 @@ class Step:
 
 
 class Training:
-    """`notes` is the trainer's JSON, saved with each state. All ranks must make the same calls."""
+    """All ranks must make the same calls.
 
-    def __init__(self, run: Run, job: Job) -> None:
+    `notes` is the trainer's own JSON, saved with each state. It starts as the given one, under what was resumed.
+    """
+
+    def __init__(self, run: Run, job: Job, notes: Mapping[str, Any] | None = None) -> None:
         begun = start(run, job)
         self.run, self.job, self.plan, self.engine, self.shelf = run, job, begun.plan, begun.engine, begun.shelf
-        self.model, self.notes = self.engine.model, begun.state.notes
+        self.model, self.notes = self.engine.model, {**(notes or {}), **begun.state.notes}
         self.step, self.updates, self.position = begun.state.step, begun.state.updates, begun.state.position or 0
         self.skipped, self._bad_in_a_row = run.recorded.get("skipped", 0), 0
         self.loss_scale = None
@@ -68,8 +71,8 @@ class Training:
         self._saved_at = time.monotonic()
         self._pin = run.group.device.type == "cuda"
         run.launch.signals.listen()
-        # Going back is recorded at once: else a rerun without the flag would find the old run's states, or none.
-        if run.origin.given != run.recorded.get("given") or (run.origin.checkpoint and self.shelf.path):
+        # A start from a checkpoint is recorded at once, so that a rerun finds this run and not an older one.
+        if run.origin.checkpoint or run.origin.given != run.recorded.get("given"):
             self._save()
 
     def __iter__(self) -> Iterator[Step]:

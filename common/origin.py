@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from common.errors import UserError
-from common.state import State, read_record, saved_states
+from common.state import NONE_YET, State, read_record, saved_states
 from common.tensors import Damaged
 
 
@@ -54,6 +54,8 @@ def find_origin(folder: Path, checkpoints: Checkpoints, fresh: bool) -> Origin:
         if (exact := _exact_state(folder, checkpoints, dict(damaged))) and not fresh:
             return Origin(exact, read_record(exact, verify=True), None, given, tuple(damaged))
         return Origin(None, None, checkpoints.given, given, tuple(damaged))
+    if (folder / NONE_YET).exists() and not damaged:  # its first checkpoint alone may not be enough to go on exactly
+        return Origin()
     # No state, but checkpoints: the folder of the original trainer, or one whose states are lost.
     for path, _ in [] if fresh else sorted(checkpoints.found().items(), key=lambda item: -item[1]):
         try:

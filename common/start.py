@@ -20,7 +20,7 @@ from common.hardware import GIB, checked_plan
 from common.job import Job
 from common.origin import Shelf, supersede
 from common.run import Run
-from common.state import State, read_state
+from common.state import NONE_YET, State, read_state
 from common.tensors import check_shapes
 from quintet_kernels import Plan
 
@@ -98,6 +98,8 @@ def _announce(run: Run, job: Job, plan: Plan, outline: nn.Module) -> bool:
 
 def _clear_the_way(run: Run, job: Job, step: int, shelf: Shelf) -> None:
     supersede(shelf, run.checkpoints, run.origin, step, run.options.fresh)
+    if not (run.origin.state or run.origin.checkpoint):
+        files.write_text(run.folder / NONE_YET, "")
     metrics.rewind(run.folder / "metrics.jsonl", lambda row: step > 0 and row.get("step", 0) <= step, shelf.place)
     files.write_json(run.folder / "settings.json", {**as_data(run.options), **job.settings})
     if shelf.path:

@@ -18,6 +18,7 @@ from common.tensors import Damaged, load_safetensors, save_safetensors, shards
 FORMAT = 1
 KEPT = 2
 SHARD_BYTES = 2**31  # bounds the copy that saving makes
+NONE_YET = Path("resume", "none-yet")  # marks a new run until its first state is whole
 PARTS = ("weights", "exp_avg", "exp_avg_sq")
 
 
@@ -63,6 +64,7 @@ def write_state(folder: Path, state: State, run: dict[str, Any]) -> None:
         counts = {"step": state.step, "updates": state.updates, "position": state.position}
         record = {"format": FORMAT, **counts, "notes": state.notes, "run": run, "files": files}
         (aside / "state.json").write_text(json.dumps({**record, "crc32": _seal(record)}, indent=1), encoding="utf-8")
+    (folder / NONE_YET).unlink(missing_ok=True)
     for path in list(saved_states(folder))[:-KEPT]:
         remove(path)
 

@@ -65,7 +65,7 @@ def decoder_config(shape: Shape, vocab_size: int) -> DecoderConfig:
 
 
 def layout_of(config: DecoderConfig) -> Layout:
-    return decoder_layout(config, NAMES)  # type: ignore[arg-type]
+    return decoder_layout(config, NAMES)
 
 
 def _groups(layout: Layout) -> list[list[str]]:

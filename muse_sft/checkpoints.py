@@ -78,13 +78,6 @@ def _given(folder: Path, t: TrainFlags) -> Path | None:
     return given
 
 
-def first_save_was_cut(folder: Path) -> bool:
-    """Whether a kill came between a run's first checkpoint, which has no optimiser, and the state that follows it."""
-    saved = list(checkpoints_in(folder))
-    alone = len(saved) == 1 and not (saved[0] / "optimizer.pt").exists()
-    return alone and (folder / "resume").is_dir() and not saved_states(folder)
-
-
 def known_checkpoints(folder: Path, t: TrainFlags) -> Checkpoints:
     return Checkpoints(lambda: checkpoints_in(folder), lambda path: read_checkpoint(path, t), _given(folder, t))
 

@@ -23,7 +23,7 @@ from common.loop import Step, Training
 from common.run import Launch, Run, launched, open_run
 from muse_sft import recipe, versions
 from muse_sft.batches import Songs, load_rows
-from muse_sft.checkpoints import Writer, first_save_was_cut, known_checkpoints
+from muse_sft.checkpoints import Writer, known_checkpoints
 from muse_sft.dataset import Dataset, cache_entries, dropped_rows, open_corpora, select
 from muse_sft.encoder import Encoder, open_encoder
 from muse_sft.flags import DataFlags, Flags, TrainFlags
@@ -170,9 +170,6 @@ def train(flags: Flags) -> Generator[Step, None, None]:
             folder = output
             if t.add_version:
                 folder = launch.group.on_main(lambda: versions.run_folder(output, arguments, options))
-            if launch.group.on_main(lambda: first_save_was_cut(folder)) and not t.resume_from_checkpoint:
-                launch = replace(launch, options=replace(options, fresh=True))
-                notices.append("The first save was cut short, so the run starts again.")
             with open_run(launch, folder, known_checkpoints(folder, t), folder / "train.log") as run:
                 run.log.info(f"Run folder: {folder}")
                 for notice in [*notices, *flags.notices()]:

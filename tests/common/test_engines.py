@@ -1,5 +1,7 @@
 """The same global batch gives the same run, however it is spread."""
 
+import json
+
 import pytest
 
 from tests.support import Ranks, losses, run, torchrun_envs
@@ -63,3 +65,11 @@ def test_resuming_on_other_ranks_keeps_the_global_batch(alone, tmp_path, ranks, 
     result = run(TOY, "--out", tmp_path, "--accumulation", 3, *flags.split(), ranks=ranks)
     assert ("Keeping the global batch" in result.out) == (ranks != 2)
     assert_same_run(tmp_path, alone)
+
+
+@pytest.mark.parametrize(("engine", "ranks"), [("ddp", 2), ("fsdp", 2), ("fsdp", 4)])
+def test_ddp_syncs_once_a_step_and_fsdp_divides_the_state(tmp_path, engine, ranks):
+    run("tests.common.probe", "--out", tmp_path, "--engine", engine, "--steps", 3, "--accumulation", 3, ranks=ranks)
+    rank = json.loads((tmp_path / "rank0.json").read_text())
+    assert rank["held"] == pytest.approx(16 * rank["parameters"] / (ranks if engine == "fsdp" else 1), rel=0.02)
+    assert rank["synced"] == (3 * rank["parameters"] if engine == "ddp" else 0)

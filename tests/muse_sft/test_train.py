@@ -12,6 +12,7 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from common.errors import UserError
+from common.state import NONE_YET
 from common.workers import free_port
 from muse_sft import evaluate, recipe
 from muse_sft.flags import read_flags
@@ -134,6 +135,7 @@ def test_a_kill_within_the_first_save_starts_again(unbroken, tmp_path):
     flags = ("--save_only_model", "true", "--add_version", "false")
     interrupt(tmp_path, 2, signal.SIGTERM, *flags)
     shutil.rmtree(tmp_path / "resume" / "step-3")
+    (tmp_path / NONE_YET).touch()
     train(tmp_path, *flags)
     assert_same_weights(tmp_path, unbroken)
     assert len(logged(tmp_path, "loss")) == 6
