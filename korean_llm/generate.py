@@ -1,0 +1,53 @@
+"""Continues a prompt."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from common import log
+from common.config import REQUIRED, option, parse
+from common.errors import UserError, run_command
+from korean_llm.vocabulary import open_vocabulary
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Flags."""
+
+    checkpoint: Path = option(REQUIRED, "A checkpoint, a run's folder or a Llama folder.")
+    prompt: str = option(REQUIRED, "The text to continue; empty starts a new document.")
+    tokenizer: Path | None = option(None, "Its tokenizer (default: in the checkpoint, or tokenizer/korean_sp).")
+    max_new_tokens: int = option(200, "The most tokens to add.", least=1)
+    temperature: float = option(0.8, "0 is greedy.", least=0)
+    top_p: float = option(0.9, "Sample from the likeliest tokens that hold this share.", least=0, most=1)
+    top_k: int = option(50, "Sample from this many tokens; 0 is all.", least=0)
+    repetition_penalty: float = option(1.0, "Above 1, tokens that occurred become less likely.", least=0.01)
+    seed: int | None = option(None, "Makes the sample repeatable.", least=0, most=2**62)
+    device: str | None = option(None, "cpu, cuda or cuda:N (default: a GPU if there is one).")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    s = parse(Settings, "korean_llm.generate", __doc__, argv)
+    vocabulary = open_vocabulary(s.tokenizer, s.checkpoint)
+    from common.sampling import Sampling
+    from korean_llm.inference import continuation, open_model
+
+    model, length = open_model(s.checkpoint, s.device)
+    if vocabulary.size > model.config.vocab_size:
+        raise UserError(f"{vocabulary.path} has {vocabulary.size} ids, but the model has {model.config.vocab_size}.")
+    prompt = vocabulary.encode(s.prompt) or [vocabulary.eos]
+    if len(prompt) >= length:
+        raise UserError(f"--prompt has {len(prompt)} tokens, which leaves no room in the model's context of {length}.")
+    count, seed = min(s.max_new_tokens, length - len(prompt)), secrets.randbits(62) if s.seed is None else s.seed
+    sampling = Sampling(s.temperature, s.top_k, s.top_p, s.repetition_penalty)
+    ids = list(continuation(model, vocabulary, prompt, count, sampling, seed))
+    log.say(vocabulary.decode(prompt + ids))
+    if len(ids) == count < s.max_new_tokens:
+        log.note(f"Stopped at the model's context of {length} tokens.")
+
+
+if __name__ == "__main__":
+    run_command(main)

@@ -1,0 +1,71 @@
+"""The original's three sets of tensor names, and the order in which its optimiser counts them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from common.decoder import DecoderConfig
+from common.layout import Layout, decoder_layout
+from korean_llm.settings import Model
+
+TE_FFN_EPS = 1e-5  # TransformerEngine's default, which no config key records
+LAYER = "layers.{n}."
+PLAIN: dict[str, str | list[str]] = {
+    "embedding": "embedding.{kind}",
+    "attn_norm": LAYER + "attn_norm.{kind}",
+    "qkv": LAYER + "attn.qkv_proj.{kind}",
+    "out": LAYER + "attn.out_proj.{kind}",
+    "ffn_norm": LAYER + "ffn_norm.{kind}",
+    "gate_up": [LAYER + "ffn.gate_proj.{kind}", LAYER + "ffn.up_proj.{kind}"],
+    "down": LAYER + "ffn.down_proj.{kind}",
+    "norm": "norm.{kind}",
+}
+TE = {
+    "ffn_norm": LAYER + "ffn.layer_norm_{kind}",
+    "gate_up": LAYER + "ffn.fc1_{kind}",
+    "down": LAYER + "ffn.fc2_{kind}",
+}
+SEPARATE_QKV = {"qkv": [LAYER + f"attn.{part}_proj.{{kind}}" for part in "qkv"]}
+TE_MODULES = ("attn.qkv_proj", "attn.out_proj", "ffn")  # each has an `_extra_state`
+
+
+def is_te(names: Collection[str]) -> bool:
+    return "layers.0.ffn.fc1_weight" in names
+
+
+def decoder_config(model: Model, te: bool) -> DecoderConfig:
+    assert model.n_kv_heads and model.d_ffn
+    return DecoderConfig(
+        vocab_size=model.vocab_size,
+        width=model.d_model,
+        layers=model.n_layers,
+        heads=model.n_heads,
+        kv_heads=model.n_kv_heads,
+        head_size=model.d_model // model.n_heads,
+        hidden=model.d_ffn,
+        rope_theta=model.rope_theta,
+        ffn_eps=TE_FFN_EPS if te else None,
+        qkv_bias=model.bias,
+        out_bias=model.bias,
+        ffn_bias=model.bias,
+        attention_dropout=model.dropout,
+    )
+
+
+def layout(model: Model, te: bool, separate_qkv: bool = False) -> Layout:
+    return decoder_layout(
+        decoder_config(model, te), {**PLAIN, **(TE if te else {}), **(SEPARATE_QKV if separate_qkv else {})}
+    )
+
+
+def decays(name: str, dimensions: int) -> bool:
+    """Only the blocks' matrices do: not the tied embedding."""
+    return dimensions > 1 and not name.startswith("embedding")
+
+
+def optimizer_groups(names: Layout) -> list[list[str]]:
+    """The decayed tensors, then the others, each in module order, where a bias follows its own weight."""
+    shapes = names.shapes
+    modules = list(dict.fromkeys(name.removesuffix("weight").removesuffix("bias") for name in shapes))
+    ordered = [module + kind for module in modules for kind in ("weight", "bias") if module + kind in shapes]
+    return [[name for name in ordered if decays(name, len(shapes[name])) == group] for group in (True, False)]

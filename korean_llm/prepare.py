@@ -1,0 +1,98 @@
+"""Turns a corpus into token files for training and validation. Each document ends with </s>."""
+
+from __future__ import annotations
+
+import os
+import random
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from common import log
+from common.config import REQUIRED, Parser, build, option
+from common.errors import UserError, run_command
+from common.parallel import ordered_map
+from korean_llm.corpus import Corpus
+from korean_llm.settings import MAX_VOCABULARY
+from korean_llm.token_file import TOKEN, writing_tokens
+from korean_llm.vocabulary import fingerprint, open_vocabulary
+
+BUNDLE = 2**18  # characters that a worker gets at a time
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The token files."""
+
+    output: Path = option(REQUIRED, "The training file, such as data/korean_train.bin.")
+    val_output: Path | None = option(None, "The validation file (default: `val` for `train` in the name, else _val).")
+    tokenizer: Path | None = option(None, "A tokenizer.model, a tokenizer.json or their folder.")
+    val_split: float = option(0.005, "The share of documents for validation, spread evenly.", least=0, most=0.9)
+    seed: int = option(42, "Chooses those documents.")
+    workers: int = option(min(os.cpu_count() or 1, 32), "Processes that encode.", least=1)
+    hf_dataset: str | None = option(None, "Not implemented.", aliases=("--hf_subset", "--hf_split"))
+
+    @property
+    def validation(self) -> Path:
+        name = self.output.stem
+        name = name.replace("train", "val") if "train" in name else f"{name}_val"
+        return self.val_output or self.output.with_stem(name)
+
+
+def bundles(documents: Iterable[str]) -> Iterator[list[str]]:
+    bundle, size = [], 0
+    for document in documents:
+        bundle.append(document)
+        if (size := size + len(document)) >= BUNDLE:
+            yield bundle
+            bundle, size = [], 0
+    if bundle:
+        yield bundle
+
+
+def prepare(corpus: Corpus, s: Settings) -> None:
+    vocabulary = open_vocabulary(
+        s.tokenizer or (usual if (usual := Path("tokenizer/tokenizer.json")).exists() else None)
+    )
+    if vocabulary.size > MAX_VOCABULARY:
+        raise UserError(f"{vocabulary.path} has {vocabulary.size:,} ids, but a token file holds {MAX_VOCABULARY:,}.")
+    paths, inputs = [s.output, s.validation], {path.resolve() for path in corpus.files()}
+    if len({path.resolve() for path in paths} - inputs) < 2:
+        raise UserError("--output, --val_output and the inputs must all be different files.")
+
+    def encode(bundle: list[str]) -> list[bytes]:
+        return [np.array([*vocabulary.encode(text), vocabulary.eos], TOKEN).tobytes() for text in bundle]
+
+    documents, tokens, owed = [0, 0], [0, 0], random.Random(s.seed).random()
+    with ExitStack() as stack:
+        files = {}
+        for bundle in ordered_map(encode, bundles(log.progress(corpus.read(), "documents")), s.workers):
+            for ids in bundle:
+                owed += s.val_split
+                side = int(owed >= 1 and documents[0] > 0)
+                owed -= side
+                if side not in files:
+                    files[side] = stack.enter_context(writing_tokens(paths[side], fingerprint(vocabulary)))
+                files[side].write(ids)
+                documents[side] += 1
+                tokens[side] += len(ids) // TOKEN.itemsize
+    if not files:
+        raise UserError("--input holds no text.")
+    for side in files:
+        log.say(f"Wrote {paths[side]}: {documents[side]:,} documents, {tokens[side]:,} tokens, by {vocabulary.path}.")
+    if s.val_split and not documents[1]:
+        log.note(f"{documents[0]:,} documents are too few for --val_split {s.val_split}: {paths[1]} was not written.")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    flags = Parser("korean_llm.prepare", __doc__, Corpus, Settings).read(argv)
+    if "hf_dataset" in flags:
+        raise UserError("--hf_dataset is not implemented. Save the data with `to_json('X.jsonl')`, and pass --input.")
+    prepare(build(Corpus, flags), build(Settings, flags))
+
+
+if __name__ == "__main__":
+    run_command(main)

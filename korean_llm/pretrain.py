@@ -1,0 +1,20 @@
+"""Pretrains a Korean language model on a token file, alone or under torchrun or srun."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from common.errors import run_command
+from korean_llm.settings import read_settings
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    settings = read_settings(argv, __doc__)
+    from korean_llm.training import train
+
+    for _ in train(settings):
+        pass
+
+
+if __name__ == "__main__":
+    run_command(main)

@@ -1,0 +1,90 @@
+"""Trains a SentencePiece unigram tokenizer that keeps newlines, indents, jamo and emoji."""
+
+from __future__ import annotations
+
+import io
+import os
+import unicodedata
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import sentencepiece
+
+from common import log
+from common.config import Parser, build, option
+from common.errors import UserError, run_command
+from common.files import atomic, write_text
+from korean_llm.corpus import Corpus
+from korean_llm.settings import MAX_VOCABULARY
+from korean_llm.vocabulary import BOS, EOS, PAD, UNK, Pieces
+
+SENTENCE_BYTES = 4096  # SentencePiece drops longer lines, so they are cut
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The tokenizer."""
+
+    vocab_size: int = option(64000, "Pieces, with 4 special ones and 256 bytes.", least=300, most=MAX_VOCABULARY)
+    output_dir: Path = option(Path("tokenizer/korean_sp"), "Where tokenizer.model and tokenizer.vocab go.")
+    num_threads: int = option(64, "Threads, at most one a core.", least=1)
+    input_sentence_size: int = option(10_000_000, "Lines sampled from a larger corpus.", least=101)
+    overwrite: bool = option(False, "Replace a tokenizer that is there. Its token files and models then no longer fit.")
+
+
+def sentences(corpus: Corpus, faults: list[UserError]) -> Iterator[str]:
+    """A reading error is put in `faults` as well, because SentencePiece turns it into its own."""
+    try:
+        for document in log.progress(corpus.read(), "documents"):
+            for line in unicodedata.normalize("NFC", document).splitlines():
+                yield from (line[at : at + SENTENCE_BYTES // 4] for at in range(0, len(line), SENTENCE_BYTES // 4))
+    except UserError as fault:
+        faults.append(fault)
+        raise
+
+
+def train(corpus: Corpus, s: Settings) -> bytes:
+    model, faults = io.BytesIO(), list[UserError]()
+    sentencepiece.set_random_generator_seed(0)
+    try:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=sentences(corpus, faults),
+            model_writer=model,
+            model_type="unigram",
+            vocab_size=s.vocab_size,
+            character_coverage=0.9995,
+            normalization_rule_name="identity",
+            remove_extra_whitespaces=False,
+            byte_fallback=True,
+            max_sentence_length=SENTENCE_BYTES,
+            input_sentence_size=s.input_sentence_size,
+            shuffle_input_sentence=True,
+            num_threads=min(s.num_threads, os.cpu_count() or 1),
+            minloglevel=2,
+            pad_id=PAD,
+            bos_id=BOS,
+            eos_id=EOS,
+            unk_id=UNK,
+        )
+    except (RuntimeError, UserError) as error:
+        cause = str(error).rsplit("] ", 1)[-1].strip() or "the corpus holds no text"
+        raise faults[0] if faults else UserError(f"--vocab_size {s.vocab_size} cannot be trained: {cause}") from None
+    return model.getvalue()
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    flags = Parser("korean_llm.tokenizer", __doc__, Corpus, Settings).read(argv)
+    corpus, settings = build(Corpus, flags), build(Settings, flags)
+    path = settings.output_dir / "tokenizer.model"
+    if path.exists() and not settings.overwrite:
+        raise UserError(f"{path} exists. Choose another --output_dir, or pass --overwrite.")
+    with atomic(path) as aside:
+        aside.write_bytes(train(corpus, settings))
+    pieces = Pieces(path).proto().pieces
+    write_text(path.with_suffix(".vocab"), "".join(f"{piece.piece}\t{piece.score:g}\n" for piece in pieces))
+    log.say(f"Wrote {path}, with {len(pieces):,} pieces.")
+
+
+if __name__ == "__main__":
+    run_command(main)
