@@ -1,0 +1,74 @@
+"""Counts the tensor bytes that a Korean preset's micro-batch holds at its peak, by tracing it without a device.
+
+It leaves out the CUDA context, NCCL's buffers and the allocator's fragments.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import quintet_kernels as qk
+from common import log
+from common.config import option, parse
+from common.decoder import LanguageModel
+from common.errors import run_command
+from common.hardware import GIB, KNOWN
+from korean_llm.layouts import decoder_config
+from korean_llm.settings import read_settings
+from quintet_kernels.gpu import tiles
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Flags."""
+
+    config: str = option("3b_pretrain", "A preset or a YAML file.")
+    batch_size: int = option(4, "Windows in the micro-batch.", least=1)
+    precision: str = option("fp8", "As on an H100.", choices=("fp8", "bf16"))
+    recompute: bool = option(False, "Recompute activations.")
+
+
+class Allocations(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.live: dict[int, int] = {}
+        self.peak = 0
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **(kwargs or {}))
+        for storage in (x.untyped_storage() for x in tree_leaves(result) if isinstance(x, torch.Tensor)):
+            if id(storage) not in self.live:
+                self.live[id(storage)] = storage.nbytes()
+                weakref.finalize(storage, self.live.pop, id(storage))
+                self.peak = max(self.peak, sum(self.live.values()))
+        return result
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    s = parse(Settings, "scripts.bench.memory", __doc__, argv)
+    shape = read_settings(["--train_data=none", f"--config={s.config}"]).model
+    config, plan = decoder_config(shape, False), qk.choose_plan(KNOWN["H100"], s.precision, "triton")
+    triton.JITFunction.run = lambda *_, **__: None  # kernels write into tensors that their launchers allocate
+    tiles.describe = lambda device: (90, 132)  # type: ignore[assignment]
+    with torch.device("meta"), Allocations() as allocations, qk.cached_weights(), qk.accumulate_in_place():
+        model = LanguageModel(config, plan, s.recompute).to("meta")
+        moments = [torch.empty(2, *param.shape) for param in model.parameters()]
+        ids = torch.zeros(s.batch_size, shape.max_seq_len, dtype=torch.long)
+        for _ in range(2):  # the second starts with gradients and converted weights in place
+            model(ids, ids)[0].backward()
+    state, activations = 2 * sum(x.nbytes for x in moments), config.activations(ids.numel(), plan, s.recompute)
+    log.say(
+        f"Traced peak {allocations.peak / GIB:.1f} GiB; --dry_run estimates {(state * 9 / 8 + activations) / GIB:.1f}."
+    )
+
+
+if __name__ == "__main__":
+    run_command(main)

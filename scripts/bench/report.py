@@ -1,0 +1,56 @@
+"""The results of `scripts.bench.step` as Markdown and as a chart."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+SHOWN_KERNELS = 8
+
+
+def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "".join("| " + " | ".join(cell.replace("|", "/") for cell in line) + " |\n" for line in lines)
+
+
+def _row(name: str, one: Mapping[str, Any], ours: Mapping[str, Any]) -> list[str]:
+    if "failure" in one:
+        return [name, one["state"], f"failed: {one['failure']}", "", "", "", ""]
+    return [
+        name,
+        one["state"],
+        "{:,.0f} ({:,.0f} to {:,.0f})".format(one["speed"], *one["spread"]),
+        f"{ours['speed'] / one['speed']:.2f}x" if "speed" in ours else "",
+        f"{one['mfu']:.1%}" if one["mfu"] else "",
+        f"{one['peak_gib']:.1f}" if one["peak_gib"] else "",
+        f"{one['first_step_seconds']:.0f} s{', cold' if one['cold'] else ''}",
+    ]
+
+
+def table(results: Mapping[str, Any]) -> str:
+    parts = []
+    for name, case in results.items():
+        ours = next(iter(case["contenders"].values()))
+        header = ["", "Weights and Adam", f"{case['unit']}/s", "Ours / this", "MFU", "Peak GiB", "First step"]
+        rows = [_row(contender, one, ours) for contender, one in case["contenders"].items()]
+        kernels = [f"{key[:40]} {ms:.1f}" for key, ms in ours.get("kernel_ms", {}).items()][:SHOWN_KERNELS]
+        parts += [f"### {name}\n", f"{case['what']}. {ours.get('machine', '')}\n", markdown(header, rows)]
+        parts.append(f"Our milliseconds a step: {'; '.join(kernels)}\n")
+    return "\n".join(parts)
+
+
+def chart(results: Mapping[str, Any], path: Path) -> None:
+    heights = [len(case["contenders"]) + 2 for case in results.values()]
+    figure = Figure((10, 0.35 * sum(heights) + 0.5), layout="constrained")
+    panels = figure.subplots(len(results), squeeze=False, height_ratios=heights)[:, 0]
+    for axes, (name, case) in zip(panels, results.items()):
+        speeds = [one.get("speed", 0) for one in case["contenders"].values()]
+        bars = axes.barh(list(case["contenders"]), speeds, color=["C0"] + ["0.7"] * (len(speeds) - 1))
+        axes.bar_label(bars, [f"{speed:,.0f}" if speed else "failed" for speed in speeds], padding=3)
+        axes.set(title=name, xlabel=f"{case['unit']}/s")
+        axes.margins(x=0.12)
+        axes.invert_yaxis()
+    figure.savefig(path, dpi=110)

@@ -1,0 +1,78 @@
+"""Measures one contender, for `scripts.bench.step`."""
+
+from __future__ import annotations
+
+import importlib
+import json
+import os
+import statistics
+import sys
+import time
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from common.files import write_json
+from common.hardware import GIB, inference_device, peak_flops
+from quintet_kernels import Hardware
+from scripts.bench.case import Case, Stepper
+
+LIBRARIES = ("torch", "triton", "transformers", "torchao", "liger-kernel")
+TOP_KERNELS = 20
+
+
+def machine(device: torch.device) -> str:
+    installed = {one.name.replace("_", "-"): one.version for one in metadata.distributions()}
+    name = Hardware.of(device).name if device.type == "cuda" else f"CPU, {torch.get_num_threads()} threads"
+    return "; ".join([name, *(f"{library} {installed[library]}" for library in LIBRARIES if library in installed)])
+
+
+def timed(step: Stepper, device: torch.device) -> tuple[float, float]:
+    """A step's units and seconds."""
+    start, units = time.perf_counter(), step()
+    if device.type == "cuda":
+        torch.cuda.synchronize()
+    return units, time.perf_counter() - start
+
+
+def time_by_kernel(step: Stepper, device: torch.device) -> dict[str, float]:
+    """Milliseconds of one more step, for the kernels (on a CPU, the ops) that took longest."""
+    gpu = device.type == "cuda"
+    with profile(activities=[ProfilerActivity.CUDA if gpu else ProfilerActivity.CPU]) as profiler:
+        timed(step, device)
+    times = {e.key[:100]: e.self_device_time_total if gpu else e.self_cpu_time_total for e in profiler.key_averages()}
+    return {key: times[key] / 1000 for key in sorted(times, key=lambda key: -times[key])[:TOP_KERNELS]}
+
+
+def measure(order: dict[str, Any]) -> dict[str, Any]:
+    case: Case = importlib.import_module(order["module"]).cases(order["tiny"])[order["case"]]
+    device, start = inference_device(None), time.perf_counter()
+    step = case.contenders[order["contender"]].prepare(device, Path(order["folder"]))
+    timed(step, device)
+    first = time.perf_counter() - start
+    for _ in range(order["warmup"] - 1):
+        timed(step, device)
+    laps: list[tuple[float, float]] = []
+    while len(laps) < order["steps"] or sum(seconds for _, seconds in laps) < order["seconds"]:
+        laps.append(timed(step, device))
+    speeds = [units / seconds for units, seconds in laps]
+    fifths = statistics.quantiles(speeds, n=5, method="inclusive") if len(speeds) > 1 else speeds
+    speed, peak = statistics.median(speeds), peak_flops(Hardware.of(device))
+    return {
+        "machine": machine(device),
+        "speed": speed,
+        "spread": [fifths[0], fifths[-1]],
+        "mfu": speed * case.flops / peak if peak and case.flops else None,
+        "peak_gib": torch.cuda.max_memory_allocated() / GIB if device.type == "cuda" else None,
+        "first_step_seconds": first,
+        "kernel_ms": time_by_kernel(step, device),
+    }
+
+
+if __name__ == "__main__":
+    os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")  # for the peers as for ours
+    given = json.loads(sys.argv[1])
+    write_json(Path(given["folder"], "result.json"), measure(given))

@@ -1,0 +1,112 @@
+"""Each kernel at the trainers' shapes, beside the best that torch offers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from quintet_kernels import Plan, Rope, Rows, attention, gpu
+from quintet_kernels.attention import attention_twin
+from quintet_kernels.operand import FP8, Operand
+
+BF16 = torch.bfloat16
+Call = Callable[[], Any]
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    calls: dict[str, Call]  # the first is ours
+    flops: float = 0.0
+    tiles: tuple[str, ...] = ()  # the entries of the tile table that ours uses
+
+
+def _product(name: str, m: int, n: int, k: int, add: bool, mx: bool) -> Workload:
+    """With `add` it is a weight gradient: ours adds into fp32 in its epilogue, and cuBLASLt's result is added after."""
+    a, b, one = torch.randn(m, k, dtype=BF16), torch.randn(n, k, dtype=BF16), torch.ones(())
+    a8, b8, rows, columns = a.to(FP8), b.to(FP8), torch.ones(m), torch.ones(1, n)
+    into, dtype = (torch.zeros(m, n), torch.float32) if add else (None, BF16)
+
+    def finished(product: Tensor) -> Tensor:
+        return product if into is None else into.add_(product)
+
+    scales = (one, one) if add else (rows[:, None], columns)
+    gemm, operands = gpu.gemm, (Operand(a8, None if add else rows), Operand(b8, one))
+    if mx:
+        gemm, operands = gpu.mx_gemm, (gpu.mx_quantize(a), gpu.mx_quantize(b))
+    calls: dict[str, Call] = {
+        "ours": lambda: gemm(*operands, dtype, None, into),
+        "cuBLASLt FP8": lambda: finished(torch._scaled_mm(a8, b8.T, *scales, out_dtype=BF16, use_fast_accum=True)),
+        "cuBLAS bf16": lambda: finished(a @ b.T),
+    }
+    tile = "mx_gemm" if mx else "gemm_fp32" if add else "gemm"
+    return Workload(f"{'MXFP8' if mx else 'FP8'} {name}", calls, 2 * m * n * k, (tile,))
+
+
+def products(tiny: bool, mx: bool = False) -> Iterator[Workload]:
+    """A layer's twelve products in the 2.39B model."""
+    tokens, layers = 16384, {"qkv": (3840, 2560), "out": (2560, 2560), "up": (13824, 2560), "down": (2560, 6912)}
+    if tiny:
+        tokens, layers = 32, {"qkv": (48, 16)}
+    for name, (n, k) in layers.items():
+        yield _product(f"{name}, output", tokens, n, k, False, mx)
+        yield _product(f"{name}, input gradient", tokens, k, n, False, mx)
+        yield _product(f"{name}, weight gradient", n, k, tokens, True, mx)
+
+
+def _attention(count: int, length: int, heads: int, kv_heads: int, size: int) -> Workload:
+    qkv = torch.randn(count * length, (heads + 2 * kv_heads) * size, dtype=BF16, requires_grad=True)
+    rows, pull = Rows.uniform(count, length, qkv.device), torch.randn(count * length, heads * size, dtype=BF16)
+
+    def vendor(backend: SDPBackend) -> Any:
+        with sdpa_kernel(backend):
+            return torch.autograd.grad(attention_twin(qkv, rows, heads, kv_heads, True, 0.0), qkv, pull)
+
+    calls: dict[str, Call] = {
+        "ours": lambda: torch.autograd.grad(attention(qkv, rows, heads, kv_heads, Plan(BF16, True)), qkv, pull),
+        "flash SDPA": partial(vendor, SDPBackend.FLASH_ATTENTION),
+    }
+    if qkv.is_cuda:
+        calls["cuDNN"] = partial(vendor, SDPBackend.CUDNN_ATTENTION)
+    name = f"attention both ways, {count} x {length}, heads {heads}/{kv_heads} of {size}"
+    tiles = tuple(f"{kernel}_{size}" for kernel in ("forward", "dq", "dkv"))
+    return Workload(name, calls, 7 * count * heads * length**2 * size, tiles)
+
+
+def attentions(tiny: bool) -> Iterator[Workload]:
+    for shape in (
+        [(1, 16, 1, 1, 64)] if tiny else [(4, 4096, 32, 8, 80), (1, 15360, 16, 8, 128), (32, 2048, 12, 12, 64)]
+    ):
+        yield _attention(*shape)
+
+
+def row_kernels(tiny: bool, to: torch.dtype) -> Iterator[Workload]:
+    """Each beside a plain copy that moves as many bytes, so the ratio is the share of a copy's bandwidth."""
+    n, d, f, classes = (4, 160, 48, 64) if tiny else (16384, 2560, 6912, 64000)
+    x, dx, weight, angles = torch.randn(n, d), torch.randn(n, d), torch.ones(d), torch.randn(n, 40)
+    y, act, gate_up = (torch.randn(n, width, dtype=BF16) for width in (d, f, 2 * f))
+    rope = Rope(angles.cos(), angles.sin(), d // 80, max(1, d // 320))
+    turned, w = d + 80 * rope.kv_heads, to.itemsize
+    qkv, logits = torch.randn(n, turned + 80 * rope.kv_heads, dtype=BF16), torch.randn(n // 2, classes, dtype=BF16)
+    targets = torch.zeros(n // 2, dtype=torch.long)
+    kernels: dict[str, tuple[Call, int]] = {  # each with the bytes that a token must read and write
+        "residual + norm": (lambda: gpu.add_norm(x, y, weight, 1e-6, to), (10 + w) * d),
+        "norm backward": (lambda: gpu.norm_backward(y, dx, x, weight, 1e-6, to, to), (14 + 2 * w) * d),
+        "SwiGLU": (lambda: gpu.swiglu(gate_up, to), (4 + w) * f),
+        "SwiGLU backward": (lambda: gpu.swiglu_backward(act, gate_up, to), (6 + 3 * w) * f),
+        "RoPE": (lambda: gpu.rotate(qkv, rope, None, 1e-6), 4 * turned),
+        "RoPE backward": (lambda: gpu.rotate_backward(qkv, None, rope, None, 1e-6, to), (2 + w) * qkv.shape[1]),
+        "cross-entropy": (lambda: gpu.cross_entropy_(logits, targets, classes, 0.0, True), 2 * classes),
+    }
+    if to == FP8:
+        act8 = act.to(FP8)
+        kernels |= {"quantize": (lambda: gpu.quantize(y, to), 3 * d), "transpose": (lambda: gpu.transpose(act8), 2 * f)}
+    for name, (call, size) in kernels.items():
+        source, target = torch.empty(2, n * size // 8)
+        yield Workload(name, {"ours": call, "a copy": partial(target.copy_, source)})
