@@ -56,7 +56,7 @@ def read_for(task: Task, path: Path) -> Saved:
 
 def resume(task: Task, path: Path) -> State:
     saved, output, outline = read_for(task, path), task.config[Output], task.outline
-    state = State(saved.weights(outline.state_dict()), position=0, notes=dict(task.notes))
+    state = State(saved.weights(outline.state_dict()), position=0)
     if not output.reset_optimizer:
         state.step = saved.updates
         saved.read_adam(task.trained, state)

@@ -133,7 +133,9 @@ class Pretraining(Task):
         queries, bank = (self._features(training, part) for part in np.split(np.arange(len(self.probed)), [count]))
         if queries is None or bank is None:
             return None
-        return probes.accuracy(probes.knn_votes(bank, queries.features, len(self.probed.classes)), queries.labels)
+        classes = len(self.probed.classes)
+        neighbours = min(probes.NEIGHBOURS, max(1, len(bank.labels) // classes))  # more would be of other classes
+        return probes.accuracy(probes.knn_votes(bank, queries.features, classes, neighbours), queries.labels)
 
     def _features(self, training: Training, indices: np.ndarray) -> probes.Labelled | None:
         assert self.probed

@@ -53,7 +53,7 @@ def opened(config: Config, outputs: Outputs, launch: Launch) -> Iterator[Routine
                 return checkpoints.read_for(task, output.start_from).weights(task.outline.state_dict())
             return task.first_weights() if isinstance(task, Finetuning) else {}
 
-        training = Training(run, task.job(first_weights, outputs.sweep))
+        training = Training(run, task.job(first_weights, outputs.sweep), task.notes)
         if run.world.main:
             files.tidy(outputs.checkpoints)
             files.write_text(outputs.folder / ".hydra" / "config.yaml", config.as_yaml())

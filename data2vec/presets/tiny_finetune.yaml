@@ -17,11 +17,11 @@ optimizer:
       lr_float: 2e-3
       optimizer: {adam_betas: [0.9, 0.95], weight_decay: 0.05}
       lr_scheduler: {warmup_updates: 50, min_lr: 1e-6}
-augment: {min_crop_area: 0.8, val_crop: 1, rand_ops: 0, erase_prob: 0}
+augment: {min_crop_area: 1, val_crop: 1, rand_ops: 0, erase_prob: 0}
 model:
   _name: mae_image_classification
   model_path: ???
   mixup: 0
   cutmix: 0
-  layer_decay: 0.9
+  layer_decay: 1
   drop_path_rate: 0

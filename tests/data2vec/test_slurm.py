@@ -7,10 +7,9 @@ import sys
 
 import pytest
 
+from data2vec.config import HERE
 from tests.data2vec.runs import SHORT, TRAIN, assert_same_end, final_state, pretraining
 from tests.support import ROOT, losses, rows, run, wait_for
-
-UPDATES = 300
 
 
 def slurm(*command, **options):
@@ -52,16 +51,20 @@ def finish(job, tmp_path):
 
 
 def test_a_job_is_requeued_finishes_unchanged_and_is_fine_tuned(submit, shapes, tmp_path):
-    out, flags = tmp_path / "out", [f"optimization.max_update={UPDATES}", "checkpoint.save_interval_updates=100"]
-    job = submit(*pretraining(shapes, out, *flags, "common.cpu=true"), CACHE=str(tmp_path / "cache"))
+    # The job has no end until it is interrupted; then its config file gives it one.
+    out, config, tiny = tmp_path / "out", tmp_path / "own.yaml", (HERE / "presets" / "tiny.yaml").read_text()
+    config.write_text(tiny)
+    flags = ["-cn", config, "optimization.max_update=1000000", "checkpoint.save_interval_updates=0", "common.cpu=true"]
+    job = submit(*pretraining(shapes, out, *flags), CACHE=str(tmp_path / "cache"))
     wait_for(lambda: (out / "metrics.jsonl").exists() and rows(out), 300)
     slurm("scancel", "--signal=USR1", job)
     wait_for(lambda: state_of(job) not in ("RUNNING", "COMPLETING"), 300)
-    assert state_of(job) == "PENDING" and final_state(out).step < UPDATES
+    assert state_of(job) == "PENDING"
+    config.write_text(tiny.replace("optimization: {", f"optimization: {{max_epoch: {final_state(out).step + 3}, "))
     slurm("scontrol", "update", f"jobid={job}", "StartTime=now")
     log = finish(job, tmp_path)
     assert log.count("Launcher: srun; 2 x CPU") == 2 and "Resuming from" in log
-    run(TRAIN, *pretraining(shapes, tmp_path / "whole", *flags, "common.cpu=true"), ranks=2)
+    run(TRAIN, *pretraining(shapes, tmp_path / "whole", *flags), ranks=2)
     assert_same_end(out, tmp_path / "whole")
     assert losses(out) == losses(tmp_path / "whole")
 
