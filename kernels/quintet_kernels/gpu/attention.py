@@ -39,6 +39,7 @@ def attention_forward(qkv: Tensor, rows: Rows, heads: int, kv_heads: int, *optio
     """The output, and each query's log-sum-exp for backward. `options` are causal, dropout and its seed."""
     out = qkv.new_empty(len(qkv), qkv.shape[1] // (heads + 2 * kv_heads) * heads)
     lse = qkv.new_full((heads, (len(qkv) // SLOT + len(rows.lengths)) * SLOT), math.inf, dtype=torch.float32)
+    assert lse.numel() < 2**31  # one number a token and head: the only tensor with 32-bit offsets
     _launch("forward", aligned(qkv), [], [out, lse], (rows, heads, kv_heads, *options))
     return out, lse
 

@@ -103,7 +103,7 @@ def forward(
             o1 = tl.dot(weights, v1, o1 * shrink[:, None])
             if D2 > 0:
                 o2 = tl.dot(weights, v2, o2 * shrink[:, None])
-    tl.store(Lse + head.to(tl.int64) * slots + slot + rows, peak + tl.log2(total), rows < length)
+    tl.store(Lse + head * slots + slot + rows, peak + tl.log2(total), rows < length)
     share = (1 / (total * (1 - DROP / 2**24)))[:, None]
     _store(Out + head * (D1 + D2), base + rows, rows < length, o1 * share, o2 * share, H * (D1 + D2), D1, D2)
 
@@ -127,7 +127,7 @@ def backward_q(
     delta = tl.sum(o1.to(tl.float32) * do1.to(tl.float32), 1)
     if D2 > 0:
         delta += tl.sum(o2.to(tl.float32) * do2.to(tl.float32), 1)
-    at = head.to(tl.int64) * slots + slot + rows
+    at = head * slots + slot + rows
     tl.store(Delta + at, delta, rows < length)
     lse = tl.load(Lse + at)
     dq1, dq2 = _zeros(BM, D1, D2)
@@ -170,12 +170,12 @@ def backward_kv(
     dk1, dk2 = _zeros(BN, D1, D2)
     dv1, dv2 = _zeros(BN, D1, D2)
     clear = n + BN if CAUSAL else 0  # the first query that sees all these keys
-    for member in range(H // G):
-        head = group * (H // G) + member
-        at = head.to(tl.int64) * slots + slot
-        for masked in tl.static_range(2 if CAUSAL else 1):
+    for masked in tl.static_range(1 if CAUSAL else 0, -1, -1):  # of the loop orders, this spills the fewest registers
+        for member in range(H // G):
+            head = group * (H // G) + member
+            at = head * slots + slot
             for m in tl.range(n if masked else clear, tl.minimum(clear, length) if masked else length, BM):
-                rows = tl.multiple_of(tl.cast(m, tl.int32), BM) + tl.arange(0, BM)
+                rows = m + tl.arange(0, BM)
                 q1, q2 = _load(Q1, Q2, base + m, head * (D1 + D2), D1, D2)
                 do1, do2 = _load(DO1, DO2, base + m, head * (D1 + D2), D1, D2)
                 s, dp = _scores(k1, k2, q1, q2, D2), _scores(v1, v2, do1, do2, D2)
