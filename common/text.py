@@ -37,8 +37,9 @@ def read_lines(path: Path, limit: int = MAX_LINE) -> Iterator[tuple[int, str]]:
                 number += 1
                 if len(line) > limit:
                     raise UserError(f"{path}:{number}: this line is over the limit of {limit:,} characters.")
-                if NOT_TEXT.search(line):
-                    raise UserError(f"{path}:{number}: this is not UTF-8 text. Save the file as UTF-8.")
+                if found := NOT_TEXT.search(line):
+                    byte = f"byte {ord(found[0]) & 0xFF:#04x} in column {found.start() + 1}"
+                    raise UserError(f"{path}:{number}: this is not UTF-8 text ({byte}). Save the file as UTF-8.")
                 yield number, line
     except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
         cause = getattr(error, "strerror", None) or f"damaged or cut short after line {number} ({error})"

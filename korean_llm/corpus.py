@@ -9,7 +9,7 @@ from pathlib import Path
 
 from common import log
 from common.config import REQUIRED, option
-from common.errors import UserError, nearest
+from common.errors import UserError
 from common.files import user_path
 from common.text import MAX_LINE, read_json_lines, read_lines, suffix
 
@@ -47,8 +47,8 @@ class Corpus:
             if not isinstance(row, dict):
                 raise UserError(f"{path}:{number}: each line must be a JSON object with a {self.text_key!r} field.")
             if not isinstance(row.get(self.text_key), str):
-                hint = "" if self.text_key in row else nearest(self.text_key, row)
-                raise UserError(f"{path}:{number}: this line has no text in {self.text_key!r} (--text_key).{hint}")
+                fields = f"Its fields are {', '.join(row)}; --text_key chooses one."
+                raise UserError(f"{path}:{number}: this line has no text in {self.text_key!r}. {fields}")
             yield row[self.text_key]
 
     def _text_documents(self, path: Path) -> Iterator[str]:
