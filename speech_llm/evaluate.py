@@ -1,0 +1,59 @@
+"""Prints a model's loss and token accuracy on a data set, as JSON. The figures are those of validation."""
+
+from __future__ import annotations
+
+import functools
+import json
+import tempfile
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from common import log
+from common.config import REQUIRED, Parser, build, option
+from common.errors import run_command
+from speech_llm.flags import INDEX_WORKERS, ModelFlags
+
+
+@dataclass(frozen=True)
+class Data:
+    """The data."""
+
+    data: Path = option(REQUIRED, "A list file, or anything that one may name.", aliases=["--cv_data"])
+    cache_dir: Path | None = option(None, "Where the data's index is kept. Unset: it is not kept.")
+    num_workers: int = option(0, "Loader processes.", least=0)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    given = Parser("speech_llm.evaluate", __doc__, ModelFlags, Data).read(argv)
+    flags, data = build(ModelFlags, given), build(Data, given)
+    from common import feed
+    from speech_llm.corpus import Corpus
+    from speech_llm.feed import load_part, validation_parts
+    from speech_llm.index import Indexer, open_index
+    from speech_llm.saved import for_inference
+    from speech_llm.sources import expand
+
+    model, setup, device = for_inference(flags)
+    totals: dict[str, float] = defaultdict(float)
+    with tempfile.TemporaryDirectory() as scratch:
+        cache = data.cache_dir or Path(scratch)
+        indexer = Indexer(setup.tokenizer, model.lm.use_speaker_encoder, cache, workers=INDEX_WORKERS)
+        corpus = Corpus(
+            open_index(indexer.build(expand(str(data.data), "--data"))), setup.recipe, setup.qwen.vocab_size
+        )
+        log.note("\n".join(corpus.report(data.data)))
+        shares = [(part, True) for part in validation_parts(corpus, setup.recipe)]
+        batches = feed.loaded(functools.partial(load_part, corpus, setup.recipe), shares, data.num_workers, False)
+        for batch, _ in log.progress(batches, "Batches", len(shares)):
+            loss, sums = model(**feed.to_device(batch, device))
+            for name, value in {"loss": loss, "weight": batch.weight, **sums}.items():
+                totals[name] += float(value)
+    result = {"loss": totals["loss"] / totals["weight"], "acc": totals["right"] / totals["targets"]}
+    skipped = {reason: len(rows) for reason, rows in corpus.skipped.items()}
+    print(json.dumps({**result, "utterances": len(corpus), "targets": int(totals["targets"]), "skipped": skipped}))
+
+
+if __name__ == "__main__":
+    run_command(main)

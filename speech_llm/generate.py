@@ -1,0 +1,125 @@
+"""Turns text and a reference clip into speech tokens, which it prints as a JSON list while they come."""
+
+from __future__ import annotations
+
+import io
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from common import log
+from common.config import REQUIRED, Parser, as_data, build, option
+from common.errors import UserError, run_command
+from common.text import NOT_TEXT
+from speech_llm.flags import ModelFlags
+from speech_llm.recipe import Recipe, Sampling
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from speech_llm.model import SpeechModel
+
+MAX_TEXT_TOKENS = 2000
+
+
+@dataclass(frozen=True)
+class Request:
+    """What to say, and in which voice."""
+
+    text: str = option(REQUIRED, "The text; - reads it from stdin, line by line.")
+    reference: Path | None = option(None, "A clip of the voice.")
+    speaker_vector: Path | None = option(None, "A .pt file with a speaker vector, in place of a clip.")
+    prompt_text: str = option("", "The transcript of speech to continue.")
+    prompt_tokens: Path | None = option(None, "That speech's _fsq.pt.")
+    stream: bool = option(False, "Speak while the text arrives, in the bistream layout.")
+    greedy: bool = option(False, "Always take the likeliest token.")
+    no_cache: bool = option(False, "Recompute the whole sequence for each token, as a check.")
+    seed: int = option(0, "Of the sampling.", least=0, most=2**63 - 1)
+    output: Path | None = option(None, "Also save the tokens here, in the form of an _fsq.pt.")
+
+
+def voice_of(model: SpeechModel, recipe: Recipe, reference: Path | None, vector: Path | None = None) -> Tensor | None:
+    """SPK from the centre of a clip, or from a saved speaker vector."""
+    import torch
+
+    from common.tensors import load_pt
+    from speech_llm import audio
+    from speech_llm.sequences import pad_mels
+
+    device, size = model.llm_decoder.weight.device, model.lm.spk_embed_dim
+    if reference and vector:
+        raise UserError("give --reference or --speaker_vector, not both.")
+    if (reference or vector) and not model.lm.use_speaker_encoder:
+        raise UserError("this model has no speaker encoder. Give it a voice with --prompt_text and --prompt_tokens.")
+    if vector:
+        values = load_pt(vector)
+        if not isinstance(values, torch.Tensor) or values.numel() != size or not values.isfinite().all():
+            raise UserError(f"{vector}: expected a tensor of {size} finite numbers.")
+        return model.spk(values.flatten().float().to(device))
+    if reference:
+        with audio.opened(reference) as sound:
+            if not audio.is_whole(sound):
+                raise UserError(f"{reference} is empty, cut short or not finite.")
+            mels, frames = pad_mels([audio.reference_mels(sound, recipe.crop, recipe.mel)])
+        return model.voices(mels.to(device), frames.to(device))[0]
+    if model.lm.use_speaker_encoder:
+        log.note("Without --reference the speaker vector is zero, which the model never saw in training.")
+    return None
+
+
+def _lines(text: str) -> Iterator[str]:
+    """The text as a transcript would be joined, one line at a time."""
+    lines = io.TextIOWrapper(sys.stdin.buffer, "utf-8-sig", "surrogateescape") if text == "-" else text.splitlines()
+    for number, line in enumerate(filter(None, map(str.strip, lines))):
+        yield f" {line}" if number else line
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    given = Parser("speech_llm.generate", __doc__, ModelFlags, Request, Sampling).read(argv)
+    flags, request = build(ModelFlags, given), build(Request, given)
+    import torch
+
+    from common.files import atomic
+    from common.tensors import load_pt
+    from speech_llm.decoding import GREEDY, Speaker
+    from speech_llm.index import token_list
+    from speech_llm.saved import for_inference
+    from speech_llm.tokenizer import encode
+
+    model, setup, _ = for_inference(flags)
+    sampling = GREEDY if request.greedy else build(Sampling, given, as_data(setup.recipe.sampling))
+    prompt = token_list(load_pt(request.prompt_tokens), request.prompt_tokens) if request.prompt_tokens else []
+    if max(prompt, default=0) >= model.lm.speech_token_size:
+        raise UserError(f"{request.prompt_tokens} has token {max(prompt)}; the model has {model.lm.speech_token_size}.")
+
+    def pieces(text: str) -> Iterator[list[int]]:
+        count = 0
+        for line in _lines(text):
+            if NOT_TEXT.search(line):
+                raise UserError("the text is not UTF-8.")
+            if (count := count + len(ids := encode(setup.tokenizer, line))) > MAX_TEXT_TOKENS:
+                raise UserError(f"the text is over the limit of {MAX_TEXT_TOKENS:,} tokens. Split it into sentences.")
+            if max(ids, default=0) >= setup.qwen.vocab_size:
+                raise UserError(f"the text has token {max(ids)}, but the model has {setup.qwen.vocab_size}.")
+            yield ids
+        if not count:
+            raise UserError("the text is empty.")
+
+    voice = voice_of(model, setup.recipe, request.reference, request.speaker_vector)
+    speaker = Speaker(model, voice, sampling, request.seed, not request.no_cache)
+    prompts = (sum(pieces(request.prompt_text), []) if request.prompt_text else [], prompt)
+    text = pieces(request.text)
+    for token in speaker.stream(text, *prompts) if request.stream else speaker.say(sum(text, []), *prompts):
+        print("[" if len(speaker.tokens) == 1 else ", ", token, sep="", end="", flush=True)
+    print("]")
+    if not speaker.ended:
+        log.note("The model did not end by itself: it was stopped at 20 speech tokens for each text token.")
+    if request.output:
+        with atomic(request.output) as aside, open(aside, "wb") as file:
+            torch.save(torch.tensor(speaker.tokens, dtype=torch.int32), file)
+
+
+if __name__ == "__main__":
+    run_command(main)

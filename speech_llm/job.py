@@ -1,0 +1,121 @@
+"""What the loop is handed: the data, the model, and the weights that it starts from."""
+
+from __future__ import annotations
+
+import functools
+import tempfile
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from torch import Tensor
+
+from common import hf
+from common.config import as_data
+from common.job import Job
+from common.optim import Adam
+from common.run import Run
+from common.state import State
+from quintet_kernels import Plan
+from speech_llm import weights
+from speech_llm.corpus import Corpus
+from speech_llm.feed import EPOCH, Utterances
+from speech_llm.flags import INDEX_WORKERS, Flags, Settings
+from speech_llm.index import Indexer, open_index
+from speech_llm.model import SpeechModel
+from speech_llm.recipe import Lm, flat
+from speech_llm.saved import Setup
+from speech_llm.sources import expand
+
+
+def _with_lm(setup: Setup, lm: Lm) -> Setup:
+    return replace(setup, recipe=replace(setup.recipe, lm=lm))
+
+
+def read_checkpoint(path: Path, setup: Setup, tell: Callable[[str], None] = lambda _: None) -> State:
+    """Weights and counters; the run goes on with the next epoch."""
+    theirs, epoch, step = weights.read_file(path)
+    recipe = _with_lm(setup, weights.fitted(setup.recipe.lm, theirs)).recipe
+    return State(weights.to_ours(theirs, setup.qwen, recipe, path, tell), step=step, position=(epoch + 1) * EPOCH)
+
+
+def with_saved_speaker(run: Run, flags: Flags, setup: Setup) -> Setup:
+    """The speaker encoder has the size of whatever the run starts from."""
+    lm = setup.recipe.lm
+    if before := run.recorded.get("identity"):
+        lm = replace(lm, speaker_width=before["speaker_width"], speaker_blocks=before["speaker_blocks"])
+    elif path := run.origin.checkpoint or flags.pretrained_model:
+        lm = weights.fitted(lm, weights.read_file(path)[0])
+    return _with_lm(setup, lm)
+
+
+def open_corpus(run: Run, flags: Flags, name: str, setup: Setup) -> Corpus:
+    """The data of the flag `name`. Rank 0 indexes it."""
+    source, cache = getattr(flags, name), flags.cache_dir or run.folder / "cache"
+    spare = Path(run.cleanup.enter_context(tempfile.TemporaryDirectory())) if run.options.dry_run else None
+    indexer = Indexer(setup.tokenizer, setup.recipe.lm.use_speaker_encoder, cache, spare, INDEX_WORKERS)
+    paths = run.group.on_main(lambda: indexer.build(expand(str(source), f"--{name}")))
+    corpus = Corpus(open_index(paths), setup.recipe, setup.qwen.vocab_size)
+    for line in corpus.report(source):
+        run.log.info(line)
+    return corpus
+
+
+def _start(run: Run, setup: Setup) -> tuple[int, int]:
+    """The step and position that the run goes on from."""
+    if run.origin.record:
+        return run.origin.record["step"], run.origin.record["position"]
+    if run.origin.checkpoint:
+        state = read_checkpoint(run.origin.checkpoint, setup, run.log.warn)
+        run.log.warn(f"{run.origin.checkpoint} has no optimiser state: Adam starts anew, with the next epoch.")
+        return state.step, state.position or 0
+    return 0, 0
+
+
+def _pretrained(run: Run, s: Settings, setup: Setup) -> dict[str, Tensor]:
+    if path := s.flags.pretrained_model:
+        return weights.to_ours(weights.read_file(path)[0], setup.qwen, setup.recipe, path, run.log.warn)
+    qwen = hf.read_weights(s.config.needs_qwen(), setup.qwen)
+    return {f"llm.{name}": x for name, x in qwen.items() if name != "head.weight"}
+
+
+def make_job(run: Run, s: Settings, setup: Setup) -> Job:
+    flags, recipe, qwen = s.flags, setup.recipe, setup.qwen
+    lm, t, b = recipe.lm, recipe.train, recipe.batching
+    if {lm.llm_input_size, lm.llm_output_size} - {None, qwen.width}:
+        run.log.warn(f"llm_input_size and llm_output_size can only be Qwen's hidden_size, so {qwen.width} is used.")
+    corpus = open_corpus(run, flags, "train_data", setup)
+    feed = Utterances(corpus, recipe, run.micro_batches(1, t.accum_grad), flags.batch_pieces)
+    if b.batch_type == "dynamic" and (over := (corpus.lengths * recipe.frames_per_token > b.max_frames_in_batch).sum()):
+        run.log.warn(f"{over:,} utterances are longer than max_frames_in_batch; each gets a batch to itself.")
+    step, position = _start(run, setup)
+    rows, classes = len(corpus) / feed.batches, lm.speech_token_size + 3
+    length = float((corpus.lengths + corpus.text_lengths).mean()) + 2 + lm.use_speaker_encoder
+
+    def activations(plan: Plan, recompute: bool) -> int:
+        tokens = feed.most_speech * length / corpus.lengths.mean()
+        frames = recipe.crop.max_length * recipe.mel.sampling_rate / recipe.mel.hop_size * recipe.crop.num_crops
+        speaker = lm.use_speaker_encoder * feed.most_rows * frames * lm.speaker_blocks * lm.speaker_width * 32
+        return qwen.activations(int(tokens / flags.batch_pieces), plan, recompute, classes) + int(speaker)
+
+    decay = 0.01 * (t.optim == "adamw") if t.weight_decay is None else t.weight_decay
+    sizes = ("speech_token_size", "use_speaker_encoder", "spk_embed_dim", "speaker_width", "speaker_blocks")
+    order = {"train_data": corpus.fingerprint, "seed": t.seed, "frames_per_token": recipe.frames_per_token}
+    return Job(
+        build=functools.partial(SpeechModel, qwen, lm),
+        blocks=lambda model: list(model.llm.layers),
+        feed=feed,
+        adam=Adam(recipe.rate, lambda name, x: decay, t.betas, t.eps, t.grad_clip, t.optim == "adamw"),
+        steps=step + feed.steps_left(position),
+        seed=t.seed,
+        identity={**as_data(qwen, b), **{name: getattr(lm, name) for name in sizes}, **order},
+        settings={**as_data(flags, s.options), **flat(recipe)},
+        batch=f"{feed.per_step} x about {rows:,.1f} utterances = {feed.per_step * rows * length:,.0f} tokens a step",
+        epochs=t.max_epoch,
+        activations=activations,
+        smaller_batch=f"--batch_pieces {2 * flags.batch_pieces}" if flags.batch_pieces < feed.most_rows else "",
+        flops=qwen.flops(length, classes),
+        pretrained=lambda: _pretrained(run, s, setup),
+        loader_workers=flags.num_workers,
+        board=flags.tensorboard_dir or run.folder / "tensorboard",
+    )

@@ -1,0 +1,59 @@
+# The language model's values in learnable-speech's config.yaml.
+__set_seed: !apply:torch.manual_seed [1986]
+qwen_pretrain_path: ''
+sample_rate: 24000
+
+llm: !new:cosyvoice.llm.llm.Qwen2LM
+    speech_token_size: 6561
+    mix_ratio: [5, 15]
+    length_normalized_loss: True
+    lsm_weight: 0
+    use_speaker_encoder: True
+    spk_embed_dim: 192
+    llm: !new:cosyvoice.llm.llm.Qwen2Encoder
+        pretrain_path: !ref <qwen_pretrain_path>
+    sampling: !name:cosyvoice.utils.common.ras_sampling
+        top_p: 0.8
+        top_k: 25
+        win_size: 10
+        tau_r: 0.1
+
+data_pipeline:
+    - !name:cosyvoice.dataset.processor.individual_file_opener
+    - !name:cosyvoice.dataset.processor.filter
+        min_length: 100
+        max_length: 40960
+        token_min_length: 1
+        token_max_length: 200
+    - !name:cosyvoice.dataset.processor.resample
+        resample_rate: !ref <sample_rate>
+    - !name:cosyvoice.dataset.processor.extract_reference_mel_from_speech
+        min_length: 0.5
+        max_length: 4.0
+        num_crops: 1
+        feat_extractor: !name:matcha.utils.audio.mel_spectrogram
+            sampling_rate: !ref <sample_rate>
+            n_fft: 1920
+            win_size: 1920
+            hop_size: 480
+            num_mels: 80
+            fmin: 0
+            fmax: 8000
+    - !name:cosyvoice.dataset.processor.sort
+        sort_size: 500
+    - !name:cosyvoice.dataset.processor.batch
+        batch_type: dynamic
+        max_frames_in_batch: 5000
+
+train_conf:
+    optim: adamw
+    optim_conf:
+        lr: 5e-5
+    scheduler: constantlr
+    scheduler_conf:
+        warmup_steps: 500
+    max_epoch: 2000
+    grad_clip: 1
+    accum_grad: 1
+    log_interval: 5
+    save_per_step: 2000
