@@ -1,4 +1,4 @@
-# Fine-tuning the tiny preset's model. A run this short gains nothing from heavy augmentation.
+# Fine-tuning the tiny preset's model. A run this short has no time for more augmentation than a flip.
 common: {fp16: true, log_format: json, log_interval: 50, tensorboard_logdir: tb}
 checkpoint:
   save_interval: 5
