@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -34,7 +36,7 @@ class SpeechModel(nn.Module):
     def voices(self, mels: Tensor, frames: Tensor) -> Tensor:
         """Crops [B, crops, T, 80] with their lengths [B, crops] -> SPK [B, D]."""
         dtype = self.llm.plan.dtype
-        with torch.autocast(mels.device.type, dtype, enabled=dtype != torch.float32):
+        with nullcontext() if dtype == torch.float32 else torch.autocast(mels.device.type, dtype):
             vectors = self.speaker_encoder(mels.flatten(0, 1), frames.flatten())
         return self.spk(vectors.unflatten(0, (len(mels), -1)).mean(1))
 

@@ -107,7 +107,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     problems = (f"{reason}\t{corpus.detail(row)}\n" for reason, rows in corpus.skipped.items() for row in rows)
     files.write_text(folder / "problems.txt", "".join(problems))
     files.write_json(folder / "report.json", report := summary(corpus))
-    print(json.dumps(report, indent=2, ensure_ascii=False))
+    print(json.dumps(report, indent=2))
     log.note("\n".join(corpus.report(", ".join(map(str, flags.data)))))
     if not cv and not cv_shards:
         log.note("Nothing is held out, so cv.list is the same as train.list.")

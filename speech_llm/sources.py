@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from common import text
+from common import log, text
 from common.errors import UserError
 
 AUDIO = (".wav", ".flac", ".ogg", ".opus", ".mp3")
@@ -65,6 +65,15 @@ def _is_parquet(path: Path) -> bool:
 
 def expand(source: str, where: str, depth: int = 0) -> Iterator[Recording | Path]:
     """The recordings and shards of a source, in order. Relative paths start at the working directory."""
+    empty = True
+    for item in _expand(source, where, depth):
+        empty = False
+        yield item
+    if empty:
+        log.note(f"{where}: {source} holds no recordings.")
+
+
+def _expand(source: str, where: str, depth: int) -> Iterator[Recording | Path]:
     source = os.path.expanduser(source)
     if source.lower().endswith(AUDIO) and not os.path.isdir(source):
         yield recording(source)

@@ -137,6 +137,13 @@ def test_list_faults(text, message, data, tmp_path, monkeypatch):
         corpus_of("a.list", data / "qwen", tmp_path / "cache").report("a.list")
 
 
+def test_an_empty_source_among_others_is_named(data, tmp_path, capsys):
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "a.list").write_text(f"{data / 'corpus'}\n{tmp_path / 'empty'}\n", encoding="utf-8")
+    assert len(corpus_of(tmp_path / "a.list", data / "qwen", tmp_path / "cache")) == 23
+    assert f"a.list:2: {tmp_path / 'empty'} holds no recordings" in capsys.readouterr().err
+
+
 class Lengths(list):
     lengths = property(np.array)
 

@@ -9,10 +9,12 @@ import torch
 import yaml
 
 import speech_llm
+from common.feed import to_device
 from scripts.demos import speech_llm_data as made
 from speech_llm.decoding import GREEDY, Speaker
 from speech_llm.generate import voice_of
 from speech_llm.saved import open_model
+from speech_llm.sequences import Example, collate
 from speech_llm.tokenizer import encode
 from tests.speech_llm.helpers import flags
 from tests.support import ROOT, losses, reference, rows, run
@@ -39,6 +41,19 @@ def test_two_ranks_equal_one_at_twice_the_accumulation(engine, data, trained, tm
 def test_pieces_of_a_batch_give_the_same_update(data, trained, tmp_path):
     run(TRAIN, *flags(data, tmp_path), "--accum_grad", 2, "--batch_pieces", 2, "--recompute")
     assert losses(tmp_path) == pytest.approx(losses(trained), rel=1e-4)
+
+
+def test_bf16_follows_fp32(data, trained, tmp_path):
+    run(TRAIN, *flags(data, tmp_path), "--accum_grad", 2, "--precision", "bf16", "--max_epoch", 1)
+    assert losses(tmp_path)[:3] == pytest.approx(losses(trained)[:3], rel=0.02)
+    assert losses(tmp_path)[0] != losses(trained)[0]
+
+
+def test_a_pass_reads_no_value_from_the_device(trained):
+    model, meta = speech_llm.load(trained, "meta"), torch.device("meta")  # its tensors have no values to read
+    batch = collate([Example([1, 2], [3] * n, [torch.zeros(80, n)], True) for n in (9, 5)], model.lm)
+    model(**to_device(batch, meta))[0].backward()
+    assert all(param.grad is not None for param in model.parameters())
 
 
 def test_a_stopped_run_goes_on_bit_for_bit(data, trained, tmp_path):
