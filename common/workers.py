@@ -6,13 +6,15 @@ Unlike torchrun, which kills its workers 30 s after a signal, it waits for as lo
 from __future__ import annotations
 
 import argparse
+import contextlib
 import os
+import random
 import signal
 import socket
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from common import log
 from common.config import Parser
@@ -23,10 +25,13 @@ from common.signals import STOP_SIGNALS
 GRACE_SECONDS = 15  # for the others to report a failure themselves
 
 
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+def free_port(candidates: Iterable[int] = ()) -> int:
+    """The first candidate that can be bound. The default ones lie below those that the system hands to any socket."""
+    for port in candidates or random.SystemRandom().sample(range(20000, 30000), 100):
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise UserError("no free port was found. Set MASTER_PORT.")
 
 
 def start_workers(node: Node, module: str, argv: Sequence[str]) -> int:

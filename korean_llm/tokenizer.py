@@ -68,7 +68,10 @@ def train(corpus: Corpus, s: Settings) -> bytes:
             unk_id=UNK,
         )
     except (RuntimeError, UserError) as error:
-        cause = str(error).rsplit("] ", 1)[-1].strip() or "the corpus holds no text"
+        cause = (
+            str(error).rsplit("] ", 1)[-1].split(" or decrease character_coverage")[0].strip()
+            or "the corpus holds no text"
+        )
         raise faults[0] if faults else UserError(f"--vocab_size {s.vocab_size} cannot be trained: {cause}") from None
     return model.getvalue()
 

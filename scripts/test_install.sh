@@ -27,7 +27,7 @@ data() { python "$ROOT/scripts/demos/$1_data.py" "${@:2}"; }
 two_ranks() { torchrun --standalone --local_addr 127.0.0.1 --nproc_per_node=2 -m "$@"; }
 
 korean_llm() {
-    python -m korean_llm.tokenizer --input "$ROOT/scripts/demos/korean_llm.txt" --vocab_size 480
+    python -m korean_llm.tokenizer --input "$ROOT/scripts/demos/korean_llm.txt" --vocab_size 520
     python -m korean_llm.prepare --input "$ROOT/scripts/demos/korean_llm.txt" --output data/korean_train.bin --val_split 0.3
     two_ranks korean_llm.pretrain --config tiny --train_data data/korean_train.bin --val_data data/korean_val.bin \
         --checkpoint_dir run --log_file run/train.log --max_steps 3 --batch_size 2 --grad_accum 2 --lr 1.5e-4 \
@@ -69,7 +69,6 @@ data2vec() {
 }
 
 trap 'tail -n 40 "$WORK/log" >&2' ERR
-set -E
 for name in korean_llm muse_sft modelw speech_llm data2vec; do
     mkdir "$WORK/$name" && cd "$WORK/$name"
     ($name) >"$WORK/log" 2>&1

@@ -1,5 +1,6 @@
 """What the tests of all packages share."""
 
+import itertools
 import multiprocessing
 import os
 import runpy
@@ -11,8 +12,8 @@ from pathlib import Path
 
 import pytest
 
+from common import workers
 from common.metrics import read_metrics
-from common.workers import free_port
 
 ROOT = Path(__file__).resolve().parent.parent
 # Importing torch takes seconds, so commands are forked from a server that has done it once.
@@ -20,6 +21,14 @@ FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(
     ["torch", "torch._dynamo", "torch.utils.tensorboard", "torch.distributed.fsdp", "tests.support"]
 )
+
+# Each parallel worker walks its own range, so that a port is still free when the command that was given it starts.
+FIRST_PORT = 10000 + 500 * (int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 16)
+PORTS = itertools.cycle(range(FIRST_PORT, FIRST_PORT + 500))
+
+
+def free_port():
+    return workers.free_port(itertools.islice(PORTS, 500))
 
 
 def reference(name):

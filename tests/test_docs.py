@@ -17,7 +17,9 @@ OURS = "|".join([*TRAINERS, "common", "quintet_kernels", "scripts"])
 
 def shell(script, cwd):
     env = {**os.environ, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "QUINTET_NO_VENV": "1"}
-    result = subprocess.run(["bash", "-euo", "pipefail", "-c", script], cwd=cwd, env=env, capture_output=True, text=True)
+    result = subprocess.run(
+        ["bash", "-euo", "pipefail", "-c", script], cwd=cwd, env=env, capture_output=True, text=True
+    )
     assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
     return result.stdout
 
@@ -44,7 +46,9 @@ def test_the_other_demos_run(name, tmp_path):
 def test_commands_use_real_flags():
     used = {}
     for page in PAGES.values():
-        for module, rest in re.findall(rf"-m ((?:{OURS})\.[a-z_.0-9]*[a-z])\b([^`|\n]*)", page.read_text().replace("\\\n", " ")):
+        for module, rest in re.findall(
+            rf"-m ((?:{OURS})\.[a-z_.0-9]*[a-z])\b([^`|\n]*)", page.read_text().replace("\\\n", " ")
+        ):
             used.setdefault(module, set()).update(re.findall(r" (--[a-z][\w.-]*\w)", rest.split(" -m ")[0]))
     assert len(used) > 20
     for module, flags in used.items():

@@ -6,8 +6,7 @@ import torch
 from common.dist import Node, World, expand_hosts, find_node, find_world
 from common.errors import UserError
 from common.group import pick_device
-from common.workers import free_port
-from tests.support import Ranks, losses, run, torchrun_envs
+from tests.support import Ranks, free_port, losses, run, torchrun_envs
 
 TOY = "tests.common.toy"
 
@@ -128,5 +127,5 @@ def test_real_ranks_under_each_launcher(expected, tmp_path, launcher):
 
 @pytest.mark.parametrize(("rank", "message"), [(0, "rank 1 of 2 did not reach"), (1, "for rank 0 at tcp://")])
 def test_a_peer_that_never_comes(tmp_path, rank, message):
-    result = Ranks(TOY, ["--out", tmp_path, "--join_seconds", 1], [torchrun_envs(2)[rank]]).wait()
+    result = Ranks(TOY, ["--out", tmp_path, "--join_seconds", 3], [torchrun_envs(2)[rank]]).wait()
     assert result.codes == [2] and message in result.err and "Traceback" not in result.err

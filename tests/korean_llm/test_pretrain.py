@@ -15,10 +15,9 @@ from common.decoder import LanguageModel
 from common.dist import World
 from common.errors import UserError
 from common.state import saved_states
-from common.workers import free_port
 from korean_llm import checkpoint, layouts, settings
 from korean_llm.windows import Windows
-from tests.support import ROOT, losses, rows, run, wait_for
+from tests.support import ROOT, free_port, losses, rows, run, wait_for
 
 PRETRAIN = "korean_llm.pretrain"
 MODEL = "model: {vocab_size: 540, d_model: 32, n_layers: 2, n_heads: 2, d_ffn: 64, max_seq_len: 16, bias: true}\n"

@@ -13,13 +13,12 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from common.errors import UserError
 from common.state import NONE_YET
-from common.workers import free_port
 from muse_sft import evaluate, recipe
 from muse_sft.flags import read_flags
 from muse_sft.folder import ModelFolder, checkpoints_in, versions_in
 from muse_sft.weights import decoder_config
 from tests.muse_sft.helpers import MODEL, QUICK, SAMPLES, call, chat, logged, newest, train, weights, write_rows
-from tests.support import ROOT, losses, run
+from tests.support import ROOT, free_port, losses, run
 
 HALF = ("--gradient_accumulation_steps", 2)
 BARE = ["--model", "m", "--dataset", "d.jsonl"]
