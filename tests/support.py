@@ -4,6 +4,7 @@ import itertools
 import multiprocessing
 import os
 import runpy
+import signal
 import sys
 import tempfile
 import time
@@ -66,6 +67,7 @@ def _command(module, argv, env, cwd, output):
     os.chdir(cwd)
     for number, name in ((1, "out"), (2, "err")):
         os.dup2(os.open(f"{output}.{name}", os.O_WRONLY | os.O_CREAT | os.O_APPEND), number)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the suite may run under nohup, which a trainer would honour
     sys.argv = [module, *argv]
     multiprocessing.set_start_method("fork", force=True)
     runpy.run_module(module, run_name="__main__", alter_sys=True)

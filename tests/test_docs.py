@@ -43,7 +43,7 @@ def test_the_other_demos_run(name, tmp_path):
     assert list(tmp_path.rglob("metrics.jsonl"))
 
 
-def test_commands_use_real_flags():
+def test_commands_use_real_flags(tmp_path):
     used = {}
     for page in PAGES.values():
         for module, rest in re.findall(
@@ -52,8 +52,8 @@ def test_commands_use_real_flags():
             used.setdefault(module, set()).update(re.findall(r" (--[a-z][\w.-]*\w)", rest.split(" -m ")[0]))
     assert len(used) > 20
     for module, flags in used.items():
-        known = set(re.findall(r"--[\w.-]*\w", run(module, "--help").out))
-        assert flags <= known, f"{module} has no {flags - known}"
+        known = set(re.findall(r"--[\w.-]*\w", run(module, "--help", cwd=tmp_path).out))
+        assert "--help" in known and flags <= known, f"{module} has no {flags - known or 'help'}"
 
 
 @pytest.mark.parametrize("name", PAGES)

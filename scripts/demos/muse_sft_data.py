@@ -1,13 +1,13 @@
-"""Writes an untrained tiny Qwen3 (`stock/`) and made-up songs: python -m scripts.demos.muse_sft_data FOLDER
+"""Writes an untrained tiny Qwen3 (`stock/`) and made-up songs.
 
 A section's codes climb, fall or stay, as its description says, so it is easy to see whether a model has learned them.
 """
 
 from __future__ import annotations
 
+import argparse
 import json
 import random
-import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -86,4 +86,6 @@ def main(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    main(parser.parse_args().folder)
