@@ -10,7 +10,7 @@ MODE=${1:-wheel}
 WORK=$(mktemp -d)
 trap 'rm -rf "$WORK"' EXIT
 cd "$WORK"
-unset PYTHONPATH
+unset PYTHONPATH PYTHONDONTWRITEBYTECODE
 "${PYTHON:-python3}" -m venv venv
 export PATH=$WORK/venv/bin:$PATH OMP_NUM_THREADS=1
 

@@ -50,5 +50,5 @@ def test_convergence_compares_three_runs(tmp_path):
 
 def test_the_dry_runs_estimate_follows_the_traced_allocations():
     result = run("scripts.bench.memory", "--config", "small", "--batch_size", 16, env={"TRITON_INTERPRET": "0"})
-    words = result.out.strip(".\n").split()
+    words = result.out.splitlines()[-1].strip(".").split()
     assert float(words[-1]) == pytest.approx(float(words[2]), rel=0.1)

@@ -21,8 +21,10 @@ from quintet_kernels import Hardware, Plan
 PROVEN: tuple[int, ...] = ()
 # Relative L2 error against the twin. Under FP8 a last-bit difference in an input can move a value by a whole step.
 LIMIT, FP8_LIMIT = 0.02, 0.06
-LENGTHS, WIDTH, HIDDEN, HEADS, KV_HEADS = (150, 1, 73), 160, 208, 2, 1
+LENGTHS, WIDTH, HIDDEN, HEADS, KV_HEADS = (150, 1, 73), 160, 256, 2, 1
 TOKENS = sum(LENGTHS)
+# More tiles than a GPU has processors, more steps than a pipeline has stages, and a weight gradient that is split.
+MANY_TOKENS, WIDE = 5000, 1040
 
 
 class Finding(NamedTuple):
@@ -52,6 +54,9 @@ def _cases(dtype: torch.dtype, device: torch.device) -> Iterator[tuple[str, Call
     def tail(plan: Plan, x: Tensor, y: Tensor, gain: Tensor, out: Tensor, up: Tensor, down: Tensor) -> Any:
         return qk.block_tail(x, y, qk.Linear(out), qk.Norm(gain, 1e-6), qk.Linear(up), qk.Linear(down), plan)
 
+    def linear(plan: Plan, x: Tensor, weight: Tensor) -> Any:
+        return [qk.linear(x, weight, None, plan)]
+
     def layer_norm(plan: Plan, x: Tensor, y: Tensor, gain: Tensor, bias: Tensor) -> Any:
         return qk.add_layer_norm(x, y, gain, bias, 1e-6, plan)
 
@@ -70,6 +75,7 @@ def _cases(dtype: torch.dtype, device: torch.device) -> Iterator[tuple[str, Call
     yield "norm, projection and RoPE", qkv, [*stream, to_qkv]
     yield "norm, projection, q/k norm and RoPE", qkv, [*stream, to_qkv, new(2, 80)]
     yield "output projection, norm and SwiGLU", tail, [*stream, *layers]
+    yield "a large projection", linear, [new(MANY_TOKENS, WIDE, to=dtype), new(WIDE, WIDE, std=0.1)]
     yield "layer norm", layer_norm, [*stream, new(WIDTH)]
     yield "head and cross-entropy", head, [stream[1], new(1001, WIDTH, std=0.1)]
     for size in (64, 80, 128):

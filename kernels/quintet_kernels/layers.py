@@ -35,15 +35,16 @@ class Norm(NamedTuple):
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, plan: Plan, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        operand = plan.ops.quantize(x, plan.operand)
+        to = plan.forms
+        operand = plan.ops.quantize(x, to.input)
         ctx.plan, ctx.layer = plan, (weight, bias)
-        ctx.save_for_backward(*operand)
+        ctx.save_for_backward(*(operand if to.again == to.input else plan.ops.quantize(x, to.again)))
         return products(plan).output(operand, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Grads:
         plan, product = ctx.plan, products(ctx.plan)
-        dy = plan.ops.quantize(grads[0], plan.operand)
+        dy = plan.ops.quantize(grads[0], plan.forms.grad)
         dx = product.input_grad(dy, ctx.layer[0]) if ctx.needs_input_grad[1] else None
         return None, dx, *product.weight_grads(dy, Operand(*ctx.saved_tensors), *ctx.layer)
 
@@ -77,7 +78,7 @@ class _NormQkv(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, plan: Plan, eps: float, rope: Rope, *inputs: Any) -> tuple[Tensor, Tensor]:
         x, branch, norm, weight, bias, gains = inputs
-        total, normed = plan.ops.add_norm(x, branch, norm, eps, plan.operand)
+        total, normed = plan.ops.add_norm(x, branch, norm, eps, plan.forms.input)
         qkv = products(plan).output(normed, weight, bias)
         ctx.plan, ctx.eps, ctx.rope, ctx.layer = plan, eps, rope, (weight, bias)
         ctx.save_for_backward(total, norm, gains, None if gains is None else qkv)
@@ -87,9 +88,9 @@ class _NormQkv(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> Grads:
         plan, product, (dtotal, dout) = ctx.plan, products(ctx.plan), grads
         total, norm, gains, qkv = ctx.saved_tensors
-        dqkv, dgains = plan.ops.rotate_backward(dout, qkv, ctx.rope, gains, ctx.eps, plan.operand)
+        dqkv, dgains = plan.ops.rotate_backward(dout, qkv, ctx.rope, gains, ctx.eps, plan.forms.grad)
         dx, dbranch, dnorm, normed = plan.ops.norm_backward(
-            product.input_grad(dqkv, ctx.layer[0]), dtotal, total, norm, ctx.eps, plan.operand, plan.dtype
+            product.input_grad(dqkv, ctx.layer[0]), dtotal, total, norm, ctx.eps, plan.forms.again, plan.dtype
         )
         dlayer = product.weight_grads(dqkv, normed, *ctx.layer)
         return None, None, None, dx, dbranch.data if ctx.needs_input_grad[4] else None, dnorm, *dlayer, dgains
@@ -108,7 +109,7 @@ def norm_qkv(
 class _BlockTail(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, plan: Plan, eps: float, x: Tensor, mixed: Tensor, norm: Tensor, *layers: Any) -> Grads:
-        ops, product, to = plan.ops, products(plan), plan.operand
+        ops, product, to = plan.ops, products(plan), plan.forms.input
         out, up, down = layers[0:2], layers[2:4], layers[4:6]
         total, normed = ops.add_norm(x, product.output(ops.quantize(mixed, to), *out), norm, eps, to)
         gate_up = product.output(normed, *up)
@@ -118,16 +119,16 @@ class _BlockTail(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Grads:
-        ops, product, to = ctx.plan.ops, products(ctx.plan), ctx.plan.operand
+        ops, product, to = ctx.plan.ops, products(ctx.plan), ctx.plan.forms
         (mixed, total, norm, gate_up), (out, up, down) = ctx.saved_tensors, ctx.layers
-        dtotal, dy = grads[0], ops.quantize(grads[1], to)
-        dgate_up, act = ops.swiglu_backward(product.input_grad(dy, down[0]), gate_up, to)
+        dtotal, dy = grads[0], ops.quantize(grads[1], to.grad)
+        dgate_up, act = ops.swiglu_backward(product.input_grad(dy, down[0]), gate_up, to.grad, to.again)
         ddown = product.weight_grads(dy, act, *down)
         dx, dy, dnorm, normed = ops.norm_backward(
-            product.input_grad(dgate_up, up[0]), dtotal, total, norm, ctx.eps, to, to
+            product.input_grad(dgate_up, up[0]), dtotal, total, norm, ctx.eps, to.again, to.grad
         )
         dup = product.weight_grads(dgate_up, normed, *up)
-        dout = product.weight_grads(dy, ops.quantize(mixed, to), *out)
+        dout = product.weight_grads(dy, ops.quantize(mixed, to.again), *out)
         return None, None, dx, product.input_grad(dy, out[0]), dnorm, *dout, *dup, *ddown
 
 

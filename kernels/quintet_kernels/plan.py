@@ -6,8 +6,11 @@ import importlib
 import importlib.util
 from dataclasses import dataclass
 from types import ModuleType
+from typing import NamedTuple
 
 import torch
+
+from quintet_kernels.operand import FP8, Blocks, Form
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # torch.cuda.is_bf16_supported() is true on every HIP build, so these chips are told by name.
@@ -39,6 +42,14 @@ class Hardware:
         return Hardware("cuda", card.name, arch, arch >= 80, card.total_memory, triton)
 
 
+class Forms(NamedTuple):
+    """The forms in which row kernels hand their results to a layer's products."""
+
+    input: Form  # x, for the output
+    grad: Form  # dy, for both gradients
+    again: Form  # x, for the weight's gradient
+
+
 @dataclass(frozen=True)
 class Plan:
     """How ops run. The default is the twins in fp32."""
@@ -55,9 +66,10 @@ class Plan:
         return importlib.import_module("quintet_kernels.gpu" if self.triton else "quintet_kernels.twins")
 
     @property
-    def operand(self) -> torch.dtype:
-        """The type in which row kernels hand their result to a matrix product."""
-        return torch.float8_e4m3fn if self.fp8 == "rows" else self.dtype
+    def forms(self) -> Forms:
+        if self.fp8 == "mx":
+            return Forms(Blocks.ROWS, Blocks.BOTH, Blocks.COLUMNS)
+        return Forms(*[FP8 if self.fp8 else self.dtype] * 3)
 
     def __str__(self) -> str:
         width = next(name for name, dtype in DTYPES.items() if dtype == self.dtype)

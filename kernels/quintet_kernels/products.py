@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from quintet_kernels.operand import FP8_MAX, SMALLEST_PEAK, Operand
+from quintet_kernels.operand import FP8_MAX, SMALLEST_PEAK, Blocks, Operand
 from quintet_kernels.plan import Plan
 from quintet_kernels.weights import converted, gradient_store
 
@@ -27,9 +27,7 @@ class Plain:
         self, dy: Operand, x: Operand, weight: Tensor, bias: Tensor | None
     ) -> tuple[Tensor | None, Tensor | None]:
         """Gradients of weight and bias. The weight's is None if it is frozen, or was added in place."""
-        dbias = None
-        if bias is not None and bias.requires_grad:
-            dbias = (dy.data if dy.scale is None else dy.values()).sum(0, dtype=torch.float32)
+        dbias = self._column_sums(dy) if bias is not None and bias.requires_grad else None
         if not weight.requires_grad:
             return None, dbias
         into = gradient_store(weight)
@@ -39,6 +37,9 @@ class Plain:
     def _outer(self, dy: Operand, x: Operand, into: Tensor | None) -> Tensor:
         product = dy.data.T @ x.data
         return product.float() if into is None else into.add_(product)
+
+    def _column_sums(self, dy: Operand) -> Tensor:
+        return (dy.data if dy.scale is None else dy.values()).sum(0, dtype=torch.float32)
 
     def _cast(self, weight: Tensor) -> Tensor:
         return converted(weight, self.dtype, lambda w: w.to(self.dtype))
@@ -69,19 +70,23 @@ class RowScaled(Plain):
 
 
 class BlockScaled(Plain):
-    """MXFP8. Blocks run along the summed axis, so each product quantises its own copies from the wide values."""
+    """MXFP8. For the weight's gradient, x comes transposed, and dy brings its transpose along."""
 
     def output(self, x: Operand, weight: Tensor, bias: Tensor | None) -> Tensor:
-        quantize = self.ops.mx_quantize
-        return self.ops.mx_gemm(quantize(x.data), converted(weight, "mx", quantize), self.dtype, bias)
+        return self.ops.mx_gemm(x, self._quantized(weight, Blocks.ROWS), self.dtype, bias)
 
     def input_grad(self, dy: Operand, weight: Tensor) -> Tensor:
-        quantize = self.ops.mx_quantize
-        return self.ops.mx_gemm(quantize(dy.data), converted(weight, "mx.T", lambda w: quantize(w.T)), self.dtype)
+        return self.ops.mx_gemm(dy, self._quantized(weight, Blocks.COLUMNS), self.dtype)
 
     def _outer(self, dy: Operand, x: Operand, into: Tensor | None) -> Tensor:
-        quantize = self.ops.mx_quantize
-        return self.ops.mx_gemm(quantize(dy.data.T), quantize(x.data.T), torch.float32, None, into)
+        return self.ops.mx_gemm(dy.turned, x, torch.float32, None, into)
+
+    def _column_sums(self, dy: Operand) -> Tensor:
+        ones = torch.ones(1, len(dy.data), device=dy.data.device)
+        return self._outer(dy, self.ops.quantize(ones, Blocks.ROWS), None)[:, 0]
+
+    def _quantized(self, weight: Tensor, to: Blocks) -> Operand:
+        return converted(weight, to, lambda w: self.ops.quantize(w, to))
 
 
 def products(plan: Plan) -> Plain:

@@ -1,6 +1,6 @@
 """The definition of every kernel in plain PyTorch: also their test oracle, and the path without Triton.
 
-Each computes in fp32 and rounds once. `to` is the type of a result that feeds a product; FP8 has a scale a row.
+Each computes in fp32 and rounds once. `to` is the form of a result that feeds a product.
 N tokens, D width, F hidden width, H query heads, G key/value heads, K head size, V vocabulary.
 """
 
@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from quintet_kernels.operand import FP8, FP8_MAX, MX_BLOCK, SMALLEST_PEAK, Operand
+from quintet_kernels.operand import FP8, FP8_MAX, MX_BLOCK, SMALLEST_PEAK, Blocks, Form, Operand, paired
 from quintet_kernels.rows import Rope
 
 
@@ -18,7 +18,9 @@ def _to_fp8(x: Tensor) -> Tensor:
     return x.clamp(-FP8_MAX, FP8_MAX).to(FP8)
 
 
-def quantize(x: Tensor, to: torch.dtype) -> Operand:
+def quantize(x: Tensor, to: Form) -> Operand:
+    if isinstance(to, Blocks):
+        return paired(*(_in_blocks(y) if way in to else None for way, y in ((Blocks.ROWS, x), (Blocks.COLUMNS, x.T))))
     if to != FP8:
         return Operand(x.to(to))
     x = x.float()
@@ -41,7 +43,7 @@ def gemm(a: Operand, b: Operand, dtype: torch.dtype, bias: Tensor | None = None,
     return _finish(a.values() @ b.values().T, bias, dtype, into)
 
 
-def mx_quantize(x: Tensor) -> Operand:
+def _in_blocks(x: Tensor) -> Operand:
     """E4M3 with a power of two for each 32 values of a row. It is rounded up: rounding down clips the largest."""
     blocks = F.pad(x.float(), (0, -x.shape[1] % MX_BLOCK)).unflatten(1, (-1, MX_BLOCK))
     exponent = (((blocks.abs().amax(2) / FP8_MAX).view(torch.int32) + 0x7FFFFF) >> 23).clamp(1, 253)
@@ -71,7 +73,7 @@ def _through_norm(dunit: Tensor, unit: Tensor, rstd: Tensor) -> Tensor:
     return rstd * (dunit - unit * (dunit * unit).mean(-1, keepdim=True))
 
 
-def add_norm(x: Tensor, branch: Tensor | None, weight: Tensor, eps: float, to: torch.dtype) -> tuple[Tensor, Operand]:
+def add_norm(x: Tensor, branch: Tensor | None, weight: Tensor, eps: float, to: Form) -> tuple[Tensor, Operand]:
     """The fp32 residual x + branch, and its RMSNorm."""
     total = x if branch is None else x + branch
     return total, quantize(_normalise(total, eps)[0] * weight, to)
@@ -83,8 +85,8 @@ def norm_backward(
     total: Tensor,
     weight: Tensor,
     eps: float,
-    to: torch.dtype,
-    branch: torch.dtype,
+    to: Form,
+    branch: Form,
 ) -> tuple[Tensor, Operand, Tensor, Operand]:
     """Gradients of the residual, of the branch (as `branch`) and of the weight; then the norm again (as `to`)."""
     unit, rstd = _normalise(total, eps)
@@ -93,19 +95,19 @@ def norm_backward(
     return dx, quantize(dx, branch), (dnormed * unit).sum(0), quantize(unit * weight, to)
 
 
-def swiglu(gate_up: Tensor, to: torch.dtype) -> Operand:
+def swiglu(gate_up: Tensor, to: Form) -> Operand:
     """silu(gate) * up, [N, 2F] -> [N, F]."""
     gate, up = gate_up.float().chunk(2, 1)
     return quantize(F.silu(gate) * up, to)
 
 
-def swiglu_backward(dact: Tensor, gate_up: Tensor, to: torch.dtype) -> tuple[Operand, Operand]:
-    """The gradient of gate_up, then the activation again."""
+def swiglu_backward(dact: Tensor, gate_up: Tensor, to: Form, again: Form) -> tuple[Operand, Operand]:
+    """The gradient of gate_up (as `to`), then the activation (as `again`)."""
     gate, up = gate_up.float().chunk(2, 1)
     sigmoid = torch.sigmoid(gate)
     silu = gate * sigmoid
     dgate = dact * up * (sigmoid + silu * (1 - sigmoid))
-    return quantize(torch.cat([dgate, dact * silu], 1), to), quantize(silu * up, to)
+    return quantize(torch.cat([dgate, dact * silu], 1), to), quantize(silu * up, again)
 
 
 def _split_heads(qkv: Tensor, rope: Rope) -> tuple[Tensor, Tensor]:
@@ -134,7 +136,7 @@ def rotate(qkv: Tensor, rope: Rope, gains: Tensor | None, eps: float) -> Tensor:
 
 
 def rotate_backward(
-    dout: Tensor, qkv: Tensor | None, rope: Rope, gains: Tensor | None, eps: float, to: torch.dtype
+    dout: Tensor, qkv: Tensor | None, rope: Rope, gains: Tensor | None, eps: float, to: Form
 ) -> tuple[Operand, Tensor | None]:
     """Gradients of qkv and of the gains. `qkv` is needed only with gains."""
     dqk, dv = _split_heads(dout, rope)

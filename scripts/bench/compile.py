@@ -23,6 +23,7 @@ from quintet_kernels.gpu import tiles
 
 # The most shared memory that one block may ask for, and the multiprocessors of the usual card.
 ARCHITECTURES = {80: (163 * 1024, 108), 89: (99 * 1024, 128), 90: (227 * 1024, 132), 100: (227 * 1024, 148)}
+TENSOR_CORE = r"\b(?:tcgen05\.(?:mma|cp)|wgmma\.mma_async|mma\.sync)[\w.:]*"
 KOREAN = DecoderConfig(64000, 2560, 1, 32, 8, 80, 6912)
 MUSE = DecoderConfig(1001, 1024, 1, 16, 8, 128, 3072, qk_norm=True)
 MODELW = DecoderConfig(434, 512, 1, 8, 8, 64, 1365, attention_dropout=0.1)
@@ -72,7 +73,7 @@ def describe(kernel: Any) -> dict[str, Any]:
         file.flush()
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
     registers, spilled = map(int, re.findall(r"REG:(\d+) STACK:(\d+)", usage)[0])
-    products = sorted(set(re.findall(r"\b(?:tcgen05\.mma|wgmma\.mma_async|mma\.sync)[\w.:]*", kernel.asm["ptx"])))
+    products = sorted(set(re.findall(TENSOR_CORE, kernel.asm["ptx"])))
     sizes = {"shared": kernel.metadata.shared, "tensor_memory": getattr(kernel.metadata, "tmem_size", 0) or 0}
     return {"name": kernel.name, **sizes, "registers": registers, "spilled": spilled, "products": products}
 
@@ -87,7 +88,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(json.dumps(rows))
     for row in () if settings.json else rows:
         usage = f"{row['shared'] / 1024:5.1f} KiB shared {row['registers']:4} registers {row['spilled']:5} B spilled"
-        print(f"{row['name']:22}{usage}  {' '.join(row['products'][:1])}")
+        print(f"{row['name']:22}{usage}  {' '.join(row['products'][-1:])}")
     return int(any(row["shared"] > ARCHITECTURES[settings.arch][0] for row in rows))
 
 

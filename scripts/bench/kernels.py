@@ -17,7 +17,6 @@ from common.errors import UserError, run_command
 from common.files import write_json, write_text
 from common.hardware import inference_device
 from quintet_kernels.gpu import tiles
-from quintet_kernels.operand import FP8
 from scripts.bench import workloads
 from scripts.bench.report import markdown
 from scripts.bench.worker import machine
@@ -55,8 +54,9 @@ def all_workloads(tiny: bool, device: torch.device) -> Iterator[workloads.Worklo
         yield from workloads.products(tiny)
     if arch // 10 == 10:
         yield from workloads.products(tiny, mx=True)
+        yield from workloads.row_kernels(tiny, "mx")
     yield from workloads.attentions(tiny)
-    yield from workloads.row_kernels(tiny, FP8 if arch >= 89 else torch.bfloat16)
+    yield from workloads.row_kernels(tiny, "rows" if arch >= 89 else None)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from quintet_kernels import Plan, Rope, Rows, attention, gpu
 from quintet_kernels.attention import attention_twin
-from quintet_kernels.operand import FP8, Operand
+from quintet_kernels.operand import FP8, Blocks, Operand
 
 BF16 = torch.bfloat16
 Call = Callable[[], Any]
@@ -39,13 +39,13 @@ def _product(name: str, m: int, n: int, k: int, add: bool, mx: bool) -> Workload
     scales = (one, one) if add else (rows[:, None], columns)
     gemm, operands = gpu.gemm, (Operand(a8, None if add else rows), Operand(b8, one))
     if mx:
-        gemm, operands = gpu.mx_gemm, (gpu.mx_quantize(a), gpu.mx_quantize(b))
+        gemm, operands = gpu.mx_gemm, (gpu.quantize(a, Blocks.ROWS), gpu.quantize(b, Blocks.ROWS))
     calls: dict[str, Call] = {
         "ours": lambda: gemm(*operands, dtype, None, into),
         "cuBLASLt FP8": lambda: finished(torch._scaled_mm(a8, b8.T, *scales, out_dtype=BF16, use_fast_accum=True)),
         "cuBLAS bf16": lambda: finished(a @ b.T),
     }
-    tile = "mx_gemm" if mx else "gemm_fp32" if add else "gemm"
+    tile = "mx_" * mx + "gemm" + "_fp32" * add
     return Workload(f"{'MXFP8' if mx else 'FP8'} {name}", calls, 2 * m * n * k, (tile,))
 
 
@@ -86,27 +86,29 @@ def attentions(tiny: bool) -> Iterator[Workload]:
         yield _attention(*shape)
 
 
-def row_kernels(tiny: bool, to: torch.dtype) -> Iterator[Workload]:
+def row_kernels(tiny: bool, fp8: str | None) -> Iterator[Workload]:
     """Each beside a plain copy that moves as many bytes, so the ratio is the share of a copy's bandwidth."""
     n, d, f, classes = (4, 160, 48, 64) if tiny else (16384, 2560, 6912, 64000)
     x, dx, weight, angles = torch.randn(n, d), torch.randn(n, d), torch.ones(d), torch.randn(n, 40)
     y, act, gate_up = (torch.randn(n, width, dtype=BF16) for width in (d, f, 2 * f))
     rope = Rope(angles.cos(), angles.sin(), d // 80, max(1, d // 320))
-    turned, w = d + 80 * rope.kv_heads, to.itemsize
+    turned, to, mx = d + 80 * rope.kv_heads, Plan(BF16, True, fp8).forms, fp8 == "mx"
+    w, g = 1 if fp8 else 2, 1 if fp8 == "rows" else 2  # bytes of an input's value, and of a gradient's
     qkv, logits = torch.randn(n, turned + 80 * rope.kv_heads, dtype=BF16), torch.randn(n // 2, classes, dtype=BF16)
     targets = torch.zeros(n // 2, dtype=torch.long)
     kernels: dict[str, tuple[Call, int]] = {  # each with the bytes that a token must read and write
-        "residual + norm": (lambda: gpu.add_norm(x, y, weight, 1e-6, to), (10 + w) * d),
-        "norm backward": (lambda: gpu.norm_backward(y, dx, x, weight, 1e-6, to, to), (14 + 2 * w) * d),
-        "SwiGLU": (lambda: gpu.swiglu(gate_up, to), (4 + w) * f),
-        "SwiGLU backward": (lambda: gpu.swiglu_backward(act, gate_up, to), (6 + 3 * w) * f),
+        "residual + norm": (lambda: gpu.add_norm(x, y, weight, 1e-6, to.input), (10 + w) * d),
+        "norm backward": (lambda: gpu.norm_backward(y, dx, x, weight, 1e-6, to.again, to.grad), (14 + w + g) * d),
+        "SwiGLU": (lambda: gpu.swiglu(gate_up, to.input), (4 + w) * f),
+        "SwiGLU backward": (lambda: gpu.swiglu_backward(act, gate_up, to.grad, to.again), (6 + w + 2 * g) * f),
         "RoPE": (lambda: gpu.rotate(qkv, rope, None, 1e-6), 4 * turned),
-        "RoPE backward": (lambda: gpu.rotate_backward(qkv, None, rope, None, 1e-6, to), (2 + w) * qkv.shape[1]),
+        "RoPE backward": (lambda: gpu.rotate_backward(qkv, None, rope, None, 1e-6, to.grad), (2 + g) * qkv.shape[1]),
         "cross-entropy": (lambda: gpu.cross_entropy_(logits, targets, classes, 0.0, True), 2 * classes),
     }
-    if to == FP8:
-        act8 = act.to(FP8)
-        kernels |= {"quantize": (lambda: gpu.quantize(y, to), 3 * d), "transpose": (lambda: gpu.transpose(act8), 2 * f)}
+    if fp8:
+        kernels["quantize"] = (lambda: gpu.quantize(y, to.grad), (2 + g) * d)
+    if fp8 == "rows":
+        kernels["transpose"] = (partial(gpu.transpose, act.to(FP8)), 2 * f)
     for name, (call, size) in kernels.items():
         source, target = torch.empty(2, n * size // 8)
-        yield Workload(name, {"ours": call, "a copy": partial(target.copy_, source)})
+        yield Workload("MXFP8 " * mx + name, {"ours": call, "a copy": partial(target.copy_, source)})

@@ -49,9 +49,8 @@ def mend():
     def dot(self, a, b, *rest):
         return plain_dot(self, decoded(a), decoded(b), *rest)
 
-    def descriptor_add(self, kind, descriptor, x, at):
-        before = self.create_descriptor_load(descriptor, at, None, None)
-        return self.create_descriptor_store(descriptor, binary(self, before, x, np.add), at)
+    def descriptor_add(self, descriptor, x, at):
+        return descriptor.store(at, descriptor.load(at) + x)
 
     def dot_scaled(self, a, a_scale, a_format, b, b_scale, b_format, total, *_):
         a_factor, b_factor = (np.exp2(s.handle.data - 127.0).repeat(32, 1) for s in (a_scale, b_scale))
@@ -60,8 +59,7 @@ def mend():
 
     InterpreterBuilder.cast_impl = InterpreterBuilder.create_fp_to_fp = cast
     InterpreterBuilder.binary_op, InterpreterBuilder.create_dot = binary, dot
-    InterpreterBuilder.create_descriptor_reduce = descriptor_add
-    TritonSemantic.dot_scaled = dot_scaled
+    TritonSemantic.descriptor_atomic_add, TritonSemantic.dot_scaled = descriptor_add, dot_scaled
     tiles.describe = lambda device: (90, 2)  # so few processors that a persistent program takes several tiles
 
 

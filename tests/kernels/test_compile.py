@@ -23,7 +23,7 @@ def test_kernels_compile_and_fit(arch):
     assert result.returncode == 0, result.stdout + result.stderr
     kernels = json.loads(result.stdout)
     fp8 = {"_gemm", "_quantize", "_transpose"} if arch >= 89 else set()
-    mx = {"_mx_gemm", "_mx_quantize"} if arch == 100 else set()
+    mx = {"_mx_gemm", "_mx_quantize", "_mx_swiglu_backward"} if arch == 100 else set()
     assert {kernel["name"] for kernel in kernels} == EVERYWHERE | fp8 | mx
     for kernel in kernels:
         products = " ".join(kernel["products"])
@@ -32,3 +32,6 @@ def test_kernels_compile_and_fit(arch):
             assert FP8_PRODUCT[arch] in products and ("e4m3" in products or "f8f6f4" in products), kernel
         if kernel["name"] == "_mx_gemm":
             assert "kind::mxf8f6f4.block_scale" in products, kernel
+            assert "tcgen05.cp" in products, "exponents that pass through registers make each step wait"
+        if "mx" in kernel["name"] or "gemm" in kernel["name"]:
+            assert not kernel["spilled"], kernel

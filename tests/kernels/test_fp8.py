@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from quintet_kernels import Rope, gpu, twins
-from quintet_kernels.operand import Operand
+from quintet_kernels.gpu import matmul
+from quintet_kernels.operand import Blocks, Operand
 from tests.kernels.oracle import BF16, FP8, awkward, error, needs_fp8
 
 SHAPES = [(1, 1, 1), (1, 40, 75), (300, 530, 270)]
@@ -29,7 +30,7 @@ def test_products(m, n, k, recipe):
 
     def results(ops):
         if recipe == "mx":
-            gemm, a, b = ops.mx_gemm, ops.mx_quantize(x), ops.mx_quantize(w)
+            gemm, a, b = ops.mx_gemm, ops.quantize(x, Blocks.ROWS), ops.quantize(w, Blocks.ROWS)
         else:
             gemm, a, b = ops.gemm, twins.quantize(x, FP8), Operand(w.to(FP8), torch.tensor(0.5))
         padded = torch.zeros(m, n + -n % 4)[:, :n].copy_(start)  # rows that TMA can add into
@@ -41,6 +42,25 @@ def test_products(m, n, k, recipe):
     assert all(one < 4e-3 for one in errors), errors
 
 
+@pytest.mark.parametrize("splits", [2, 3, 8])
+@pytest.mark.parametrize("recipe", ["rows", "mx"])
+def test_a_split_sum_gives_the_same_product(splits, recipe, monkeypatch):
+    monkeypatch.setattr(matmul, "splits_for", lambda *_: splits)
+    x, w, start = awkward(130, 530), awkward(20, 530), torch.randn(130, 20)
+
+    def results(ops):
+        a, b = (ops.quantize(y, Blocks.ROWS) if recipe == "mx" else Operand(y.to(FP8)) for y in (x, w))
+        gemm, b = (ops.mx_gemm, b) if recipe == "mx" else (ops.gemm, Operand(b.data, torch.tensor(0.5)))
+        return [gemm(a, b, torch.float32, None, into) for into in (None, start.clone())]
+
+    assert all(error(found, expected) < 4e-3 for found, expected in zip(results(gpu), results(twins)))
+
+
+def test_sums_are_split_only_where_a_wave_would_stand_idle():
+    qkv, gate_up, small = 30 * 10, 108 * 10, 6 * 3  # tiles of weight gradients, on an H100's 132 processors
+    assert [matmul.splits_for(count, 128, 132) for count in (qkv, gate_up, small, 132)] == [3, 1, 7, 1]
+
+
 @pytest.mark.parametrize(("rows", "width"), [(1, 5), (131, 200)])
 def test_transpose(rows, width):
     x, factor = awkward(rows, width) * 10, torch.rand(rows)
@@ -48,19 +68,53 @@ def test_transpose(rows, width):
         assert torch.equal(gpu.transpose(*arguments).float(), twins.transpose(*arguments).float())
 
 
+def in_twins_order(x):
+    """Each matrix of an MXFP8 operand. Its exponents must be written to the end of their tiles."""
+    (rows, width), (down, across, _) = x.data.shape, x.scale.shape
+    exponents = x.scale.view(down, across, 32, 4, 4).permute(0, 3, 2, 1, 4).reshape(128 * down, 4 * across)[:rows]
+    assert (exponents[:, -(-width // 32) :] == 1).all()
+    return [Operand(x.data, exponents[:, : -(-width // 32)]), *(in_twins_order(x.turned) if x.turned else [])]
+
+
+def matrices(x):
+    return [x, x.turned] if x.turned else [x]
+
+
 @pytest.mark.parametrize(("rows", "width"), [(1, 5), (131, 200)])
-def test_mx_quantize_gives_the_twins_bits_in_the_hardwares_order(rows, width):
+@pytest.mark.parametrize("to", [Blocks.ROWS, Blocks.COLUMNS, Blocks.BOTH])
+def test_mxfp8_has_the_twins_bits_in_the_hardwares_order(rows, width, to):
     x = awkward(rows, width) * torch.logspace(-20, 20, rows)[:, None]
-    found, expected = gpu.mx_quantize(x), twins.mx_quantize(x)
-    down, across, _ = found.scale.shape
-    exponents = found.scale.view(down, across, 32, 4, 4).permute(0, 3, 2, 1, 4).reshape(128 * down, 4 * across)
-    assert torch.equal(exponents[:rows, : expected.scale.shape[1]], expected.scale)
-    assert torch.equal(found.data.float(), expected.data.float())
+    x[0, 0] = torch.tensor(448.0).nextafter(torch.tensor(449.0))
+    x[-1] = x[-1].clamp(-448, 448)
+    for found, expected in zip(in_twins_order(gpu.quantize(x, to)), matrices(twins.quantize(x, to)), strict=True):
+        assert torch.equal(found.scale, expected.scale) and torch.equal(found.data.float(), expected.data.float())
+
+
+@pytest.mark.parametrize(("rows", "width"), [(1, 23), (37, 200), (133, 128)])
+def test_row_kernels_write_the_twins_mxfp8(rows, width):
+    """In fp32, so that a result that waits for a second pass is not rounded on the way."""
+    x, y, gate_up, weight = awkward(rows, width), awkward(rows, width), awkward(rows, 2 * width), torch.randn(width)
+    angles, qkv = torch.randn(rows, 8), awkward(rows, 64)
+
+    def operands(ops):
+        _, dbranch, _, normed = ops.norm_backward(y, x, x, weight, 1e-6, Blocks.COLUMNS, Blocks.BOTH)
+        return [
+            ops.add_norm(x, y, weight, 1e-6, Blocks.ROWS)[1],
+            dbranch,
+            normed,
+            ops.swiglu(gate_up, Blocks.ROWS),
+            *ops.swiglu_backward(y, gate_up, Blocks.BOTH, Blocks.COLUMNS),
+            ops.rotate_backward(qkv, None, Rope(angles.cos(), angles.sin(), 2, 1), None, 1e-6, Blocks.BOTH)[0],
+        ]
+
+    for ours, twin in zip(operands(gpu), operands(twins)):
+        for found, expected in zip(in_twins_order(ours), matrices(twin), strict=True):
+            assert error(twins.mx_values(found), twins.mx_values(expected)) < 0.01
 
 
 def test_mx_scales_round_up_so_that_nothing_is_clipped():
     x = torch.tensor([[448.0], [449.0], [0.0], [7.0]]).expand(4, 32)
-    quantized = twins.mx_quantize(x)
+    quantized = twins.quantize(x, Blocks.ROWS)
     assert quantized.scale[:, 0].tolist() == [127, 128, 1, 121]
     assert twins.mx_values(quantized)[:, 0].tolist() == [448, 448, 0, 7]
 
@@ -79,7 +133,7 @@ def test_row_kernels_write_the_twins_fp8(rows, width):
             dbranch,
             normed,
             ops.swiglu(gate_up, FP8),
-            *ops.swiglu_backward(y, gate_up, FP8),
+            *ops.swiglu_backward(y, gate_up, FP8, FP8),
             ops.rotate_backward(qkv, None, rope, None, 1e-6, FP8)[0],
             ops.rotate_backward(qkv, qkv.flip(0), rope, gains, 1e-6, FP8)[0],
         ]

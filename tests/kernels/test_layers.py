@@ -58,7 +58,9 @@ def test_norm_qkv(name, tokens, size, extras):
 
 
 @pytest.mark.parametrize("name", PLANS)
-@pytest.mark.parametrize(("tokens", "width", "hidden", "bias"), [(1, 75, 91, False), (35, 32, 85, True)])
+@pytest.mark.parametrize(
+    ("tokens", "width", "hidden", "bias"), [(1, 75, 91, False), (35, 32, 85, True), (9, 32, 128, False)]
+)
 def test_block_tail(name, tokens, width, hidden, bias):
     plan, limit = plan_named(name)
 

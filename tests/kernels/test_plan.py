@@ -38,7 +38,8 @@ def test_what_a_device_cannot_do_is_refused(wishes):
 def vet(device, monkeypatch):
     needs_fp8()
     monkeypatch.setattr(check, "LENGTHS", (9, 1, 6))
-    monkeypatch.setattr(check, "TOKENS", 16)
+    for size in ("TOKENS", "MANY_TOKENS", "WIDE"):
+        monkeypatch.setattr(check, size, 16)
     check.findings.cache_clear()
     with torch.device("cpu"):
         yield lambda plan: check.vetted(plan, Hardware("cuda", "a new GPU", 130), device)

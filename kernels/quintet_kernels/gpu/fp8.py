@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from quintet_kernels.gpu.blocks import mx_quantize
 from quintet_kernels.gpu.rowwise import arguments, load_row, new_operand, sizes, store_row
 from quintet_kernels.gpu.tma import aligned_empty
-from quintet_kernels.operand import FP8, Operand
+from quintet_kernels.operand import FP8, Blocks, Form, Operand
 
 TILE = 128
 
@@ -20,7 +20,9 @@ def _quantize(X, Out, Scales, stride, W: tl.constexpr, BLOCK: tl.constexpr):
     store_row(Out, Scales, stride, row, load_row(X, row * W, W, BLOCK), W, BLOCK)
 
 
-def quantize(x: Tensor, to: torch.dtype) -> Operand:
+def quantize(x: Tensor, to: Form) -> Operand:
+    if isinstance(to, Blocks):
+        return mx_quantize(x, to)
     if to != FP8:
         return Operand(x.to(to))
     out = new_operand(x, x.shape[1], to)

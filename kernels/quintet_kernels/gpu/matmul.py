@@ -5,6 +5,8 @@ Hopper sums FP8 products in about 14 bits. That error is far below FP8's own rou
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,15 +19,37 @@ from quintet_kernels.gpu.tma import aligned, aligned_empty, blocks, is_aligned
 from quintet_kernels.operand import Operand
 
 BAND = tl.constexpr(8)
+# Estimates: a tile's epilogue takes as long as this many steps of its sum, and a smaller gain than a tenth is doubtful.
+EPILOGUE_STEPS, WORTH_SPLITTING = 6, 0.9
 
 
 @triton.jit
-def corner(tile, M, N, BM: tl.constexpr, BN: tl.constexpr):
+def _corner(tile, M, N, BM: tl.constexpr, BN: tl.constexpr):
     """A tile's first row and column. Tiles go down bands of rows, so that those in flight share operands in L2."""
     in_band = BAND * tl.cdiv(N, BN)
     top = tile // in_band * BAND
     height = tl.minimum(tl.cdiv(M, BM) - top, BAND)
     return (top + tile % in_band % height) * BM, tile % in_band // height * BN
+
+
+@triton.jit
+def shares(M, N, K, splits, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, ADD: tl.constexpr):
+    """How many shares of work there are, and the steps of each. Steps past K read zeros."""
+    count, steps = tl.cdiv(M, BM) * tl.cdiv(N, BN), tl.cdiv(K, BK)
+    if ADD:
+        count, steps = count * splits, tl.cdiv(steps, splits)
+    return count, steps
+
+
+@triton.jit
+def share(index, steps, M, N, BM: tl.constexpr, BN: tl.constexpr, ADD: tl.constexpr):
+    """A share's first row, column and step."""
+    tile, first = index, 0
+    if ADD:
+        count = tl.cdiv(M, BM) * tl.cdiv(N, BN)
+        tile, first = index % count, index // count * steps
+    row, col = _corner(tile, M, N, BM, BN)
+    return row, col, first
 
 
 @triton.jit
@@ -61,17 +85,19 @@ def finish(C, Bias, row, col, N, x, PIECES: tl.constexpr, ADD: tl.constexpr):
                 _put(C, row, col + half * (width // 2) + width // 4, right, ADD)
 
 
-@triton.jit(do_not_specialize=["M", "N", "K"])
+@triton.jit(do_not_specialize=["M", "N", "K", "splits"])
 def _gemm(
-    A, B, C, Bias, RowScales, Scale, M, N, K,
+    A, B, C, Bias, RowScales, Scale, M, N, K, splits,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PIECES: tl.constexpr, ADD: tl.constexpr,
     PROGRAMS: tl.constexpr,
 ):
-    for tile in tl.range(tl.program_id(0), tl.cdiv(M, BM) * tl.cdiv(N, BN), PROGRAMS, flatten=True):
-        row, col = corner(tile, M, N, BM, BN)
+    count, steps = shares(M, N, K, splits, BM, BN, BK, ADD)
+    for index in tl.range(tl.program_id(0), count, PROGRAMS, flatten=True):
+        row, col, first = share(index, steps, M, N, BM, BN, ADD)
         total = tl.zeros((BM, BN), tl.float32)
-        for k in range(tl.cdiv(K, BK)):
-            total = tl.dot(A.load([row, k * BK]), B.load([col, k * BK]).T, total)
+        for step in range(steps):
+            k = (first + step) * BK
+            total = tl.dot(A.load([row, k]), B.load([col, k]).T, total)
         if RowScales is None:
             total *= tl.load(Scale)
         else:
@@ -80,21 +106,35 @@ def _gemm(
         finish(C, Bias, row, col, N, total, PIECES, ADD)
 
 
+@functools.lru_cache(1024)
+def splits_for(count: int, steps: int, programs: int) -> int:
+    """Into how many parts to cut the sums of `count` tiles, so that the last wave leaves few programs idle."""
+    costs = {n: triton.cdiv(count * n, programs) * (triton.cdiv(steps, n) + EPILOGUE_STEPS) for n in range(1, 9)}
+    best = min(costs, key=costs.__getitem__)
+    return best if costs[best] < WORTH_SPLITTING * costs[1] else 1
+
+
 def launch(
-    kernel: Any, name: str, a: Operand, b: Operand, dtype: torch.dtype, bias: Tensor | None, into: Tensor | None
+    kernel: Any, tile: Sequence[int], a: Tensor, b: Tensor, scales: Sequence[Any],
+    dtype: torch.dtype, bias: Tensor | None, into: Tensor | None,
 ) -> Tensor:
-    """Runs a product's kernel with the tile `name`. An `into` that TMA cannot address is added to afterwards."""
-    (m, k), n, device = a.data.shape, len(b.data), a.data.device
-    bm, bn, bk, stages, warps, pieces = tiles.tile(name, device)
-    out = into if into is not None and is_aligned(into) else aligned_empty(m, n, dtype, device)
-    programs = tiles.processors(device)
-    matrices = (blocks(aligned(a.data), bm, bk), blocks(aligned(b.data), bn, bk), blocks(out, bm, bn // pieces))
-    kernel[(min(programs, triton.cdiv(m, bm) * triton.cdiv(n, bn)),)](
-        *matrices, bias, a.scale, b.scale, m, n, k, bm, bn, bk, pieces, out is into, programs,
-        num_stages=stages, num_warps=warps,
+    """Runs a product's kernel. An `into` that TMA cannot address is added to afterwards."""
+    (m, k), n, programs = a.shape, len(b), tiles.processors(a.device)
+    bm, bn, bk, stages, warps, pieces = tile
+    count, splits = triton.cdiv(m, bm) * triton.cdiv(n, bn), 1
+    # The parts of a sum arrive in any order, which can change its last bit.
+    if dtype == torch.float32 and bias is None and not torch.are_deterministic_algorithms_enabled():
+        splits = splits_for(count, triton.cdiv(k, bk), programs)
+    out = into if into is not None and is_aligned(into) else aligned_empty(m, n, dtype, a.device)
+    if splits > 1 and out is not into:
+        out.zero_()
+    kernel[(min(programs, count * splits),)](
+        blocks(aligned(a), bm, bk), blocks(aligned(b), bn, bk), blocks(out, bm, bn // pieces), bias, *scales,
+        m, n, k, splits, bm, bn, bk, pieces, out is into or splits > 1, programs, num_stages=stages, num_warps=warps,
     )
     return out.contiguous() if into is None else into if out is into else into.add_(out)
 
 
 def gemm(a: Operand, b: Operand, dtype: torch.dtype, bias: Tensor | None = None, into: Tensor | None = None) -> Tensor:
-    return launch(_gemm, "gemm_fp32" if dtype == torch.float32 else "gemm", a, b, dtype, bias, into)
+    tile = tiles.tile("gemm_fp32" if dtype == torch.float32 else "gemm", a.data.device)
+    return launch(_gemm, tile, a.data, b.data, (a.scale, b.scale), dtype, bias, into)

@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from quintet_kernels.gpu.rowwise import arguments, load_row, new_operand, sizes, store_row, summing_programs
-from quintet_kernels.operand import Operand
+from quintet_kernels.gpu.rowwise import arguments, finished, load_row, new_operand, sizes, store_row, summing_programs
+from quintet_kernels.operand import Form, Operand
 
 
 @triton.jit
@@ -22,11 +22,11 @@ def _add_norm(X, Branch, Total, Weight, Out, Scales, stride, eps, W: tl.constexp
     store_row(Out, Scales, stride, row, normed, W, BLOCK)
 
 
-def add_norm(x: Tensor, branch: Tensor | None, weight: Tensor, eps: float, to: torch.dtype) -> tuple[Tensor, Operand]:
+def add_norm(x: Tensor, branch: Tensor | None, weight: Tensor, eps: float, to: Form) -> tuple[Tensor, Operand]:
     x, branch = x.contiguous(), None if branch is None else branch.contiguous()
     total, out = x if branch is None else torch.empty_like(x), new_operand(x, x.shape[1], to)
     _add_norm[(len(x),)](x, branch, total, weight.contiguous(), *arguments(out), eps, **sizes(x.shape[1]))
-    return total, out
+    return total, finished(out, to)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -52,12 +52,12 @@ def _norm_backward(
 
 def norm_backward(
     dnormed: Tensor, dtotal: Tensor | None, total: Tensor, weight: Tensor, eps: float,
-    to: torch.dtype, branch: torch.dtype,
+    to: Form, branch: Form,
 ) -> tuple[Tensor, Operand, Tensor, Operand]:
     count, width = total.shape
     dx, partial = total.new_empty(count, width), total.new_empty(summing_programs(total), width)
-    dbranch, normed = new_operand(total, width, branch), new_operand(total, width, to)
+    dbranch, normed = new_operand(dnormed, width, branch), new_operand(dnormed, width, to)
     inputs = (None if x is None else x.contiguous() for x in (dnormed, dtotal, total, weight))
     outputs = (dx, partial, *arguments(dbranch), *arguments(normed))
     _norm_backward[(len(partial),)](*inputs, *outputs, count, eps, **sizes(width))
-    return dx, dbranch, partial.sum(0), normed
+    return dx, finished(dbranch, branch), partial.sum(0), finished(normed, to)

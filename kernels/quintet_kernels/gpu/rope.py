@@ -12,8 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from quintet_kernels.gpu.rowwise import arguments, new_operand, shrink_for, summing_programs
-from quintet_kernels.operand import Operand
+from quintet_kernels.gpu.rowwise import arguments, finished, new_operand, shrink_for, summing_programs
+from quintet_kernels.operand import Form, Operand
 from quintet_kernels.rows import Rope
 
 
@@ -102,12 +102,13 @@ def rotate(qkv: Tensor, rope: Rope, gains: Tensor | None, eps: float) -> Tensor:
 
 
 def rotate_backward(
-    dout: Tensor, qkv: Tensor | None, rope: Rope, gains: Tensor | None, eps: float, to: torch.dtype
+    dout: Tensor, qkv: Tensor | None, rope: Rope, gains: Tensor | None, eps: float, to: Form
 ) -> tuple[Operand, Tensor | None]:
     grad, programs = new_operand(dout, dout.shape[1], to), len(dout) if gains is None else summing_programs(dout)
     partial = None if gains is None else gains.new_empty(programs, rope.heads + rope.kv_heads, gains.shape[1])
     inputs = (None if x is None else x.contiguous() for x in (dout, qkv, rope.cos, rope.sin, gains))
     _rotate_backward[(programs,)](*inputs, partial, *arguments(grad), len(dout), eps, **_sizes(rope))
+    grad = finished(grad, to)
     if partial is None:
         return grad, None
     return grad, torch.stack([part.sum((0, 1)) for part in partial.split([rope.heads, rope.kv_heads], 1)])

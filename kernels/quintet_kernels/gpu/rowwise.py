@@ -11,8 +11,9 @@ from torch import Tensor
 
 from quintet_kernels import operand
 from quintet_kernels.gpu import tiles
+from quintet_kernels.gpu.blocks import empty_blocks, mx_quantize, store_blocks
 from quintet_kernels.gpu.tma import aligned_empty
-from quintet_kernels.operand import Operand
+from quintet_kernels.operand import Blocks, Form, Operand
 
 FP8_MAX, SMALLEST_PEAK = tl.constexpr(operand.FP8_MAX), tl.constexpr(operand.SMALLEST_PEAK)
 
@@ -33,18 +34,28 @@ def shrink_for(Scales, row, magnitudes):
 
 @triton.jit
 def store_row(Out, Scales, stride, row, x, W: tl.constexpr, BLOCK: tl.constexpr):
-    """Writes a row of an operand: as FP8 if it has scales. x is zero past W."""
+    """Writes a row of an operand: as FP8 if it has scales, and as MXFP8 if those are bytes. x is zero past W."""
     cols = tl.arange(0, BLOCK)
-    if Scales is not None:
-        x *= shrink_for(Scales, row, tl.abs(x))
-    tl.store(Out + row * stride + cols, x.to(Out.dtype.element_ty), cols < W)
+    if Scales is None:
+        tl.store(Out + row * stride + cols, x.to(Out.dtype.element_ty), cols < W)
+    elif Scales.dtype.element_ty == tl.uint8:
+        store_blocks(Out, Scales, stride, tl.reshape(x, (1, BLOCK)), row, 0, row + 1, W)
+    else:
+        tl.store(Out + row * stride + cols, (x * shrink_for(Scales, row, tl.abs(x))).to(tl.float8e4nv), cols < W)
 
 
-def new_operand(like: Tensor, width: int, to: torch.dtype) -> Operand:
-    """Room for a result with as many rows as `like`."""
-    if to != operand.FP8:
-        return Operand(like.new_empty(len(like), width, dtype=to))
+def new_operand(like: Tensor, width: int, to: Form) -> Operand:
+    """Room for a result with as many rows as `like`. Blocks down a column span programs: those wait in its type."""
+    if to == Blocks.ROWS:
+        return empty_blocks(len(like), width, like.device)
+    if isinstance(to, Blocks) or to != operand.FP8:
+        return Operand(like.new_empty(len(like), width, dtype=like.dtype if isinstance(to, Blocks) else to))
     return Operand(aligned_empty(len(like), width, to, like.device), like.new_empty(len(like), dtype=torch.float32))
+
+
+def finished(x: Operand, to: Form) -> Operand:
+    """What a kernel wrote into `new_operand`, in the form `to`."""
+    return mx_quantize(x.data, to) if isinstance(to, Blocks) and x.scale is None else x
 
 
 def arguments(x: Operand) -> tuple[Tensor, Tensor | None, int]:
@@ -53,7 +64,7 @@ def arguments(x: Operand) -> tuple[Tensor, Tensor | None, int]:
 
 
 def sizes(width: int) -> dict[str, Any]:
-    block = triton.next_power_of_2(width)
+    block = max(128, triton.next_power_of_2(width))  # MXFP8 fills whole tiles of 128
     return {"W": width, "BLOCK": block, "num_warps": 16 if block > 8192 else 8 if block > 2048 else 4}
 
 
