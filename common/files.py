@@ -1,4 +1,4 @@
-"""Writing so that a kill or a full disk at any moment leaves whole files."""
+"""Finding files, and writing so that a kill or a full disk at any moment leaves whole files."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import os
 import shutil
 import socket
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,18 @@ PARTIAL, REPLACED = ".partial-", ".replaced-"
 def user_path(text: str | os.PathLike[str]) -> Path:
     """A path as a user types it: `~` is the home folder."""
     return Path(os.path.expanduser(text))
+
+
+def walk(root: str | Path, onerror: Callable[[OSError], object]) -> Iterator[tuple[str, list[str], list[str]]]:
+    """`os.walk`, sorted. Linked folders are followed, but each folder comes once, so links may lead in a circle."""
+    seen = set()
+    for folder, folders, names in os.walk(root, onerror=onerror, followlinks=True):
+        if (real := os.path.realpath(folder)) in seen:
+            folders.clear()
+            continue
+        seen.add(real)
+        folders.sort()
+        yield folder, folders, sorted(names)
 
 
 def remove(path: Path) -> None:

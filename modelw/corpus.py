@@ -37,13 +37,8 @@ def find_files(folder: Path, suffixes: Collection[str], flag: str) -> list[str]:
     """The paths below `folder`, at any depth, sorted. Linked folders are followed, once each."""
     if not folder.is_dir():
         raise UserError(f"{flag} {folder} is not a folder.")
-    names, visited = [], set()
-    for parent, folders, found in os.walk(folder, followlinks=True, onerror=lambda error: log.note(f"skipped {error}")):
-        folders.sort()
-        if (real := os.path.realpath(parent)) in visited:
-            folders.clear()
-            continue
-        visited.add(real)
+    names = []
+    for parent, _, found in files.walk(folder, lambda error: log.note(f"skipped {error}")):
         below = os.path.relpath(parent, folder)
         names += [os.path.normpath(f"{below}/{name}") for name in found if name.lower().endswith(tuple(suffixes))]
     if not names:

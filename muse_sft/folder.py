@@ -41,7 +41,7 @@ def _download(name: str) -> Path:
     try:
         from huggingface_hub import snapshot_download
     except ImportError:
-        raise UserError(f"the model {name} is not a folder. If it is a hub id: pip install 'quintet[hub]'.") from None
+        raise UserError(f"the model {name} is not a folder. If it is a hub id: pip install huggingface_hub.") from None
     try:
         return Path(snapshot_download(name, allow_patterns=[*TEXT_FILES, "model*.safetensors*"]))
     except Exception as error:  # the client's errors share no base class

@@ -5,4 +5,4 @@ ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 EXTRAS="[dev]"
 source "$ROOT/scripts/venv.sh"
 cd "$ROOT"
-exec "$PYTHON" -m pytest -q -rs -n "${QUINTET_TEST_WORKERS:-2}" --dist loadfile "$@"
+exec "$PYTHON" -m pytest -q -rs -n "${QUINTET_TEST_WORKERS:-2}" --dist loadfile --no-loadscope-reorder "$@"

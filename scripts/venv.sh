@@ -4,7 +4,11 @@ if [[ -z ${QUINTET_NO_VENV:-} ]]; then
     stamp="$ROOT/.venv/installed$EXTRAS"
     if ! cmp -s "$ROOT/pyproject.toml" "$stamp"; then
         [[ -x $ROOT/.venv/bin/python ]] || "${PYTHON:-python3}" -m venv "$ROOT/.venv"
-        "$ROOT/.venv/bin/python" -m pip install --quiet "${QUINTET_TORCH:-torch==2.13.0}" --editable "$ROOT$EXTRAS"
+        pip=("$ROOT/.venv/bin/python" -m pip --quiet)
+        "${pip[@]}" install "${QUINTET_TORCH:-torch==2.13.0}"
+        # A CPU build of torch brings no Triton. The tests then get the one that the tiles were chosen on.
+        [[ -z $EXTRAS ]] || "${pip[@]}" show triton &>/dev/null || "${pip[@]}" install triton==3.6.0
+        "${pip[@]}" install --editable "$ROOT$EXTRAS"
         cp "$ROOT/pyproject.toml" "$stamp"
     fi
     export VIRTUAL_ENV="$ROOT/.venv" PATH="$ROOT/.venv/bin:$PATH" PYTHON="$ROOT/.venv/bin/python"

@@ -24,7 +24,7 @@ def make_tokens(recordings: Sequence[Recording], name: str, device: torch.device
     try:
         s3 = importlib.import_module("s3tokenizer")
     except ImportError as error:
-        raise UserError(f"--make_tokens needs s3tokenizer ({error}): pip install 'quintet[s3tokenizer]'.") from None
+        raise UserError(f"--make_tokens needs s3tokenizer ({error}): pip install s3tokenizer.") from None
     try:
         model, made = s3.load_model(name).to(device).eval(), 0
     except (OSError, RuntimeError) as error:

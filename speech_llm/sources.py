@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from common import log, text
+from common import files, log, text
 from common.errors import UserError
 
 AUDIO = (".wav", ".flac", ".ogg", ".opus", ".mp3")
@@ -35,12 +35,9 @@ def _refuse(error: OSError) -> None:
 
 
 def _folder(root: str) -> Iterator[Recording]:
-    seen = set()
-    for folder, folders, names in os.walk(root, onerror=_refuse, followlinks=True):
-        seen.add(os.path.realpath(folder))  # a link may lead in a circle
-        inner = (name for name in folders if os.path.realpath(os.path.join(folder, name)) not in seen)
-        folders[:] = sorted(name for name in inner if not name.startswith("."))
-        for name in sorted(names):
+    for folder, folders, names in files.walk(root, _refuse):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        for name in names:
             if name.lower().endswith(AUDIO) and not name.startswith("."):
                 yield recording(os.path.join(folder, name))
 

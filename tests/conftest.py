@@ -27,6 +27,11 @@ def pytest_make_parametrize_id(val, argname):
     return argname if isinstance(val, bytes) or (isinstance(val, str) and len(val) > 60) else None
 
 
+def pytest_collection_modifyitems(items):
+    """Files of a few long tests go first, so that no worker is left alone with one at the end."""
+    items.sort(key=lambda item: item.path.name not in ("test_compile.py", "test_docs.py"))
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     import torch

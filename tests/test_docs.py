@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -28,7 +29,10 @@ def shell(script, cwd):
 def test_the_quick_start_runs(name, tmp_path):
     for folder in ("scripts", "tests"):
         (tmp_path / folder).symlink_to(ROOT / folder)
-    shell(re.search(r"```bash\n(.*?)```", PAGES[name].read_text(), re.DOTALL)[1], tmp_path)
+    script = re.search(r"```bash\n(.*?)```", PAGES[name].read_text(), re.DOTALL)[1]
+    for python, flag, *command in map(shlex.split, script.replace("\\\n", " ").splitlines()):
+        assert (python, flag) == ("python", "-m")
+        run(*command, cwd=tmp_path)
     assert list(tmp_path.rglob("metrics.jsonl"))
 
 

@@ -142,3 +142,11 @@ def test_tidy_mends_a_kill_between_two_renames(tmp_path):
         (tmp_path / name).mkdir()
     files.tidy(tmp_path)
     assert sorted(path.name for path in tmp_path.iterdir()) == [".mine", "a", "b"]
+
+
+def test_walking_follows_links_and_meets_each_folder_once(tmp_path):
+    for folder in ("root/b", "elsewhere"):
+        (tmp_path / folder).mkdir(parents=True)
+    for link, target in (("root/a", "root/b"), ("root/c", "elsewhere"), ("elsewhere/back", "root")):
+        (tmp_path / link).symlink_to(tmp_path / target)
+    assert [Path(folder).name for folder, _, _ in files.walk(tmp_path / "root", pytest.fail)] == ["root", "a", "c"]
