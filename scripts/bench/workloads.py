@@ -36,7 +36,7 @@ def _product(name: str, m: int, n: int, k: int, add: bool, mx: bool) -> Workload
     def finished(product: Tensor) -> Tensor:
         return product if into is None else into.add_(product)
 
-    scales = (one, one) if add else (rows[:, None], columns)
+    scales = (one, one) if add or not a.is_cuda else (rows[:, None], columns)  # on a CPU torch 2.11 has no row scales
     gemm, operands = gpu.gemm, (Operand(a8, None if add else rows), Operand(b8, one))
     if mx:
         gemm, operands = gpu.mx_gemm, (gpu.quantize(a, Blocks.ROWS), gpu.quantize(b, Blocks.ROWS))
