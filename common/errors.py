@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import io
 import sys
 from collections.abc import Callable, Iterable
 from typing import NoReturn
@@ -42,6 +43,8 @@ def nearest(word: str, known: Iterable[str]) -> str:
 
 def run_command(main: Callable[[], object]) -> NoReturn:
     """Runs a module's `main` and exits; an integer result is the status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # else one odd file name in a warning could end a run
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
         result = main()
     except Halt as halt:

@@ -3,6 +3,8 @@
 import gzip
 import lzma
 import os
+import subprocess
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -150,3 +152,10 @@ def test_walking_follows_links_and_meets_each_folder_once(tmp_path):
     for link, target in (("root/a", "root/b"), ("root/c", "elsewhere"), ("elsewhere/back", "root")):
         (tmp_path / link).symlink_to(tmp_path / target)
     assert [Path(folder).name for folder, _, _ in files.walk(tmp_path / "root", pytest.fail)] == ["root", "a", "c"]
+
+
+@pytest.mark.parametrize("encoding", ["ascii", "utf-8"])
+def test_no_name_or_text_can_crash_a_line_of_the_log(encoding):
+    code = r"from common import errors, log; errors.run_command(lambda: log.say('\ubd04 caf\udce9.png'))"
+    env = {**os.environ, "PYTHONIOENCODING": f"{encoding}:strict"}
+    assert subprocess.check_output([sys.executable, "-c", code], env=env).decode() == "봄 caf\\udce9.png\n"
