@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 import quintet_kernels as qk
 from quintet_kernels import Plan, Rope, Rows
 from quintet_kernels.head import GPU_CHUNK
+from quintet_kernels.layers import ALIGNMENT
 
 Attend = Callable[[int, Tensor], Tensor]  # (layer, qkv [N, (H + 2G) K]) -> [N, H K]
 TWINS = Plan()
@@ -53,6 +54,29 @@ class DecoderConfig:
         """Forward and backward for one token in a row of `length`, with causal attention counted as half."""
         block = self.width * (sum(self.qkv_rows) + self.qkv_rows[0] + 3 * self.hidden) + length * self.qkv_rows[0]
         return 6 * (self.layers * block + self.width * (classes or self.vocab_size))
+
+    def shapes(
+        self, rows: int, length: int, ragged: bool = True, classes: int | None = None, training: bool = True
+    ) -> qk.Shapes:
+        """The sizes at which a micro-batch of `rows` x `length` tokens calls the ops."""
+        hidden = math.ceil(self.hidden / ALIGNMENT) * ALIGNMENT  # as `block_tail` pads it
+        linears = (
+            qk.LinearShape(sum(self.qkv_rows), self.width, self.qkv_bias),
+            qk.LinearShape(self.width, self.qkv_rows[0], self.out_bias),
+            qk.LinearShape(2 * hidden, self.width, self.ffn_bias),
+            qk.LinearShape(self.width, hidden, self.ffn_bias),
+        )
+        attention = qk.AttentionShape(
+            rows=rows,
+            length=length,
+            heads=self.heads,
+            kv_heads=self.kv_heads,
+            head_size=self.head_size,
+            ragged=ragged,
+            dropout=self.attention_dropout if training else 0.0,
+            backward=training,
+        )
+        return qk.Shapes(self.width, linears, (attention,), hidden, self.qk_norm, classes or self.vocab_size)
 
     def activations(self, tokens: int, plan: Plan, recompute: bool, classes: int | None = None) -> int:
         """Bytes that a micro-batch holds at its peak, in the head."""

@@ -201,6 +201,7 @@ class Training:
         scale = dataclasses.asdict(self.loss_scale) if self.loss_scale else None
         record = {"given": run.origin.given, "split": run.split, "skipped": self.skipped, "loss_scale": scale}
         record |= {"identity": dict(job.identity), "settings": dict(job.settings), "kernels": str(self.plan)}
+        record["race"] = run.race
 
         def save() -> None:
             # The state goes last: were it first, a kill in between would lose the checkpoint for good.

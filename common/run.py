@@ -70,6 +70,7 @@ class Run:
     saver: Saver = field(default_factory=Saver)
     split: dict[str, int] = field(default_factory=dict)
     out_of_memory: str = ""
+    race: dict[str, Any] | None = None  # how the kernels were chosen on this GPU, as in kernels.json
 
     @property
     def options(self) -> RunOptions:

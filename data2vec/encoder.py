@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from data2vec.settings import Dropouts, Network
-from quintet_kernels import Plan, Rows, add_layer_norm, attention, linear
+from quintet_kernels import AttentionShape, LinearShape, Plan, Rows, Shapes, add_layer_norm, attention, linear
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 NO_DROPOUT = Dropouts(0.0, 0.0, 0.0, 0.0)
@@ -132,6 +132,20 @@ class Encoder(nn.Module):
 def encoder_flops(net: Network, tokens: int) -> float:
     """Of one forward pass over a row of `tokens`."""
     return 2.0 * net.blocks * tokens * net.width * (4 * net.width + 2 * net.hidden + 2 * tokens)
+
+
+def encoder_attention(net: Network, rows: int, length: int, dropout: float, backward: bool) -> AttentionShape:
+    head_size = net.width // net.heads
+    return AttentionShape(
+        rows, length, net.heads, net.heads, head_size, causal=False, dropout=dropout, backward=backward
+    )
+
+
+def encoder_shapes(net: Network, *attentions: AttentionShape) -> Shapes:
+    """The sizes at which the blocks call the ops."""
+    sizes = ((3 * net.width, net.width), (net.width, net.width), (net.hidden, net.width), (net.width, net.hidden))
+    linears = tuple(LinearShape(outputs, inputs, bias=True) for outputs, inputs in sizes)
+    return Shapes(net.width, linears, attentions)
 
 
 def encoder_activations(net: Network, tokens: int, plan: Plan, recompute: bool) -> int:

@@ -13,13 +13,13 @@ from common.feed import Batch
 from common.run import Run
 from data2vec.classifier import Classifier, tuned_network
 from data2vec.config import Config, check_network, values_of
-from data2vec.encoder import encoder_activations, encoder_flops
+from data2vec.encoder import encoder_activations, encoder_attention, encoder_flops, encoder_shapes
 from data2vec.feeds import Part
 from data2vec.overrides import flatten, nest
 from data2vec.saved import Saved
 from data2vec.settings import IMAGE, Classifying, Data, Dropouts, Network, Output
 from data2vec.task import Task
-from quintet_kernels import Plan
+from quintet_kernels import Plan, Shapes
 
 
 class Finetuning(Task):
@@ -79,6 +79,12 @@ class Finetuning(Task):
     def activations(self, plan: Plan, recompute: bool) -> int:
         tokens = self.config[Data].batch_size * (1 + self.net.patches)
         return encoder_activations(self.net, tokens, plan, recompute or self.head.frozen)
+
+    def shapes(self) -> Shapes:
+        images = self.config[Data].batch_size
+        dropout = self.config[Dropouts].attention
+        attention = encoder_attention(self.net, images, 1 + self.net.patches, dropout, backward=not self.head.frozen)
+        return encoder_shapes(self.net, attention)
 
     def flops(self) -> float:
         return (1 if self.head.frozen else 3) * encoder_flops(self.net, 1 + self.net.patches)

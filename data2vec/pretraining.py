@@ -16,14 +16,14 @@ from common.optim import local
 from common.run import Run
 from data2vec import probes
 from data2vec.config import Config, values_of
-from data2vec.encoder import encoder_activations, encoder_flops
+from data2vec.encoder import encoder_activations, encoder_attention, encoder_flops, encoder_shapes
 from data2vec.feeds import Part, parts_of
 from data2vec.folder import Folder
 from data2vec.pretrainer import Pretrainer, ema_decay
 from data2vec.saved import Saved
 from data2vec.settings import Data, Decoding, Dropouts, Masking, Network, Objective, Unlabelled
 from data2vec.task import Task
-from quintet_kernels import Plan
+from quintet_kernels import Plan, Shapes
 
 QUERY_SHARE = 0.2
 
@@ -99,6 +99,14 @@ class Pretraining(Task):
         cell = size * decoding.width * (decoding.layers + 3 if recompute else 3 * decoding.layers)
         loss = (net.patches - self.visible) * net.width * (12 + 2 * size)
         return encoder_activations(net, rows * (1 + self.visible), plan, recompute) + rows * (net.patches * cell + loss)
+
+    def shapes(self) -> Shapes:
+        net = self.net
+        images = self.config[Data].batch_size
+        dropout = self.config[Dropouts].attention
+        student = encoder_attention(net, images * self.masking.clones, 1 + self.visible, dropout, backward=True)
+        teacher = encoder_attention(net, images, 1 + net.patches, 0.0, backward=False)
+        return encoder_shapes(net, student, teacher)
 
     def flops(self) -> float:
         return pretraining_flops(self.config)

@@ -27,7 +27,7 @@ from data2vec.names import is_undecayed
 from data2vec.overrides import Keys
 from data2vec.reader import Reader, Unreadable, cache_folder
 from data2vec.settings import Classifying, Cluster, Data, Network, Optimization, Output, Views
-from quintet_kernels import Plan
+from quintet_kernels import Plan, Shapes
 
 LOG_FILE = "hydra_train.log"
 UNREADABLE_LIMIT = 1000  # in a row
@@ -64,6 +64,10 @@ class Task(ABC):
 
     @abstractmethod
     def flops(self) -> float: ...
+
+    def shapes(self) -> Shapes | None:
+        """The sizes at which kernels race on a GPU."""
+        return None
 
     @abstractmethod
     def resolved(self) -> dict[str, Any]:
@@ -172,6 +176,7 @@ class Task(ABC):
             loader_workers=data.workers,
             board=board and self.run.folder / board,
             skips_count=False,
+            shapes=self.shapes(),
             loss_scale={
                 "value": settings.init_scale * self.scale_unit,
                 "least": settings.min_scale * self.scale_unit,

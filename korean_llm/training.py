@@ -66,6 +66,7 @@ def make_job(run: Run, s: Settings, te: bool) -> Job:
         mx=t.fp8_format == "MXFP8",
         loader_workers=2 if run.group.device.type == "cuda" else 0,  # reads from a network disk hide behind the GPU
         board=run.folder / "tensorboard",
+        shapes=config.shapes(t.batch_size, length, ragged=False),
     )
 
 

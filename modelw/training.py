@@ -122,6 +122,7 @@ def _job(settings: Settings, encoding: Encoding, sources: list[Source], run: Run
         smaller_batch="" if s.batch_size % 2 else halved,
         flops=config.flops(tokens / windows),
         loader_workers=min(data.num_workers, LOADERS),
+        shapes=config.shapes(s.batch_size, math.ceil(tokens / windows)),
     )
 
 

@@ -104,6 +104,7 @@ def _job(run: Run, feed: Songs, encoder: Encoder, data: DataFlags, t: TrainFlags
         pretrained=lambda: read_weights(model, t.seed),
         loader_workers=min(t.dataloader_num_workers, MAX_LOADERS),
         board=(t.logging_dir or run.folder / "runs") if {"tensorboard", "all"} & set(t.report_to) else None,
+        shapes=config.shapes(batch, math.ceil(np.average(lengths, weights=lengths))),
     )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import tempfile
 from collections.abc import Callable
 from dataclasses import replace
@@ -118,4 +119,5 @@ def make_job(run: Run, s: Settings, setup: Setup) -> Job:
         pretrained=lambda: _pretrained(run, s, setup),
         loader_workers=flags.num_workers,
         board=flags.tensorboard_dir or run.folder / "tensorboard",
+        shapes=qwen.shapes(math.ceil(rows / flags.batch_pieces), math.ceil(length), classes=classes),
     )
