@@ -6,11 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from common.decoder import Decoder
-from quintet_kernels import cached_weights
+from quintet_kernels import cached_weights, sdpa
 
 SPAN_STEP = 256  # a step attends to a multiple of this many places, so that few shapes occur
 
@@ -54,7 +53,7 @@ class Cache:
             q, k, v = (part.transpose(0, 1)[None] for part in self._split(qkv))
             keys, values = self.store[layer, :, row : row + 1, :, :end]
             keys[:, :, start:], values[:, :, start:] = k, v
-            y = F.scaled_dot_product_attention(q, keys, values, mask, is_causal=mask is None, enable_gqa=True)
+            y = sdpa(q, keys, values, mask, causal=mask is None)
             return y[0].transpose(0, 1).flatten(1)
 
         with cached_weights(self._weights):
@@ -86,7 +85,7 @@ class Cache:
             (q, k, v), (keys, values) = self._split(qkv), self.store[layer]
             keys[self._rows, :, positions], values[self._rows, :, positions] = k, v
             q = q.unflatten(1, (k.shape[1], -1))  # [B, G, H / G, K]: a group's heads are the queries of its key head
-            return F.scaled_dot_product_attention(q, keys[:, :, :span], values[:, :, :span], mask).flatten(1)
+            return sdpa(q, keys[:, :, :span], values[:, :, :span], mask).flatten(1)
 
         return self.decoder.hidden(x, positions, attend)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -16,6 +17,7 @@ from common.group import Group
 from common.optim import Adam, Optimizer
 from common.state import State
 from quintet_kernels import accumulate_in_place, cached_weights
+from quintet_kernels.toolchain import torch_release
 
 BUCKET_MB = 128
 
@@ -31,24 +33,57 @@ class Engine:
     """`model` is the bare module, with DTensor parameters if it is sharded; `wrapped` is the one to call."""
 
     def __init__(self, model: nn.Module, blocks: list[nn.Module], adam: Adam, group: Group, kind: str) -> None:
-        world, device = group.world, group.device
-        self.model, self.group = model, group
+        world = group.world
+        self.model = model
+        self.group = group
         self.wrapped: Any = model
         self.sharded = kind != "ddp" and world.size > 1
         self.shards = shard_count(kind, world.size, world.local_size)
+        self._grads_in_buckets = False
+        self._exchanges = True  # whether DDP's hook all-reduces
+        self._all_reduces: list[Any] = []
         if self.sharded:
             self._shard(blocks)
         elif world.size > 1:
-            ids = [device.index] if device.type == "cuda" else None
-            unsynced: Any = {"forward_sync_buffers" if torch.__version__ >= "2.13" else "broadcast_buffers": False}
-            self.wrapped = DistributedDataParallel(
-                model, ids, bucket_cap_mb=BUCKET_MB, gradient_as_bucket_view=True, **unsynced
-            )
+            self._replicate()
         params = {name: param for name, param in model.named_parameters() if param.requires_grad}
-        self.optimizer = Optimizer(adam, params, device, self.sharded)
+        self.optimizer = Optimizer(adam, params, group.device, self.sharded)
+
+    def _replicate(self) -> None:
+        device = self.group.device
+        renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters  # in torch 2.13
+        buffers_stay: Any = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
+        self.wrapped = DistributedDataParallel(
+            self.model,
+            device_ids=[device.index] if device.type == "cuda" else None,
+            bucket_cap_mb=BUCKET_MB,
+            gradient_as_bucket_view=True,
+            **buffers_stay,
+        )
+        # A lambda, because DDP refuses a hook whose annotations are strings.
+        self.wrapped.register_comm_hook(None, lambda _, bucket: self._average(bucket.buffer()))
+
+    def _average(self, bucket: Tensor) -> torch.futures.Future[Tensor]:
+        """DDP's own exchange of a bucket of gradients, except that the all-reduce is kept for `_release_buckets`."""
+        if not self._exchanges:
+            unchanged: torch.futures.Future[Tensor] = torch.futures.Future()
+            unchanged.set_result(bucket)
+            return unchanged
+        work: Any = td.all_reduce(bucket.div_(self.group.world.size), async_op=True)
+        self._all_reduces.append(work)
+        return work.get_future().then(lambda future: future.value()[0])
+
+    def _release_buckets(self) -> None:
+        """NCCL holds a tensor until its all-reduce is waited for, which blocks only the stream, not the host.
+
+        DDP's first bucket has all gradients, and is then replaced by smaller ones: held, it would cost as much again.
+        """
+        for work in self._all_reduces:
+            work.wait()
+        self._all_reduces.clear()
 
     def _shard(self, blocks: list[nn.Module]) -> None:
-        if torch.__version__ < "2.7":
+        if torch_release() < (2, 7):
             raise UserError(f"--engine fsdp and hsdp need torch 2.7 or later; this is {torch.__version__}.")
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard
@@ -66,15 +101,23 @@ class Engine:
     @contextmanager
     def micro_batch(self, last: bool) -> Iterator[None]:
         """Around one forward and backward. DDP syncs during the last backward; FSDP2 reduces every one."""
-        ddp = self.wrapped is not self.model
-        with (
-            self.wrapped.no_sync() if ddp and not last else nullcontext(),
-            accumulate_in_place(not self.sharded and not (ddp and last)),
-        ):
-            yield
+        if self.wrapped is self.model:
+            with accumulate_in_place(not self.sharded):
+                yield
+        elif last or not self._grads_in_buckets:
+            # Only a pass that DDP sees makes each gradient a view of its buckets; until then it is a second copy.
+            # So DDP also sees a process's first pass, but exchanges nothing in it, which leaves every value as it is.
+            self._exchanges = last
+            self._grads_in_buckets = True
+            with accumulate_in_place(False):
+                yield
+        else:
+            with self.wrapped.no_sync(), accumulate_in_place():
+                yield
 
     def totals(self, sums: Tensor) -> tuple[list[float], float]:
         """`sums` over all ranks, and the gradient's norm. This is the step's one wait for the device."""
+        self._release_buckets()
         square = self.optimizer.square_norm() * (self.shards / self.group.world.size)
         values = torch.cat([sums.double(), square[None]])
         if self.group.world.size > 1:

@@ -15,10 +15,14 @@ import torch.distributed as td
 
 from common.dist import World
 from common.errors import Halt, UserError
+from common.hardware import require_driver
 from common.options import RunOptions
 
 T = TypeVar("T")
-LOST_PEER = re.compile(r"gloo/transport|NCCL|Connection (closed|reset)|Timed out waiting")
+LOST_PEER = re.compile(
+    r"gloo/transport|Connection (closed|reset)|Timed out waiting|ncclRemoteError|remote process exited"
+    r"|NCCL communicator was aborted|collective operation timeout"
+)
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,7 @@ def pick_device(world: World, cpu: bool = False) -> torch.device:
     visible = 0 if cpu else torch.cuda.device_count()
     if not visible:
         return torch.device("cpu")
+    require_driver()
     if visible == 1 and world.launcher == "srun":  # Slurm may bind each task to one device
         return torch.device("cuda", 0)
     if world.local_rank >= visible or ("LOCAL_WORLD_SIZE" in os.environ and world.local_size > visible):
@@ -98,6 +103,38 @@ def _meet(world: World, seconds: float) -> Any:
     return store
 
 
+def _host_group(world: World, patience: timedelta) -> Any:
+    try:
+        return td.new_group(backend="gloo", timeout=patience)
+    except RuntimeError as error:
+        raise _gloo_failure(world, error) from None
+
+
+def _gloo_failure(world: World, error: RuntimeError) -> Halt:
+    return Halt(
+        f"rank {world.rank} cannot connect to the others over gloo: {str(error).splitlines()[0]} "
+        "gloo listens on the address of the host's name, which in a container is often loopback. "
+        "Set GLOO_SOCKET_IFNAME to the interface between the nodes, such as eth0."
+    )
+
+
+def _explained(world: World, error: RuntimeError) -> Halt | None:
+    """A failed exchange in the user's terms, or None for any other error."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [""]
+    if LOST_PEER.search(str(error)):
+        return Halt(
+            f"rank {world.rank} lost a peer, which died or did not answer: {' '.join(lines)} "
+            "Run the same command to go on from the last saved state."
+        )
+    if "NCCL" not in str(error):
+        return None
+    # NCCL's first line names only a place in torch's source. The kind of error and its cause follow.
+    advice = "Set NCCL_DEBUG=INFO to see more."
+    if "Duplicate GPU" in str(error):
+        advice = "Each rank needs a GPU of its own: start fewer tasks, or ask Slurm for a GPU a task."
+    return Halt(f"NCCL failed on rank {world.rank}: {' '.join(lines[1:] or lines)} {advice}")
+
+
 @contextmanager
 def joined(world: World, options: RunOptions, cpu: bool = False) -> Iterator[Group]:
     """Joins the other ranks: NCCL (RCCL on HIP) between GPUs, else gloo. A dry run joins nobody."""
@@ -117,15 +154,18 @@ def joined(world: World, options: RunOptions, cpu: bool = False) -> Iterator[Gro
     store.set_timeout(patience)
     backend = "nccl" if device.type == "cuda" else "gloo"
     try:
-        td.init_process_group(backend, store=store, rank=world.rank, world_size=world.size, timeout=patience)
-        yield Group(world, device, td.new_group(backend="gloo", timeout=patience))
-    except RuntimeError as error:
-        if not LOST_PEER.search(str(error)):
+        try:
+            td.init_process_group(backend, store=store, rank=world.rank, world_size=world.size, timeout=patience)
+        except RuntimeError as error:
+            if backend == "gloo":
+                raise _gloo_failure(world, error) from None
             raise
-        raise Halt(
-            f"rank {world.rank} lost a peer, which died or did not answer: {str(error).splitlines()[0]} "
-            "Run the same command to go on from the last saved state."
-        ) from None
+        yield Group(world, device, _host_group(world, patience))
+    except RuntimeError as error:
+        halt = _explained(world, error)
+        if halt is None:
+            raise
+        raise halt from None
     finally:
         if td.is_initialized() and backend == "gloo":  # NCCL's shutdown would wait for a dead peer
             td.destroy_process_group()

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from quintet_kernels.toolchain import torch_release
+
 Rate = Callable[[int], float]
 
 
@@ -62,7 +64,7 @@ class Optimizer:
         for name, param in params.items():
             groups.setdefault((adam.decay(name, param), adam.own_rate(name) or adam.rate), []).append(param)
         self.adam, self.params, self.rates = adam, params, [rate for _, rate in groups]
-        self.fused = not torch.version.hip and torch.__version__ >= "2.6"
+        self.fused = not torch.version.hip and torch_release() >= (2, 6)
         self.folds_clip = self.fused and not sharded
         kind = torch.optim.AdamW if adam.decoupled else torch.optim.Adam
         listed = [{"params": members, "weight_decay": decay} for (decay, _), members in groups.items()]

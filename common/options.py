@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from common.config import option
 
 PRECISIONS = ("auto", "fp8", "bf16", "fp16", "fp32")
-KERNELS = ("auto", "triton", "torch")
+KERNELS = ("auto", "triton", "vendor", "torch")
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,11 @@ class RunOptions:
     precision: str = option(
         "auto", "auto is FP8 if the config asks and the device has it, else 16 bits; fp32 on a CPU.", choices=PRECISIONS
     )
-    kernels: str = option("auto", "Our Triton kernels for every shape, or their PyTorch twins.", choices=KERNELS)
+    kernels: str = option(
+        "auto",
+        "auto races the kernels at start-up. The others take ours, the vendor's products and attention, or the twins.",
+        choices=KERNELS,
+    )
     engine: str = option(
         "ddp",
         "ddp replicates the model; fsdp shards it over all ranks; hsdp shards it within each node.",

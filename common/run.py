@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import signal
 import sys
 from collections.abc import Iterator
@@ -24,6 +25,8 @@ from common.origin import Checkpoints, Origin, find_origin
 from common.saver import Saver
 from common.signals import Signals
 from quintet_kernels import Hardware
+
+GPU_FAULT = re.compile(r"^(CUDA error|HIP error|Triton Error \[CUDA\])")
 
 
 @dataclass(frozen=True)
@@ -138,6 +141,16 @@ def open_run(launch: Launch, folder: Path, checkpoints: Checkpoints, log_file: P
             raise Halt(
                 f"{launch.hardware.name} ran out of memory on rank {group.world.rank}. {run.out_of_memory}"
             ) from None
+        except RuntimeError as error:
+            if not GPU_FAULT.search(str(error)):
+                raise
+            message = (
+                f"{launch.hardware.name} faulted on rank {group.world.rank}: {str(error).splitlines()[0]}. "
+                "What was saved is intact: run the same command to go on. If it happens again, add --kernels vendor "
+                "or --kernels torch, and report the output of `python -m quintet_kernels.check`."
+            )
+            log.keep(message)
+            raise Halt(message) from None
         except Halt as halt:
             log.keep(str(halt))
             raise

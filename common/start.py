@@ -16,8 +16,9 @@ from common.config import as_data
 from common.engine import Engine, shard_count
 from common.errors import UserError
 from common.feed import draws
-from common.hardware import GIB, checked_plan
+from common.hardware import GIB, plans_for_other_torch
 from common.job import Job
+from common.kernel_choice import agreed_plan, raced_plan
 from common.origin import Shelf, supersede
 from common.run import Run
 from common.state import NONE_YET, State, read_state
@@ -40,14 +41,19 @@ def _changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     ]
 
 
-def _starting_state(run: Run, job: Job, outline: nn.Module) -> State:
-    origin, shapes = run.origin, {name: x.shape for name, x in outline.state_dict().items()}
-    source = origin.state or origin.checkpoint
-    if changes := _changes(run.recorded.get("identity", {}), job.identity):
+def _require_same_run(run: Run, job: Job) -> None:
+    changes = _changes(run.recorded.get("identity", {}), job.identity)
+    if changes:
         raise UserError(
-            f"{source} belongs to another model or data set: {'; '.join(changes)}. "
+            f"{run.origin.state} belongs to another model or data set: {'; '.join(changes)}. "
             "Restore that, choose another output folder, or pass --fresh."
         )
+
+
+def _starting_state(run: Run, job: Job, outline: nn.Module) -> State:
+    origin = run.origin
+    shapes = {name: x.shape for name, x in outline.state_dict().items()}
+    source = origin.state or origin.checkpoint
     if source is None:
         weights = dict(job.pretrained()) if job.pretrained else {}
         check_shapes(weights, {name: shapes[name] for name in shapes if name in weights}, "The pretrained model")
@@ -66,7 +72,7 @@ def _starting_state(run: Run, job: Job, outline: nn.Module) -> State:
     return state
 
 
-def _announce(run: Run, job: Job, plan: Plan, outline: nn.Module) -> bool:
+def _announce(run: Run, job: Job, plan: Plan, choice: str, outline: nn.Module) -> bool:
     """Prints the banner. Returns whether to recompute activations."""
     options, world, hardware, log = run.options, run.world, run.launch.hardware, run.log
     shards = shard_count(options.engine, world.size, world.local_size)
@@ -82,6 +88,10 @@ def _announce(run: Run, job: Job, plan: Plan, outline: nn.Module) -> bool:
     meeting = f", at {world.address}" if world.size > 1 and not options.plan_for else ""
     log.info(f"Launcher: {world.launcher}; {world.size} x {hardware.name}{meeting}; engine {options.engine}")
     log.info(f"Kernels: {plan}{'; activations are recomputed' if recompute else ''}")
+    if choice:
+        log.info(f"Kernel choice: {choice}")
+    if options.plan_for and hardware.kind == "cuda" and plans_for_other_torch():
+        log.warn(f"torch {torch.__version__} is a CPU build. This plan is for a CUDA build, with triton and gcc.")
     for notice in plan.notices:
         log.warn(notice)
     log.info(f"Parameters: {trained:,}")
@@ -102,19 +112,23 @@ def _clear_the_way(run: Run, job: Job, step: int, shelf: Shelf) -> None:
         files.write_text(run.folder / NONE_YET, "")
     metrics.rewind(run.folder / "metrics.jsonl", lambda row: step > 0 and row.get("step", 0) <= step, shelf.place)
     files.write_json(run.folder / "settings.json", {**as_data(run.options), **job.settings})
+    if run.race:
+        files.write_json(run.folder / "kernels.json", run.race)
+    else:  # one of an earlier start would name kernels that no longer run
+        (run.folder / "kernels.json").unlink(missing_ok=True)
     if shelf.path:
         run.log.info(f"What came after step {step} is kept in {shelf.path}.")
 
 
 def start(run: Run, job: Job) -> Start:
     """A dry run exits here, before any weight is allocated or any file written."""
-    options, device = run.options, run.group.device
-    plan = checked_plan(run.launch.hardware, device, options.precision, options.kernels, job.wants_fp8, job.mx)
-    if len(set(run.group.gather(str(plan)))) > 1:
-        raise UserError(f"the ranks chose different kernels; rank {run.world.rank} has {plan}. Pass --kernels torch.")
+    options = run.options
+    device = run.group.device
+    _require_same_run(run, job)
+    plan, choice = raced_plan(run, job, agreed_plan(run, job))
     with torch.device("meta"):
         outline = job.build(plan, False)
-    recompute = _announce(run, job, plan, outline)
+    recompute = _announce(run, job, plan, choice, outline)
     state = _starting_state(run, job, outline)
     if options.dry_run:
         job.feed.load(job.feed.draw(state.position or 0).parts[0])

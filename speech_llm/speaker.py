@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from quintet_kernels import sdpa
 from speech_llm.recipe import SPEAKER_GROUPS
 
 BANDS, HEADS = 80, 8
@@ -34,7 +35,7 @@ class SpeakerBlock(nn.Module):
         x = x * ((x.square() * shares).sum((1, 3), keepdim=True) + self.norm.eps).rsqrt()
         qkv = _pointwise(self.qkv, torch.addcmul(self.norm.bias, x.flatten(2), self.norm.weight))
         q, k, v = qkv.unflatten(2, (HEADS, 3, -1)).permute(3, 0, 2, 1, 4)  # each [B, heads, T, C / heads]
-        y = F.scaled_dot_product_attention(q, k, v, real[:, None, None])
+        y = sdpa(q, k, v, real[:, None, None])
         return h + _pointwise(self.proj_out, y.transpose(1, 2).flatten(2))
 
 

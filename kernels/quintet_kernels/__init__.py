@@ -6,6 +6,7 @@ from quintet_kernels.layer_norm import add_layer_norm
 from quintet_kernels.layers import Linear, Norm, add_norm, block_tail, linear, norm_qkv
 from quintet_kernels.plan import Hardware, Plan, choose_plan
 from quintet_kernels.rows import Rope, Rows
+from quintet_kernels.sdpa import sdpa
 from quintet_kernels.shapes import AttentionShape, LinearShape, Shapes
 from quintet_kernels.weights import accumulate_in_place, cached_weights
 
@@ -29,4 +30,5 @@ __all__ = [
     "head_loss",
     "linear",
     "norm_qkv",
+    "sdpa",
 ]

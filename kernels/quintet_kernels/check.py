@@ -16,11 +16,11 @@ from torch import Tensor
 
 import quintet_kernels as qk
 from quintet_kernels import Hardware, Plan
+from quintet_kernels.race.entries import FP8_LIMIT, LIMIT
+from quintet_kernels.race.trials import context_is_broken, describe_failure
 
-# Architectures on which the kernels' test suite has passed. On any other, a run starts with this check.
+# Architectures on which the kernels' test suite has passed. There, a command that does not race skips its check too.
 PROVEN: tuple[int, ...] = ()
-# Relative L2 error against the twin. Under FP8 a last-bit difference in an input can move a value by a whole step.
-LIMIT, FP8_LIMIT = 0.02, 0.06
 LENGTHS, WIDTH, HIDDEN, HEADS, KV_HEADS = (150, 1, 73), 160, 256, 2, 1
 TOKENS = sum(LENGTHS)
 # More tiles than a GPU has processors, more steps than a pipeline has stages, and a weight gradient that is split.
@@ -96,22 +96,30 @@ def _results(op: Callable[..., Any], plan: Plan, inputs: list[Tensor]) -> list[T
 
 @functools.cache
 def findings(plan: Plan, device: torch.device) -> tuple[Finding, ...]:
+    """Each fused op at awkward sizes. They end with the first kernel that breaks the CUDA context."""
     found = []
+    twin_plan = Plan(plan.dtype, fp8=plan.fp8)
     for name, op, inputs in _cases(plan.dtype, device):
         limit = FP8_LIMIT if plan.fp8 and "projection" in name else LIMIT
         try:
-            pairs = zip(_results(op, plan, inputs), _results(op, replace(plan, triton=False), inputs))
+            pairs = zip(_results(op, plan, inputs), _results(op, twin_plan, inputs))
             errors = torch.stack([(ours - twin).norm() / twin.norm() for ours, twin in pairs])
             found.append(Finding(name, float(errors.max()), limit))
         except Exception as failure:  # a kernel that does not compile or launch is a finding too
-            found.append(Finding(name, math.inf, limit, f"{type(failure).__name__}: {str(failure).strip()[-300:]}"))
+            found.append(Finding(name, math.inf, limit, describe_failure(failure)))
+            if context_is_broken(device):
+                break
     return tuple(found)
 
 
 def vetted(plan: Plan, hardware: Hardware, device: torch.device) -> Plan:
-    """The plan, or the next simpler one whose kernels agree with their twins: MXFP8, FP8, 16 bits, the twins."""
+    """The plan, or the next simpler one whose kernels agree with their twins: MXFP8, FP8, 16 bits, the twins.
+
+    It is for programs that call the ops at any shapes, and runs in their process. The trainers use `race`.
+    """
     while plan.triton and hardware.arch not in PROVEN:
-        if not (wrong := [one for one in findings(replace(plan, notices=()), device) if not one.ok]):
+        wrong = [one for one in findings(replace(plan, notices=()), device) if not one.ok]
+        if not wrong:
             break
         simpler = replace(plan, fp8="rows" if plan.fp8 == "mx" else None, triton=plan.fp8 is not None)
         notice = (
@@ -122,25 +130,43 @@ def vetted(plan: Plan, hardware: Hardware, device: torch.device) -> Plan:
     return plan
 
 
+def _plans(hardware: Hardware) -> list[Plan]:
+    """Each recipe that the GPU has, on our kernels and on the vendor's."""
+    plans = []
+    for kernels in ("triton", "vendor"):
+        for fp8, mx in ((False, False), (True, False), (True, True)):
+            plan = replace(qk.choose_plan(hardware, "auto", kernels, fp8, mx), notices=())
+            if plan not in plans:
+                plans.append(plan)
+    return plans
+
+
 def main() -> int:
     argparse.ArgumentParser("python -m quintet_kernels.check", description=__doc__).parse_args()
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     hardware = Hardware.of(device)
     print(f"{hardware.name}, sm_{hardware.arch}, torch {torch.__version__}, CUDA {torch.version.cuda}")
+    if hardware.triton_problem:
+        print(f"The Triton kernels cannot be built: {hardware.triton_problem}.")
+        return 1
     if not hardware.triton:
         print("The Triton kernels do not run here, so there is nothing to check: the twins are used.")
         return 0
     print(f"triton {importlib.import_module('triton').__version__}")
-    plans = [
-        qk.choose_plan(hardware, "auto", "triton", fp8, mx) for fp8, mx in ((False, False), (True, False), (True, True))
-    ]
-    failed = False
-    for plan in dict.fromkeys(replace(plan, notices=()) for plan in plans):
-        print(plan)
+
+    status = 0
+    for plan in _plans(hardware):
+        print(f"{plan}, with the vendor's products and attention" if plan.vendor else plan, flush=True)
         for finding in findings(plan, device):
-            print(f"  {'ok   ' if finding.ok else 'WRONG'} {finding}")
-            failed |= not finding.ok
-    return int(failed)
+            print(f"  {'ok   ' if finding.ok else 'WRONG'} {finding}", flush=True)
+            if not finding.ok:
+                status = 1
+        if context_is_broken(device):
+            print(
+                "That kernel faulted, so nothing more can be checked. A trainer drops it; --kernels torch avoids all."
+            )
+            break
+    return status
 
 
 if __name__ == "__main__":

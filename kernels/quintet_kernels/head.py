@@ -9,7 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from quintet_kernels.choices import ADD_PRODUCT, ADDMM
 from quintet_kernels.plan import Plan
+from quintet_kernels.products import add_product
 from quintet_kernels.weights import converted, gradient_store
 
 # Logits in a chunk. A GPU wants large products; a CPU wants them near its caches.
@@ -30,44 +32,66 @@ def _padded(weight: Tensor, dtype: torch.dtype) -> Tensor:
     return converted(weight, ("head", dtype), lambda w: F.pad(w.to(dtype), padding) if spare else w.to(dtype))
 
 
+def chunk_rows(columns: int, device_type: str) -> int:
+    """How many tokens' logits exist at a time."""
+    logits = CPU_CHUNK if device_type == "cpu" else GPU_CHUNK
+    return max(128, logits // columns // 128 * 128)
+
+
+def widens_logits(plan: Plan) -> bool:
+    """Whether the weight's gradient is an fp32 product: an unscaled sum over tokens can pass fp16's largest value."""
+    return plan.dtype == torch.float16 and plan.chosen(ADD_PRODUCT) != ADDMM
+
+
+def _target_entropy(smoothing: float, classes: int) -> float:
+    shares = ((1 - smoothing, 1), (smoothing / (classes - 1), classes - 1))
+    return -sum(count * share * math.log(share) for share, count in shares if share)
+
+
 class _HeadLoss(torch.autograd.Function):
     """Forward also computes the gradients, while a chunk's logits are at hand; backward only scales them."""
 
     @staticmethod
     def forward(ctx: Any, plan: Plan, smoothing: float, grad: bool, *inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
         h, targets, weight, bias = inputs
-        table, offsets = _padded(weight, plan.dtype), None if bias is None else _padded(bias, plan.dtype)
         classes = len(weight)
+        table = _padded(weight, plan.dtype)
+        offsets = None if bias is None else _padded(bias, plan.dtype)
         dh = torch.empty_like(h) if grad else None
-        dweight = torch.zeros_like(weight) if grad else None
+        dtable = torch.zeros_like(table, dtype=weight.dtype) if grad else None
         dbias = torch.zeros_like(bias) if grad and bias is not None else None
         each, right = h.new_empty(2, len(h), dtype=torch.float32)
-        # An unscaled sum over a chunk's tokens can pass fp16's largest value.
-        wide = torch.float32 if plan.dtype == torch.float16 else plan.dtype
-        size = max(128, (CPU_CHUNK if h.device.type == "cpu" else GPU_CHUNK) // len(table) // 128 * 128)
+        product_type = torch.float32 if widens_logits(plan) else plan.dtype
+
+        size = chunk_rows(len(table), h.device.type)
         for start in range(0, len(h), size):
             at = slice(start, start + size)
             logits = F.linear(h[at], table, offsets)
             each[at], right[at] = plan.ops.cross_entropy_(logits, targets[at], classes, smoothing, grad)
-            if dh is not None and dweight is not None:
+            if dh is not None:  # the logits have become their own gradient
                 torch.mm(logits, table, out=dh[at])
-                dweight += (logits.T.to(wide) @ h[at].to(wide))[:classes]
+                add_product(plan, logits.T.to(product_type), h[at].to(product_type), dtable)
             if dbias is not None:
                 dbias += logits.sum(0, dtype=torch.float32)[:classes]
+            del logits  # before the next chunk's are made
         if smoothing:  # less the entropy of the smoothed target, which makes it a KL divergence
-            shares = ((1 - smoothing, 1), (smoothing / (classes - 1), classes - 1))
-            each += (targets >= 0) * sum(count * q * math.log(q) for q, count in shares if q)
+            each.copy_(torch.where(targets >= 0, each - _target_entropy(smoothing, classes), each))
+
         ctx.weight = weight
-        ctx.save_for_backward(dh, dweight, dbias)
+        ctx.save_for_backward(dh, None if dtable is None else dtable[:classes], dbias)
         ctx.mark_non_differentiable(each, right)
         return each.sum(), each, right
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        (dh, dweight, dbias), scale = ctx.saved_tensors, grads[0]
-        if (into := gradient_store(ctx.weight)) is not None:
+        dh, dweight, dbias = ctx.saved_tensors
+        scale = grads[0]
+        into = gradient_store(ctx.weight)
+        if into is None:
+            dweight = dweight * scale
+        else:
             into.addcmul_(dweight, scale)
-        dweight = dweight * scale if into is None else None
+            dweight = None
         return None, None, None, dh * scale, None, dweight, None if dbias is None else dbias * scale
 
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import enum
+import math
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 FP8 = torch.float8_e4m3fn
@@ -42,3 +44,24 @@ def paired(plain: Operand | None, turned: Operand | None) -> Operand:
     either = plain._replace(turned=turned) if plain else turned
     assert either
     return either
+
+
+def tiled_exponents(x: Operand) -> Tensor:
+    """MXFP8's exponents in the tensor cores' order (`gpu/blocks.py`), whether a kernel or a twin wrote them."""
+    assert x.scale is not None
+    if x.scale.ndim == 3:
+        return x.scale
+    rows, blocks = x.scale.shape
+    padded = F.pad(x.scale, (0, -blocks % 4, 0, -rows % 128), value=1)
+    tiles = padded.reshape(len(padded) // 128, 4, 32, -1, 4).permute(0, 3, 2, 1, 4)
+    return tiles.flatten(2).contiguous()
+
+
+def plain_exponents(x: Operand) -> Tensor:
+    """MXFP8's exponents as [rows, blocks], whether a kernel or a twin wrote them."""
+    assert x.scale is not None
+    if x.scale.ndim == 2:
+        return x.scale
+    down, across, _ = x.scale.shape
+    padded = x.scale.view(down, across, 32, 4, 4).permute(0, 3, 2, 1, 4).reshape(128 * down, 4 * across)
+    return padded[: len(x.data), : math.ceil(x.data.shape[1] / MX_BLOCK)]

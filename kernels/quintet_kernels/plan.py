@@ -1,21 +1,28 @@
-"""The one place that decides, from the device, which kernels run and in what precision."""
+"""The one place that decides, from the device, which kernels run and in what precision. `race` then refines that."""
 
 from __future__ import annotations
 
+import functools
 import importlib
-import importlib.util
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from types import ModuleType
 from typing import NamedTuple
 
 import torch
 
+from quintet_kernels import toolchain, twins
+from quintet_kernels.choices import ADD_PRODUCT, ADDMM, TWIN, Kernel
 from quintet_kernels.operand import FP8, Blocks, Form
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # torch.cuda.is_bf16_supported() is true on every HIP build, so these chips are told by name.
 HIP_WITHOUT_BF16 = ("gfx900", "gfx906")
-TUNED_TORCH = "2.11"
+TUNED_TORCH = "2.10"  # the oldest that the kernels are tested with; nothing is decided by it
+# The first compute capability with bf16 and flash attention, with FP8, and with the tensor memory accelerator.
+AMPERE = 80
+ADA = 89
+HOPPER = 90
 
 
 @dataclass(frozen=True)
@@ -28,6 +35,7 @@ class Hardware:
     bf16: bool = True
     memory: int = 0
     triton: bool = False
+    triton_problem: str = ""  # why the installation cannot build kernels that this GPU could run
 
     @staticmethod
     def of(device: torch.device) -> Hardware:
@@ -36,10 +44,12 @@ class Hardware:
         card = torch.cuda.get_device_properties(device)
         if torch.version.hip:
             chip = getattr(card, "gcnArchName", "gfx906")  # an unnamed chip is taken for the oldest
-            return Hardware("hip", card.name, 0, not chip.startswith(HIP_WITHOUT_BF16), card.total_memory)
+            return Hardware("hip", card.name, bf16=not chip.startswith(HIP_WITHOUT_BF16), memory=card.total_memory)
         arch = card.major * 10 + card.minor
-        triton = arch >= 80 and torch.__version__ >= TUNED_TORCH and importlib.util.find_spec("triton") is not None
-        return Hardware("cuda", card.name, arch, arch >= 80, card.total_memory, triton)
+        if arch < AMPERE:
+            return Hardware("cuda", card.name, arch, bf16=False, memory=card.total_memory)
+        problem = toolchain.triton_problem()
+        return Hardware("cuda", card.name, arch, memory=card.total_memory, triton=not problem, triton_problem=problem)
 
 
 class Forms(NamedTuple):
@@ -52,65 +62,122 @@ class Forms(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    """How ops run. The default is the twins in fp32."""
+    """How ops run. The default is the twins, the plain PyTorch reference of each op, in fp32."""
 
     dtype: torch.dtype = torch.float32  # of activations and matrix products
     triton: bool = False
     fp8: str | None = None  # "rows": a scale a row; "mx": a power of two for each 32 values
-    cudnn: bool = False  # attention goes to cuDNN at the shapes where that is faster
+    cudnn: bool = False  # by default, attention goes to cuDNN at the shapes where that is faster
     notices: tuple[str, ...] = ()
+    vendor: bool = False  # by default, FP8 products and attention are the vendor's
+    choices: Mapping[str, Kernel] = field(default_factory=dict, hash=False)  # by op; they win over the defaults
+
+    def chosen(self, *ops: str) -> Kernel | None:
+        """The choice for the first of `ops` that has one."""
+        for op in ops:
+            if op in self.choices:
+                return self.choices[op]
+        return None
 
     @property
     def ops(self) -> ModuleType:
         """The kernels or their twins: two modules with the same functions."""
-        return importlib.import_module("quintet_kernels.gpu" if self.triton else "quintet_kernels.twins")
+        return _kernels_without(self._dropped) if self.triton else twins
+
+    @functools.cached_property
+    def _dropped(self) -> frozenset[str]:
+        return frozenset(op for op, kernel in self.choices.items() if kernel == TWIN and hasattr(twins, op))
 
     @property
     def forms(self) -> Forms:
         if self.fp8 == "mx":
-            return Forms(Blocks.ROWS, Blocks.BOTH, Blocks.COLUMNS)
-        return Forms(*[FP8 if self.fp8 else self.dtype] * 3)
+            return Forms(input=Blocks.ROWS, grad=Blocks.BOTH, again=Blocks.COLUMNS)
+        form = FP8 if self.fp8 else self.dtype
+        return Forms(input=form, grad=form, again=form)
 
     def __str__(self) -> str:
         width = next(name for name, dtype in DTYPES.items() if dtype == self.dtype)
         recipe = {None: width, "rows": f"FP8 (a scale a row) with {width}", "mx": f"MXFP8 with {width}"}[self.fp8]
-        path = "Triton kernels" if self.triton else "PyTorch twins"
-        return f"{path}, {'emulated ' if self.fp8 and not self.triton else ''}{recipe}"
+        if self.triton:
+            return f"Triton kernels, {recipe}"
+        return f"PyTorch twins, emulated {recipe}" if self.fp8 else f"PyTorch twins, {recipe}"
+
+
+@functools.cache
+def _kernels_without(dropped: frozenset[str]) -> ModuleType:
+    """The Triton kernels, with its twin in the place of each that is `dropped`."""
+    kernels = importlib.import_module("quintet_kernels.gpu")
+    if not dropped:
+        return kernels
+    mixed = ModuleType("kernels_and_twins")
+    for name in kernels.__all__:
+        setattr(mixed, name, getattr(twins if name in dropped else kernels, name))
+    return mixed
 
 
 def choose_plan(
     hardware: Hardware, precision: str = "auto", kernels: str = "auto", wants_fp8: bool = False, mx: bool = False
 ) -> Plan:
-    """The plan for a device. `wants_fp8` and `mx` are the config's wishes; a request that cannot run raises."""
-    notices = []
+    """The table's plan for a device. `wants_fp8` and `mx` come from the config; a request that cannot run raises."""
     cpu = hardware.kind == "cpu"
-    if kernels == "triton" and not (hardware.triton or (cpu and _interpreting())):
-        raise ValueError(
-            f"--kernels triton needs an NVIDIA GPU from the A100 on, torch {TUNED_TORCH} and triton; "
-            f"this is {hardware.name} with torch {torch.__version__}. Use --kernels torch."
-        )
+    interpreted = cpu and kernels in ("triton", "vendor") and toolchain.interpreting()
+    if not interpreted:
+        _require_kernels(hardware, kernels)
     if precision == "bf16" and not hardware.bf16:
         raise ValueError(f"--precision bf16: {hardware.name} has no bf16. Use --precision fp16.")
-    triton = kernels == "triton" or (kernels == "auto" and hardware.triton and precision != "fp32")
-    if kernels == "auto" and hardware.kind == "cuda" and not hardware.triton:
-        notices.append(f"The Triton kernels need an A100 or later, torch {TUNED_TORCH} and triton: the twins run.")
-    native = torch.float32 if cpu and not triton else torch.bfloat16 if hardware.bf16 else torch.float16
-    dtype = DTYPES.get(precision, native)
+    notices = []
 
-    has_fp8 = triton and (cpu or hardware.arch >= 89)
-    emulate = precision == "fp8" and (cpu or kernels == "torch")
+    # Whose kernels. Without the tensor memory accelerator our products and attention load one element at a time.
+    tuned = kernels != "torch" and precision != "fp32"
+    triton = kernels == "triton" or (tuned and (hardware.triton or interpreted))
+    vendor = tuned and kernels == "vendor"
+    if tuned and kernels == "auto" and hardware.arch >= AMPERE:
+        vendor = hardware.arch < HOPPER or not triton
+    if tuned and hardware.kind == "cuda" and not hardware.triton:
+        notices.append(f"The Triton kernels and FP8 are off: {_why_no_triton(hardware)}.")
+
+    # The type of activations.
+    if precision in DTYPES:
+        dtype = DTYPES[precision]
+    elif cpu and not triton:
+        dtype = torch.float32
+    else:
+        dtype = torch.bfloat16 if hardware.bf16 else torch.float16
+
+    # The FP8 recipe.
     fp8 = None
     if precision == "fp8" or (precision == "auto" and wants_fp8):
-        if has_fp8 or emulate:
+        has_fp8 = triton and (cpu or hardware.arch >= ADA)
+        can_emulate = cpu or kernels == "torch"
+        if has_fp8 or (can_emulate and precision == "fp8"):
             has_mx = not triton or hardware.arch // 10 == 10
             fp8 = "mx" if mx and has_mx else "rows"
             if mx and not has_mx:
                 notices.append(f"MXFP8 needs a B200; {hardware.name} runs FP8 with a scale a row instead.")
-        else:
-            hint = " (--precision fp8 emulates it)" if cpu or kernels == "torch" else ""
+        elif not hardware.triton_problem or can_emulate:
+            hint = " (--precision fp8 emulates it)" if can_emulate else ""
             notices.append(f"FP8 was asked for, but this path on {hardware.name} has none{hint}.")
-    return Plan(dtype, triton, fp8, kernels == "auto" and triton and hardware.arch >= 90, tuple(notices))
+
+    adds_in_fp32 = tuned and hardware.kind == "cuda" and toolchain.has_fp32_addmm()
+    return Plan(
+        dtype=dtype,
+        triton=triton,
+        fp8=fp8,
+        cudnn=tuned and kernels != "triton" and hardware.arch >= HOPPER,
+        notices=tuple(notices),
+        vendor=vendor,
+        choices={ADD_PRODUCT: ADDMM} if adds_in_fp32 else {},
+    )
 
 
-def _interpreting() -> bool:
-    return importlib.util.find_spec("triton") is not None and importlib.import_module("triton").knobs.runtime.interpret
+def _why_no_triton(hardware: Hardware) -> str:
+    return hardware.triton_problem or f"they need an NVIDIA GPU from the A100 on, and this is {hardware.name}"
+
+
+def _require_kernels(hardware: Hardware, kernels: str) -> None:
+    if kernels == "triton" and not hardware.triton:
+        raise ValueError(f"--kernels triton cannot run: {_why_no_triton(hardware)}. Or use --kernels torch.")
+    if kernels == "vendor" and hardware.arch < AMPERE:
+        raise ValueError(
+            f"--kernels vendor needs an NVIDIA GPU from the A100 on, and this is {hardware.name}. Use --kernels torch."
+        )

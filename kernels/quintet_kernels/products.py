@@ -2,20 +2,64 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from quintet_kernels import twins, vendor
+from quintet_kernels.choices import (
+    ADD_PRODUCT,
+    ADDMM,
+    INPUT_GRAD,
+    OUTPUT,
+    SCALED_MM,
+    TRITON,
+    TWIN,
+    WEIGHT_GRAD,
+    Kernel,
+    product_op,
+)
 from quintet_kernels.operand import FP8_MAX, SMALLEST_PEAK, Blocks, Operand
 from quintet_kernels.plan import Plan
 from quintet_kernels.weights import converted, gradient_store
+
+
+def default_product(plan: Plan) -> Kernel:
+    """The table's kernel for FP8 products: what runs where no race has chosen, and what wins a near tie."""
+    if not plan.triton:
+        return TWIN
+    return SCALED_MM if plan.vendor else TRITON
+
+
+def fp8_product(plan: Plan, role: str, outputs: int, inputs: int) -> Callable[..., Tensor]:
+    """The `gemm` or `mx_gemm` that the plan has for one product of a weight [outputs, inputs]."""
+    kernel = plan.chosen(product_op(role, outputs, inputs), role) or default_product(plan)
+    name = "mx_gemm" if plan.fp8 == "mx" else "gemm"
+    if kernel == TWIN:
+        return getattr(twins, name)
+    if kernel == SCALED_MM:
+        return getattr(vendor, name)
+    ours = getattr(plan.ops, name)
+    return functools.partial(ours, tile=kernel.tiles[0]) if kernel.tiles else ours
+
+
+def add_product(plan: Plan, a: Tensor, b: Tensor, into: Tensor | None) -> Tensor:
+    """a @ b of plain matrices in fp32, or added into the fp32 `into`."""
+    if plan.chosen(ADD_PRODUCT) == ADDMM:
+        return vendor.add_product(a, b, into)
+    return twins.add_product(a, b, into)
 
 
 class Plain:
     """The vendor's products, in the plan's 16- or 32-bit type."""
 
     def __init__(self, plan: Plan) -> None:
-        self.dtype, self.ops = plan.dtype, plan.ops
+        self.plan = plan
+        self.dtype = plan.dtype
+        self.ops = plan.ops
 
     def output(self, x: Operand, weight: Tensor, bias: Tensor | None) -> Tensor:
         return F.linear(x.data, self._cast(weight), None if bias is None else self._cast(bias))
@@ -27,7 +71,9 @@ class Plain:
         self, dy: Operand, x: Operand, weight: Tensor, bias: Tensor | None
     ) -> tuple[Tensor | None, Tensor | None]:
         """Gradients of weight and bias. The weight's is None if it is frozen, or was added in place."""
-        dbias = self._column_sums(dy) if bias is not None and bias.requires_grad else None
+        dbias = None
+        if bias is not None and bias.requires_grad:
+            dbias = self._column_sums(dy)
         if not weight.requires_grad:
             return None, dbias
         into = gradient_store(weight)
@@ -35,11 +81,12 @@ class Plain:
         return dweight if into is None else None, dbias
 
     def _outer(self, dy: Operand, x: Operand, into: Tensor | None) -> Tensor:
-        product = dy.data.T @ x.data
-        return product.float() if into is None else into.add_(product)
+        """dy.T @ x, the sum over tokens."""
+        return add_product(self.plan, dy.data.T, x.data, into)
 
     def _column_sums(self, dy: Operand) -> Tensor:
-        return (dy.data if dy.scale is None else dy.values()).sum(0, dtype=torch.float32)
+        values = dy.data if dy.scale is None else dy.values()
+        return values.sum(0, dtype=torch.float32)
 
     def _cast(self, weight: Tensor) -> Tensor:
         return converted(weight, self.dtype, lambda w: w.to(self.dtype))
@@ -49,37 +96,46 @@ class RowScaled(Plain):
     """FP8 with a scale for each row of an activation, and one for a weight."""
 
     def output(self, x: Operand, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return self.ops.gemm(x, converted(weight, "rows", self._quantize)[0], self.dtype, bias)
+        quantized, _ = converted(weight, "rows", self._quantize)
+        gemm = fp8_product(self.plan, OUTPUT, *weight.shape)
+        return gemm(x, quantized, self.dtype, bias)
 
     def input_grad(self, dy: Operand, weight: Tensor) -> Tensor:
-        return self.ops.gemm(dy, converted(weight, "rows", self._quantize)[1], self.dtype)
+        _, transposed = converted(weight, "rows", self._quantize)
+        gemm = fp8_product(self.plan, INPUT_GRAD, *weight.shape)
+        return gemm(dy, transposed, self.dtype)
 
     def _outer(self, dy: Operand, x: Operand, into: Tensor | None) -> Tensor:
         # Both row scales lie along the summed axis, so their product is folded into x, relative to its largest.
         assert dy.scale is not None and x.scale is not None
         joint = dy.scale * x.scale
-        top = joint.max().clamp_min(torch.finfo(torch.float32).tiny)
-        a, b = self.ops.transpose(dy.data), self.ops.transpose(x.data, joint / top)
-        return self.ops.gemm(Operand(a), Operand(b, top), torch.float32, None, into)
+        largest = joint.max().clamp_min(torch.finfo(torch.float32).tiny)
+        dy_transposed = self.ops.transpose(dy.data)
+        x_transposed = self.ops.transpose(x.data, joint / largest)
+        gemm = fp8_product(self.plan, WEIGHT_GRAD, len(dy_transposed), len(x_transposed))
+        return gemm(Operand(dy_transposed), Operand(x_transposed, largest), torch.float32, None, into)
 
     def _quantize(self, weight: Tensor) -> tuple[Operand, Operand]:
         """The weight and its transpose: FP8 tensor cores want the summed axis contiguous on both sides."""
         scale = torch.linalg.vector_norm(weight, float("inf")).clamp_min(SMALLEST_PEAK) / FP8_MAX
-        turned = self.ops.transpose(weight, scale.reciprocal().expand(len(weight)))
-        return Operand(self.ops.transpose(turned), scale), Operand(turned, scale)
+        transposed = self.ops.transpose(weight, scale.reciprocal().expand(len(weight)))
+        return Operand(self.ops.transpose(transposed), scale), Operand(transposed, scale)
 
 
 class BlockScaled(Plain):
     """MXFP8. For the weight's gradient, x comes transposed, and dy brings its transpose along."""
 
     def output(self, x: Operand, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return self.ops.mx_gemm(x, self._quantized(weight, Blocks.ROWS), self.dtype, bias)
+        gemm = fp8_product(self.plan, OUTPUT, *weight.shape)
+        return gemm(x, self._quantized(weight, Blocks.ROWS), self.dtype, bias)
 
     def input_grad(self, dy: Operand, weight: Tensor) -> Tensor:
-        return self.ops.mx_gemm(dy, self._quantized(weight, Blocks.COLUMNS), self.dtype)
+        gemm = fp8_product(self.plan, INPUT_GRAD, *weight.shape)
+        return gemm(dy, self._quantized(weight, Blocks.COLUMNS), self.dtype)
 
     def _outer(self, dy: Operand, x: Operand, into: Tensor | None) -> Tensor:
-        return self.ops.mx_gemm(dy.turned, x, torch.float32, None, into)
+        gemm = fp8_product(self.plan, WEIGHT_GRAD, dy.data.shape[1], len(x.data))
+        return gemm(dy.turned, x, torch.float32, None, into)
 
     def _column_sums(self, dy: Operand) -> Tensor:
         ones = torch.ones(1, len(dy.data), device=dy.data.device)

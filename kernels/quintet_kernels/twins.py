@@ -10,7 +10,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from quintet_kernels.operand import FP8, FP8_MAX, MX_BLOCK, SMALLEST_PEAK, Blocks, Form, Operand, paired
+from quintet_kernels.operand import (
+    FP8,
+    FP8_MAX,
+    MX_BLOCK,
+    SMALLEST_PEAK,
+    Blocks,
+    Form,
+    Operand,
+    paired,
+    plain_exponents,
+)
 from quintet_kernels.rows import Rope
 
 
@@ -52,8 +62,7 @@ def _in_blocks(x: Tensor) -> Operand:
 
 
 def mx_values(x: Operand) -> Tensor:
-    assert x.scale is not None
-    scale = torch.exp2(x.scale.float() - 127).repeat_interleave(MX_BLOCK, 1)
+    scale = torch.exp2(plain_exponents(x).float() - 127).repeat_interleave(MX_BLOCK, 1)
     return x.data.float() * scale[:, : x.data.shape[1]]
 
 
@@ -62,6 +71,11 @@ def mx_gemm(
 ) -> Tensor:
     """`gemm` for MXFP8 operands."""
     return _finish(mx_values(a) @ mx_values(b).T, bias, dtype, into)
+
+
+def add_product(a: Tensor, b: Tensor, into: Tensor | None) -> Tensor:
+    """a @ b of plain matrices, rounded to their type, then as fp32 or added into the fp32 `into`."""
+    return _finish(a @ b, None, torch.float32, into)
 
 
 def _normalise(x: Tensor, eps: float) -> tuple[Tensor, Tensor]:
@@ -93,6 +107,26 @@ def norm_backward(
     dx = _through_norm(dnormed * weight, unit, rstd)
     dx = dx if dtotal is None else dx + dtotal
     return dx, quantize(dx, branch), (dnormed * unit).sum(0), quantize(unit * weight, to)
+
+
+def add_layer_norm(
+    x: Tensor, branch: Tensor | None, weight: Tensor, bias: Tensor, eps: float, dtype: torch.dtype
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The fp32 residual x + branch, and its LayerNorm in fp32 and as `dtype`."""
+    total = x if branch is None else x + branch
+    normed = F.layer_norm(total, weight.shape, weight, bias, eps)
+    return total, normed, normed.to(dtype, copy=True)
+
+
+def layer_norm_backward(
+    dwide: Tensor, dnarrow: Tensor, total: Tensor, weight: Tensor, eps: float
+) -> tuple[Tensor, ...]:
+    """Gradients of x, the branch, the weight and the bias, from those of the norm's two copies."""
+    dnormed = dwide + dnarrow
+    unit, rstd = _normalise(total - total.mean(-1, keepdim=True), eps)
+    dcentred = _through_norm(dnormed * weight, unit, rstd)
+    dx = dcentred - dcentred.mean(-1, keepdim=True)
+    return dx, dx.to(dnarrow.dtype, copy=True), (dnormed * unit).sum(0), dnormed.sum(0)
 
 
 def swiglu(gate_up: Tensor, to: Form) -> Operand:

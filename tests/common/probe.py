@@ -2,7 +2,7 @@
 
 import json
 
-from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+import torch.distributed as td
 
 from common.errors import run_command
 from common.optim import local
@@ -12,9 +12,12 @@ from tests.common import toy
 def watch(training, _):
     engine, syncs = training.engine, []
 
-    def counted(state, bucket):
-        syncs.append(bucket.buffer().numel())
-        return allreduce_hook(None, bucket)
+    all_reduce = td.all_reduce
+
+    def counted(tensor, async_op=False):
+        if async_op:  # gradients; the step's totals are waited for
+            syncs.append(tensor.numel())
+        return all_reduce(tensor, async_op=async_op)
 
     def report():
         params = list(engine.optimizer.params.values())
@@ -24,7 +27,7 @@ def watch(training, _):
         (training.run.folder / f"rank{training.run.world.rank}.json").write_text(json.dumps(sizes))
 
     if not engine.sharded:
-        engine.wrapped.register_comm_hook(None, counted)
+        td.all_reduce = counted
     training.run.cleanup.callback(report)
 
 

@@ -119,22 +119,32 @@ def launch(
     dtype: torch.dtype, bias: Tensor | None, into: Tensor | None,
 ) -> Tensor:
     """Runs a product's kernel. An `into` that TMA cannot address is added to afterwards."""
-    (m, k), n, programs = a.shape, len(b), tiles.processors(a.device)
+    m, k = a.shape
+    n = len(b)
     bm, bn, bk, stages, warps, pieces = tile
-    count, splits = triton.cdiv(m, bm) * triton.cdiv(n, bn), 1
+    programs = tiles.processors(a.device)
+    count = triton.cdiv(m, bm) * triton.cdiv(n, bn)
+    splits = 1
     # The parts of a sum arrive in any order, which can change its last bit.
     if dtype == torch.float32 and bias is None and not torch.are_deterministic_algorithms_enabled():
         splits = splits_for(count, triton.cdiv(k, bk), programs)
+
     out = into if into is not None and is_aligned(into) else aligned_empty(m, n, dtype, a.device)
     if splits > 1 and out is not into:
         out.zero_()
+    adds = out is into or splits > 1
     kernel[(min(programs, count * splits),)](
         blocks(aligned(a), bm, bk), blocks(aligned(b), bn, bk), blocks(out, bm, bn // pieces), bias, *scales,
-        m, n, k, splits, bm, bn, bk, pieces, out is into or splits > 1, programs, num_stages=stages, num_warps=warps,
+        m, n, k, splits, bm, bn, bk, pieces, adds, programs, num_stages=stages, num_warps=warps,
     )
-    return out.contiguous() if into is None else into if out is into else into.add_(out)
+    if into is None:
+        return out.contiguous()
+    return into if out is into else into.add_(out)
 
 
-def gemm(a: Operand, b: Operand, dtype: torch.dtype, bias: Tensor | None = None, into: Tensor | None = None) -> Tensor:
-    tile = tiles.tile("gemm_fp32" if dtype == torch.float32 else "gemm", a.data.device)
+def gemm(
+    a: Operand, b: Operand, dtype: torch.dtype, bias: Tensor | None = None, into: Tensor | None = None,
+    tile: Sequence[int] = (),
+) -> Tensor:
+    tile = tile or tiles.product_tile("gemm", dtype, a.data.device)
     return launch(_gemm, tile, a.data, b.data, (a.scale, b.scale), dtype, bias, into)

@@ -5,6 +5,8 @@ A tile has 128 rows because Triton silently falls back to 16-bit instructions at
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 import triton
 import triton.language as tl
@@ -13,7 +15,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from quintet_kernels.gpu import tiles
 from quintet_kernels.gpu.matmul import finish, launch, share, shares
-from quintet_kernels.operand import Operand
+from quintet_kernels.operand import Operand, tiled_exponents
 
 
 @triton.jit
@@ -43,13 +45,14 @@ def _mx_gemm(
 
 
 def _exponent_tiles(x: Operand, rows: int) -> TensorDescriptor:
-    assert x.scale is not None
-    return TensorDescriptor.from_tensor(x.scale.unflatten(2, (2, 256))[None], [1, rows // 128, 1, 2, 256])
+    exponents = tiled_exponents(x).unflatten(2, (2, 256))[None]
+    return TensorDescriptor.from_tensor(exponents, [1, rows // 128, 1, 2, 256])
 
 
 def mx_gemm(
-    a: Operand, b: Operand, dtype: torch.dtype, bias: Tensor | None = None, into: Tensor | None = None
+    a: Operand, b: Operand, dtype: torch.dtype, bias: Tensor | None = None, into: Tensor | None = None,
+    tile: Sequence[int] = (),
 ) -> Tensor:
-    tile = tiles.tile("mx_gemm_fp32" if dtype == torch.float32 else "mx_gemm", a.data.device)
+    tile = tile or tiles.product_tile("mx_gemm", dtype, a.data.device)
     scales = (_exponent_tiles(a, tile[0]), _exponent_tiles(b, tile[1]))
     return launch(_mx_gemm, tile, a.data, b.data, scales, dtype, bias, into)

@@ -1,4 +1,4 @@
-"""Tile sizes by architecture. Nothing is tuned at run time; `python -m scripts.bench.tune` rewrites the table.
+"""Tile sizes by architecture. `python -m scripts.bench.tune` rewrites the table; at start-up it races its rivals.
 
 A product's tile is (M, N, K, stages, warps, pieces of the store); attention's is (queries, keys, stages, warps).
 """
@@ -11,8 +11,23 @@ from pathlib import Path
 
 import torch
 
+from quintet_kernels.choices import Tile
+
 PATH = Path(__file__).with_name("tiles.json")
 TABLE: dict[str, dict[str, list[int]]] = json.loads(PATH.read_text(encoding="utf-8"))
+ATTENTION_LAUNCHES = ("forward", "dq", "dkv")
+# Each fits its architecture. There are few, because each costs the race a compile.
+PRODUCT_RIVALS: dict[int, dict[str, list[Tile]]] = {
+    90: {"gemm": [(128, 128, 128, 5, 8, 2), (256, 128, 128, 4, 8, 4)]},
+    100: {
+        "gemm": [(128, 256, 128, 4, 8, 4), (128, 128, 128, 5, 4, 2)],
+        "mx_gemm": [(128, 128, 128, 5, 4, 2), (128, 256, 128, 3, 4, 4)],
+    },
+}
+ATTENTION_RIVALS: dict[int, list[tuple[Tile, ...]]] = {
+    90: [((128, 64, 3, 8), (128, 64, 3, 8), (32, 128, 3, 8)), ((128, 128, 2, 8), (64, 64, 3, 4), (64, 128, 2, 8))],
+    100: [((128, 128, 2, 4), (128, 64, 3, 8), (32, 128, 3, 8)), ((64, 64, 3, 4), (64, 64, 2, 4), (64, 64, 2, 4))],
+}
 
 
 @functools.cache
@@ -28,3 +43,14 @@ def processors(device: torch.device) -> int:
 
 def tile(name: str, device: torch.device) -> list[int]:
     return TABLE.get(f"sm_{describe(device)[0]}", TABLE["other"])[name]
+
+
+def product_tile(product: str, dtype: torch.dtype, device: torch.device) -> Tile:
+    """The table's tile for `gemm` or `mx_gemm`. An fp32 result needs more room for its store."""
+    return tuple(tile(f"{product}_fp32" if dtype == torch.float32 else product, device))
+
+
+def attention_tiles(head_size: int, device: torch.device) -> tuple[Tile, ...]:
+    """The table's tile for each of attention's launches."""
+    size = next(listed for listed in (64, 80, 128) if head_size <= listed)
+    return tuple(tuple(tile(f"{launch}_{size}", device)) for launch in ATTENTION_LAUNCHES)

@@ -1,0 +1,126 @@
+"""The record of a race, as kernels.json holds it; what it makes of a plan; and what the banner says of it."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from quintet_kernels import choices
+from quintet_kernels.choices import Kernel
+from quintet_kernels.plan import Plan
+
+ROLES = (choices.OUTPUT, choices.INPUT_GRAD, choices.WEIGHT_GRAD)
+GROUPS = {"attention": "attention", "row": "row kernels", "add_product": "16-bit weight gradients"}
+NAMED_OPS = 3  # in a line about a dropped kernel
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """Without an error or a failure it was not tried: nothing was timed, or time ran out."""
+
+    kernel: str
+    error: float | None
+    ms: float | None
+    failure: str
+
+    @property
+    def sound(self) -> bool:
+        return self.error is not None and not self.failure
+
+
+@dataclass(frozen=True)
+class OpResult:
+    kind: str
+    tokens: int
+    limit: float
+    choice: str
+    candidates: list[Candidate]
+
+
+@dataclass(frozen=True)
+class Report:
+    device: str
+    versions: dict[str, str]
+    fp8: str | None  # the recipe that runs
+    timed: bool
+    seconds: float
+    repeatable: bool  # no trial crashed or ran out of memory
+    notices: list[str]
+    ops: dict[str, OpResult]
+    key: str = ""  # a digest of all that the choice depends on
+
+    def as_json(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    @staticmethod
+    def from_json(data: Mapping[str, Any]) -> Report:
+        ops = {}
+        for op, result in data["ops"].items():
+            candidates = [Candidate(**candidate) for candidate in result["candidates"]]
+            ops[op] = OpResult(**{**result, "candidates": candidates})
+        return Report(**{**data, "ops": ops})
+
+    def apply(self, plan: Plan) -> Plan:
+        """The plan with these choices, and with a notice for each kernel that was dropped."""
+        chosen = dict(plan.choices)
+        for op, result in self.ops.items():
+            chosen[op] = Kernel.parse(result.choice)
+            if result.kind in ROLES:  # a weight of another shape gets a kernel that has been checked
+                chosen.setdefault(result.kind, chosen[op])
+        notices = (*plan.notices, *self.notices, *self._dropped())
+        return dataclasses.replace(plan, fp8=self.fp8, choices=chosen, notices=notices)
+
+    def _dropped(self) -> list[str]:
+        """A line for each kernel and cause, however many ops it concerns."""
+        ops_by_cause: dict[tuple[str, str], list[str]] = {}
+        for op, result in self.ops.items():
+            for candidate in result.candidates:
+                if candidate.failure:
+                    ops = ops_by_cause.setdefault((Kernel.parse(candidate.kernel).name, candidate.failure), [])
+                    if op not in ops:
+                        ops.append(op)
+        lines = []
+        for (kernel, failure), ops in ops_by_cause.items():
+            more = f" and {len(ops) - NAMED_OPS} more" if len(ops) > NAMED_OPS else ""
+            running = " or ".join(dict.fromkeys(self.ops[op].choice for op in ops))
+            lines.append(f"Dropped {kernel} for {', '.join(ops[:NAMED_OPS])}{more}: {failure}. Running {running}.")
+        if any(self.ops[op].choice == str(choices.TWIN) for ops in ops_by_cause.values() for op in ops):
+            lines.append(
+                "A twin is slower than its kernel. Please report the output of `python -m quintet_kernels.check`. "
+                "--kernels torch runs the twins alone, without this check."
+            )
+        return lines
+
+    def summary(self) -> str:
+        """Such as `attention: cudnn; FP8 products: 9 triton, 3 scaled_mm; row kernels: 9 triton`."""
+        groups: dict[str, Counter[str]] = {}
+        for result in self.ops.values():
+            group = GROUPS.get(result.kind, "FP8 products")
+            groups.setdefault(group, Counter())[Kernel.parse(result.choice).name] += 1
+        parts = []
+        for group, counts in groups.items():
+            names = [name if counts.total() == 1 else f"{count} {name}" for name, count in counts.most_common()]
+            parts.append(f"{group}: {', '.join(names)}")
+        candidates = [candidate for result in self.ops.values() for candidate in result.candidates]
+        untried = [one for one in candidates if one.error is None and not one.failure]
+        if self.timed and untried:
+            parts.append(f"no time was left for {len(untried)} of {len(candidates)} candidates")
+        return "; ".join(parts)
+
+
+def versions(plan: Plan) -> dict[str, str]:
+    """Of the libraries that the kernels come from."""
+    found = {
+        "torch": str(torch.__version__),
+        "cuda": str(torch.version.cuda),
+        "cudnn": str(torch.backends.cudnn.version()),
+    }
+    if plan.triton:
+        found["triton"] = importlib.import_module("triton").__version__
+    return found

@@ -1,0 +1,66 @@
+"""The hooks in the training loop: a line for each step, sums that can be divided by, and a pretended resume."""
+
+import multiprocessing
+import os
+import sys
+
+from nullgpu import counts
+
+
+def patch_loop(loop):
+    plain_step = loop.Training._step
+    plain_evaluate = loop.Training.evaluate
+    done = 0
+
+    def step(self, *args, **kwargs):
+        nonlocal done
+        if self.run.group.device.type != "cuda":
+            return plain_step(self, *args, **kwargs)
+        if not done:
+            counts.report("start", **counts.since(counts.Mark()))
+        with counts.measure() as used:
+            result = plain_step(self, *args, **kwargs)
+        done += 1
+        counts.report("step", step=done, items=result[0].items, kernels=str(self.plan), **used)
+        if done == counts.setting("STEPS"):
+            leave()
+        return result
+
+    def evaluate(self, *args, **kwargs):
+        return {name: total or 1.0 for name, total in plain_evaluate(self, *args, **kwargs).items()}
+
+    loop.Training._step = step
+    loop.Training.evaluate = evaluate
+
+
+def leave():
+    """Ends the process before the trainer's last save, which would fill host memory and the disk with zeros."""
+    counts.report_exit()
+    for loader in multiprocessing.active_children():
+        loader.kill()
+    sys.stdout.flush()
+    os._exit(0)
+
+
+def patch_engine(engine):
+    import torch
+
+    plain_totals = engine.Engine.totals
+    plain_restore = engine.Engine.restore_moments
+
+    def totals(self, sums):
+        """The trainers divide by sums that they read from the device. A gradient norm of 2 makes them clip."""
+        values, norm = plain_totals(self, sums)
+        if not sums.is_cuda:
+            return values, norm
+        return [value or 1.0 for value in values], 2.0
+
+    def restore_moments(self, state):
+        """With NULLGPU_RESUMED=1, Adam's moments exist before the first step, without their gigabytes on disk."""
+        if counts.setting("RESUMED"):
+            for name, param in self.optimizer.params.items():
+                self.optimizer.restore(name, torch.zeros_like(param), torch.zeros_like(param), 1)
+        plain_restore(self, state)
+
+    engine.Engine.totals = totals
+    engine.Engine.restore_moments = restore_moments
