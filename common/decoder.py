@@ -16,7 +16,8 @@ from torch.utils.checkpoint import checkpoint
 
 import quintet_kernels as qk
 from quintet_kernels import Plan, Rope, Rows
-from quintet_kernels.head import GPU_CHUNK
+from quintet_kernels.choices import TWIN
+from quintet_kernels.head import head_bytes
 from quintet_kernels.layers import ALIGNMENT
 
 Attend = Callable[[int, Tensor], Tensor]  # (layer, qkv [N, (H + 2G) K]) -> [N, H K]
@@ -79,12 +80,26 @@ class DecoderConfig:
         return qk.Shapes(self.width, linears, (attention,), hidden, self.qk_norm, classes or self.vocab_size)
 
     def activations(self, tokens: int, plan: Plan, recompute: bool, classes: int | None = None) -> int:
-        """Bytes that a micro-batch holds at its peak, in the head."""
-        size, classes = torch.finfo(plan.dtype).bits // 8, classes or self.vocab_size
-        kept = 8 * self.width + size * (sum(self.qkv_rows) * (1 + self.qk_norm) + self.qkv_rows[0] + 2 * self.hidden)
-        blocks = self.layers * (4 + size) * self.width + 2 * kept if recompute else self.layers * kept
-        head = size * min(tokens * classes, GPU_CHUNK) + (4 + size) * classes * self.width
-        return tokens * (blocks + (8 + 3 * size) * self.width) + head
+        """Bytes that a micro-batch holds at its peak. `recompute` is activation checkpointing."""
+        size = torch.finfo(plan.dtype).bits // 8
+        queries = self.qkv_rows[0]
+        qkv = sum(self.qkv_rows)
+
+        # What a block saves for each token: two fp32 residuals, qkv, attention's output, and gate and up.
+        block = 8 * self.width + size * (qkv + queries + 2 * self.hidden) + 4 * self.heads
+        if self.qk_norm:
+            block += size * qkv
+        if not (plan.triton or plan.dtype == torch.bfloat16) and self.kv_heads < self.heads:
+            block += 2 * size * queries  # without flash attention, k and v are repeated for each query head
+        if self.ffn_dropout:
+            block += self.width
+        saved = self.layers * (4 + size) * self.width if recompute else self.layers * block
+
+        # The peak comes in the head, or in the last block's backward pass, where the twins work in fp32.
+        head = tokens * (4 + 3 * size) * self.width + head_bytes(tokens, classes or self.vocab_size, self.width, plan)
+        swiglu = 4 * size if plan.triton and plan.chosen("swiglu_backward") != TWIN else 32 + 3 * size
+        backward = tokens * ((4 + 2 * size) * self.width + swiglu * self.hidden + (block if recompute else 0))
+        return tokens * saved + max(head, backward)
 
 
 class Weights(nn.Module):

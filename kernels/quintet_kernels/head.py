@@ -9,13 +9,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from quintet_kernels.choices import ADD_PRODUCT, ADDMM
+from quintet_kernels.choices import ADD_PRODUCT, ADDMM, TWIN
 from quintet_kernels.plan import Plan
 from quintet_kernels.products import add_product
 from quintet_kernels.weights import converted, gradient_store
 
 # Logits in a chunk. A GPU wants large products; a CPU wants them near its caches.
-GPU_CHUNK, CPU_CHUNK = 2**29, 2**22
+GPU_CHUNK = 2**29
+CPU_CHUNK = 2**22
+TWIN_SHARE = 4  # the twin holds two fp32 copies of a chunk, so on a GPU it gets one this many times smaller
 ALIGNMENT = 64
 
 
@@ -32,10 +34,34 @@ def _padded(weight: Tensor, dtype: torch.dtype) -> Tensor:
     return converted(weight, ("head", dtype), lambda w: F.pad(w.to(dtype), padding) if spare else w.to(dtype))
 
 
-def chunk_rows(columns: int, device_type: str) -> int:
+def _runs_twin(plan: Plan) -> bool:
+    return not plan.triton or plan.chosen("cross_entropy_") == TWIN
+
+
+def chunk_rows(columns: int, plan: Plan, device_type: str) -> int:
     """How many tokens' logits exist at a time."""
-    logits = CPU_CHUNK if device_type == "cpu" else GPU_CHUNK
+    if device_type == "cpu":
+        logits = CPU_CHUNK
+    elif _runs_twin(plan):
+        logits = GPU_CHUNK // TWIN_SHARE
+    else:
+        logits = GPU_CHUNK
     return max(128, logits // columns // 128 * 128)
+
+
+def head_bytes(tokens: int, classes: int, width: int, plan: Plan) -> int:
+    """What `head_loss` holds at its peak on a GPU: a chunk of logits, and the weight's gradient."""
+    size = torch.finfo(plan.dtype).bits // 8
+    logits = min(tokens, chunk_rows(classes, plan, "cuda")) * classes
+    weights = classes * width
+    in_the_loss = 8 * logits if _runs_twin(plan) else 0
+    if plan.chosen(ADD_PRODUCT) == ADDMM:
+        in_the_product = 0
+    elif widens_logits(plan):
+        in_the_product = 4 * (logits + weights)
+    else:
+        in_the_product = size * weights
+    return 4 * weights + size * logits + max(in_the_loss, in_the_product)
 
 
 def widens_logits(plan: Plan) -> bool:
@@ -63,7 +89,7 @@ class _HeadLoss(torch.autograd.Function):
         each, right = h.new_empty(2, len(h), dtype=torch.float32)
         product_type = torch.float32 if widens_logits(plan) else plan.dtype
 
-        size = chunk_rows(len(table), h.device.type)
+        size = chunk_rows(len(table), plan, h.device.type)
         for start in range(0, len(h), size):
             at = slice(start, start + size)
             logits = F.linear(h[at], table, offsets)

@@ -12,6 +12,8 @@ import sys
 import numpy as np
 import torch
 
+from tests.kernels import cublas
+
 STORED_AS_BITS = {"bf16": (torch.bfloat16, torch.uint16), "fp8e4nv": (torch.float8_e4m3fn, torch.uint8)}
 
 
@@ -60,6 +62,7 @@ def mend():
     InterpreterBuilder.cast_impl = InterpreterBuilder.create_fp_to_fp = cast
     InterpreterBuilder.binary_op, InterpreterBuilder.create_dot = binary, dot
     TritonSemantic.descriptor_atomic_add, TritonSemantic.dot_scaled = descriptor_add, dot_scaled
+    torch._scaled_mm = cublas.scaled_mm
     tiles.describe = lambda device: (90, 2)  # so few processors that a persistent program takes several tiles
 
 

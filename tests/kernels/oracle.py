@@ -23,6 +23,11 @@ def needs_fp8():
         pytest.skip("this GPU has no FP8")
 
 
+def needs_mx():
+    if torch.cuda.is_available() and Hardware.of(torch.device("cuda")).arch // 10 != 10:
+        pytest.skip("this GPU has no MXFP8")
+
+
 def plan_named(name):
     if PLANS[name][0].triton and PLANS[name][0].fp8:
         needs_fp8()

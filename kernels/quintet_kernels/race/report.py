@@ -6,6 +6,7 @@ import dataclasses
 import importlib
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -116,11 +117,9 @@ class Report:
 
 def versions(plan: Plan) -> dict[str, str]:
     """Of the libraries that the kernels come from."""
-    found = {
-        "torch": str(torch.__version__),
-        "cuda": str(torch.version.cuda),
-        "cudnn": str(torch.backends.cudnn.version()),
-    }
+    found = {"torch": str(torch.__version__), "cuda": str(torch.version.cuda)}
+    with suppress(RuntimeError):  # a cuDNN that does not fit this torch loses its trials, which say why
+        found["cudnn"] = str(torch.backends.cudnn.version())
     if plan.triton:
         found["triton"] = importlib.import_module("triton").__version__
     return found

@@ -10,6 +10,7 @@ from nullgpu import counts
 def patch_loop(loop):
     plain_step = loop.Training._step
     plain_evaluate = loop.Training.evaluate
+    plain_save = loop.Training._save
     done = 0
 
     def step(self, *args, **kwargs):
@@ -29,6 +30,14 @@ def patch_loop(loop):
     def evaluate(self, *args, **kwargs):
         return {name: total or 1.0 for name, total in plain_evaluate(self, *args, **kwargs).items()}
 
+    def save(self):
+        """With NULLGPU_SAVE=0 nothing is saved, not even a checkpoint that a trainer writes before its first step."""
+        if counts.setting("SAVE", 1):
+            plain_save(self)
+        else:
+            self._writers.clear()
+
+    loop.Training._save = save
     loop.Training._step = step
     loop.Training.evaluate = evaluate
 

@@ -1,0 +1,257 @@
+"""The start-up race: its choice under injected timings, and its checks against injected wrong kernels."""
+
+import json
+import math
+import sys
+from dataclasses import replace
+
+import pytest
+
+from common.decoder import DecoderConfig
+from common.hardware import KNOWN
+from data2vec.encoder import encoder_attention, encoder_shapes
+from data2vec.settings import Network
+from quintet_kernels import Plan, choose_plan, gpu, vendor
+from quintet_kernels.choices import FLASH, SCALED_MM, TRITON, TWIN
+from quintet_kernels.gpu import tiles
+from quintet_kernels.race import cache, process, referee
+from quintet_kernels.race.entries import entries
+from quintet_kernels.race.report import Report
+from quintet_kernels.race.trials import Outcome, Trial, run_trial
+from tests.kernels.oracle import BF16, needs_fp8, needs_mx
+
+KOREAN = DecoderConfig(64000, 2560, 32, 32, 8, 80, 6912).shapes(4, 4096, ragged=False)
+TINY = DecoderConfig(31, 32, 1, 2, 1, 16, 48, qk_norm=True, qkv_bias=True)
+H100 = KNOWN["H100"]
+
+
+@pytest.fixture
+def injected(device, monkeypatch):
+    """Races the 2.39B model with outcomes from `outcome(op, kernel)`. Each trial takes a second of a made-up clock."""
+    trials = []
+    monkeypatch.setattr(referee.time, "monotonic", lambda: float(len(trials)))
+    monkeypatch.setattr(referee, "SECONDS", 1000)
+
+    def run(outcome, name="H100", kernels="auto", mx=False):
+        def runner(trial, seconds):
+            trials.append(trial)
+            return outcome(trial.entry.op, trial.kernel) or Outcome(0.001, 1.0 if trial.timed else None)
+
+        trials.clear()
+        monkeypatch.setattr(tiles, "describe", lambda _: (KNOWN[name].arch, 132))
+        plan = choose_plan(KNOWN[name], "auto", kernels, wants_fp8=True, mx=mx)
+        report = referee.race(plan, KOREAN, KNOWN[name], device, kernels == "auto", runner)
+        return report, report.apply(replace(plan, notices=()))
+
+    run.trials = trials
+    return run
+
+
+def names(plan, start):
+    return {kernel.name for op, kernel in plan.choices.items() if op.startswith(start)}
+
+
+@pytest.mark.parametrize(
+    ("name", "kernels", "attention", "products"),
+    [
+        ("H100", "auto", "triton", {"triton"}),
+        ("B200", "auto", "triton", {"triton"}),
+        ("L40S", "auto", "flash", {"scaled_mm"}),
+        ("A100", "auto", "flash", set()),
+        ("H100", "vendor", "flash", {"scaled_mm"}),
+        ("L40S", "triton", "triton", {"triton"}),
+    ],
+)
+def test_a_tie_goes_to_the_tables_default(injected, name, kernels, attention, products):
+    report, plan = injected(lambda op, kernel: None, name, kernels)
+    assert plan.choices["attention"].name == attention
+    assert names(plan, "output") == names(plan, "weight_grad") == products
+    assert not plan.notices
+    if kernels != "auto":
+        assert len(injected.trials) == len(report.ops), "a check of one kernel an op, and no race"
+
+
+@pytest.mark.parametrize(("ms", "winner"), [(0.98, "triton"), (0.96, "scaled_mm"), (1.5, "triton")])
+def test_a_rival_must_be_clearly_faster_and_wins_only_its_own_op(injected, ms, winner):
+    op = "weight_grad 3840x2560"
+    report, plan = injected(lambda *trial: Outcome(0.001, ms) if trial == (op, SCALED_MM) else None)
+    assert plan.choices[op].name == winner
+    assert names(plan, "output") == names(plan, "weight_grad 2560") == {"triton"}
+    assert ("11 triton, 1 scaled_mm" in report.summary()) == (winner == "scaled_mm")
+
+
+def test_the_fastest_of_several_wins_with_its_tiles(injected):
+    rival = tiles.ATTENTION_RIVALS[100][1]
+    times = {"flash": 0.9, "cudnn": 0.8}
+    _, plan = injected(
+        lambda _, kernel: Outcome(0.001, 0.7 if kernel.tiles == rival else times.get(kernel.name, 1)), "B200"
+    )
+    assert plan.choices["attention"].tiles == rival
+
+
+def test_a_kernel_that_crashed_is_not_tried_again_and_not_remembered(injected, tmp_path, monkeypatch):
+    crash = Outcome(failure="misaligned address", crashed=True, transient=True)
+    report, plan = injected(lambda _, kernel: crash if kernel == SCALED_MM else None, "L40S")
+    assert [trial.kernel for trial in injected.trials].count(SCALED_MM) == 1
+    assert plan.fp8 == "rows" and names(plan, "output") == {"triton"}
+    (notice,) = plan.notices
+    assert "Dropped scaled_mm" in notice and "9 more: misaligned address" in notice
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    cache.remember(replace(report, key="a"))
+    cache.remember(replace(report, key="b", repeatable=True))
+    assert cache.recall("a") is None and cache.recall("b").ops == report.ops
+
+
+def test_a_product_without_any_sound_kernel_costs_the_recipe(injected):
+    wrong = Outcome(0.5, failure="it differs")
+
+    def outcome(op, kernel):
+        return wrong if op == "output 2560x6912" and injected.trials[-1].plan.fp8 in broken else None
+
+    broken = ["mx"]
+    plan = injected(outcome, "B200", mx=True)[1]
+    assert plan.fp8 == "rows" and "No kernel is sound for output 2560x6912 in MXFP8" in plan.notices[0]
+    broken.append("rows")
+    plan = injected(outcome, "B200", mx=True)[1]
+    assert (plan.triton, plan.fp8, len(plan.notices)) == (True, None, 2)
+
+
+def test_when_time_runs_out_each_op_still_has_a_checked_kernel_as_fast_as_the_vendors(injected, monkeypatch):
+    monkeypatch.setattr(referee, "SECONDS", 5)
+    report, plan = injected(lambda op, kernel: None)
+    assert len(injected.trials) == len(report.ops)
+    assert plan.choices["attention"] == FLASH and names(plan, "output") == {"scaled_mm"}
+    assert plan.choices["swiglu"] == TRITON and "no time was left for 40 of 63" in report.summary()
+
+    monkeypatch.setattr(referee, "SECONDS", 38)
+    report, plan = injected(lambda op, kernel: None)
+    assert len(injected.trials) == 38
+    assert names(plan, "weight_grad") == {"triton"}, "our default tiles come before any rival tile"
+
+
+def test_a_report_survives_json_and_its_key_follows_what_matters(injected):
+    report, plan = injected(lambda op, kernel: None)
+    assert Report.from_json(json.loads(json.dumps(report.as_json()))) == report
+    table = choose_plan(H100, wants_fp8=True)
+    keys = [
+        cache.race_key(table, KOREAN, H100, True),
+        cache.race_key(table, KOREAN, H100, False),
+        cache.race_key(table, KOREAN, KNOWN["H200"], True),
+        cache.race_key(choose_plan(H100), KOREAN, H100, True),
+        cache.race_key(table, replace(KOREAN, hidden=1), H100, True),
+    ]
+    assert len(set(keys)) == 5 and cache.race_key(replace(table, notices=("x",)), KOREAN, H100, True) == keys[0]
+
+
+# Real trials, in this process.
+
+
+@pytest.fixture
+def checked(device):
+    def run(plan, shapes, timed=False):
+        report = referee.race(plan, shapes, replace(H100, arch=89), device, timed, referee.run_here)
+        return report, report.apply(plan)
+
+    return run
+
+
+@pytest.mark.parametrize("recipe", ["rows", "mx"])
+def test_sound_kernels_all_pass_and_are_timed(checked, recipe):
+    needs_mx() if recipe == "mx" else needs_fp8()
+    report, plan = checked(Plan(BF16, True, recipe), TINY.shapes(2, 12), timed=True)
+    candidates = [candidate for result in report.ops.values() for candidate in result.candidates]
+    assert not plan.notices and len(candidates) > 30
+    assert all(candidate.sound and candidate.ms > 0 for candidate in candidates)
+
+
+def test_an_encoder_with_dropout_passes(checked):
+    net = replace(Network(), width=32, heads=2)
+    attentions = [encoder_attention(net, 2, 10, 0.1, True), encoder_attention(net, 1, 17, 0.0, False)]
+    report, plan = checked(Plan(BF16, True), encoder_shapes(net, *attentions), timed=True)
+    assert not plan.notices
+    assert set(report.ops) == {"attention", "attention without gradient", "add_layer_norm", "layer_norm_backward"}
+
+
+def test_a_wrong_kernel_costs_its_own_op_and_is_never_timed(checked, monkeypatch):
+    needs_fp8()
+    sound_gemm = gpu.gemm
+    sound_swiglu = gpu.swiglu
+
+    def forgets_to_add(a, b, dtype, bias=None, into=None, tile=()):
+        return sound_gemm(a, b, dtype, bias, None, tile)
+
+    monkeypatch.setattr(gpu, "gemm", forgets_to_add)
+    monkeypatch.setattr(gpu, "swiglu", lambda gate_up, to: sound_swiglu(gate_up * 1.1, to))
+    monkeypatch.setattr(gpu, "rotate", lambda qkv, *_: qkv * math.nan)
+    monkeypatch.setattr(gpu, "norm_backward", lambda *_: 1 / 0)
+    report, plan = checked(Plan(BF16, True, "rows"), TINY.shapes(1, 8))
+    assert plan.fp8 == "rows" and names(plan, "weight_grad") == {"scaled_mm"} and names(plan, "output") == {"triton"}
+    assert {op for op, kernel in plan.choices.items() if kernel == TWIN} == {"swiglu", "rotate", "norm_backward"}
+    assert plan.ops.add_norm is gpu.add_norm and plan.ops.swiglu is not gpu.swiglu
+    for cause in ("differs from its twin", "not finite", "ZeroDivisionError", "--kernels torch"):
+        assert cause in " ".join(plan.notices)
+    json.dumps(report.as_json(), allow_nan=False)
+
+
+def trial_of(op, plan, shapes, device, kernel=None):
+    (entry,) = [entry for entry in entries(plan, shapes, 89, device) if entry.op == op]
+    return Trial(plan, shapes, entry, kernel or entry.candidates[0], device, timed=True)
+
+
+def test_a_vendor_product_that_loses_the_bias_is_dropped(device, monkeypatch):
+    needs_fp8()
+    sound = vendor.gemm
+    monkeypatch.setattr(vendor, "gemm", lambda a, b, dtype, bias: sound(a, b, dtype))
+    outcome = run_trial(trial_of("output 64x32", Plan(BF16, True, "rows"), TINY.shapes(1, 8), device, SCALED_MM))
+    assert "differs" in outcome.failure and outcome.milliseconds is None
+
+
+@pytest.mark.parametrize("fault", ["no dropout", "another mask in backward"])
+def test_wrong_dropout_is_found(device, monkeypatch, fault):
+    forward = gpu.attention_forward
+    backward = gpu.attention_backward
+    if fault == "no dropout":
+        monkeypatch.setattr(gpu, "attention_forward", lambda *x, **tiles: forward(*x[:-2], 0.0, 0, **tiles))
+        monkeypatch.setattr(gpu, "attention_backward", lambda *x, **tiles: backward(*x[:-2], 0.0, 0, **tiles))
+    else:
+        monkeypatch.setattr(gpu, "attention_backward", lambda *x, **tiles: backward(*x[:-1], x[-1] + 1, **tiles))
+    shapes = replace(TINY, attention_dropout=0.1).shapes(2, 12)
+    assert "differs" in run_trial(trial_of("attention", Plan(BF16, True), shapes, device)).failure
+
+
+# The trials' own process.
+
+MISBEHAVING = """
+import os, sys, time
+from quintet_kernels.race import process
+plain = process.run_trial
+def run_trial(trial):
+    if trial.entry.limit == 1:
+        os.abort()
+    if trial.entry.limit == 2:
+        time.sleep(1000)
+    return plain(trial)
+process.run_trial = run_trial
+process.serve(*sys.argv[1:])
+"""
+
+
+def test_a_trial_that_kills_or_hangs_its_process_costs_only_itself(device, monkeypatch):
+    monkeypatch.setattr(process, "COMMAND", [sys.executable, "-c", MISBEHAVING])
+    sound = trial_of("attention", Plan(BF16, vendor=True), TINY.shapes(1, 8), device)
+    aborts, hangs = (replace(sound, entry=replace(sound.entry, limit=limit)) for limit in (1, 2))
+    trials = process.TrialProcess()
+    try:
+        died = trials.run(aborts, 200)
+        assert died.crashed and "SIGABRT" in died.failure
+        assert 0 < trials.run(sound, 200).error < 0.01
+        assert trials.run(hangs, 0.1) is None
+    finally:
+        trials.close()
+
+
+def test_without_a_second_process_the_trials_run_in_this_one(device, monkeypatch):
+    monkeypatch.setattr(process, "COMMAND", [sys.executable, "-c", "raise RuntimeError('all devices are busy')"])
+    report = referee.race(Plan(BF16, vendor=True), TINY.shapes(1, 8), H100, device, timed=False)
+    assert report.ops["attention"].choice == "flash" and "all devices are busy" in report.notices[0]
