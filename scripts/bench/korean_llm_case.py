@@ -34,7 +34,8 @@ class Size:
 
     def prepared(self, folder: Path, *more: str) -> Settings:
         s = self.settings(folder, *more)
-        np.random.default_rng(0).integers(0, s.model.vocab_size, 2**22).astype(TOKEN).tofile(s.files.train_data)
+        if not s.files.train_data.exists():  # else --tokens has put real text there
+            np.random.default_rng(0).integers(0, s.model.vocab_size, 2**22).astype(TOKEN).tofile(s.files.train_data)
         return s
 
 
@@ -97,11 +98,14 @@ def _transformers(size: Size, parts: str, device: torch.device, folder: Path) ->
 def _case(size: Size, tiny: bool) -> Case:
     model = size.settings(Path()).model
     ours = {"quintet": (), "quintet, bf16": ("--precision=bf16",)}
+    if not tiny:
+        ours |= {f"quintet, --kernels {name}": (f"--kernels={name}",) for name in ("triton", "vendor")}
     peers = ["eager", "compile", "compile + torchao FP8"]
     if not tiny:  # Liger and cuDNN need a GPU
         best = "compile + Liger + cuDNN"
         peers = ["eager", "Liger + cuDNN", "compile + cuDNN", best, f"{best} + autocast"]
         peers += [f"{best} + torchao FP8", f"{best} + torchao FP8 rowwise", f"{best} + torchao FP8 + autocast"]
+        peers += ["compile + cuDNN + torchao FP8"]
     contenders = {name: Contender(partial(_ours, size, flags)) for name, flags in ours.items()}
     for parts in peers:
         state = "fp32" if tiny or "autocast" in parts else "bf16"

@@ -32,6 +32,7 @@ from modelw.prompts import Decoding
 from modelw.settings import Settings
 from modelw.trainer import parser
 from modelw.training import train
+from quintet_kernels import Hardware, choose_plan
 from scripts.bench.case import Case, Contender, Stepper
 from scripts.demos.modelw_data import write_songs
 
@@ -163,7 +164,7 @@ def _generate_ours(c: DecoderConfig, length: int, device: torch.device, scratch:
 
 
 def _generate_peer(cache: str | None, c: DecoderConfig, length: int, device: torch.device, scratch: Path) -> Stepper:
-    model, encoding, d = _llama(c, device).eval().to(inference_plan(device).dtype), Original(), Decoding()
+    model, encoding, d = _llama(c, device).eval().to(choose_plan(Hardware.of(device)).dtype), Original(), Decoding()
     prompt = torch.tensor([[*encoding.header(PROMPT), encoding.bar]] * ROWS, device=device)
     how = {name: getattr(d, name) for name in ("temperature", "top_k", "top_p", "repetition_penalty")}
     how |= {"do_sample": True, "min_length": length, "max_length": length, "pad_token_id": 0}

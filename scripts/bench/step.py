@@ -31,6 +31,8 @@ class Settings:
     """Flags."""
 
     only: tuple[str, ...] = option((), "Run only the peers whose names hold one of these, beside ours.")
+    peers: tuple[str, ...] = option((), "Run only the peers of exactly these names, in this order.")
+    tokens: Path | None = option(None, "A token file for the Korean cases (default: random ids).")
     tiny: bool = option(False, "Sizes for a CPU. They prove that everything runs, and say nothing of a GPU.")
     warmup: int = option(2, "Steps before the timing, the first included.", least=1)
     steps: int = option(5, "Timed steps, at least.", least=1)
@@ -47,16 +49,36 @@ def all_cases(tiny: bool) -> dict[str, tuple[str, Case]]:
 
 
 def measure(module: str, case: str, contender: str, s: Settings) -> dict[str, Any]:
-    """A contender's figures, or why it has none: running out of memory is a result too."""
+    """A contender's results under the settings `s`, or why it has none: running out of memory is a result too."""
     with tempfile.TemporaryDirectory() as folder:
+        if s.tokens:
+            Path(folder, "train.bin").symlink_to(s.tokens.resolve(strict=True))
         order = {"module": module, "case": case, "contender": contender, "folder": folder}
         order |= {key: getattr(s, key) for key in ("tiny", "warmup", "steps", "seconds")}
-        caches = {name: f"{folder}/{name}" for name in ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR") if s.cold}
+        env = dict(os.environ)
+        if s.cold:
+            env |= {name: f"{folder}/{name}" for name in ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")}
         command = [sys.executable, "-m", "scripts.bench.worker", json.dumps(order)]
-        done = subprocess.run(command, env={**os.environ, **caches}, capture_output=True, text=True, errors="replace")
-        if (result := Path(folder, "result.json")).exists():
+        done = subprocess.run(command, env=env, capture_output=True, text=True, errors="replace")
+        result = Path(folder, "result.json")
+        if result.exists():
             return {**read_json_object(result), "cold": s.cold}
-    return {"failure": (done.stderr.strip().splitlines() or [f"status {done.returncode}"])[-1][:200]}
+    log.note(done.stderr[-4000:])
+    lines = done.stderr.strip().splitlines()
+    errors = [line for line in lines if "error" in line.lower()] or lines or [f"status {done.returncode}"]
+    return {"failure": errors[-1][:200]}
+
+
+def chosen_contenders(case: Case, settings: Settings) -> list[str]:
+    """Ours, then the peers that the flags leave."""
+    ours, *peers = case.contenders
+    for name in settings.peers:
+        if name not in peers:
+            raise UserError(f"--peers: the case has no peer {name!r}.{nearest(name, peers)}")
+    peers = list(settings.peers) or peers
+    if settings.only:
+        peers = [peer for peer in peers if any(part in peer for part in settings.only)]
+    return [ours, *peers]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -64,27 +86,31 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.usage = "%(prog)s [CASE...] [flags]"
     parser.add_argument("cases", nargs="*", metavar="CASE", help="Such as korean_llm (default: all).")
     flags = parser.read(argv)
-    s = build(Settings, flags)
-    cases, path, failed = all_cases(s.tiny), s.output / "step.json", False
+    settings = build(Settings, flags)
+    cases = all_cases(settings.tiny)
     for name in flags.cases:
         if name not in cases:
             raise UserError(f"there is no case {name}.{nearest(name, cases)}")
+    path = settings.output / "step.json"
     results = read_json_object(path) if path.exists() else {}
+    status = 0
     for name in flags.cases or cases:
         module, case = cases[name]
-        ours, *peers = case.contenders
-        figures = {}
-        for contender in [ours, *(peer for peer in peers if not s.only or any(part in peer for part in s.only))]:
-            log.note(f"{name}: {contender}")
-            figures[contender] = {**measure(module, name, contender, s), "state": case.contenders[contender].state}
-        failed |= "failure" in figures[ours]
+        contenders = chosen_contenders(case, settings)
+        measured: dict[str, Any] = {}
         # A part has its own table, so that a ratio never compares two runs.
-        results[" ".join([name, *s.only])] = {"what": case.what, "unit": case.unit, "contenders": figures}
-        write_json(path, results)
-    write_text(s.output / "step.md", table(results))
-    chart(results, s.output / "step.png")
+        results[" ".join([name, *settings.only])] = {"what": case.what, "unit": case.unit, "contenders": measured}
+        for contender in contenders:
+            log.note(f"{name}: {contender}")
+            measured[contender] = measure(module, name, contender, settings)
+            measured[contender]["state"] = case.contenders[contender].state
+            write_json(path, results)
+            write_text(settings.output / "step.md", table(results))
+        if "failure" in measured[contenders[0]]:
+            status = 1
+    chart(results, settings.output / "step.png")
     log.say(table(results))
-    return int(failed)
+    return status
 
 
 if __name__ == "__main__":

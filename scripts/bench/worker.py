@@ -17,6 +17,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from common.files import write_json
 from common.hardware import GIB, inference_device, peak_flops
+from common.text import read_json_object
 from quintet_kernels import Hardware
 from scripts.bench.case import Case, Stepper
 
@@ -24,10 +25,20 @@ LIBRARIES = ("torch", "triton", "transformers", "torchao", "liger-kernel")
 TOP_KERNELS = 20
 
 
+def library_version(name: str) -> str | None:
+    """Of the copy that an import finds, which is the first on the path."""
+    try:
+        return metadata.version(name)
+    except metadata.PackageNotFoundError:
+        return None
+
+
 def machine(device: torch.device) -> str:
-    installed = {one.name.replace("_", "-"): one.version for one in metadata.distributions()}
     name = Hardware.of(device).name if device.type == "cuda" else f"CPU, {torch.get_num_threads()} threads"
-    return "; ".join([name, *(f"{library} {installed[library]}" for library in LIBRARIES if library in installed)])
+    if "nullgpu" in sys.modules:
+        name = f"The null GPU as {name}, so no figure is a speed"
+    versions = {library: library_version(library) for library in LIBRARIES} | {"torch": torch.__version__}
+    return "; ".join([name, *(f"{library} {version}" for library, version in versions.items() if version)])
 
 
 def timed(step: Stepper, device: torch.device) -> tuple[float, float]:
@@ -69,6 +80,7 @@ def measure(order: dict[str, Any]) -> dict[str, Any]:
         "peak_gib": torch.cuda.max_memory_allocated() / GIB if device.type == "cuda" else None,
         "first_step_seconds": first,
         "kernel_ms": time_by_kernel(step, device),
+        "race": next((read_json_object(path) for path in Path(order["folder"]).rglob("kernels.json")), None),
     }
 
 

@@ -8,10 +8,9 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from quintet_kernels import Plan, Rope, Rows, attention, gpu
+from quintet_kernels import Plan, Rope, Rows, attention, gpu, vendor
 from quintet_kernels.attention import attention_twin
 from quintet_kernels.operand import FP8, Blocks, Operand
 
@@ -28,24 +27,29 @@ class Workload:
 
 
 def _product(name: str, m: int, n: int, k: int, add: bool, mx: bool) -> Workload:
-    """With `add` it is a weight gradient: ours adds into fp32 in its epilogue, and cuBLASLt's result is added after."""
-    a, b, one = torch.randn(m, k, dtype=BF16), torch.randn(n, k, dtype=BF16), torch.ones(())
-    a8, b8, rows, columns = a.to(FP8), b.to(FP8), torch.ones(m), torch.ones(1, n)
-    into, dtype = (torch.zeros(m, n), torch.float32) if add else (None, BF16)
+    """With `add` it is a weight gradient: ours adds into fp32 in its epilogue, and the vendor's is added after."""
+    a = torch.randn(m, k, dtype=BF16)
+    b = torch.randn(n, k, dtype=BF16)
+    into = torch.zeros(m, n) if add else None
+    dtype = torch.float32 if add else BF16
+    one = torch.ones(())
+    by_tensor = (Operand(a.to(FP8)), Operand(b.to(FP8), one))
 
-    def finished(product: Tensor) -> Tensor:
-        return product if into is None else into.add_(product)
-
-    scales = (one, one) if add or not a.is_cuda else (rows[:, None], columns)  # on a CPU torch 2.11 has no row scales
-    gemm, operands = gpu.gemm, (Operand(a8, None if add else rows), Operand(b8, one))
     if mx:
-        gemm, operands = gpu.mx_gemm, (gpu.quantize(a, Blocks.ROWS), gpu.quantize(b, Blocks.ROWS))
+        operands = (gpu.quantize(a, Blocks.ROWS), gpu.quantize(b, Blocks.ROWS))
+    elif add:
+        operands = by_tensor
+    else:
+        operands = (gpu.quantize(a, FP8), by_tensor[1])
+    product = "mx_gemm" if mx else "gemm"
     calls: dict[str, Call] = {
-        "ours": lambda: gemm(*operands, dtype, None, into),
-        "cuBLASLt FP8": lambda: finished(torch._scaled_mm(a8, b8.T, *scales, out_dtype=BF16, use_fast_accum=True)),
-        "cuBLAS bf16": lambda: finished(a @ b.T),
+        "ours": partial(getattr(gpu, product), *operands, dtype, None, into),
+        "scaled_mm": partial(getattr(vendor, product), *operands, dtype, None, into),
     }
-    tile = "mx_" * mx + "gemm" + "_fp32" * add
+    if operands is not by_tensor:  # with row scales, scaled_mm is not cuBLASLt on a B200
+        calls["cuBLASLt FP8 with one scale"] = partial(vendor.gemm, *by_tensor, dtype, None, into)
+    calls["cuBLAS bf16"] = lambda: a @ b.T if into is None else into.add_(a @ b.T)
+    tile = f"{product}_fp32" if add else product
     return Workload(f"{'MXFP8' if mx else 'FP8'} {name}", calls, 2 * m * n * k, (tile,))
 
 
@@ -64,16 +68,16 @@ def _attention(count: int, length: int, heads: int, kv_heads: int, size: int) ->
     qkv = torch.randn(count * length, (heads + 2 * kv_heads) * size, dtype=BF16, requires_grad=True)
     rows, pull = Rows.uniform(count, length, qkv.device), torch.randn(count * length, heads * size, dtype=BF16)
 
-    def vendor(backend: SDPBackend) -> Any:
+    def torchs(backend: SDPBackend) -> Any:
         with sdpa_kernel(backend):
             return torch.autograd.grad(attention_twin(qkv, rows, heads, kv_heads, True, 0.0), qkv, pull)
 
     calls: dict[str, Call] = {
         "ours": lambda: torch.autograd.grad(attention(qkv, rows, heads, kv_heads, Plan(BF16, True)), qkv, pull),
-        "flash SDPA": partial(vendor, SDPBackend.FLASH_ATTENTION),
+        "flash SDPA": partial(torchs, SDPBackend.FLASH_ATTENTION),
     }
     if qkv.is_cuda:
-        calls["cuDNN"] = partial(vendor, SDPBackend.CUDNN_ATTENTION)
+        calls["cuDNN"] = partial(torchs, SDPBackend.CUDNN_ATTENTION)
     name = f"attention both ways, {count} x {length}, heads {heads}/{kv_heads} of {size}"
     tiles = tuple(f"{kernel}_{size}" for kernel in ("forward", "dq", "dkv"))
     return Workload(name, calls, 7 * count * heads * length**2 * size, tiles)

@@ -1,0 +1,136 @@
+"""Checks and times Quintet on this GPU, and writes report.md as it goes. A part that fails does not stop the rest."""
+
+from __future__ import annotations
+
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from common import log
+from common.config import Parser, build, option
+from common.errors import UserError, nearest, run_command
+from common.files import write_json, write_text
+from common.text import read_json_object
+from scripts.bench.report import markdown
+from scripts.prove.parts import PARTS, ROOT, Part
+from scripts.prove.workshop import Failed, OutOfTime, Workshop
+
+DEFAULT_TEXTS = (ROOT.parent / "shared/data/korean/train.jsonl.xz", ROOT / "scripts/demos/korean_llm.txt")
+LEAST_SECONDS = 20  # no part is started with less
+CLOSING_SECONDS = 10  # for killing a part, deleting its checkpoints and writing the report
+CUT_SHORT = "out of time"
+NULL_GPU = "nullgpu" in sys.modules
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Flags."""
+
+    text: tuple[Path, ...] = option((), "Korean text, as for korean_llm.prepare (default: see docs/benchmarks.md).")
+    minutes: float = option(9.0, "The time limit.", least=0.5)
+    tiny: bool = option(False, "Small sizes. They prove that the parts run, and say nothing of speed.")
+
+
+def run_part(part: Part, shop: Workshop) -> tuple[str, str]:
+    """The part's result in a word, and what it found."""
+    try:
+        finding = part.run(shop)
+    except OutOfTime:
+        return CUT_SHORT, ""
+    except Failed as failure:
+        return "FAILED", str(failure)
+    except Exception as error:  # such as a result file that a broken command left unreadable
+        return "FAILED", f"{type(error).__name__}: {error}"
+    if NULL_GPU:
+        return "ran", finding.text
+    return "ok" if finding.ok else "FAILED", "; ".join(filter(None, [finding.text, finding.measured]))
+
+
+def report(results: dict[str, Any], output: Path) -> str:
+    """The tables of the step benchmarks, and last the one of all parts."""
+    sections = ["# Quintet on this GPU\n"]
+    if NULL_GPU:
+        sections.append(
+            "**This is the null GPU, which computes nothing: it shows that the parts run, and no speed.**\n"
+        )
+    else:
+        sections += [path.read_text(encoding="utf-8") for path in sorted(output.glob("*/step.md"))]
+    sections.append(f"### Summary\n\n{results['machine']}. Text: {results['text']}.\n")
+    rows = []
+    for name, part in PARTS.items():
+        done = results["parts"].get(name, {"result": "not run", "text": "", "seconds": ""})
+        rows.append([name, part.what, done["result"], done["text"], str(done["seconds"])])
+    return "\n".join([*sections, markdown(["Part", "What", "Result", "Found", "Seconds"], rows)])
+
+
+def earlier_results(path: Path, settings: Settings, text: Sequence[Path]) -> dict[str, Any]:
+    """What an earlier call left in the folder. Parts of two machines or texts must not meet in one table."""
+    from common.hardware import inference_device
+    from scripts.bench.worker import machine
+
+    device = inference_device(None)
+    if device.type != "cuda" and not settings.tiny:
+        raise UserError("there is no GPU to prove. --tiny runs the parts on a CPU.")
+    described = {
+        "machine": machine(device) + ("; tiny sizes" if settings.tiny else ""),
+        "text": ", ".join(one.name for one in text),
+    }
+    results = read_json_object(path) if path.exists() else {**described, "parts": {}}
+    for key, value in described.items():
+        if results.get(key) != value:
+            raise UserError(f"{path} is of another {key} ({results.get(key)}). Choose another folder.")
+    return results
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    begun = time.monotonic()
+    parser = Parser("scripts.prove", __doc__, Settings)
+    parser.usage = "bash scripts/prove_gpu.sh OUT [PART...] [flags]"
+    parser.add_argument("words", nargs="*", metavar="OUT PART", help=f"The parts are {', '.join(PARTS)}.")
+    flags = parser.read(argv)
+    settings = build(Settings, flags)
+    if not flags.words:
+        raise UserError("give the folder for the results: bash scripts/prove_gpu.sh OUT")
+    output = Path(flags.words[0])
+    named = flags.words[1:]
+    for name in named:
+        if name not in PARTS:
+            raise UserError(f"there is no part {name}.{nearest(name, PARTS)}")
+    text = settings.text or [next(path for path in DEFAULT_TEXTS if path.exists())]
+    results = earlier_results(output / "results.json", settings, text)
+    parts = results["parts"]
+    output.mkdir(parents=True, exist_ok=True)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the running part is killed too
+
+    def is_open(name: str) -> bool:
+        return name not in parts or parts[name]["result"] == CUT_SHORT
+
+    end = begun + 60 * settings.minutes - CLOSING_SECONDS
+    with tempfile.TemporaryDirectory() as scratch:
+        shop = Workshop(output, Path(scratch), text, settings.tiny)
+        for name in named or list(filter(is_open, PARTS)):
+            if end - time.monotonic() < LEAST_SECONDS:
+                break
+            # A part that was asked for by name, or that its share did not suffice for, may take all that is left.
+            shop.deadline = end if named or name in parts else min(end, time.monotonic() + PARTS[name].seconds)
+            log.note(f"{name}: {PARTS[name].what}")
+            started = time.monotonic()
+            result, found = run_part(PARTS[name], shop)
+            parts[name] = {"result": result, "text": found, "seconds": round(time.monotonic() - started)}
+            log.note(f"{name}: {result}. {found}")
+            write_json(output / "results.json", results)
+            write_text(output / "report.md", report(results, output))
+
+    if any(is_open(name) for name in named or PARTS):
+        log.note("Some parts found no time. Run the same command again to go on with them.")
+    log.say(report(results, output))
+    return 1 if any(part["result"] == "FAILED" for part in parts.values()) else 0
+
+
+if __name__ == "__main__":
+    run_command(main)

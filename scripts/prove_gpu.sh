@@ -1,0 +1,9 @@
+#!/usr/bin/env bash
+# bash scripts/prove_gpu.sh OUT [PART...] [--text KOREAN_TEXT...]
+# Checks and times Quintet on this GPU, within nine minutes and without a network, and writes OUT/report.md.
+# It uses the active environment. Run it again to go on with the parts that found no time.
+set -euo pipefail
+ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+source "$ROOT/scripts/checkout.sh"
+export HF_HUB_OFFLINE=1
+exec "$PYTHON" -m scripts.prove "$@"
