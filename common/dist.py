@@ -1,4 +1,7 @@
-"""Who this process is among its peers, from the launcher's environment. Pure: nothing here starts anything."""
+"""This process's rank, the world size and the rendezvous address, read from the launcher's environment variables.
+
+The launchers are torchrun, Slurm's srun, Arnold and `common.workers`. Nothing here starts a process or opens a socket.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +15,7 @@ from common.errors import UserError
 
 DEFAULT_PORT = 29500
 MAX_HOSTS = 100_000
+# For each of torchrun's variables, the one that the Arnold platform sets in its place.
 ARNOLD_TWINS = {
     "NPROC_PER_NODE": "ARNOLD_WORKER_GPU",
     "NNODES": "ARNOLD_WORKER_NUM",
@@ -24,6 +28,8 @@ Env = Mapping[str, str]
 
 @dataclass(frozen=True)
 class World:
+    """One process's place in a distributed run. `size` is the world size; `host` and `port` are rank 0's."""
+
     launcher: str = "one process"
     rank: int = 0
     size: int = 1
@@ -38,12 +44,15 @@ class World:
 
     @property
     def address(self) -> str:
-        return f"tcp://[{self.host}]:{self.port}" if ":" in self.host else f"tcp://{self.host}:{self.port}"
+        """The `init_method` for torch.distributed."""
+        if ":" in self.host:  # IPv6
+            return f"tcp://[{self.host}]:{self.port}"
+        return f"tcp://{self.host}:{self.port}"
 
 
 @dataclass(frozen=True)
 class Node:
-    """The workers that this process has to start. Without a port, one node takes any free one."""
+    """The worker processes that this process has to start. Without a port, a single node takes any free one."""
 
     workers: int
     nodes: int = 1
@@ -54,46 +63,59 @@ class Node:
 
 
 def _integer(env: Env, name: str, least: int = 0, default: int | None = None) -> int:
-    if not env.get(name) and default is not None:
-        return default
-    if not env.get(name):
+    """The variable as a whole number. Without a `default`, it must be set."""
+    text = env.get(name)
+    if not text:
+        if default is not None:
+            return default
         raise UserError(f"{name} is not set, though the launcher's other variables are. Set it, or unset them.")
-    if not env[name].strip().isdecimal() or int(env[name]) < least:
-        raise UserError(f"{name} is {env[name]!r}, but must be a whole number from {least} on.")
-    return int(env[name])
+    if not text.strip().isdecimal() or int(text) < least:
+        raise UserError(f"{name} is {text!r}, but must be a whole number from {least} on.")
+    return int(text)
 
 
 def _port(env: Env, name: str) -> int:
-    port = _integer({name: env.get(name, "").split(",")[0]}, name, 1)  # Arnold lists several
+    first = env.get(name, "").split(",")[0]  # Arnold lists several
+    port = _integer({name: first}, name, least=1)
     if port > 65535:
         raise UserError(f"{name} is {port}, but a port is at most 65535.")
     return port
 
 
-def _below(name: str, value: int, limit_name: str, limit: int) -> None:
+def _require_below(name: str, value: int, limit_name: str, limit: int) -> None:
     if value >= limit:
         raise UserError(f"{name} is {value}, but {limit_name} is {limit}: these variables contradict each other.")
 
 
 def expand_hosts(text: str) -> list[str]:
     """Slurm's `n[08-10,15],gpu7` as a list of names."""
-    hosts: list[str] = []
     if not re.fullmatch(r"(?:[^\[\]]|\[\d+(?:-\d+)?(?:,\d+(?:-\d+)?)*\])+", text):
         raise UserError(f"the Slurm node list {text!r} cannot be read.")
-    for pattern in re.findall(r"(?:[^,\[]|\[[^\]]*\])+", text):
-        pieces = [_numbers(piece) if i % 2 else [piece] for i, piece in enumerate(re.split(r"[\[\]]", pattern))]
-        hosts += map("".join, itertools.islice(itertools.product(*pieces), MAX_HOSTS + 1))
+    hosts: list[str] = []
+    for pattern in re.findall(r"(?:[^,\[]|\[[^\]]*\])+", text):  # split at the commas outside brackets
+        choices = []
+        for index, piece in enumerate(re.split(r"[\[\]]", pattern)):
+            in_brackets = index % 2 == 1
+            choices.append(_expand_ranges(piece) if in_brackets else [piece])
+        for pieces in itertools.islice(itertools.product(*choices), MAX_HOSTS + 1):
+            hosts.append("".join(pieces))
     if len(hosts) > MAX_HOSTS:
         raise UserError(f"the Slurm node list {text!r} is over the limit of {MAX_HOSTS:,} hosts.")
     return hosts
 
 
-def _numbers(ranges: str) -> list[str]:
-    spans = [(span.split("-")[0], span.split("-")[-1]) for span in ranges.split(",")]
-    return [f"{n:0{len(low)}}" for low, high in spans for n in range(int(low), int(high) + 1)[: MAX_HOSTS + 1]]
+def _expand_ranges(ranges: str) -> list[str]:
+    """`08-10,15` as 08, 09, 10 and 15. Each number is zero-padded to the width of its range's start."""
+    numbers = []
+    for span in ranges.split(","):
+        first, _, last = span.partition("-")
+        for number in range(int(first), int(last or first) + 1)[: MAX_HOSTS + 1]:
+            numbers.append(f"{number:0{len(first)}}")
+    return numbers
 
 
 def split_address(address: str) -> tuple[str, int]:
+    """The host and the port of `tcp://HOST:PORT`."""
     try:
         parts = urlsplit(address)
         if parts.scheme == "tcp" and parts.hostname and parts.port:
@@ -103,63 +125,127 @@ def split_address(address: str) -> tuple[str, int]:
     raise UserError(f"the address {address!r} must look like tcp://HOST:PORT, or tcp://[::1]:PORT for IPv6.")
 
 
-def _torchrun(env: Env) -> World:
-    rank, size, local_rank = _integer(env, "RANK"), _integer(env, "WORLD_SIZE", 1), _integer(env, "LOCAL_RANK")
-    local_size = _integer(env, "LOCAL_WORLD_SIZE", 1, default=size)
-    _below("RANK", rank, "WORLD_SIZE", size)
-    _below("LOCAL_RANK", local_rank, "LOCAL_WORLD_SIZE", local_size)
+def _torchrun_world(env: Env) -> World:
+    """From torchrun's variables, which `common.workers` sets too."""
+    rank = _integer(env, "RANK")
+    size = _integer(env, "WORLD_SIZE", least=1)
+    local_rank = _integer(env, "LOCAL_RANK")
+    local_size = _integer(env, "LOCAL_WORLD_SIZE", least=1, default=size)
+    _require_below("RANK", rank, "WORLD_SIZE", size)
+    _require_below("LOCAL_RANK", local_rank, "LOCAL_WORLD_SIZE", local_size)
     if local_size > size:
         raise UserError(f"LOCAL_WORLD_SIZE is {local_size}, but WORLD_SIZE is only {size}.")
     if not env.get("MASTER_ADDR"):
         raise UserError("MASTER_ADDR is not set, though RANK is. Set it to the host of rank 0.")
-    launcher = env.get("QUINTET_LAUNCHER") or ("srun + torchrun" if "SLURM_STEP_ID" in env else "torchrun")
+    launcher = "srun + torchrun" if "SLURM_STEP_ID" in env else "torchrun"
     return World(
-        launcher, rank, size, local_rank, local_size, env["MASTER_ADDR"].strip("[]"), _port(env, "MASTER_PORT")
+        launcher=env.get("QUINTET_LAUNCHER") or launcher,
+        rank=rank,
+        size=size,
+        local_rank=local_rank,
+        local_size=local_size,
+        host=env["MASTER_ADDR"].strip("[]"),
+        port=_port(env, "MASTER_PORT"),
     )
 
 
-def _srun(env: Env, address: str | None) -> World:
-    rank, size = _integer(env, "SLURM_PROCID"), _integer(env, "SLURM_STEP_NUM_TASKS")
-    _below("SLURM_PROCID", rank, "SLURM_STEP_NUM_TASKS", size)
-    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", env.get("SLURM_STEP_TASKS_PER_NODE", str(size)))  # as in 2(x3),1
-    tasks = [int(count) for count, times in runs for _ in range(int(times or 1))]
-    node = _integer(env, "SLURM_NODEID", default=0)
-    _below("SLURM_NODEID", node, "the number of nodes in SLURM_STEP_TASKS_PER_NODE", len(tasks))
+def _tasks_per_node(text: str) -> list[int]:
+    """Slurm's `2(x3),1` as [2, 2, 2, 1]."""
+    tasks = []
+    for count, repeats in re.findall(r"(\d+)(?:\(x(\d+)\))?", text):
+        tasks += [int(count)] * int(repeats or 1)
+    return tasks
+
+
+def _srun_rendezvous(env: Env, address: str | None) -> tuple[str, int]:
+    """Rank 0's host and port. Unless they are given, every task derives the same ones from the Slurm job."""
     if address:
-        host, port = split_address(address)
-    else:
-        host = env.get("MASTER_ADDR", "").strip("[]") or expand_hosts(env.get("SLURM_STEP_NODELIST", ""))[0]
-        port = _port(env, "MASTER_PORT") if env.get("MASTER_PORT") else 20000 + _integer(env, "SLURM_JOB_ID") % 10000
-    return World("srun", rank, size, _integer(env, "SLURM_LOCALID"), tasks[node], host, port)
+        return split_address(address)
+    host = env.get("MASTER_ADDR", "").strip("[]")
+    if not host:
+        host = expand_hosts(env.get("SLURM_STEP_NODELIST", ""))[0]
+    if env.get("MASTER_PORT"):
+        return host, _port(env, "MASTER_PORT")
+    return host, 20000 + _integer(env, "SLURM_JOB_ID") % 10000
+
+
+def _srun_world(env: Env, address: str | None) -> World:
+    """From Slurm's variables, where srun starts one task for each rank."""
+    rank = _integer(env, "SLURM_PROCID")
+    size = _integer(env, "SLURM_STEP_NUM_TASKS")
+    _require_below("SLURM_PROCID", rank, "SLURM_STEP_NUM_TASKS", size)
+    tasks = _tasks_per_node(env.get("SLURM_STEP_TASKS_PER_NODE", str(size)))
+    node = _integer(env, "SLURM_NODEID", default=0)
+    _require_below("SLURM_NODEID", node, "the number of nodes in SLURM_STEP_TASKS_PER_NODE", len(tasks))
+    host, port = _srun_rendezvous(env, address)
+    return World(
+        launcher="srun",
+        rank=rank,
+        size=size,
+        local_rank=_integer(env, "SLURM_LOCALID"),
+        local_size=tasks[node],
+        host=host,
+        port=port,
+    )
 
 
 def is_worker(env: Env) -> bool:
     """Whether a launcher started this process as one of its ranks."""
-    return bool(env.get("RANK")) or ("SLURM_STEP_ID" in env and _integer(env, "SLURM_STEP_NUM_TASKS", default=1) > 1)
+    if env.get("RANK"):
+        return True
+    return "SLURM_STEP_ID" in env and _integer(env, "SLURM_STEP_NUM_TASKS", default=1) > 1
 
 
 def find_world(env: Env, address: str | None = None) -> World:
-    """This process's place. `address` is a trainer's own tcp:// flag, which counts under srun."""
+    """This process's rank and world size. `address` is a trainer's own tcp:// flag, which is used only under srun."""
+    if env.get("RANK"):
+        return _torchrun_world(env)
     if is_worker(env):
-        return _torchrun(env) if env.get("RANK") else _srun(env, address)
+        return _srun_world(env, address)
     if "SLURM_STEP_ID" not in env and _integer(env, "SLURM_NTASKS", default=1) > 1:
-        return World(f"one process (Slurm granted {env['SLURM_NTASKS']} tasks: start them with srun)")
+        return World(launcher=f"one process (Slurm granted {env['SLURM_NTASKS']} tasks: start them with srun)")
     return World()
 
 
+def _variable(env: Env, name: str) -> str:
+    """Which variable to read: `name`, unless only its Arnold equivalent is set."""
+    if not env.get(name) and env.get(ARNOLD_TWINS[name]):
+        return ARNOLD_TWINS[name]
+    return name
+
+
 def find_node(env: Env) -> Node | None:
-    """What NPROC_PER_NODE, its companions or their Arnold twins ask a command to start, if anything."""
-    names = {name: name if env.get(name) or not env.get(twin) else twin for name, twin in ARNOLD_TWINS.items()}
-    if is_worker(env) or not (env.get(names["NPROC_PER_NODE"]) or env.get(names["NNODES"])):
+    """The workers that NPROC_PER_NODE and NNODES, or their Arnold equivalents, ask a command to start, if any."""
+    names = {name: _variable(env, name) for name in ARNOLD_TWINS}
+    asked = env.get(names["NPROC_PER_NODE"]) or env.get(names["NNODES"])
+    if is_worker(env) or not asked:
         return None
-    workers, nodes = _integer(env, names["NPROC_PER_NODE"], 1, 1), _integer(env, names["NNODES"], 1, 1)
+
+    # How many processes there are, and which node this is.
+    workers = _integer(env, names["NPROC_PER_NODE"], least=1, default=1)
+    nodes = _integer(env, names["NNODES"], least=1, default=1)
     node_rank = _integer(env, names["NODE_RANK"], default=0 if nodes == 1 else None)
-    _below(names["NODE_RANK"], node_rank, names["NNODES"], nodes)
-    if _integer(env, "WORLD_SIZE", default=workers * nodes) not in (workers * nodes, nodes):  # some count nodes
+    _require_below(names["NODE_RANK"], node_rank, names["NNODES"], nodes)
+    world_size = _integer(env, "WORLD_SIZE", default=workers * nodes)
+    if world_size not in (workers * nodes, nodes):  # some platforms put the number of nodes there
         raise UserError(f"WORLD_SIZE is {env['WORLD_SIZE']}, but {nodes} nodes of {workers} workers are asked for.")
+
+    # Where they meet.
     host = env.get(names["MASTER_ADDR"], "").strip("[]")
     if nodes > 1 and not host:
         raise UserError(f"{names['NNODES']} is {nodes}, but MASTER_ADDR is not set. Set it to the host of node 0.")
-    port = _port(env, names["MASTER_PORT"]) if env.get(names["MASTER_PORT"]) else DEFAULT_PORT if nodes > 1 else None
-    launcher = "Arnold" if any(env.get(twin) for twin in ARNOLD_TWINS.values()) else Node.launcher
-    return Node(workers, nodes, node_rank, host or Node.host, port, launcher)
+    port = None
+    if env.get(names["MASTER_PORT"]):
+        port = _port(env, names["MASTER_PORT"])
+    elif nodes > 1:
+        port = DEFAULT_PORT
+
+    on_arnold = any(env.get(name) for name in ARNOLD_TWINS.values())
+    return Node(
+        workers=workers,
+        nodes=nodes,
+        node_rank=node_rank,
+        host=host or Node.host,
+        port=port,
+        launcher="Arnold" if on_arnold else Node.launcher,
+    )

@@ -1,12 +1,14 @@
-"""From a position in the data to a step's batches on the device.
+"""Data loading: from a position in the data to a step's micro-batches on the device.
 
-A trainer says what each step holds, for all ranks at once, so the order cannot depend on how many ranks there are.
+A trainer's `Feed` is its sampler and its collate function. It says what each step holds for all ranks at once, so the
+data order cannot depend on the world size.
 """
 
 from __future__ import annotations
 
 import hashlib
 import itertools
+import math
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -20,14 +22,16 @@ from common.signals import ignore_signals
 
 
 class Batch(NamedTuple):
+    """One micro-batch."""
+
     inputs: dict[str, Any]  # the arguments of the model's forward
-    weight: float  # what the loss is a sum over: labelled tokens, hidden patches
+    weight: float  # how many terms the loss sums: labelled tokens, or masked patches
     items: int  # what speed is counted in: tokens or images
 
 
 @dataclass(frozen=True)
 class Draw:
-    """One step of data."""
+    """What the sampler chose for one optimizer step, before any of it is loaded."""
 
     parts: Sequence[Any]  # a small description of each micro-batch; rank r takes parts[r::ranks]
     position: int  # where the next step starts
@@ -36,7 +40,10 @@ class Draw:
 
 
 class Feed(Protocol):
-    """Both methods are pure functions. `load` may run in a loader process."""
+    """A trainer's data: `draw` samples a step, and `load` reads and collates one of its micro-batches.
+
+    Both are pure functions. `load` may run in a DataLoader worker.
+    """
 
     def draw(self, position: int) -> Draw: ...
 
@@ -44,13 +51,16 @@ class Feed(Protocol):
 
 
 def seed_of(*parts: object) -> int:
-    """A 63-bit seed for the randomness of one thing, such as `seed_of(seed, epoch, sample)`."""
-    return int.from_bytes(hashlib.blake2b(" ".join(map(str, parts)).encode(), digest_size=8).digest(), "big") >> 1
+    """A 63-bit rng seed that depends only on `parts`, as in `seed_of(seed, epoch, sample)`."""
+    text = " ".join(map(str, parts))
+    digest = hashlib.blake2b(text.encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "big") >> 1
 
 
 def permutation(count: int, seed: int) -> torch.Tensor:
-    """The order that torch's DistributedSampler gives one rank."""
-    return torch.randperm(count, generator=torch.Generator().manual_seed(seed), device="cpu")
+    """The shuffled order that torch's DistributedSampler gives at world size 1."""
+    rng = torch.Generator().manual_seed(seed)
+    return torch.randperm(count, generator=rng, device="cpu")
 
 
 def chunks(items: Sequence[Any], size: int) -> list[Any]:
@@ -58,31 +68,48 @@ def chunks(items: Sequence[Any], size: int) -> list[Any]:
 
 
 def draws(feed: Feed, position: int) -> Iterator[Draw]:
+    """Every step's draw from `position` on, without end."""
     while True:
-        yield (draw := feed.draw(position))
+        draw = feed.draw(position)
+        yield draw
         position = draw.position
 
 
 def deal(parts: Sequence[Any], world: World) -> list[tuple[Any, bool]]:
-    """This rank's parts, each with whether it counts. A rank that runs short repeats the first, as a filler."""
-    places = range(world.rank, -(-len(parts) // world.size) * world.size, world.size)
-    return [(parts[place], True) if place < len(parts) else (parts[0], False) for place in places]
+    """This rank's shard of a step's micro-batches, each with whether it counts towards the loss.
+
+    All ranks must run the same number of passes, so one that runs short repeats the step's first part as a filler.
+    """
+    per_rank = math.ceil(len(parts) / world.size)
+    shares = [(part, True) for part in parts[world.rank :: world.size]]
+    if len(shares) < per_rank:
+        shares.append((parts[0], False))
+    return shares
 
 
 def to_device(batch: Batch, device: torch.device) -> dict[str, Any]:
-    return {name: x.to(device, non_blocking=True) if hasattr(x, "to") else x for name, x in batch.inputs.items()}
+    inputs = dict(batch.inputs)
+    for name, value in batch.inputs.items():
+        if hasattr(value, "to"):
+            inputs[name] = value.to(device, non_blocking=True)
+    return inputs
 
 
 @dataclass(frozen=True)
 class _Loading(Dataset[Any]):
+    """`Feed.load` as a Dataset whose indices are the pairs that `deal` returns."""
+
     load: Callable[[Any], Batch]
 
     def __getitem__(self, share: tuple[Any, bool]) -> Any:
+        part, counts = share
         try:
-            batch = self.load(share[0])
+            batch = self.load(part)
         except (UserError, OSError) as error:
             return error  # raised in a worker, it would come back inside a traceback
-        return batch if share[1] else Batch(batch.inputs, 0, 0), share[1]
+        if not counts:
+            batch = Batch(batch.inputs, weight=0, items=0)
+        return batch, counts
 
 
 def _unchanged(item: Any) -> Any:
@@ -92,7 +119,7 @@ def _unchanged(item: Any) -> Any:
 def loaded(
     load: Callable[[Any], Batch], shares: Iterable[tuple[Any, bool]], workers: int, pin: bool
 ) -> Generator[tuple[Batch, bool], None, None]:
-    """Each share's batch, in order, prepared ahead by `workers` processes."""
+    """Each share's batch and whether it counts, in order, prefetched by `workers` DataLoader processes."""
     loader = DataLoader(
         _Loading(load),
         batch_size=None,
@@ -114,10 +141,12 @@ def steps(
     feed: Feed, position: int, world: World, workers: int, pin: bool
 ) -> Generator[tuple[Draw, list[tuple[Batch, bool]]], None, None]:
     """Each step's draw from `position` on, with this rank's micro-batches."""
-    ahead, behind = itertools.tee(draws(feed, position))
-    batches = loaded(feed.load, (share for draw in ahead for share in deal(draw.parts, world)), workers, pin)
+    # The loader prefetches, so it reads the same draws ahead of the loop below.
+    loader_draws, step_draws = itertools.tee(draws(feed, position))
+    shares = (share for draw in loader_draws for share in deal(draw.parts, world))
+    batches = loaded(feed.load, shares, workers, pin)
     try:
-        for draw in behind:
+        for draw in step_draws:
             yield draw, [next(batches) for _ in deal(draw.parts, world)]
     finally:
         batches.close()

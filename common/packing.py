@@ -1,4 +1,4 @@
-"""Token rows of unequal length as one batch for `LanguageModel`, without padding."""
+"""Sequence packing: token rows of unequal length as one batch for `LanguageModel`, without padding."""
 
 from __future__ import annotations
 
@@ -12,16 +12,19 @@ from quintet_kernels import Rows
 
 
 def pack(ids: Sequence[Tensor], labels: Sequence[Tensor], row_means: bool = False) -> Batch:
-    """Each label is the target of its own position, or negative. `row_means` makes `shared_loss` their sum."""
-    flat = torch.cat(list(labels)).long()
-    at = (flat >= 0).nonzero()[:, 0]
+    """Concatenates the rows. Labels are already shifted: each is the target of its own position, or negative for none.
+
+    With `row_means`, the model also returns `shared_loss`, the sum over rows of each row's mean loss.
+    """
+    all_labels = torch.cat(list(labels)).long()
+    labelled = (all_labels >= 0).nonzero()[:, 0]
     inputs = {
         "ids": torch.cat(list(ids)).long(),
         "rows": Rows.of([len(row) for row in ids]),
-        "labels": flat[at],
-        "at": at,
+        "labels": all_labels[labelled],
+        "at": labelled,
     }
     if row_means:
-        counts = torch.stack([(row >= 0).sum() for row in labels])
-        inputs["shares"] = (1 / counts).repeat_interleave(counts)
-    return Batch(inputs, len(at), len(flat))
+        labels_per_row = torch.stack([(row >= 0).sum() for row in labels])
+        inputs["shares"] = (1 / labels_per_row).repeat_interleave(labels_per_row)
+    return Batch(inputs, weight=len(labelled), items=len(all_labels))

@@ -14,15 +14,15 @@ from common.errors import Halt
 
 T = TypeVar("T")
 R = TypeVar("R")
-_work: Any = None
+_work: Any = None  # in a worker process, the function to apply
 
 
-def _adopt(work: Any) -> None:
+def _init_worker(work: Any) -> None:
     global _work
     _work = work
 
 
-def _run(items: list[Any]) -> list[Any]:
+def _run_chunk(items: list[Any]) -> list[Any]:
     return [_work(item) for item in items]
 
 
@@ -31,15 +31,16 @@ def ordered_map(work: Callable[[T], R], items: Iterable[T], workers: int, chunk:
     if workers <= 1:
         yield from map(work, items)
         return
-    waiting: deque[Future[list[R]]] = deque()
-    rest = iter(items)
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _adopt, (work,)) as pool:
+    pending: deque[Future[list[R]]] = deque()
+    remaining = iter(items)
+    context = multiprocessing.get_context("fork")
+    with ProcessPoolExecutor(workers, mp_context=context, initializer=_init_worker, initargs=(work,)) as pool:
         try:
-            while batch := list(itertools.islice(rest, chunk)):
-                waiting.append(pool.submit(_run, batch))
-                if len(waiting) > 2 * workers:  # Executor.map would read the whole input first
-                    yield from waiting.popleft().result()
-            while waiting:
-                yield from waiting.popleft().result()
+            while batch := list(itertools.islice(remaining, chunk)):
+                pending.append(pool.submit(_run_chunk, batch))
+                if len(pending) > 2 * workers:  # Executor.map would read the whole input first
+                    yield from pending.popleft().result()
+            while pending:
+                yield from pending.popleft().result()
         except BrokenProcessPool:
             raise Halt("a worker process was killed, most likely for lack of memory. Use fewer workers.") from None

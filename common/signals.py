@@ -12,24 +12,29 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGUSR1)
 
 
 class Signals:
+    """Catches stop signals. `received` is the number of the first one, or 0."""
+
     def __init__(self) -> None:
         self.received = 0
-        self._before: dict[int, Any] = {}
+        self._old_handlers: dict[int, Any] = {}
 
     def listen(self, numbers: Iterable[int] = STOP_SIGNALS) -> None:
         for number in numbers:
             if number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN:
                 continue  # under nohup the user wants the run to outlive the terminal
-            self._before.setdefault(number, signal.signal(number, self._remember))
+            old_handler = signal.signal(number, self._remember)
+            self._old_handlers.setdefault(number, old_handler)
 
     def close(self) -> None:
-        if self.received:  # a launcher may repeat the signal while this process exits
-            self._before = dict.fromkeys(self._before, signal.SIG_IGN)
-        for number, handler in self._before.items():
+        """Restores the old handlers. After a signal it ignores further ones: a launcher may repeat it during exit."""
+        if self.received:
+            self._old_handlers = dict.fromkeys(self._old_handlers, signal.SIG_IGN)
+        for number, handler in self._old_handlers.items():
             signal.signal(number, handler)
 
     def _remember(self, number: int, _: object) -> None:
-        self.received = self.received or number
+        if not self.received:
+            self.received = number
 
 
 def ignore_signals(_: int = 0) -> None:
@@ -39,7 +44,7 @@ def ignore_signals(_: int = 0) -> None:
 
 
 def requeue(number: int) -> str:
-    """Asks Slurm to run the job again if the signal is its time-limit warning, USR1. Returns how to go on."""
+    """Requeues the Slurm job if the signal is its time-limit warning, USR1. Returns a sentence on how to resume."""
     job = os.environ.get("SLURM_JOB_ID")
     if number != signal.SIGUSR1 or not job:
         return "Run the same command to go on."

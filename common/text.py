@@ -17,14 +17,16 @@ from common.errors import UserError
 MAX_LINE = 64 * 2**20  # characters
 MAX_FILE = 2**30  # characters of a file that is read whole
 OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".xz": lzma.open, ".bz2": bz2.open}
-NOT_TEXT = re.compile("[\0\udc80-\udcff]")
+NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # NUL, or what `surrogateescape` makes of a byte that is not UTF-8
 LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
 def suffix(path: Path) -> str:
     """The lower-case extension under any compression: `.jsonl` for `a.JSONL.xz`."""
-    return (Path(path.stem) if path.suffix.lower() in OPENERS else path).suffix.lower()
+    if path.suffix.lower() in OPENERS:
+        path = Path(path.stem)
+    return path.suffix.lower()
 
 
 def read_lines(path: Path, limit: int = MAX_LINE) -> Iterator[tuple[int, str]]:
@@ -37,7 +39,8 @@ def read_lines(path: Path, limit: int = MAX_LINE) -> Iterator[tuple[int, str]]:
                 number += 1
                 if len(line) > limit:
                     raise UserError(f"{path}:{number}: this line is over the limit of {limit:,} characters.")
-                if found := NOT_TEXT.search(line):
+                found = NOT_TEXT.search(line)
+                if found:
                     byte = f"byte {ord(found[0]) & 0xFF:#04x} in column {found.start() + 1}"
                     raise UserError(f"{path}:{number}: this is not UTF-8 text ({byte}). Save the file as UTF-8.")
                 yield number, line
@@ -47,18 +50,22 @@ def read_lines(path: Path, limit: int = MAX_LINE) -> Iterator[tuple[int, str]]:
 
 
 def read_text(path: Path, limit: int = MAX_FILE) -> str:
-    lines, size = [], 0
+    lines = []
+    size = 0
     for _, line in read_lines(path, limit):
         lines.append(line)
-        if (size := size + len(line)) > limit:
+        size += len(line)
+        if size > limit:
             raise UserError(f"{path}: this file is over the limit of {limit:,} characters.")
     return "".join(lines)
 
 
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A JSON object's pairs as a dict. A key may be repeated only with the same value."""
     found: dict[str, Any] = {}
     for key, value in pairs:
-        if found.setdefault(key, value) is not value and found[key] != value:
+        first = found.setdefault(key, value)
+        if first is not value and first != value:  # NaN is not equal to itself
             raise ValueError(f"the key {key!r} appears twice, with different values")
     return found
 
@@ -66,7 +73,7 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def parse_json(text: str, path: Path, line: int = 1) -> Any:
     """The JSON value of `text`, which starts at `line` of `path`."""
     try:
-        value = json.loads(text.rstrip(), object_pairs_hook=_unique)
+        value = json.loads(text.rstrip(), object_pairs_hook=_without_conflicts)
         if SURROGATE_ESCAPE.search(text) and LONE_SURROGATE.search(json.dumps(value, ensure_ascii=False)):
             raise ValueError("a \\u escape is half of a character")
         return value
@@ -84,11 +91,14 @@ def read_json(path: Path, limit: int = MAX_FILE) -> Any:
 
 
 def read_json_object(path: Path, limit: int = MAX_FILE) -> dict[str, Any]:
-    if not isinstance(value := read_json(path, limit), dict):
+    value = read_json(path, limit)
+    if not isinstance(value, dict):
         raise UserError(f"{path}: expected a JSON object, found {type(value).__name__}.")
     return value
 
 
 def read_json_lines(path: Path) -> Iterator[tuple[int, Any]]:
-    """Each value with its line number. Blank lines hold nothing."""
-    return ((number, parse_json(line, path, number)) for number, line in read_lines(path) if line.strip())
+    """Each value of a JSONL file with its line number. Blank lines are skipped."""
+    for number, line in read_lines(path):
+        if line.strip():
+            yield number, parse_json(line, path, number)

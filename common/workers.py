@@ -22,11 +22,11 @@ from common.dist import Node, find_node
 from common.errors import Stopped, UserError, run_command
 from common.signals import STOP_SIGNALS
 
-GRACE_SECONDS = 15  # for the others to report a failure themselves
+GRACE_SECONDS = 15  # after one worker fails, the others get this long to report their own errors
 
 
 def free_port(candidates: Iterable[int] = ()) -> int:
-    """The first candidate that can be bound. The default ones lie below those that the system hands to any socket."""
+    """The first candidate port that can be bound. By default they are random, and below the ephemeral range."""
     for port in candidates or random.SystemRandom().sample(range(20000, 30000), 100):
         with socket.socket() as probe, contextlib.suppress(OSError):
             probe.bind(("127.0.0.1", port))
@@ -35,9 +35,10 @@ def free_port(candidates: Iterable[int] = ()) -> int:
 
 
 def start_workers(node: Node, module: str, argv: Sequence[str]) -> int:
-    """Runs `python -m module argv` once for each worker, passes signals on, and returns the first failure's status."""
-    shared = {
-        "OMP_NUM_THREADS": str(max(1, min(8, (os.cpu_count() or 1) // node.workers))),
+    """Runs `python -m module argv` once for each worker, forwards signals, and returns the first failure's status."""
+    cores_per_worker = (os.cpu_count() or 1) // node.workers
+    shared_env = {
+        "OMP_NUM_THREADS": str(max(1, min(8, cores_per_worker))),  # first, so that the user's value wins
         **os.environ,
         "WORLD_SIZE": str(node.workers * node.nodes),
         "LOCAL_WORLD_SIZE": str(node.workers),
@@ -47,33 +48,41 @@ def start_workers(node: Node, module: str, argv: Sequence[str]) -> int:
     }
     workers: list[subprocess.Popen[bytes]] = []
 
-    def pass_on(number: int, _: object) -> None:
+    def forward_signal(number: int, _: object) -> None:
         for worker in workers:
             worker.send_signal(number)
 
-    before = {number: signal.signal(number, pass_on) for number in STOP_SIGNALS}
+    old_handlers = {}
+    for number in STOP_SIGNALS:
+        old_handlers[number] = signal.signal(number, forward_signal)
     try:
-        for local in range(node.workers):
-            env = {**shared, "RANK": str(node.node_rank * node.workers + local), "LOCAL_RANK": str(local)}
+        for local_rank in range(node.workers):
+            rank = node.node_rank * node.workers + local_rank
+            env = {**shared_env, "RANK": str(rank), "LOCAL_RANK": str(local_rank)}
             workers.append(subprocess.Popen([sys.executable, "-m", module, *argv], env=env))
         return _wait(workers)
     finally:
         for worker in workers:
             worker.kill()
             worker.wait()
-        for number, handler in before.items():
+        for number, handler in old_handlers.items():
             signal.signal(number, handler)
 
 
 def _wait(workers: Sequence[subprocess.Popen[bytes]]) -> int:
-    status, deadline = 0, float("inf")
+    """Waits until all workers have ended, or until GRACE_SECONDS after the first failure. Returns the exit status."""
+    status = 0
+    deadline = float("inf")
     while time.monotonic() < deadline:
         codes = [worker.poll() for worker in workers]
-        for local, code in enumerate(codes):
-            if code and code != Stopped.status and not status:
-                status, deadline = code if code > 0 else 128 - code, time.monotonic() + GRACE_SECONDS
-                if code < 0:
-                    log.note(f"error: worker {local} was killed by {signal.Signals(-code).name}.")
+        for local_rank, code in enumerate(codes):
+            if code and code != Stopped.status and not status:  # the first failure
+                deadline = time.monotonic() + GRACE_SECONDS
+                if code > 0:
+                    status = code
+                else:
+                    status = 128 - code  # as a shell reports a death by signal
+                    log.note(f"error: worker {local_rank} was killed by {signal.Signals(-code).name}.")
         if None not in codes:
             return status or max(code or 0 for code in codes)
         time.sleep(0.05)
