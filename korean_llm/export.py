@@ -13,7 +13,7 @@ from common.config import REQUIRED, option, parse
 from common.errors import UserError, run_command
 from common.files import atomic, write_json
 from korean_llm.hf_tokenizer import write_tokenizer
-from korean_llm.vocabulary import BOS, EOS, PAD, SPECIAL, Pieces, Vocabulary, open_vocabulary
+from korean_llm.vocabulary import BOS, EOS, PAD, SPECIAL, UNK, Pieces, Vocabulary, open_vocabulary
 
 if TYPE_CHECKING:
     from common.decoder import DecoderConfig
@@ -32,6 +32,7 @@ class Settings:
 
 
 def llama_config(c: DecoderConfig, length: int, dtype: str) -> dict[str, Any]:
+    """The contents of config.json for the decoder config `c` and a context of `length` tokens."""
     return {
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",
@@ -55,10 +56,18 @@ def llama_config(c: DecoderConfig, length: int, dtype: str) -> dict[str, Any]:
 
 
 def export_tokenizer(vocabulary: Vocabulary, folder: Path, length: int) -> int:
-    """Returns how many ids the written tokenizer has."""
-    names = dict(zip(("pad_token", "bos_token", "eos_token", "unk_token"), SPECIAL))
-    switches = {"add_bos_token": False, "add_eos_token": False, "clean_up_tokenization_spaces": False}
-    config = {"tokenizer_class": "PreTrainedTokenizerFast", "model_max_length": length, **names, **switches}
+    """Writes the tokenizer's files, and returns its vocabulary size, which byte pieces may have grown."""
+    config = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "model_max_length": length,
+        "pad_token": SPECIAL[PAD],
+        "bos_token": SPECIAL[BOS],
+        "eos_token": SPECIAL[EOS],
+        "unk_token": SPECIAL[UNK],
+        "add_bos_token": False,
+        "add_eos_token": False,
+        "clean_up_tokenization_spaces": False,
+    }
     write_json(folder / "tokenizer_config.json", config)
     if isinstance(vocabulary, Pieces):
         return write_tokenizer(vocabulary, folder)
@@ -68,16 +77,18 @@ def export_tokenizer(vocabulary: Vocabulary, folder: Path, length: int) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    s = parse(Settings, "korean_llm.export", __doc__, argv)
-    if s.output.exists() and (not s.output.is_dir() or any(s.output.iterdir())):
-        raise UserError(f"--output {s.output} exists and is not an empty folder.")
-    vocabulary = open_vocabulary(s.tokenizer)
+    settings = parse(Settings, "korean_llm.export", __doc__, argv)
+    output = settings.output
+    if output.exists() and (not output.is_dir() or any(output.iterdir())):
+        raise UserError(f"--output {output} exists and is not an empty folder.")
+    vocabulary = open_vocabulary(settings.tokenizer)
+
     import torch
 
     from common import hf
     from korean_llm.checkpoint import read_model
 
-    config, weights, length = read_model(s.checkpoint)
+    config, weights, length = read_model(settings.checkpoint)
     if vocabulary.size > config.vocab_size:
         raise UserError(f"{vocabulary.path} has {vocabulary.size} ids, but the model has {config.vocab_size}.")
     if config.ffn_eps:
@@ -85,16 +96,20 @@ def main(argv: Sequence[str] | None = None) -> None:
             f"This model's feed-forward norms use epsilon {config.ffn_eps:g} and the others {config.eps:g}. Llama has "
             f"one, so {config.eps:g} is written, and logits will differ slightly."
         )
-    with atomic(s.output.resolve(), folder=True) as folder:
-        if (added := export_tokenizer(vocabulary, folder, length) - config.vocab_size) > 0:
+
+    with atomic(output.resolve(), folder=True) as folder:
+        added = export_tokenizer(vocabulary, folder, length) - config.vocab_size
+        if added > 0:
             log.note(f"{added} untrained rows, each the mean embedding, are added for llama.cpp's byte pieces.")
             config = replace(config, vocab_size=config.vocab_size + added)
             for name in weights.keys() & {"embedding.weight", "head.weight"}:
-                weights[name] = torch.cat([weights[name], weights[name].mean(0).expand(added, -1)])
-        hf.write_weights(folder, config, {name: x.to(getattr(torch, s.dtype)) for name, x in weights.items()})
-        write_json(folder / "config.json", llama_config(config, length, s.dtype))
+                new_rows = weights[name].mean(0).expand(added, -1)
+                weights[name] = torch.cat([weights[name], new_rows])
+        dtype = getattr(torch, settings.dtype)
+        hf.write_weights(folder, config, {name: tensor.to(dtype) for name, tensor in weights.items()})
+        write_json(folder / "config.json", llama_config(config, length, settings.dtype))
         write_json(folder / "generation_config.json", {**IDS, "do_sample": True, "temperature": 0.8, "top_p": 0.9})
-    log.say(f"Wrote {s.output}.")
+    log.say(f"Wrote {output}.")
 
 
 if __name__ == "__main__":

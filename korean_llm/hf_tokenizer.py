@@ -11,21 +11,27 @@ from common.errors import UserError
 from korean_llm.vocabulary import SPECIAL, UNK, Pieces
 
 BYTES = 256
-# The library matches byte and control pieces against the text, which SentencePiece never does. This score loses.
+# `tokenizers` matches byte and control pieces against the text, which SentencePiece never does.
+# With this score, any other way to split the text wins.
 UNMATCHABLE = -1e4
 
 
 def _normalizer(pieces: Pieces, spec: Any) -> normalizers.Normalizer:
-    steps: list[Any] = [normalizers.NFC()] if pieces.needs_nfc else []
+    """SentencePiece's normalisation as steps of the `tokenizers` library."""
+    steps: list[Any] = []
+    if pieces.needs_nfc:
+        steps.append(normalizers.NFC())
     if "nfkc" in spec.name:  # the library applies the map below within one character, so it would not join jamo
         steps.append(normalizers.NFKC())
     if spec.precompiled_charsmap:
         steps.append(normalizers.Precompiled(spec.precompiled_charsmap))
     if spec.remove_extra_whitespaces:
-        steps += [normalizers.Replace(Regex(r"\A +| +\z"), ""), normalizers.Replace(Regex(" {2,}"), " ")]
+        steps.append(normalizers.Replace(Regex(r"\A +| +\z"), ""))
+        steps.append(normalizers.Replace(Regex(" {2,}"), " "))
     if spec.add_dummy_prefix:
         steps.append(normalizers.Prepend("▁"))
-    return normalizers.Sequence([*steps, normalizers.Replace(" ", "▁")])
+    steps.append(normalizers.Replace(" ", "▁"))
+    return normalizers.Sequence(steps)
 
 
 def write_tokenizer(pieces: Pieces, folder: Path) -> int:
@@ -34,21 +40,30 @@ def write_tokenizer(pieces: Pieces, folder: Path) -> int:
     A model without byte pieces gets them appended: llama.cpp cannot read a newline without them.
     """
     proto = pieces.proto()
-    if (
-        proto.trainer_spec.model_type != proto.trainer_spec.UNIGRAM
-        or tuple(p.piece for p in proto.pieces[:4]) != SPECIAL
-    ):
+    trainer_spec = proto.trainer_spec
+    first_pieces = tuple(piece.piece for piece in proto.pieces[:4])
+    if trainer_spec.model_type != trainer_spec.UNIGRAM or first_pieces != SPECIAL:
         raise UserError(f"{pieces.path}: only a unigram model that starts with {' '.join(SPECIAL)} can be exported.")
-    kinds, had_bytes = type(proto).SentencePiece, proto.trainer_spec.byte_fallback
-    for byte in range(0 if had_bytes else BYTES):
-        proto.pieces.add(piece=f"<0x{byte:02X}>", score=0.0, type=kinds.BYTE)
-    proto.trainer_spec.byte_fallback, proto.trainer_spec.vocab_size = True, len(proto.pieces)
+    piece_types = type(proto).SentencePiece
+
+    # tokenizer.model, with byte pieces.
+    had_bytes = trainer_spec.byte_fallback
+    if not had_bytes:
+        for byte in range(BYTES):
+            proto.pieces.add(piece=f"<0x{byte:02X}>", score=0.0, type=piece_types.BYTE)
+    trainer_spec.byte_fallback = True
+    trainer_spec.vocab_size = len(proto.pieces)
     (folder / "tokenizer.model").write_bytes(proto.SerializeToString())
 
-    scores = [(p.piece, p.score if p.type in (kinds.NORMAL, kinds.USER_DEFINED) else UNMATCHABLE) for p in proto.pieces]
-    tokenizer = Tokenizer(models.Unigram(scores, UNK, had_bytes))
+    # tokenizer.json, which falls back to bytes only if training did.
+    scores = []
+    for piece in proto.pieces:
+        is_text = piece.type in (piece_types.NORMAL, piece_types.USER_DEFINED)
+        scores.append((piece.piece, piece.score if is_text else UNMATCHABLE))
+    tokenizer = Tokenizer(models.Unigram(scores, unk_id=UNK, byte_fallback=had_bytes))
     tokenizer.normalizer = _normalizer(pieces, proto.normalizer_spec)
-    strip = decoders.Strip(" ", int(proto.normalizer_spec.add_dummy_prefix), 0)
+    leading_spaces = 1 if proto.normalizer_spec.add_dummy_prefix else 0
+    strip = decoders.Strip(" ", left=leading_spaces, right=0)
     tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), strip])
     tokenizer.add_special_tokens([AddedToken(token, normalized=False, special=True) for token in SPECIAL])
     tokenizer.save(str(folder / "tokenizer.json"))

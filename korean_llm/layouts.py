@@ -1,4 +1,7 @@
-"""The original's three sets of tensor names, and the order in which its optimiser counts them."""
+"""The original's tensor names, and the order in which its optimiser numbers them.
+
+Its checkpoints come in three layouts: plain PyTorch, TransformerEngine (`te`), and one with separate q, k and v.
+"""
 
 from __future__ import annotations
 
@@ -30,6 +33,7 @@ TE_MODULES = ("attn.qkv_proj", "attn.out_proj", "ffn")  # each has an `_extra_st
 
 
 def is_te(names: Collection[str]) -> bool:
+    """Whether these are the tensor names of a TransformerEngine checkpoint."""
     return "layers.0.ffn.fc1_weight" in names
 
 
@@ -53,19 +57,31 @@ def decoder_config(model: Model, te: bool) -> DecoderConfig:
 
 
 def layout(model: Model, te: bool, separate_qkv: bool = False) -> Layout:
-    return decoder_layout(
-        decoder_config(model, te), {**PLAIN, **(TE if te else {}), **(SEPARATE_QKV if separate_qkv else {})}
-    )
+    names = dict(PLAIN)
+    if te:
+        names.update(TE)
+    if separate_qkv:
+        names.update(SEPARATE_QKV)
+    return decoder_layout(decoder_config(model, te), names)
 
 
 def decays(name: str, dimensions: int) -> bool:
-    """Only the blocks' matrices do: not the tied embedding."""
+    """Whether weight decay applies: to the blocks' matrices, but not to norms, biases or the tied embedding."""
     return dimensions > 1 and not name.startswith("embedding")
 
 
 def optimizer_groups(names: Layout) -> list[list[str]]:
-    """The decayed tensors, then the others, each in module order, where a bias follows its own weight."""
+    """The names with weight decay, then those without. Each list is in module order, a bias after its own weight."""
     shapes = names.shapes
-    modules = list(dict.fromkeys(name.removesuffix("weight").removesuffix("bias") for name in shapes))
-    ordered = [module + kind for module in modules for kind in ("weight", "bias") if module + kind in shapes]
-    return [[name for name in ordered if decays(name, len(shapes[name])) == group] for group in (True, False)]
+    modules = dict.fromkeys(name.removesuffix("weight").removesuffix("bias") for name in shapes)
+    decay = []
+    no_decay = []
+    for module in modules:
+        for name in (module + "weight", module + "bias"):
+            if name not in shapes:
+                continue
+            if decays(name, len(shapes[name])):
+                decay.append(name)
+            else:
+                no_decay.append(name)
+    return [decay, no_decay]

@@ -22,10 +22,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     if flags.output.exists() and not flags.overwrite:  # as when a glob's last match is taken for OUT
         raise UserError(f"{flags.output} exists. Name a new file last, or pass --overwrite.")
     total = sum(len(open_tokens(path)) for path in flags.inputs)
-    makers = {described(path).get("tokenizer"): path for path in flags.inputs}
-    if len(known := [path for maker, path in makers.items() if maker]) > 1:
+
+    # A file without a sidecar has an unknown tokenizer. It may be merged, and then the result's is unknown too.
+    by_tokenizer = {described(path).get("tokenizer"): path for path in flags.inputs}
+    known = [path for tokenizer, path in by_tokenizer.items() if tokenizer]
+    if len(known) > 1:
         raise UserError(f"{known[0]} and {known[1]} were made by different tokenizers.")
-    with writing_tokens(flags.output, next(iter(makers)) if len(makers) == 1 else None) as out:
+    tokenizer = next(iter(by_tokenizer)) if len(by_tokenizer) == 1 else None
+
+    with writing_tokens(flags.output, tokenizer) as out:
         for path in log.progress(flags.inputs, "files", len(flags.inputs)):
             with open(path, "rb") as file:
                 shutil.copyfileobj(file, out)

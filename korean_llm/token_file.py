@@ -1,4 +1,4 @@
-"""Token files: bare little-endian uint16 ids. Ours have a sidecar, X.bin.json, by which a cut copy is noticed."""
+"""Token files: bare little-endian uint16 ids. Ours have a sidecar, X.bin.json, which reveals a truncated copy."""
 
 from __future__ import annotations
 
@@ -24,18 +24,21 @@ def sidecar(path: Path) -> Path:
 
 
 def described(path: Path) -> dict[str, object]:
-    """The sidecar: `tokens`, and the `tokenizer`'s fingerprint. Empty for the original's files."""
-    return read_json_object(sidecar(path), 2**16) if sidecar(path).exists() else {}
+    """The sidecar's metadata: the count of `tokens`, and the `tokenizer`'s fingerprint. Empty without a sidecar."""
+    if not sidecar(path).exists():
+        return {}
+    return read_json_object(sidecar(path), limit=2**16)
 
 
 def open_tokens(path: Path, least: int = 1) -> np.ndarray:
-    """The ids, mapped into memory."""
+    """The ids as a read-only memmap. The file must hold at least `least` of them."""
     if path.is_dir():
         raise UserError(f"{path} is a folder, not a token file.")
     count, odd = divmod(path.stat().st_size, TOKEN.itemsize)
     if odd:
         raise UserError(f"{path} has an odd number of bytes: it is truncated, or not a file of uint16 ids.")
-    if (written := described(path).get("tokens", count)) != count:
+    written = described(path).get("tokens", count)
+    if written != count:
         raise UserError(
             f"{path} has {count:,} tokens, but {sidecar(path).name} says {written}: it is truncated or was changed. "
             "Copy it again, or delete the .json if the change was meant."
@@ -46,19 +49,25 @@ def open_tokens(path: Path, least: int = 1) -> np.ndarray:
 
 
 def stray_id(path: Path, tokens: np.ndarray, vocabulary: int, share: int = 0, shares: int = 1) -> str:
-    """A message about the first id past the vocabulary in this share of the file, or nothing."""
-    for start in range(share * BLOCK, len(tokens) if vocabulary < 2**16 else 0, shares * BLOCK):
-        if (block := tokens[start : start + BLOCK]).max() >= vocabulary:
-            at = start + int(np.argmax(block >= vocabulary))
+    """An error message about the first id that is not below the vocabulary size, or "" if there is none.
+
+    Ranks can split the scan: this call reads every `shares`-th block, starting with block number `share`.
+    """
+    if vocabulary >= 2**16:  # every uint16 is a valid id
+        return ""
+    for start in range(share * BLOCK, len(tokens), shares * BLOCK):
+        block = tokens[start : start + BLOCK]
+        if block.max() >= vocabulary:
+            index = start + int(np.argmax(block >= vocabulary))
             return (
-                f"{path}: token {at:,} has id {tokens[at]}, but the model's vocab_size is {vocabulary}. "
+                f"{path}: token {index:,} has id {tokens[index]}, but the model's vocab_size is {vocabulary}. "
                 "The file was made with another tokenizer, or is not a token file."
             )
     return ""
 
 
 def fingerprint(tokens: np.ndarray) -> str:
-    """The length and a hash of 65 stretches: quick at any size."""
+    """The length and a hash of 65 evenly spaced samples, so that it is quick for a file of any size."""
     starts = np.linspace(0, max(0, len(tokens) - 4096), 65).astype(np.int64)
     digest = hashlib.sha256(b"".join(tokens[start : start + 4096].tobytes() for start in starts))
     return f"{len(tokens):,} tokens ({digest.hexdigest()[:12]})"
@@ -66,11 +75,10 @@ def fingerprint(tokens: np.ndarray) -> str:
 
 @contextmanager
 def writing_tokens(path: Path, tokenizer: object) -> Iterator[BinaryIO]:
-    """A file to write ids to. It takes its name only when whole."""
-    with atomic(path) as aside:
-        with open(aside, "wb") as file:
+    """An open file to write ids to. It is renamed to `path` once complete, and then gets its sidecar."""
+    with atomic(path) as temporary:
+        with open(temporary, "wb") as file:
             yield file
         sidecar(path).unlink(missing_ok=True)  # a kill must not leave the old one beside the new file
-    write_json(
-        sidecar(path), {"format": FORMAT, "tokens": path.stat().st_size // TOKEN.itemsize, "tokenizer": tokenizer}
-    )
+    count = path.stat().st_size // TOKEN.itemsize
+    write_json(sidecar(path), {"format": FORMAT, "tokens": count, "tokenizer": tokenizer})

@@ -34,18 +34,25 @@ class Settings:
 
 
 def sentences(corpus: Corpus, faults: list[UserError]) -> Iterator[str]:
-    """A reading error is put in `faults` as well, because SentencePiece turns it into its own."""
+    """The corpus as NFC lines, with long ones cut.
+
+    A reading error is also appended to `faults`, because SentencePiece replaces it with an error of its own.
+    """
+    max_characters = SENTENCE_BYTES // 4  # a character takes up to 4 bytes
     try:
         for document in log.progress(corpus.read(), "documents"):
             for line in unicodedata.normalize("NFC", document).splitlines():
-                yield from (line[at : at + SENTENCE_BYTES // 4] for at in range(0, len(line), SENTENCE_BYTES // 4))
+                for start in range(0, len(line), max_characters):
+                    yield line[start : start + max_characters]
     except UserError as fault:
         faults.append(fault)
         raise
 
 
 def train(corpus: Corpus, s: Settings) -> bytes:
-    model, faults = io.BytesIO(), list[UserError]()
+    """The contents of tokenizer.model, for the settings `s`."""
+    model = io.BytesIO()
+    faults: list[UserError] = []
     sentencepiece.set_random_generator_seed(0)
     try:
         sentencepiece.SentencePieceTrainer.train(
@@ -68,22 +75,25 @@ def train(corpus: Corpus, s: Settings) -> bytes:
             unk_id=UNK,
         )
     except (RuntimeError, UserError) as error:
-        cause = (
-            str(error).rsplit("] ", 1)[-1].split(" or decrease character_coverage")[0].strip()
-            or "the corpus holds no text"
-        )
-        raise faults[0] if faults else UserError(f"--vocab_size {s.vocab_size} cannot be trained: {cause}") from None
+        if faults:
+            raise faults[0] from None
+        # SentencePiece's message starts with its source line, and may end with advice that no flag here can follow.
+        cause = str(error).rsplit("] ", 1)[-1]
+        cause = cause.split(" or decrease character_coverage")[0].strip()
+        cause = cause or "the corpus holds no text"
+        raise UserError(f"--vocab_size {s.vocab_size} cannot be trained: {cause}") from None
     return model.getvalue()
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     flags = Parser("korean_llm.tokenizer", __doc__, Corpus, Settings).read(argv)
-    corpus, settings = build(Corpus, flags), build(Settings, flags)
+    corpus = build(Corpus, flags)
+    settings = build(Settings, flags)
     path = settings.output_dir / "tokenizer.model"
     if path.exists() and not settings.overwrite:
         raise UserError(f"{path} exists. Choose another --output_dir, or pass --overwrite.")
-    with atomic(path) as aside:
-        aside.write_bytes(train(corpus, settings))
+    with atomic(path) as temporary:
+        temporary.write_bytes(train(corpus, settings))
     pieces = Pieces(path).proto().pieces
     write_text(path.with_suffix(".vocab"), "".join(f"{piece.piece}\t{piece.score:g}\n" for piece in pieces))
     log.say(f"Wrote {path}, with {len(pieces):,} pieces.")

@@ -10,22 +10,34 @@ import torch
 
 from common.feed import Batch, Draw, chunks, permutation
 
-_order = functools.lru_cache(2)(permutation)
+_epoch_order = functools.lru_cache(maxsize=2)(permutation)  # a step may span two epochs
 
 
 class Windows:
-    """Window i has inputs [iT, iT + T) and targets one further. Epochs follow each other without a gap."""
+    """The feed. With T = `length`, window i has the inputs [iT, iT + T) and the targets one token further.
+
+    A position counts the windows drawn so far. Epochs follow each other without a gap, so every step is full.
+    """
 
     def __init__(self, tokens: np.ndarray, length: int, batch_size: int, micro_batches: int = 1, seed: int = 0) -> None:
-        self.tokens, self.length, self.batch_size, self.seed = tokens, length, batch_size, seed
-        self.count, self.per_step = len(tokens) // length, batch_size * micro_batches
+        self.tokens = tokens
+        self.length = length
+        self.batch_size = batch_size
+        self.seed = seed
+        self.count = len(tokens) // length
+        self.per_step = batch_size * micro_batches
 
     def draw(self, position: int) -> Draw:
-        places = [divmod(place, self.count) for place in range(position, position + self.per_step)]
-        windows = [int(_order(self.count, self.seed + epoch)[index]) for epoch, index in places]
-        return Draw(chunks(windows, self.batch_size), position + self.per_step, places[-1][0])
+        end = position + self.per_step
+        windows = []
+        for sample in range(position, end):
+            epoch, index = divmod(sample, self.count)
+            order = _epoch_order(self.count, self.seed + epoch)
+            windows.append(int(order[index]))
+        return Draw(parts=chunks(windows, self.batch_size), position=end, epoch=(end - 1) // self.count)
 
     def in_file_order(self) -> list[Sequence[int]]:
+        """All windows as micro-batches, unshuffled, for evaluation."""
         return chunks(range(self.count), self.batch_size)
 
     def load(self, part: Sequence[int]) -> Batch:
@@ -33,5 +45,7 @@ class Windows:
         for row, window in zip(rows, part):
             tokens = self.tokens[window * self.length : (window + 1) * self.length + 1]
             row[: len(tokens)] = tokens
-        ids, labels = torch.from_numpy(rows[:, :-1].copy()), torch.from_numpy(rows[:, 1:].copy())
-        return Batch({"ids": ids, "labels": labels}, int((rows[:, 1:] >= 0).sum()), ids.numel())
+        ids = rows[:, :-1].copy()
+        labels = rows[:, 1:].copy()
+        inputs = {"ids": torch.from_numpy(ids), "labels": torch.from_numpy(labels)}
+        return Batch(inputs, weight=int((labels >= 0).sum()), items=ids.size)
