@@ -30,13 +30,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     flags = parse(AddFlags, "muse_sft.add_tokens", __doc__, argv)
     if flags.output_dir.exists() and any(flags.output_dir.iterdir()):
         raise UserError(f"--output_dir {flags.output_dir} is not empty. Choose a new folder.")
-    stock, tokens = ModelFolder.open(flags.model), music_tokens(flags.codebook_size)
+    stock = ModelFolder.open(flags.model)
+    tokens = music_tokens(flags.codebook_size)
     music = stock.with_tokens(tokens, flags.pad_to_multiple_of)
 
     from muse_sft.weights import read_weights, saved_dtype, write_model
 
-    with files.atomic(flags.output_dir.absolute(), folder=True) as aside:
-        write_model(aside, music, read_weights(music, flags.seed), saved_dtype(music))
+    with files.atomic(flags.output_dir.absolute(), folder=True) as temporary:
+        weights = read_weights(music, flags.seed)
+        write_model(temporary, music, weights, saved_dtype(music))
     added = music.tokenizer().get_vocab_size() - stock.tokenizer().get_vocab_size()
     sizes = f"vocab_size was {stock.size('vocab_size'):,} and is now {music.size('vocab_size'):,}"
     log.say(f"Wrote {flags.output_dir}: {added:,} of {len(tokens):,} music tokens are new; {sizes}.")

@@ -1,4 +1,4 @@
-"""The rows of each step, and how they are dealt to micro-batches and ranks."""
+"""The sampler: which rows a step holds, and how they are balanced over micro-batches and ranks."""
 
 from __future__ import annotations
 
@@ -18,31 +18,42 @@ T = TypeVar("T")
 
 
 def balance(items: Sequence[T], cost: Callable[[T], float], room: Sequence[int]) -> list[list[T]]:
-    """Bins of about equal cost, with at most `room` items each: the dearest item goes to the cheapest bin with room."""
+    """Greedy bin packing into bins of about equal cost, where bin i holds at most `room[i]` items.
+
+    Items are placed from the costliest down, each in the lightest bin that has room.
+    """
     bins: list[list[T]] = [[] for _ in room]
     loads = [0.0] * len(room)
     for item in sorted(items, key=cost, reverse=True):
-        at = min((at for at, size in enumerate(room) if len(bins[at]) < size), key=loads.__getitem__)
-        bins[at].append(item)
-        loads[at] += cost(item)
+        open_bins = [index for index, size in enumerate(room) if len(bins[index]) < size]
+        lightest = min(open_bins, key=lambda index: loads[index])
+        bins[lightest].append(item)
+        loads[lightest] += cost(item)
     return bins
 
 
 def deal(rows: Sequence[int], cost: Callable[[int], float], batch_size: int, ranks: int) -> list[list[int]]:
-    """Micro-batches, of which rank r takes every `ranks`-th from the r-th on, so that all ranks finish together.
+    """Splits a step's rows into micro-batches so that all ranks finish together. Rank r takes `result[r::ranks]`.
 
-    Each rank starts with its dearest, so that long rows also meet long rows under FSDP2, which syncs at each one.
+    Each rank starts with its costliest, so that long rows also meet long rows under FSDP2, which syncs at each one.
     """
-    count = min(len(rows), math.ceil(len(rows) / batch_size / ranks) * ranks)
-    parts = balance(rows, cost, [batch_size] * count)
-    hands = balance(parts, lambda part: sum(map(cost, part)), [len(range(r, count, ranks)) for r in range(ranks)])
-    return [hands[place % ranks][place // ranks] for place in range(count)]
+    per_rank = math.ceil(len(rows) / batch_size / ranks)
+    count = min(len(rows), per_rank * ranks)
+    micro_batches = balance(rows, cost, room=[batch_size] * count)
+    room_by_rank = [len(range(rank, count, ranks)) for rank in range(ranks)]
+    by_rank = balance(micro_batches, lambda part: sum(map(cost, part)), room=room_by_rank)
+    return [by_rank[index % ranks][index // ranks] for index in range(count)]
 
 
 def load_rows(data: Dataset, part: Sequence[int], row_means: bool = False) -> Batch:
-    rows = [data[at] for at in part]
-    targets = [np.roll(row.labels, -1) for row in rows]  # the first label, which is never set, comes last
-    return pack([torch.from_numpy(row.ids) for row in rows], [torch.from_numpy(x) for x in targets], row_means)
+    """Packs these rows into one batch, with the labels shifted to be next-token targets."""
+    ids = []
+    targets = []
+    for index in part:
+        row = data[index]
+        ids.append(torch.from_numpy(row.ids))
+        targets.append(torch.from_numpy(np.roll(row.labels, -1)))  # the first label, always ignored, comes last
+    return pack(ids, targets, row_means)
 
 
 @dataclass
@@ -70,21 +81,27 @@ class Songs:
         return self._orders[epoch]
 
     def cost(self, row: int) -> float:
+        """The row's FLOPs."""
         length = int(self.data.lengths[row])
         return length * self.flops(length)
 
     def draw(self, position: int) -> Draw:
         epoch, start = divmod(position, len(self.data))
         end = min(start + self.step_rows, max(self.epoch_rows, start + 1))
-        parts, ends = deal(self._order(epoch)[start:end].tolist(), self.cost, self.batch_size, self.ranks), False
-        if end >= self.epoch_rows:
-            end, ends = len(self.data), True
-        return Draw(parts, epoch * len(self.data) + end, epoch, ends)
+        rows = self._order(epoch)[start:end].tolist()
+        parts = deal(rows, self.cost, self.batch_size, self.ranks)
+        ends_epoch = end >= self.epoch_rows
+        if ends_epoch:
+            end = len(self.data)  # past the rows of a dropped last batch
+        return Draw(parts=parts, position=epoch * len(self.data) + end, epoch=epoch, ends_epoch=ends_epoch)
 
     def load(self, part: Sequence[int]) -> Batch:
         return load_rows(self.data, part)
 
     def epochs_at(self, position: int) -> float:
         """swift's fractional epoch, which counts micro-batches."""
-        (epoch, done), rows = divmod(position, len(self.data)), self.batch_size * self.ranks
-        return epoch + math.ceil(done / rows) / math.ceil(self.epoch_rows / rows)
+        epoch, rows_done = divmod(position, len(self.data))
+        rows_per_pass = self.batch_size * self.ranks
+        passes_done = math.ceil(rows_done / rows_per_pass)
+        passes_per_epoch = math.ceil(self.epoch_rows / rows_per_pass)
+        return epoch + passes_done / passes_per_epoch

@@ -29,37 +29,52 @@ class CodesFlags:
 
 def song_codes(song: Song, codebook_size: int) -> tuple[list[int], list[str]]:
     """All codes in order, and what is wrong with the sections."""
-    codes, remarks = [], []
+    codes = []
+    remarks = []
     for section, message in enumerate(filter(is_slot, song["messages"]), 1):
         reply = str(message.get("content") or "")
-        own, faults = codes_in(reply), section_faults(reply)
-        if max(own, default=0) >= codebook_size:
-            faults.append(f"the code {max(own)} is outside the codebook of {codebook_size}")
+        section_codes = codes_in(reply)
+        faults = section_faults(reply)
+        highest = max(section_codes, default=0)
+        if highest >= codebook_size:
+            faults.append(f"the code {highest} is outside the codebook of {codebook_size}")
         if faults:
             remarks.append(f"section {section} is malformed: {'; '.join(faults)}")
-        codes += own
-    return codes, remarks if codes else [*remarks, "the song has no codes"]
+        codes += section_codes
+    if not codes:
+        remarks.append("the song has no codes")
+    return codes, remarks
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     flags = parse(CodesFlags, "muse_sft.codes", __doc__, argv)
-    if not (total := sum(1 for _ in read_songs(flags.input_path))):  # a bad line stops it before any file is written
+    total = sum(1 for _ in read_songs(flags.input_path))  # a bad line stops it before any file is written
+    if not total:
         raise UserError(f"{flags.input_path} holds no song.")
 
     import torch
 
     written = 0
-    for place, (line, song) in enumerate(read_songs(flags.input_path)):
+    for index, (line, song) in enumerate(read_songs(flags.input_path)):
         codes, remarks = song_codes(song, flags.codebook_size)
+        decodable = codes and max(codes) < flags.codebook_size
+        refused = flags.strict and remarks
         path = None
-        if codes and max(codes) < flags.codebook_size and not (flags.strict and remarks):
-            with files.atomic(path := flags.output_dir / f"{flags.input_path.stem}_{place:06}.pt") as aside:
-                torch.save(torch.tensor(codes).view(1, 1, -1), aside)
+        if decodable and not refused:
+            path = flags.output_dir / f"{flags.input_path.stem}_{index:06}.pt"
+            with files.atomic(path) as temporary:
+                torch.save(torch.tensor(codes).view(1, 1, -1), temporary)
             written += 1
         for remark in remarks:
             log.note(f"{flags.input_path}:{line}: {remark}.")
-        size = {"codes": len(codes), "seconds": len(codes) / CODES_PER_SECOND}
-        print(json.dumps({"line": line, "file": path and str(path), **size, "faults": remarks}, ensure_ascii=False))
+        summary = {
+            "line": line,
+            "file": str(path) if path else None,
+            "codes": len(codes),
+            "seconds": len(codes) / CODES_PER_SECOND,
+            "faults": remarks,
+        }
+        print(json.dumps(summary, ensure_ascii=False))
     if written < total:
         raise Halt(f"{total - written} of {total} songs got no file.")
 

@@ -18,7 +18,9 @@ from muse_sft.encoder import Encoder, Row, open_encoder
 from muse_sft.flags import DataFlags
 from muse_sft.records import sources
 
-GREEN, DIM, PLAIN = "\x1b[32m", "\x1b[2m", "\x1b[0m"
+GREEN = "\x1b[32m"
+DIM = "\x1b[2m"
+PLAIN = "\x1b[0m"
 TERMINAL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -31,28 +33,34 @@ class ViewFlags:
 
 
 def coloured(row: Row, encoder: Encoder) -> str:
+    """The row's text, green where it has loss. Control characters in the data are shown escaped."""
     parts = []
-    for loss, run in itertools.groupby(zip(row.ids.tolist(), row.labels >= 0), lambda pair: pair[1]):
+    tokens = zip(row.ids.tolist(), row.labels >= 0)
+    for has_loss, run in itertools.groupby(tokens, key=lambda pair: pair[1]):
         text = encoder.decode([token for token, _ in run], controls=True)
-        parts.append((GREEN if loss else DIM) + TERMINAL_CODES.sub(lambda code: repr(code[0])[1:-1], text) + PLAIN)
+        text = TERMINAL_CODES.sub(lambda match: repr(match[0])[1:-1], text)
+        colour = GREEN if has_loss else DIM
+        parts.append(colour + text + PLAIN)
     return "".join(parts)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     given = Parser("muse_sft.inspect", __doc__, DataFlags, ViewFlags).read(argv)
-    flags, view = build(DataFlags, given), build(ViewFlags, given)
+    flags = build(DataFlags, given)
+    view = build(ViewFlags, given)
     named = sources(flags.dataset, "dataset")
     encoder, flags = open_encoder(flags)
     with tempfile.TemporaryDirectory() as scratch:
         data = read_dataset(named, flags.cache_dir or Path(scratch), encoder, flags)
-        for at, (file, number) in enumerate(data.picks[: view.limit].tolist()):
-            corpus, row = data.corpora[file], data[at]
-            line = int(corpus.index["line"][number])
+        for index, (corpus_number, row_number) in enumerate(data.picks[: view.limit].tolist()):
+            corpus = data.corpora[corpus_number]
+            row = data[index]
+            line = int(corpus.index["line"][row_number])
             if view.color:
                 print(f"{corpus.path}:{line}: {len(row.ids)} tokens, {(row.labels >= 0).sum()} with loss")
                 print(coloured(row, encoder))
             else:
-                place = {"file": str(corpus.path), "line": line, "row": number}
+                place = {"file": str(corpus.path), "line": line, "row": row_number}
                 print(json.dumps({**place, "input_ids": row.ids.tolist(), "labels": row.labels.tolist()}))
     for remark in data.report():
         log.note(remark)

@@ -6,12 +6,15 @@ import re
 
 CODEBOOK_SIZE = 16384
 CODES_PER_SECOND = 25
-START, END = MARKERS = ("[SOA]", "[EOA]")
+START = "[SOA]"
+END = "[EOA]"
+MARKERS = (START, END)
 CODE = re.compile(r"<AUDIO_([0-9]{1,18})>")
 
 
 def music_tokens(codebook_size: int = CODEBOOK_SIZE) -> list[str]:
-    return [*(f"<AUDIO_{code}>" for code in range(codebook_size)), *MARKERS]
+    codes = [f"<AUDIO_{code}>" for code in range(codebook_size)]
+    return [*codes, *MARKERS]
 
 
 def codes_in(reply: str) -> list[int]:
@@ -21,9 +24,12 @@ def codes_in(reply: str) -> list[int]:
 def section_faults(reply: str) -> list[str]:
     """What is wrong with a reply. A think block may come first."""
     body = reply.rpartition("</think>")[2].strip()
-    faults = [] if body.startswith(START) else [f"it does not start with {START}"]
+    faults = []
+    if not body.startswith(START):
+        faults.append(f"it does not start with {START}")
     if not body.endswith(END):
         faults.append(f"it does not end with {END}")
-    if stray := CODE.sub("", body.removeprefix(START).removesuffix(END)):
+    stray = CODE.sub("", body.removeprefix(START).removesuffix(END))
+    if stray:
         faults.append(f"it holds other text ({stray[:30]!r})")
     return faults

@@ -1,4 +1,4 @@
-"""The rows of a data file, one at a time, whatever its type."""
+"""Streams the rows of a data file: JSON lines, JSON arrays, CSV, plain text or Parquet."""
 
 from __future__ import annotations
 
@@ -29,18 +29,22 @@ class BadRow(Exception):
 
 
 class Record(NamedTuple):
-    """JSON is left as text, so that the workers parse it."""
+    """One row as it was read. JSON is left as text, so that the worker processes parse it."""
 
     line: int  # in Parquet, the row's number from 1
     content: str | dict[str, Any] | None  # None: a CSV line whose cells do not match the header
 
     def columns(self) -> dict[str, Any]:
+        """The row's values by column name. Raises BadRow."""
         if self.content is None:
             raise BadRow("cells that do not match the header")
+        if not isinstance(self.content, str):
+            return self.content
         try:
-            value = parse_json(self.content, Path()) if isinstance(self.content, str) else self.content
+            value = parse_json(self.content, Path())
         except UserError as error:
-            raise BadRow("not valid JSON", str(error).split(": ", 2)[-1].rstrip(".")) from None
+            cause = str(error).split(": ", 2)[-1]  # without the place and the words "not valid JSON"
+            raise BadRow("not valid JSON", cause.rstrip(".")) from None
         if not isinstance(value, dict):
             raise BadRow("not a JSON object")
         return value
@@ -52,8 +56,11 @@ class Source(NamedTuple):
 
 
 def _source(word: str) -> Source:
-    match = None if user_path(word).exists() else re.fullmatch(r"(.+)#(\d{1,18})", word)
-    return Source(user_path(match[1]), int(match[2])) if match else Source(user_path(word), None)
+    """Reads PATH or PATH#N. A file whose name really ends in #N is taken whole."""
+    match = re.fullmatch(r"(.+)#(\d{1,18})", word)
+    if user_path(word).exists() or not match:
+        return Source(user_path(word), take=None)
+    return Source(user_path(match[1]), take=int(match[2]))
 
 
 def sources(words: Sequence[str], flag: str) -> list[Source]:
@@ -64,8 +71,8 @@ def sources(words: Sequence[str], flag: str) -> list[Source]:
         found += [_source(part) for part in parts if part]
     for path, take in found:
         if not path.is_file():
-            hint = nearest(path.name, [near.name for near in itertools.islice(path.parent.glob("*.*"), 1000)])
-            raise UserError(f"--{flag}: {path} is not a file.{hint}")
+            siblings = [sibling.name for sibling in itertools.islice(path.parent.glob("*.*"), 1000)]
+            raise UserError(f"--{flag}: {path} is not a file.{nearest(path.name, siblings)}")
         if suffix(path) not in READERS:
             raise UserError(f"--{flag}: {path} must end in one of {', '.join(READERS)}.")
         if take is not None and not 0 < take <= MAX_ROWS:
@@ -75,98 +82,124 @@ def sources(words: Sequence[str], flag: str) -> list[Source]:
     return found
 
 
-class _Window:
-    """The unread part of a JSON file whose rows span lines. It holds little more than one row."""
+class _JsonStream:
+    """Reads a JSON file whose rows span lines, with a buffer of little more than one row."""
 
     def __init__(self, path: Path, line: int, lines: Lines) -> None:
-        self.path, self.line, self.lines, self.text, self.at = path, line, lines, "", 0
+        self.path = path
+        self.line = line  # of the next unread character
+        self.lines = lines
+        self.buffer = ""
+        self.offset = 0  # of the next unread character in the buffer
 
-    def _more(self) -> bool:
-        """Doubles what is unread, so that a long row is scanned only a few times."""
-        rest, parts, size = self.text[self.at :], [], 0
+    def _refill(self) -> bool:
+        """Doubles the unread text, so that a long row is scanned only a few times. False at the end of the file."""
+        unread = self.buffer[self.offset :]
+        new_lines = []
+        size = 0
         for _, line in self.lines:
-            parts.append(line)
-            if (size := size + len(line)) > len(rest):
+            new_lines.append(line)
+            size += len(line)
+            if size > len(unread):
                 break
-        self.text, self.at = rest + "".join(parts), 0
-        return bool(parts)
+        self.buffer = unread + "".join(new_lines)
+        self.offset = 0
+        return bool(new_lines)
 
     def take(self, count: int) -> str:
-        taken, self.at = self.text[self.at : self.at + count], self.at + count
+        """Consumes `count` characters."""
+        taken = self.buffer[self.offset : self.offset + count]
+        self.offset += count
         self.line += taken.count("\n")
         return taken
 
     def peek(self) -> str:
-        """The next character that is not blank; nothing at the end of the file."""
+        """Skips whitespace, and returns the next character without consuming it; "" at the end of the file."""
         while True:
-            gap = GAP.match(self.text, self.at)
-            self.take(len(gap[0]) if gap else 0)
-            if self.at < len(self.text) or not self._more():
-                return self.text[self.at : self.at + 1]
+            gap = GAP.match(self.buffer, self.offset)
+            if gap:
+                self.take(len(gap[0]))
+            if self.offset < len(self.buffer) or not self._refill():
+                return self.buffer[self.offset : self.offset + 1]
 
     def value(self) -> Record:
+        """Consumes the next JSON value."""
         self.peek()
+        line = self.line
         while True:
             try:
-                return Record(self.line, self.take(json.JSONDecoder().raw_decode(self.text, self.at)[1] - self.at))
+                _, end = json.JSONDecoder().raw_decode(self.buffer, self.offset)
+                return Record(line, self.take(end - self.offset))
             except (ValueError, RecursionError) as error:
-                rest = self.text[self.at :]
-                cut_short = isinstance(error, json.JSONDecodeError) and error.pos == len(self.text)
-                if len(rest) > MAX_LINE:
-                    raise self.fault(f"this row is over the limit of {MAX_LINE:,} characters") from None
-                if not (cut_short and self._more()):
-                    parse_json(rest, self.path, self.line)  # raises, in its own words
-                    raise self.fault("not valid JSON") from None
+                unread = self.buffer[self.offset :]
+                if len(unread) > MAX_LINE:
+                    raise self.error(f"this row is over the limit of {MAX_LINE:,} characters") from None
+                cut_short = isinstance(error, json.JSONDecodeError) and error.pos == len(self.buffer)
+                if cut_short and self._refill():
+                    continue
+                parse_json(unread, self.path, line)  # raises, with the exact line and column
+                raise self.error("not valid JSON") from None
 
-    def fault(self, cause: str) -> UserError:
+    def error(self, cause: str) -> UserError:
         return UserError(f"{self.path}:{self.line}: {cause}.")
 
 
-def _spanning(window: _Window) -> Iterator[Record]:
+def _multiline_records(stream: _JsonStream) -> Iterator[Record]:
     """Arrays of rows, or indented rows one after another."""
-    while opening := window.peek():
+    while opening := stream.peek():
         if opening != "[":
-            yield window.value()
+            yield stream.value()
             continue
-        window.take(1)
-        while window.peek() != "]":
-            yield window.value()
-            if window.peek() == ",":
-                window.take(1)
-            elif window.peek() != "]":
-                raise window.fault("not valid JSON: a comma or the closing ] is missing")
-        window.take(1)
+        stream.take(1)
+        while stream.peek() != "]":
+            yield stream.value()
+            if stream.peek() == ",":
+                stream.take(1)
+            elif stream.peek() != "]":
+                raise stream.error("not valid JSON: a comma or the closing ] is missing")
+        stream.take(1)
 
 
 def json_records(path: Path) -> Iterator[Record]:
-    lines = read_lines(path)
-    for number, first in lines:
-        if start := first.strip():
-            rest = itertools.chain([(number, first)], lines)
-            if start == "{" or start.startswith("["):
-                yield from _spanning(_Window(path, number, rest))
-            else:
-                yield from (Record(number, line) for number, line in rest if line.strip())
+    """The first line that is not blank decides whether the file has a row a line, or rows that span lines."""
+    lines = itertools.dropwhile(lambda numbered: not numbered[1].strip(), read_lines(path))
+    first = next(lines, None)
+    if first is None:
+        return
+    first_number, first_line = first
+    all_lines = itertools.chain([first], lines)
+    start = first_line.strip()
+    if start == "{" or start.startswith("["):
+        yield from _multiline_records(_JsonStream(path, first_number, all_lines))
+    else:
+        for number, line in all_lines:
+            if line.strip():
+                yield Record(number, line)
 
 
 def _header(cells: list[str], where: str) -> list[str]:
-    if any(name[:1] == " " for name in cells[1:]) or (len(cells) == 1 and re.search("[;\t]", cells[0])):
+    """The column names of a CSV file."""
+    space_after_comma = any(name.startswith(" ") for name in cells[1:])
+    other_separator = len(cells) == 1 and re.search("[;\t]", cells[0])
+    if space_after_comma or other_separator:
         found = ",".join(cells)[:80]
         raise UserError(f"{where}: the header is {found!r}, but cells must be separated by a comma and nothing else.")
     names = [name.strip() for name in cells]
-    if twice := [name for name, count in Counter(names).items() if name and count > 1]:
-        raise UserError(f"{where}: the column {twice[0]} appears twice.")
+    for name, count in Counter(names).items():
+        if name and count > 1:
+            raise UserError(f"{where}: the column {name} appears twice.")
     return names
 
 
 def _csv(path: Path) -> Iterator[Record]:
     csv.field_size_limit(MAX_LINE)
-    reader, start = csv.reader((line for _, line in read_lines(path)), strict=True), 1
+    reader = csv.reader((line for _, line in read_lines(path)), strict=True)
+    start = 1  # the line on which the next row starts: a quoted cell may span several
     header: list[str] = []
     try:
         for cells in reader:
             if not any(map(str.strip, cells)):
-                pass
+                pass  # a blank row
             elif not header:
                 header = _header(cells, f"{path}:{start}")
             elif len(cells) < len(header) or any(cells[len(header) :]):
@@ -179,7 +212,9 @@ def _csv(path: Path) -> Iterator[Record]:
 
 
 def _text(path: Path) -> Iterator[Record]:
-    return (Record(number, {"text": line.removesuffix("\n")}) for number, line in read_lines(path) if line.strip())
+    for number, line in read_lines(path):
+        if line.strip():
+            yield Record(number, {"text": line.removesuffix("\n")})
 
 
 def _parquet(path: Path) -> Iterator[Record]:
@@ -187,8 +222,12 @@ def _parquet(path: Path) -> Iterator[Record]:
     from pyarrow.parquet import ParquetFile
 
     try:
-        batches = ParquetFile(path, buffer_size=2**20, pre_buffer=False).iter_batches(64, use_threads=False)
-        yield from itertools.starmap(Record, enumerate((row for batch in batches for row in batch.to_pylist()), 1))
+        file = ParquetFile(path, buffer_size=2**20, pre_buffer=False)
+        number = 0
+        for batch in file.iter_batches(batch_size=64, use_threads=False):
+            for row in batch.to_pylist():
+                number += 1
+                yield Record(number, row)
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
         raise UserError(f"{path}: damaged, or not a Parquet file ({error}).") from None
 

@@ -15,10 +15,12 @@ LOSS_SCALES = ("default", "all", "last_round", "ignore_empty_think", "last_round
 
 
 class Control(str):
-    """A token of the template itself. The same characters inside a message are only text."""
+    """A special token of the template itself. The same characters inside a message are only text."""
 
 
 class Piece(NamedTuple):
+    """A stretch of the rendered conversation, and whether the loss covers it."""
+
     text: str
     loss: bool
     closes: bool = False  # ends an earlier reply, and has loss if the token before it has
@@ -26,18 +28,19 @@ class Piece(NamedTuple):
 
 @dataclass(frozen=True)
 class Format:
-    """A turn is `opening`, the role, `colon`, the text, `closing`."""
+    """A chat format. A turn is `opening`, the role, `colon`, the text, `closing`."""
 
     opening: tuple[str, ...] = (Control("<|im_start|>"),)
     colon: tuple[str, ...] = ("\n",)
     closing: tuple[str, ...] = (Control("<|im_end|>"), "\n")
-    start: tuple[str, ...] = ()
-    system: str = ""
-    thinks: bool = False
+    start: tuple[str, ...] = ()  # before the first turn
+    system: str = ""  # the default system prompt
+    thinks: bool = False  # replies start with a <think> block
 
     @property
     def controls(self) -> list[str]:
-        return [x for x in (*self.start, *self.opening, *self.colon, *self.closing) if isinstance(x, Control)]
+        parts = (*self.start, *self.opening, *self.colon, *self.closing)
+        return [part for part in parts if isinstance(part, Control)]
 
     def header(self, role: str) -> tuple[str, ...]:
         return (*self.opening, role, *self.colon)
@@ -56,11 +59,19 @@ FORMATS = {
         start=(Control("<|begin_of_text|>"),),
     ),
 }
-MODEL_TYPES = {name: name for name in ("qwen3", "qwen3_nothinking", "qwen2_5", "llama3")} | {"qwen2": "qwen"}
+MODEL_TYPES = {  # swift's --model_type, and the format that it implies
+    "qwen3": "qwen3",
+    "qwen3_nothinking": "qwen3_nothinking",
+    "qwen2_5": "qwen2_5",
+    "llama3": "llama3",
+    "qwen2": "qwen",
+}
 
 
 @dataclass(frozen=True)
 class Template:
+    """A chat format with a run's options: the system prompt and the loss mask."""
+
     name: str
     system: str | None = None  # for rows without one; None leaves it to the format
     loss_scale: str = "default"
@@ -78,25 +89,43 @@ class Template:
     def masks_think(self) -> bool:
         return "ignore_empty_think" in self.loss_scale
 
-    def _reply(self, text: str, wish: bool | None, last: bool) -> list[Piece]:
-        set_aside = "last_round" in self.loss_scale and not last
-        if set_aside and self.format.thinks:
+    def _system_prompt(self, conversation: Conversation) -> str:
+        if conversation.system is not None:
+            return conversation.system
+        if self.system is not None:
+            return self.system
+        return self.format.system
+
+    def _reply(self, text: str, loss: bool | None, last: bool) -> list[Piece]:
+        """A reply as its masked think block, which may be "", and the rest. `loss` overrides the loss scale."""
+        is_history = "last_round" in self.loss_scale and not last
+        if is_history and self.format.thinks:
             text = text.rpartition("</think>")[2].strip()
         elif self.adds_think and not text.startswith("<think>"):
             text = EMPTY_THINK + text
-        block = LEADING_EMPTY_THINK.match(text) if self.masks_think else None
-        cut = block.end() if block else 0
-        return [Piece(text[:cut], False), Piece(text[cut:], not set_aside if wish is None else wish)]
+        if loss is None:
+            loss = not is_history
+        empty_think = LEADING_EMPTY_THINK.match(text) if self.masks_think else None
+        masked = empty_think.end() if empty_think else 0
+        return [Piece(text[:masked], loss=False), Piece(text[masked:], loss=loss)]
 
     def pieces(self, conversation: Conversation) -> Iterator[Piece]:
-        form, everything = self.format, self.loss_scale == "all"
-        system = next(text for text in (conversation.system, self.system, form.system) if text is not None)
-        opening = (*form.start, *((*form.header("system"), system, *form.closing) if system else ()))
-        yield from (Piece(text, everything) for text in opening)
-        for number, (query, reply, wish) in enumerate(conversation.rounds, 1):
-            prompt = (*form.header("user"), query, *form.closing, *form.header("assistant"))
-            yield from (Piece(text, everything) for text in prompt)
+        """Renders the conversation."""
+        chat_format = self.format
+        prompt_loss = self.loss_scale == "all"
+
+        preamble = list(chat_format.start)
+        system = self._system_prompt(conversation)
+        if system:
+            preamble += [*chat_format.header("system"), system, *chat_format.closing]
+        for text in preamble:
+            yield Piece(text, loss=prompt_loss)
+
+        for number, (query, reply, loss) in enumerate(conversation.rounds, 1):
+            for text in (*chat_format.header("user"), query, *chat_format.closing, *chat_format.header("assistant")):
+                yield Piece(text, loss=prompt_loss)
             if reply is not None:
                 last = number == len(conversation.rounds)
-                yield from self._reply(reply, wish, last)
-                yield from (Piece(text, everything or last, closes=True) for text in form.closing)
+                yield from self._reply(reply, loss, last)
+                for text in chat_format.closing:
+                    yield Piece(text, loss=prompt_loss or last, closes=True)

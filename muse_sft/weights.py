@@ -22,24 +22,29 @@ def decoder_config(model: ModelFolder) -> DecoderConfig:
 
 
 def saved_dtype(model: ModelFolder, wish: str | None = None) -> str:
-    if (dtype := wish or model.dtype) not in DTYPES:
+    """The dtype to save weights in: `wish`, the requested one, or else the model's own."""
+    dtype = wish or model.dtype
+    if dtype not in DTYPES:
         raise UserError(f"{model.path / 'config.json'}: the dtype is {dtype}, but must be one of {', '.join(DTYPES)}.")
     return dtype
 
 
-def _grown(table: Tensor, rows: int, generator: torch.Generator) -> Tensor:
-    spread, mean = torch.std_mean(table.float(), 0)
-    noise = torch.randn(rows - len(table), table.shape[1], generator=generator)
-    return torch.cat([table, (mean + NEW_ROW_SPREAD * spread * noise).to(table.dtype)])
+def _resize_embedding(table: Tensor, rows: int, rng: torch.Generator) -> Tensor:
+    std, mean = torch.std_mean(table.float(), dim=0)
+    noise = torch.randn(rows - len(table), table.shape[1], generator=rng)
+    new_rows = mean + NEW_ROW_SPREAD * std * noise
+    return torch.cat([table, new_rows.to(table.dtype)])
 
 
 def read_weights(model: ModelFolder, seed: int = 0) -> dict[str, Tensor]:
     """Tokens that were added since the folder was read get rows close to the mean of the old ones."""
-    weights = hf.read_weights(model.path, hf.read_config(model.path)[0])
-    rows, generator = model.size("vocab_size"), torch.Generator().manual_seed(seed)
+    config_on_disk, _ = hf.read_config(model.path)
+    weights = hf.read_weights(model.path, config_on_disk)
+    vocab_size = model.size("vocab_size")
+    rng = torch.Generator().manual_seed(seed)
     for name in ("embedding.weight", "head.weight"):
-        if name in weights and len(weights[name]) < rows:
-            weights[name] = _grown(weights[name], rows, generator)
+        if name in weights and len(weights[name]) < vocab_size:
+            weights[name] = _resize_embedding(weights[name], vocab_size, rng)
     return weights
 
 
@@ -49,5 +54,6 @@ def load_model(model: ModelFolder, device: torch.device | str = "cpu") -> Langua
 
 def write_model(folder: Path, model: ModelFolder, weights: Mapping[str, Tensor], dtype: str) -> None:
     """Fills an existing folder with all that transformers needs."""
-    hf.write_weights(folder, decoder_config(model), {name: x.to(getattr(torch, dtype)) for name, x in weights.items()})
+    cast = {name: tensor.to(getattr(torch, dtype)) for name, tensor in weights.items()}
+    hf.write_weights(folder, decoder_config(model), cast)
     model.write_texts(folder, dtype)
