@@ -1,4 +1,4 @@
-"""What both encodings share: `BOS header SEP bar* EOS`, and cutting a song at bars into windows."""
+"""The base of both MIDI tokenizers: sequences of `BOS header SEP bar* EOS`, and cutting a song at bars into windows."""
 
 from __future__ import annotations
 
@@ -11,7 +11,9 @@ from modelw.labels import CHOICES, Labels
 from modelw.song import COMMON_TIME, Metre, Song
 
 SPECIALS = ("PAD", "BOS", "EOS", "SEP", "MASK", "UNK")
-BOS, EOS, SEP = 1, 2, 3
+BOS = 1
+EOS = 2
+SEP = 3
 PREFIXES = {kind: "INST" if kind == "instrument" else kind.upper() for kind in CHOICES}
 TEMPO_CHANGE = -2  # in place of an event's program; its pitch is then the BPM
 UNPITCHED = 1 << 15  # in a window, marks a drum that is spelled with a PITCH token
@@ -21,7 +23,9 @@ LONGEST_EVENT = 5  # POS PROGRAM PITCH VEL DUR
 
 
 class Event(NamedTuple):
-    slot: int  # within its bar
+    """A quantised note, or a change of tempo."""
+
+    slot: int  # the time step within its bar
     program: int
     pitch: int
     velocity: int = 0  # this and the duration are bins
@@ -34,15 +38,22 @@ class Bar(NamedTuple):
     events: list[Event]
 
 
+class _Window(NamedTuple):
+    """The bars of one training sequence, each with its events' ids."""
+
+    bars: list[Bar]
+    bodies: list[list[int]]
+
+
 def label_blocks() -> dict[str, Sequence[Any]]:
     return {PREFIXES[kind]: [word.upper() for word in words] for kind, words in CHOICES.items()}
 
 
 class Encoding(ABC):
-    """A vocabulary is blocks of ids, each of one kind, such as PITCH, with a value for each id."""
+    """A tokenizer. Its vocabulary is blocks of ids, each of one kind, such as PITCH, with a value for each id."""
 
     name: str
-    slots: int  # to a quarter note
+    slots: int  # time steps to a quarter note
     pitches: range
 
     def __init__(self, blocks: dict[str, Sequence[Any]]) -> None:
@@ -51,7 +62,7 @@ class Encoding(ABC):
         for kind, values in blocks.items():
             self.blocks[kind] = range(len(self), len(self) + len(values))
             self.meanings += [(kind, value) for value in values]
-        self.ids = {meaning: number for number, meaning in enumerate(self.meanings)}
+        self.ids = {meaning: token_id for token_id, meaning in enumerate(self.meanings)}
         self.bar = self.ids["BAR", None]
 
     def __len__(self) -> int:
@@ -62,11 +73,17 @@ class Encoding(ABC):
 
     @property
     def vocabulary(self) -> dict[str, int]:
-        def spelled(kind: str, value: Any) -> str:
-            value = "/".join(map(str, value)) if kind == "METRE" else value
-            return f"<{kind}>" if value is None else f"<{kind}_{value}>"
-
-        return {spelled(*meaning): number for meaning, number in self.ids.items()}
+        """vocab.json: each token's name, such as <PITCH_60> or <METRE_3/4>, with its id."""
+        names = {}
+        for (kind, value), token_id in self.ids.items():
+            if value is None:
+                name = f"<{kind}>"
+            elif kind == "METRE":
+                name = f"<{kind}_{value[0]}/{value[1]}>"
+            else:
+                name = f"<{kind}_{value}>"
+            names[name] = token_id
+        return names
 
     @property
     @abstractmethod
@@ -81,11 +98,11 @@ class Encoding(ABC):
 
     @abstractmethod
     def bars(self, song: Song) -> list[Bar]:
-        """Up to the bar of the last note. What the encoding cannot hold is told in the song's remarks."""
+        """Quantises the song, up to the bar of its last note. What cannot be encoded is added to `song.remarks`."""
 
     @abstractmethod
     def spell(self, events: Sequence[Event]) -> list[int]:
-        """The events of one bar. They lean on nothing before them, so a song may be cut at any bar."""
+        """The token ids of one bar's events. They depend on no earlier bar, so a song may be cut at any bar."""
 
     @abstractmethod
     def instrument(self, song: Song, bars: Sequence[Bar]) -> str | None:
@@ -97,82 +114,115 @@ class Encoding(ABC):
 
     @abstractmethod
     def decode(self, ids: Sequence[int]) -> Song:
-        """Any ids give a song: it ends at the first EOS, and stray tokens are passed over."""
+        """Never fails: the song ends at the first EOS, and tokens that are out of place are skipped."""
 
     def header(self, labels: Labels) -> list[int]:
-        ids = [self.tempo_id(labels.tempo)] if labels.tempo and self.block("TEMPO") else []
+        """The conditioning prefix: BOS, each label that is set and that the vocabulary has tokens for, and SEP."""
+        ids = [BOS]
+        if labels.tempo and self.block("TEMPO"):
+            ids.append(self.tempo_id(labels.tempo))
         for kind, prefix in PREFIXES.items():
-            if (word := getattr(labels, kind)) and self.block(prefix):
+            word = getattr(labels, kind)
+            if word and self.block(prefix):
                 ids.append(self.ids[prefix, word.upper()])
-        return [BOS, *ids, SEP]
+        ids.append(SEP)
+        return ids
 
-    def _opening(self, metre: Metre, before: Metre) -> list[int]:
-        return [self.bar] if metre == before else [self.bar, self.ids["METRE", metre]]
+    def _bar_start(self, metre: Metre, previous_metre: Metre) -> list[int]:
+        if metre == previous_metre:
+            return [self.bar]
+        return [self.bar, self.ids["METRE", metre]]
 
-    def _sequence(self, song: Song, labels: Labels, bars: Sequence[Bar], spelled: Sequence[list[int]]) -> list[int]:
+    def _sequence(self, song: Song, labels: Labels, bars: Sequence[Bar], bodies: Sequence[list[int]]) -> list[int]:
+        """A header for these bars, then the bars, without an EOS."""
+        tempo = bars[0].bpm if bars else song.bpm
         instrument = labels.instrument or self.instrument(song, bars)
-        ids = self.header(replace(labels, tempo=bars[0].bpm if bars else song.bpm, instrument=instrument))
-        for bar, before, body in zip(bars, [COMMON_TIME, *(bar.metre for bar in bars)], spelled):
-            ids += self._opening(bar.metre, before) + body
+        ids = self.header(replace(labels, tempo=tempo, instrument=instrument))
+        previous_metre = COMMON_TIME
+        for bar, body in zip(bars, bodies):
+            ids += self._bar_start(bar.metre, previous_metre)
+            ids += body
+            previous_metre = bar.metre
         return ids
 
     def encode(self, song: Song, labels: Labels) -> list[int]:
         """The whole song as one sequence."""
         bars = self.bars(song)
         ids = self._sequence(song, labels, bars, [self.spell(bar.events) for bar in bars])
-        return [number & ~UNPITCHED for number in ids] + [EOS]
+        return [token_id & ~UNPITCHED for token_id in ids] + [EOS]
 
     def windows(self, song: Song, labels: Labels, limit: int) -> list[list[int]]:
         """The whole song in sequences of up to `limit` ids, each with a header. Only the last has an EOS.
 
         Windows that hold no note at all are left out.
         """
-        groups: list[tuple[list[Bar], list[list[int]]]] = []
+        windows: list[_Window] = []
         room = 0
-        for bar, body, alone in self._pieces(song, limit - FRAME):
-            size = len(body) + (2 if groups and bar.metre != groups[-1][0][-1].metre else 1)
-            if alone or size > room:
-                groups.append(([], []))
+        for bar, body, opens_window in self._pieces(song, limit - FRAME):
+            size = 1 + len(body)  # with its BAR token
+            if windows and bar.metre != windows[-1].bars[-1].metre:
+                size += 1  # and a METRE token
+            if opens_window or size > room:
+                windows.append(_Window(bars=[], bodies=[]))
                 room = limit - FRAME
-            groups[-1][0].append(bar)
-            groups[-1][1].append(body)
+            windows[-1].bars.append(bar)
+            windows[-1].bodies.append(body)
             room -= size
-        played = [group for group in groups if any(bar.events for bar in group[0])]
-        windows = [self._sequence(song, labels, *group) for group in played]
-        if windows:
-            windows[-1].append(EOS)
-        return windows
+
+        sequences = []
+        for window in windows:
+            if any(bar.events for bar in window.bars):
+                sequences.append(self._sequence(song, labels, window.bars, window.bodies))
+        if sequences:
+            sequences[-1].append(EOS)
+        return sequences
 
     def _pieces(self, song: Song, room: int) -> Iterator[tuple[Bar, list[int], bool]]:
-        """Each bar with its ids. One that no window holds comes in pieces, each of which must open a window."""
+        """Each bar, its ids, and whether it must open a window, as each piece does of a bar too long for one."""
         for bar in self.bars(song):
-            if len(body := self.spell(bar.events)) <= room:
+            body = self.spell(bar.events)
+            if len(body) <= room:
                 yield bar, body, False
                 continue
-            for start in range(0, len(bar.events), count := room // LONGEST_EVENT):
-                events = bar.events[start : start + count]
+            events_per_piece = room // LONGEST_EVENT
+            for start in range(0, len(bar.events), events_per_piece):
+                events = bar.events[start : start + events_per_piece]
                 yield bar._replace(events=events), self.spell(events), True
 
+    def _first_cut(self, ids: Sequence[int], earliest: int) -> int:
+        """The first bar line from `earliest` on. Within one very long bar it is the first position, or `earliest`."""
+        for boundary_ids in ([self.bar], self.block("POS")):
+            for index in range(earliest, len(ids)):
+                if ids[index] in boundary_ids:
+                    return index
+        return earliest
+
     def recent(self, ids: Sequence[int], room: int) -> list[int]:
-        """The last bars of an unfinished sequence as a window of up to `room` ids, which is at least FRAME."""
+        """A sliding context for generation: the header and the last bars, in up to `room` ids (at least FRAME)."""
         if len(ids) <= room:
             return list(ids)
-        head, earliest = list(ids[: ids.index(SEP) + 1]), len(ids) - room + ids.index(SEP) + 3
-        # Within one very long bar the cut falls on a position, or anywhere.
-        starts = (
-            [at for at in range(earliest, len(ids)) if ids[at] in kind] for kind in ([self.bar], self.block("POS"))
-        )
-        cut = next((places[0] for places in starts if places), earliest)
-        cut += ids[cut] == self.bar
-        cut += cut < len(ids) and ids[cut] in self.block("METRE")
-        state = dict(self.meanings[number] for number in ids[:cut])
-        head = [self.ids["TEMPO", state["TEMPO"]] if number in self.block("TEMPO") else number for number in head]
-        return [*head, *self._opening(state.get("METRE", COMMON_TIME), COMMON_TIME), *ids[cut:]]
+        header = list(ids[: ids.index(SEP) + 1])
+
+        # The kept part gets a BAR and a METRE of its own, in place of any that it starts with.
+        kept = room - len(header) - 2
+        cut = self._first_cut(ids, earliest=len(ids) - kept)
+        if ids[cut] == self.bar:
+            cut += 1
+        if cut < len(ids) and ids[cut] in self.block("METRE"):
+            cut += 1
+
+        # The tempo and the metre are those in force at the cut.
+        latest = dict(self.meanings[token_id] for token_id in ids[:cut])
+        for index, token_id in enumerate(header):
+            if token_id in self.block("TEMPO"):
+                header[index] = self.ids["TEMPO", latest["TEMPO"]]
+        bar_start = self._bar_start(latest.get("METRE", COMMON_TIME), previous_metre=COMMON_TIME)
+        return [*header, *bar_start, *ids[cut:]]
 
     def known(self, ids: Sequence[int]) -> Iterator[tuple[str, Any]]:
-        """The meanings of the ids before the first EOS that are in the vocabulary."""
-        for number in ids:
-            if number == EOS:
+        """The kind and value of each id before the first EOS. Ids outside the vocabulary are skipped."""
+        for token_id in ids:
+            if token_id == EOS:
                 return
-            if 0 <= number < len(self.meanings):
-                yield self.meanings[number]
+            if 0 <= token_id < len(self.meanings):
+                yield self.meanings[token_id]

@@ -22,7 +22,8 @@ from modelw.settings import Augmentation
 AUGMENTED_SHARE = 0.5
 OPTIONAL_LABELS = ("MOOD", "STYLE", "KEY", "ROLE", "SECTION")
 
-Pick = tuple[int, int]  # a source and a window; in a training part, a source and how many it has given before
+# A source's number, and a window of it. In training, the second is instead the count of the source's earlier samples.
+Pick = tuple[int, int]
 
 
 def _within(ids: np.ndarray, block: range) -> np.ndarray:
@@ -31,44 +32,65 @@ def _within(ids: np.ndarray, block: range) -> np.ndarray:
 
 def transposed(ids: np.ndarray, encoding: Encoding, semitones: int) -> np.ndarray:
     """All pitched notes and the key moved together, as far as the highest and lowest note allow."""
-    ids, pitches, keys = ids.copy(), encoding.block("PITCH"), encoding.block("KEY")
-    if (pitched := _within(ids, pitches)).any():
-        semitones = min(max(semitones, pitches[0] - ids[pitched].min()), pitches[-1] - ids[pitched].max())
-    ids[pitched] += semitones
-    if (key := _within(ids, keys)).any():
-        ids[key] = keys.start + (ids[key] - keys.start + 2 * semitones) % len(keys)  # major and minor alternate
+    ids = ids.copy()
+    pitches = encoding.block("PITCH")
+    is_pitch = _within(ids, pitches)
+    if is_pitch.any():
+        lowest_shift = pitches[0] - ids[is_pitch].min()
+        highest_shift = pitches[-1] - ids[is_pitch].max()
+        semitones = min(max(semitones, lowest_shift), highest_shift)
+    ids[is_pitch] += semitones
+
+    keys = encoding.block("KEY")
+    is_key = _within(ids, keys)
+    if is_key.any():
+        ids[is_key] = keys.start + (ids[is_key] - keys.start + 2 * semitones) % len(keys)  # major and minor alternate
     return ids
 
 
 def augmented(ids: np.ndarray, encoding: Encoding, how: Augmentation, rng: random.Random) -> np.ndarray:
-    shifts = how.pitch_augment and rng.random() < AUGMENTED_SHARE
-    ids = transposed(ids, encoding, rng.randint(*how.pitch_range) if shifts else 0)
+    """A copy of a window after random transposition, tempo scaling and label dropout, as the settings `how` ask."""
+    semitones = 0
+    if how.pitch_augment and rng.random() < AUGMENTED_SHARE:
+        semitones = rng.randint(*how.pitch_range)
+    ids = transposed(ids, encoding, semitones)
+
     if how.tempo_augment and rng.random() < AUGMENTED_SHARE:
-        factor, tempos = rng.uniform(*how.tempo_range), _within(ids, encoding.block("TEMPO"))
-        ids[tempos] = [encoding.tempo_id(factor * encoding.bpm(int(tempo))) for tempo in ids[tempos]]
-    for kind in () if isinstance(encoding, Original) else OPTIONAL_LABELS:
-        if rng.random() < how.label_dropout:
-            ids = ids[~_within(ids, encoding.block(kind))]
+        factor = rng.uniform(*how.tempo_range)
+        is_tempo = _within(ids, encoding.block("TEMPO"))
+        ids[is_tempo] = [encoding.tempo_id(factor * encoding.bpm(int(tempo_id))) for tempo_id in ids[is_tempo]]
+
+    if not isinstance(encoding, Original):
+        for kind in OPTIONAL_LABELS:
+            if rng.random() < how.label_dropout:
+                ids = ids[~_within(ids, encoding.block(kind))]
     return ids
 
 
 def as_batch(windows: Sequence[np.ndarray]) -> Batch:
     rows = [torch.from_numpy(window & ~UNPITCHED) for window in windows]
-    return pack([row[:-1] for row in rows], [row[1:] for row in rows])
+    return pack(ids=[row[:-1] for row in rows], labels=[row[1:] for row in rows])
 
 
 @dataclass(frozen=True)
 class Source:
+    """A corpus, split into training and validation windows."""
+
     corpus: Corpus
     train: np.ndarray  # numbers of windows
     held_out: np.ndarray
 
 
 def held_out(sources: Sequence[Source], batch_size: int) -> list[list[Pick]]:
-    return chunks([(at, int(window)) for at, source in enumerate(sources) for window in source.held_out], batch_size)
+    """The validation windows of all sources, as micro-batches."""
+    picks = []
+    for number, source in enumerate(sources):
+        picks += [(number, int(window)) for window in source.held_out]
+    return chunks(picks, batch_size)
 
 
 def load_plain(sources: Sequence[Source], part: Sequence[Pick]) -> Batch:
+    """A micro-batch without augmentation."""
     return as_batch([sources[source].corpus.window(window) for source, window in part])
 
 
@@ -93,8 +115,10 @@ class Songs:
     micro_batches: int
 
     def _pick(self, position: int) -> Pick:
-        second = math.floor(position * self.ratio)
-        return (1, second) if math.floor((position + 1) * self.ratio) > second else (0, position - second)
+        from_second = math.floor(position * self.ratio)  # of the samples before this one
+        if math.floor((position + 1) * self.ratio) > from_second:
+            return (1, from_second)
+        return (0, position - from_second)
 
     def epochs(self, position: int) -> float:
         """Passes over the first source."""
@@ -102,15 +126,18 @@ class Songs:
 
     def draw(self, position: int) -> Draw:
         end = position + self.batch_size * self.micro_batches
-        parts, epoch = chunks([self._pick(at) for at in range(position, end)], self.batch_size), self.epochs(position)
-        return Draw(parts, end, int(epoch), int(self.epochs(end)) > int(epoch))
+        picks = [self._pick(sample) for sample in range(position, end)]
+        epoch = int(self.epochs(position))
+        ends_epoch = int(self.epochs(end)) > epoch
+        return Draw(parts=chunks(picks, self.batch_size), position=end, epoch=epoch, ends_epoch=ends_epoch)
 
     def load(self, part: Sequence[Pick]) -> Batch:
         windows = []
         for number, count in part:
             source = self.sources[number]
-            epoch, place = divmod(count, len(source.train))
-            window = source.train[_order(len(source.train), seed_of(self.seed, number, epoch))[place]]
+            epoch, index = divmod(count, len(source.train))
+            order = _order(len(source.train), seed_of(self.seed, number, epoch))
+            window = source.corpus.window(source.train[order[index]])
             rng = random.Random(seed_of(self.seed, "augment", number, count))
-            windows.append(augmented(source.corpus.window(window), self.encoding, self.augmentation, rng))
+            windows.append(augmented(window, self.encoding, self.augmentation, rng))
         return as_batch(windows)

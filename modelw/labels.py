@@ -1,4 +1,4 @@
-"""What a song is conditioned on, and how that is told from a file's name and notes."""
+"""The labels that a song is conditioned on, and how they are inferred from a file's name and notes."""
 
 from __future__ import annotations
 
@@ -55,20 +55,33 @@ class Labels:
     section: str | None = None
 
 
+def _key_label(text: str) -> str | None:
+    match = re.fullmatch(r"([a-g])([#b]?)[\s_-]*(major|maj|minor|min|m|)", text)
+    if not match:
+        return None
+    letter, accidental, mode = match.groups()
+    semitone = TONICS.index(letter) + {"#": 1, "b": -1, "": 0}[accidental]
+    tonic = TONICS[semitone % 12]
+    return f"{tonic}_minor" if mode in ("minor", "min", "m") else f"{tonic}_major"
+
+
 def label(kind: str, text: str) -> str | None:
     """The choice that `text` spells, as in "Hip-Hop", "Bb minor", "F#m" or the section "verse_A"; else None."""
     text = text.strip().lower().replace("♯", "#").replace("♭", "b")
     if kind == "key":
-        if not (key := re.fullmatch(r"([a-g])([#b]?)[\s_-]*(major|maj|minor|min|m|)", text)):
-            return None
-        tonic = TONICS[(TONICS.index(key[1]) + {"#": 1, "b": -1, "": 0}[key[2]]) % 12]
-        return f"{tonic}_{'minor' if key[3] in ('minor', 'min', 'm') else 'major'}"
+        return _key_label(text)
     words = re.findall("[a-z]+", text.replace("&", "n"))
-    letters = "".join(words[:1] if kind == "section" else words)
-    return next((choice for choice in CHOICES[kind] if choice.replace("_", "") == letters), None)
+    if kind == "section":
+        words = words[:1]
+    letters = "".join(words)
+    for choice in CHOICES[kind]:
+        if choice.replace("_", "") == letters:
+            return choice
+    return None
 
 
 def family(program: int) -> str:
+    """The instrument label of a General MIDI program."""
     return "drums" if program == DRUMS else FAMILIES[program // 8]
 
 
@@ -79,26 +92,38 @@ def first_program(instrument: str) -> int:
 def most_played(programs: Iterable[int]) -> str | None:
     """The pitched family with the most notes; drums only when they play alone."""
     counts = Counter(map(family, programs))
-    return max(counts, key=lambda name: (name != "drums", counts[name]), default=None)
+    if not counts:
+        return None
+    pitched = [name for name in counts if name != "drums"]
+    return max(pitched, key=lambda name: counts[name], default="drums")
 
 
 def mood_of(name: str) -> str | None:
+    """The first mood with a hint anywhere in the file's name."""
     stem = PurePath(name).stem.lower()
-    return next((mood for mood, hints in MOOD_HINTS.items() if any(hint in stem for hint in hints.split())), None)
+    for mood, hints in MOOD_HINTS.items():
+        if any(hint in stem for hint in hints.split()):
+            return mood
+    return None
 
 
 def style_of(name: str) -> str | None:
     """The style that a folder, or a whole word of the path, names. The innermost counts."""
-    parts = reversed(PurePath(name).with_suffix("").parts)
-    texts = (text for part in parts for text in (part, *re.findall("[A-Za-z]+", part)))
-    return next(filter(None, (label("style", text) for text in texts)), None)
+    for part in reversed(PurePath(name).with_suffix("").parts):
+        for text in (part, *re.findall("[A-Za-z]+", part)):
+            style = label("style", text)
+            if style:
+                return style
+    return None
 
 
 def key_of(notes: Sequence[Note]) -> str | None:
     """The key whose profile correlates best with the pitched notes. Key signatures are too often left at C major."""
-    counts = np.bincount([note.pitch % 12 for note in notes if note.program != DRUMS] or [0], minlength=12)
+    pitch_classes = [note.pitch % 12 for note in notes if note.program != DRUMS]
+    counts = np.bincount(pitch_classes or [0], minlength=12)
     if np.count_nonzero(counts) < 3:
         return None
     profiles = np.array([np.roll(profile, tonic) for tonic in range(12) for profile in KEY_PROFILES])
-    fits = (profiles - profiles.mean(1, keepdims=True)) @ counts / profiles.std(1)
-    return CHOICES["key"][int(fits.round(6).argmax())]
+    centred = profiles - profiles.mean(axis=1, keepdims=True)
+    correlations = centred @ counts / profiles.std(axis=1)  # up to a factor that all keys share
+    return CHOICES["key"][int(correlations.round(6).argmax())]

@@ -1,4 +1,4 @@
-"""Reading MIDI files as players do. mido refuses many that play well, so the bytes are walked here."""
+"""A MIDI file parser that is as forgiving as players are. mido refuses many files that play well."""
 
 from __future__ import annotations
 
@@ -24,142 +24,237 @@ from modelw.song import (
 
 SUFFIXES = (".mid", ".midi")
 MAX_BYTES = 16 * 2**20
-NOTE_OFF, NOTE_ON, PROGRAM, PRESSURE, SYSTEM = 0x80, 0x90, 0xC0, 0xD0, 0xF0
-META, END_OF_TRACK, SET_TEMPO, TIME_SIGNATURE = 0xFF, 0x2F, 0x51, 0x58
+
+# The upper half of a status byte; the lower half is the channel.
+NOTE_OFF = 0x80
+NOTE_ON = 0x90
+PROGRAM = 0xC0
+PRESSURE = 0xD0
+SYSTEM = 0xF0
 SYSTEM_DATA_BYTES = {0xF1: 1, 0xF2: 2, 0xF3: 1}
+_SYSEX = (0xF0, 0xF7)
+
+# A meta event's status byte, and the types of them that matter here.
+META = 0xFF
+END_OF_TRACK = 0x2F
+SET_TEMPO = 0x51
+TIME_SIGNATURE = 0x58
+
+# Plain tuples, as there is one for each note. A program is None until the note's own track has set one.
+_Sounding = tuple[int, int, int | None]  # start, velocity, program
+_RawNote = tuple[int, int, int, int, int | None, int, int]  # start, end, pitch, velocity, program, channel, track
+_ProgramChange = tuple[int, int, int]  # tick, track, program
 
 
 @dataclass
 class _Events:
-    """What the tracks hold. A note's program is None until its own track has set one."""
+    """What the tracks hold. Program changes are kept by channel, and tempos and metres by tick."""
 
-    notes: list[tuple[int, int, int, int, int | None, int, int]] = field(default_factory=list)  # ..., channel, track
-    programs: dict[int, list[tuple[int, int, int]]] = field(default_factory=lambda: defaultdict(list))
+    notes: list[_RawNote] = field(default_factory=list)
+    programs: dict[int, list[_ProgramChange]] = field(default_factory=lambda: defaultdict(list))
     tempos: dict[int, float] = field(default_factory=lambda: {0: DEFAULT_BPM})
     metres: dict[int, Metre] = field(default_factory=lambda: {0: COMMON_TIME})
     remarks: list[str] = field(default_factory=list)
     count: int = 0
 
-    def counted(self) -> None:
+    def count_event(self) -> None:
         self.count += 1
         if self.count > MAX_NOTES:
             raise Unusable(f"over the limit of {MAX_NOTES:,} notes and changes")
 
-    def meta(self, tick: int, kind: int, body: bytes) -> None:
-        if kind == SET_TEMPO and (microseconds := int.from_bytes(body[:3], "big")):
-            self.tempos[tick] = 6e7 / microseconds
-        elif kind == TIME_SIGNATURE and len(body) >= 2 and body[0] and body[1] <= 6:
-            self.metres[tick] = (body[0], 2 ** body[1])
-        elif kind in (SET_TEMPO, TIME_SIGNATURE):
+    def add_tempo(self, tick: int, body: bytes) -> None:
+        microseconds_per_quarter = int.from_bytes(body[:3], "big")
+        if microseconds_per_quarter:
+            self.tempos[tick] = 6e7 / microseconds_per_quarter
+        else:
             self.remarks.append("an impossible tempo or metre is ignored")
-        self.counted()
+        self.count_event()
+
+    def add_metre(self, tick: int, body: bytes) -> None:
+        """The body starts with the number of beats, then the beat's unit as a power of two."""
+        if len(body) >= 2 and body[0] > 0 and body[1] <= 6:
+            self.metres[tick] = (body[0], 2 ** body[1])
+        else:
+            self.remarks.append("an impossible tempo or metre is ignored")
+        self.count_event()
+
+    def program_at(self, channel: int, tick: int, track: int) -> int:
+        """The latest program that any track set on the channel, or 0. The changes must have been sorted."""
+        changes = self.programs[channel]
+        earlier = bisect.bisect(changes, (tick, track), key=lambda change: change[:2])
+        if not earlier:
+            return 0
+        _, _, program = changes[earlier - 1]
+        return program
 
 
-def _number(data: bytes, at: int) -> tuple[int, int]:
-    """A variable-length quantity, and the place after it."""
+def _variable_length(data: bytes, offset: int) -> tuple[int, int]:
+    """A variable-length quantity, seven bits to a byte, and the offset after it."""
     value = 0
-    for place in range(at, at + 4):
-        value = value << 7 | data[place] & 0x7F
-        if data[place] < 0x80:
-            return value, place + 1
+    for index in range(offset, offset + 4):
+        value = (value << 7) | (data[index] & 0x7F)
+        if data[index] < 0x80:
+            return value, index + 1
     raise ValueError("a time or length of over four bytes")
 
 
+def _read_system_event(data: bytes, offset: int, status: int, tick: int, found: _Events) -> int:
+    """Notes a tempo or a metre, and skips anything else. Returns the offset of the track's next event."""
+    if status != META and status not in _SYSEX:
+        return offset + SYSTEM_DATA_BYTES.get(status, 0)
+    meta_type = None
+    if status == META:
+        meta_type = data[offset]
+        offset += 1
+    length, offset = _variable_length(data, offset)
+    end = offset + length
+    if end > len(data):
+        raise IndexError
+    if meta_type == END_OF_TRACK:
+        return len(data)
+    if meta_type == SET_TEMPO:
+        found.add_tempo(tick, data[offset:end])
+    elif meta_type == TIME_SIGNATURE:
+        found.add_metre(tick, data[offset:end])
+    return end
+
+
 def _read_track(data: bytes, track: int, tick: int, found: _Events) -> int:
-    """Adds a track that starts at `tick` to `found`, as far as it is whole. Returns its last tick."""
-    sounding: dict[tuple[int, int], list[tuple[int, int, int | None]]] = {}
+    """Adds a track that starts at `tick` to `found`, up to any damage. Returns its last tick."""
+    sounding: dict[tuple[int, int], list[_Sounding]] = {}  # by channel and pitch, oldest first
     programs: dict[int, int] = {DRUM_CHANNEL: DRUMS}
-    at = running = 0
+    offset = 0
+    running_status = 0
     try:
-        while at < len(data):
-            delta, at = (data[at], at + 1) if data[at] < 0x80 else _number(data, at)
-            tick += delta
-            status, at = (data[at], at + 1) if data[at] >= 0x80 else (running, at)
-            kind, channel = status & 0xF0, status & 0x0F
-            if kind == SYSTEM:
-                if status not in (META, 0xF0, 0xF7):
-                    at += SYSTEM_DATA_BYTES.get(status, 0)
-                    continue
-                meta = data[at] if status == META else None
-                length, at = _number(data, at + (status == META))
-                if at + length > len(data):
-                    raise IndexError
-                if meta == END_OF_TRACK:
-                    break
-                if meta in (SET_TEMPO, TIME_SIGNATURE):
-                    found.meta(tick, meta, data[at : at + length])
-                at += length
-                continue
-            if not status:
+        while offset < len(data):
+            # The time since the last event, which mostly fits in one byte.
+            if data[offset] < 0x80:
+                tick += data[offset]
+                offset += 1
+            else:
+                delta, offset = _variable_length(data, offset)
+                tick += delta
+
+            # The status byte, which may be left out if it repeats the last channel message's.
+            if data[offset] >= 0x80:
+                status = data[offset]
+                offset += 1
+            elif running_status:
+                status = running_status
+            else:
                 raise ValueError("data without a status byte")
-            running, first = status, min(data[at], 127)
-            if kind in (PROGRAM, PRESSURE):
-                at += 1
-                if kind == PROGRAM and channel != DRUM_CHANNEL:
-                    programs[channel] = first
-                    found.programs[channel].append((tick, track, first))
-                    found.counted()
+            kind = status & 0xF0
+            if kind == SYSTEM:
+                offset = _read_system_event(data, offset, status, tick, found)
                 continue
-            second, at = min(data[at + 1], 127), at + 2
-            if kind == NOTE_ON and second:
-                sounding.setdefault((channel, first), []).append((tick, second, programs.get(channel)))
-                found.counted()
-            elif kind in (NOTE_ON, NOTE_OFF) and (held := sounding.pop((channel, first), None)):
+            running_status = status
+            channel = status & 0x0F
+
+            # Messages with one data byte.
+            if kind in (PROGRAM, PRESSURE):
+                value = min(data[offset], 127)
+                offset += 1
+                if kind == PROGRAM and channel != DRUM_CHANNEL:
+                    programs[channel] = value
+                    found.programs[channel].append((tick, track, value))
+                    found.count_event()
+                continue
+
+            # Messages with two, of which only notes matter. A note-on with velocity 0 is a note-off.
+            pitch = min(data[offset], 127)
+            velocity = min(data[offset + 1], 127)
+            offset += 2
+            if kind == NOTE_ON and velocity:
+                sounding.setdefault((channel, pitch), []).append((tick, velocity, programs.get(channel)))
+                found.count_event()
+            elif kind in (NOTE_ON, NOTE_OFF) and (channel, pitch) in sounding:
+                held = sounding.pop((channel, pitch))
+                oldest_start = held[0][0]
+                newest_start = held[-1][0]
                 # A note struck again on this very tick goes on, if there is an older one for the note-off to end.
-                if held[0][0] < tick == held[-1][0]:
-                    sounding[channel, first] = [note for note in held if note[0] == tick]
+                if oldest_start < tick and newest_start == tick:
+                    sounding[channel, pitch] = [note for note in held if note[0] == tick]
                     held = [note for note in held if note[0] < tick]
-                found.notes += [(start, tick, first, *rest, channel, track) for start, *rest in held]  # type: ignore[misc]
+                for start, velocity, program in held:
+                    found.notes.append((start, tick, pitch, velocity, program, channel, track))
     except (IndexError, ValueError) as error:
         cause = "is cut short" if isinstance(error, IndexError) else f"has {error}"
         found.remarks.append(f"track {track + 1} {cause}; the events before that are kept")
+
+    # Notes without a note-off end with the track.
     for (channel, pitch), held in sounding.items():
-        found.notes += [(start, tick, pitch, velocity, program, channel, track) for start, velocity, program in held]
+        for start, velocity, program in held:
+            found.notes.append((start, tick, pitch, velocity, program, channel, track))
     return tick
 
 
-def _tracks(data: bytes, at: int) -> Iterator[bytes]:
-    """Each track's bytes. Counts and lengths are often wrong, so a length holds only if a chunk or the end follows."""
-    at = data.find(b"MTrk", at)
-    while at >= 0:
-        end = at + 8 + int.from_bytes(data[at + 4 : at + 8], "big")
+def _tracks(data: bytes, offset: int) -> Iterator[bytes]:
+    """Each track's bytes. Stated lengths are often wrong, so one is trusted only if a track or the end follows."""
+    header = data.find(b"MTrk", offset)
+    while header >= 0:
+        start = header + 8
+        end = start + int.from_bytes(data[header + 4 : start], "big")
         if end != len(data) and data[end : end + 4] != b"MTrk":
-            following = data.find(b"MTrk", at + 8)
-            end = following if following >= 0 else len(data)
-        yield data[at + 8 : end]
-        at = data.find(b"MTrk", end)
+            next_header = data.find(b"MTrk", start)
+            end = next_header if next_header >= 0 else len(data)
+        yield data[start:end]
+        header = data.find(b"MTrk", end)
+
+
+def _tempo_changes(tempos: dict[int, float]) -> list[tuple[int, float]]:
+    """In order of time, without those that repeat the tempo before them."""
+    changes: list[tuple[int, float]] = []
+    for tick, bpm in sorted(tempos.items()):
+        if not changes or bpm != changes[-1][1]:
+            changes.append((tick, bpm))
+    return changes
+
+
+def _smpte_ticks_per_quarter(division: int, bpm: float) -> float:
+    """An SMPTE division has minus the frames a second in its upper byte, and the ticks a frame in its lower."""
+    frames_per_second: float = -(division >> 8)
+    if frames_per_second == 29:
+        frames_per_second = 29.97
+    ticks_per_frame = division & 0xFF
+    return frames_per_second * ticks_per_frame * 60 / bpm
 
 
 def parse_midi(data: bytes) -> Song:
     """Notes come track by track. One without a program of its own track takes the latest on its channel."""
-    head = data.find(b"MThd", 0, 1024)  # after a RIFF or MacBinary wrapper, if there is one
-    if head < 0 or len(data) < head + 14:
+    header = data.find(b"MThd", 0, 1024)  # after a RIFF or MacBinary wrapper, if there is one
+    if header < 0 or len(data) < header + 14:
         raise Unusable("not a MIDI file (no MThd header)" if data else "the file is empty")
-    form, _, division = struct.unpack_from(">HHh", data, head + 8)
-    found, tick = _Events(), 0
-    for track, body in enumerate(_tracks(data, head + 14)):
-        tick = _read_track(body, track, tick if form == 2 else 0, found)  # format 2: patterns, one after the other
-        found.counted()
-    tempos = sorted(found.tempos.items())
-    tempos = [change for change, before in zip(tempos, [(0, 0.0), *tempos]) if change[1] != before[1]]
+    file_format, _, division = struct.unpack_from(">HHh", data, header + 8)
+
+    # Tracks play at the same time, except in format 2, where each starts at the end of the one before.
+    found = _Events()
+    last_tick = 0
+    for track, body in enumerate(_tracks(data, header + 14)):
+        first_tick = last_tick if file_format == 2 else 0
+        last_tick = _read_track(body, track, first_tick, found)
+        found.count_event()
+
+    # The time base.
+    tempos = _tempo_changes(found.tempos)
     if division < 0:  # SMPTE: ticks are real time, which tempo changes do not bend
-        frames = -(division >> 8)
-        division, tempos = (29.97 if frames == 29 else frames) * (division & 0xFF) * 60 / tempos[0][1], tempos[:1]
+        tempos = tempos[:1]
+        division = _smpte_ticks_per_quarter(division, bpm=tempos[0][1])
     if not division:
         raise Unusable("its time division is 0")
 
+    # Each note gets its program, now that all tracks' changes are known.
     for changes in found.programs.values():
         changes.sort(key=lambda change: change[:2])
-    notes, last = [], int(MAX_QUARTERS * division)
+    max_tick = int(MAX_QUARTERS * division)
+    notes = []
     for start, end, pitch, velocity, program, channel, track in found.notes:
-        if start > last:
+        if start > max_tick:
             raise Unusable(f"a note starts past the limit of {MAX_QUARTERS:,} quarter notes")
         if program is None:
-            before = bisect.bisect(found.programs[channel], (start, track), key=lambda change: change[:2])
-            program = found.programs[channel][before - 1][2] if before else 0
-        notes.append(Note(start, min(end, last), pitch, velocity, program))
+            program = found.program_at(channel, start, track)
+        notes.append(Note(start, min(end, max_tick), pitch, velocity, program))
     remarks = list(dict.fromkeys(found.remarks))[:5]
-    return Song(notes, tempos, sorted(found.metres.items()), division, remarks=remarks)
+    return Song(notes, tempos=tempos, metres=sorted(found.metres.items()), division=division, remarks=remarks)
 
 
 def read_midi(path: Path) -> Song:

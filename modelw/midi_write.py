@@ -20,13 +20,14 @@ Timed = tuple[int, int, Any]  # tick, order, message
 def _shortened(notes: list[Note]) -> list[Note]:
     """In order of time. A note ends where its pitch is struck again, as its note-off would silence the new one."""
     result: list[Note] = []
-    later: dict[tuple[int, int], tuple[int, int]] = {}
+    next_strike: dict[tuple[int, int], tuple[int, int]] = {}  # by program and pitch: its start and end
     for note in sorted(notes, reverse=True):
+        key = (note.program, note.pitch)
         end = max(note.end, note.start + 1)
-        if (key := (note.program, note.pitch)) in later:
-            start, its_end = later[key]
-            end = its_end if start == note.start else min(end, start)
-        later[key] = note.start, end
+        if key in next_strike:
+            next_start, next_end = next_strike[key]
+            end = next_end if next_start == note.start else min(end, next_start)
+        next_strike[key] = (note.start, end)
         result.append(note._replace(end=end))
     return result[::-1]
 
@@ -34,13 +35,16 @@ def _shortened(notes: list[Note]) -> list[Note]:
 def _parts(notes: list[Note]) -> dict[int, list[Timed]]:
     """Each program's messages. Past 15 programs, a new one takes the channel that falls silent first."""
     parts: dict[int, list[Timed]] = defaultdict(list)
-    channels, busy_until = {DRUMS: DRUM_CHANNEL}, dict.fromkeys(range(16), -1)
+    channels = {DRUMS: DRUM_CHANNEL}  # by program
+    busy_until = dict.fromkeys(range(16), -1)  # by channel; -1 until it is first used
     for start, end, pitch, velocity, program in _shortened(notes):
         if program not in channels:
-            free = min(CHANNELS, key=busy_until.__getitem__)
-            channels = {other: channel for other, channel in channels.items() if channel != free} | {program: free}
+            free = min(CHANNELS, key=lambda channel: busy_until[channel])
+            channels = {other: channel for other, channel in channels.items() if channel != free}
+            channels[program] = free
+            change_tick = start if busy_until[free] >= 0 else 0
             change = mido.Message("program_change", channel=free, program=program)
-            parts[program].append((start if busy_until[free] >= 0 else 0, CHANGE, change))
+            parts[program].append((change_tick, CHANGE, change))
         channel = channels[program]
         busy_until[channel] = max(busy_until[channel], end)
         on = mido.Message("note_on", skip_checks=True, channel=channel, note=pitch, velocity=velocity)
@@ -50,17 +54,25 @@ def _parts(notes: list[Note]) -> dict[int, list[Timed]]:
 
 
 def _track(messages: list[Timed]) -> mido.MidiTrack:
-    track, now = mido.MidiTrack(), 0
+    """Sorts the messages, and gives each its time since the one before."""
+    track = mido.MidiTrack()
+    now = 0
     for tick, _, message in sorted(messages, key=lambda timed: timed[:2]):
-        message.time, now = tick - now, tick
+        message.time = tick - now
+        now = tick
         track.append(message)
     return track
 
 
 def write_midi(song: Song, path: Path) -> None:
-    conductor = [(tick, ON, mido.MetaMessage("set_tempo", tempo=mido.bpm2tempo(bpm))) for tick, bpm in song.tempos]
+    conductor: list[Timed] = []
+    for tick, bpm in song.tempos:
+        conductor.append((tick, ON, mido.MetaMessage("set_tempo", tempo=mido.bpm2tempo(bpm))))
     for tick, (beats, unit) in song.metres:
         conductor.append((tick, CHANGE, mido.MetaMessage("time_signature", numerator=beats, denominator=unit)))
-    tracks = [_track(conductor), *(_track(part) for _, part in sorted(_parts(song.notes).items()))]
-    with atomic(path) as aside:
-        mido.MidiFile(type=1, ticks_per_beat=round(song.division), tracks=tracks).save(aside)
+    tracks = [_track(conductor)]
+    parts = _parts(song.notes)
+    for program in sorted(parts):
+        tracks.append(_track(parts[program]))
+    with atomic(path) as temporary:
+        mido.MidiFile(type=1, ticks_per_beat=round(song.division), tracks=tracks).save(temporary)

@@ -18,8 +18,10 @@ from modelw.encoding import TEMPO_CHANGE, Bar, Encoding, Event, label_blocks
 from modelw.labels import Labels, first_program, key_of, mood_of, most_played, style_of
 from modelw.song import COMMON_TIME, DEFAULT_BPM, DIVISION, DRUMS, MAX_BARS, Metre, Note, Song, Unusable
 
-SLOTS = 24  # a thirty-second note is 3 slots, a sixteenth triplet 4
-SLOT_TICKS, SHORTEST_BAR, LONGEST_BAR = DIVISION // SLOTS, SLOTS // 8, 12 * SLOTS
+SLOTS = 24  # time steps to a quarter note: a thirty-second note is 3 slots, a sixteenth triplet 4
+SLOT_TICKS = DIVISION // SLOTS
+SHORTEST_BAR = SLOTS // 8  # in slots
+LONGEST_BAR = 12 * SLOTS
 UNITS = (1, 2, 4, 8, 16, 32)
 BPMS = range(20, 321)
 # In slots: exact up to two quarters, then ever coarser up to sixteen bars of 4/4.
@@ -28,44 +30,70 @@ DURATION_EDGES = [(short + long) / 2 for short, long in itertools.pairwise(DURAT
 
 
 def bar_slots(metre: Metre) -> int:
-    return 4 * SLOTS * metre[0] // metre[1]
+    beats, unit = metre
+    return 4 * SLOTS * beats // unit
 
 
 METRES = [(beats, unit) for unit in UNITS for beats in range(1, 33) if bar_slots((beats, unit)) <= LONGEST_BAR]
 
 
-def _fitting(slots: int, unit: int) -> Metre:
-    """The metre of a bar of `slots`, in `unit`s if it can be; if no metre is that long, of its first part."""
-    exact = [metre for metre in METRES if bar_slots(metre) == slots]
-    return min(exact, key=lambda metre: (metre[1] < unit, metre[1]), default=(min(slots, LONGEST_BAR) // SLOTS, 4))
+def _fitting_metre(slots: int, unit: int) -> Metre:
+    """A metre for a bar of `slots`, in `unit` or else the nearest finer one. Failing that, one for its first part."""
+    exact = [metre for metre in METRES if bar_slots(metre) == slots]  # from the coarsest unit to the finest
+    for metre in exact:
+        if metre[1] >= unit:
+            return metre
+    if exact:
+        return exact[0]
+    whole_quarters = min(slots, LONGEST_BAR) // SLOTS
+    return (whole_quarters, 4)
 
 
 def _bar_lines(changes: dict[int, Metre]) -> Iterator[tuple[int, Metre]]:
-    """Each bar's first slot and metre, without end. A bar that a change cuts short gets a metre of its own."""
-    for (start, metre), end in zip(changes.items(), [*list(changes)[1:], math.inf]):
-        whole = max(1, round(bar_slots(metre) / SHORTEST_BAR)) * SHORTEST_BAR
+    """Each bar's first slot and metre, without end. `changes` holds the song's metres by slot.
+
+    A bar that a change cuts short, or whose metre has no token, becomes one or more bars of metres that have one.
+    """
+    ends = [*list(changes)[1:], math.inf]
+    for (start, metre), end in zip(changes.items(), ends):
+        full_length = max(1, round(bar_slots(metre) / SHORTEST_BAR)) * SHORTEST_BAR
         while start < end:
-            left = int(min(whole, end - start))
-            while left:
-                part = metre if metre in METRES and left == whole else _fitting(left, metre[1])
+            remaining = int(min(full_length, end - start))
+            while remaining:
+                fits = metre in METRES and remaining == full_length
+                part = metre if fits else _fitting_metre(remaining, unit=metre[1])
                 yield start, part
-                start, left = start + bar_slots(part), left - bar_slots(part)
+                start += bar_slots(part)
+                remaining -= bar_slots(part)
 
 
 class Multitrack(Encoding):
-    name, slots, pitches = "multitrack-v1", SLOTS, range(128)
+    name = "multitrack-v1"
+    slots = SLOTS
+    pitches = range(128)
 
     def __init__(self) -> None:
-        time = {"BAR": [None], "METRE": METRES, "POS": range(LONGEST_BAR)}
-        notes = {"PROGRAM": range(128), "PITCH": self.pitches, "DRUM": range(128), "VEL": range(32), "DUR": DURATIONS}
-        super().__init__({"TEMPO": BPMS, **label_blocks(), **time, **notes})  # type: ignore[dict-item]
+        blocks: dict[str, Sequence[Any]] = {
+            "TEMPO": BPMS,
+            **label_blocks(),
+            "BAR": [None],
+            "METRE": METRES,
+            "POS": range(LONGEST_BAR),
+            "PROGRAM": range(128),
+            "PITCH": self.pitches,
+            "DRUM": range(128),
+            "VEL": range(32),
+            "DUR": DURATIONS,
+        }
+        super().__init__(blocks)
 
     @property
     def config(self) -> dict[str, Any]:
         return {"encoding": self.name}
 
     def tempo_id(self, bpm: float) -> int:
-        return self.ids["TEMPO", min(max(round(bpm), BPMS[0]), BPMS[-1])]
+        clipped = min(max(round(bpm), BPMS[0]), BPMS[-1])
+        return self.ids["TEMPO", clipped]
 
     def bpm(self, tempo_id: int) -> float:
         return self.meanings[tempo_id][1]
@@ -79,73 +107,103 @@ class Multitrack(Encoding):
     def bars(self, song: Song) -> list[Bar]:
         if not song.notes:
             return []
-        scale = SLOTS / song.division
+        slots_per_tick = SLOTS / song.division
+
+        # Quantise the notes. Until they are in their bars, slots count from the start of the song.
         events = []
         for start, end, pitch, velocity, program in song.notes:
-            duration = bisect.bisect(DURATION_EDGES, (end - start) * scale)
-            events.append(Event(int(start * scale + 0.5), program, pitch, velocity // 4, duration))
-        last = max(event.slot for event in events)
+            slot = int(start * slots_per_tick + 0.5)
+            duration = bisect.bisect(DURATION_EDGES, (end - start) * slots_per_tick)
+            events.append(Event(slot, program, pitch, velocity // 4, duration))
+        last_slot = max(event.slot for event in events)
+
+        # Quantise the tempos. The first goes in the header, and each change is an event.
         if any(round(bpm) not in BPMS for _, bpm in song.tempos):
             song.remarks.append(f"a tempo is clipped to {BPMS[0]}..{BPMS[-1]} BPM")
-        tempos = {int(tick * scale + 0.5): int(self.bpm(self.tempo_id(bpm))) for tick, bpm in song.tempos}
-        for (_, before), (slot, bpm) in itertools.pairwise(tempos.items()):
-            if bpm != before:
-                events.append(Event(slot, TEMPO_CHANGE, bpm))
-        events.sort(reverse=True)
+        tempos = {}
+        for tick, bpm in song.tempos:
+            tempos[int(tick * slots_per_tick + 0.5)] = int(self.bpm(self.tempo_id(bpm)))
+        for (_, previous_bpm), (slot, bpm) in itertools.pairwise(tempos.items()):
+            if bpm != previous_bpm:
+                events.append(Event(slot, program=TEMPO_CHANGE, pitch=bpm))
 
+        # Move the events into bars.
+        events.sort(reverse=True)  # so that `pop` gives the earliest
+        metres = {round(tick * slots_per_tick / SHORTEST_BAR) * SHORTEST_BAR: metre for tick, metre in song.metres}
         bars: list[Bar] = []
         bpm = tempos[0]
-        changes = {round(tick * scale / SHORTEST_BAR) * SHORTEST_BAR: metre for tick, metre in song.metres}
-        for start, metre in itertools.takewhile(lambda line: line[0] <= last, _bar_lines(changes)):
+        for start, metre in _bar_lines(metres):
+            if start > last_slot:
+                break
             if len(bars) == MAX_BARS:
                 raise Unusable(f"over the limit of {MAX_BARS:,} bars")
-            bars.append(bar := Bar(metre, tempos.get(start, bpm), []))
+            bar = Bar(metre, bpm=tempos.get(start, bpm), events=[])
+            bars.append(bar)
             end = start + bar_slots(metre)
             while events and events[-1].slot < end:
-                event = events.pop()
-                bar.events.append(Event(event.slot - start, *event[1:]))
-                bpm = event.pitch if event.program == TEMPO_CHANGE else bpm
+                slot, program, pitch, velocity, duration = events.pop()
+                bar.events.append(Event(slot - start, program, pitch, velocity, duration))
+                if program == TEMPO_CHANGE:
+                    bpm = pitch
         return bars
 
     def spell(self, events: Sequence[Event]) -> list[int]:
-        ids, durations, result = self.ids, self.block("DUR"), []
-        now = playing = None
+        ids = self.ids
+        duration_ids = self.block("DUR")
+        result = []
+        current_slot = None
+        current_program = None
         for slot, program, pitch, velocity, duration in events:
-            if slot != now:
-                result.append(ids["POS", now := slot])
+            if slot != current_slot:
+                result.append(ids["POS", slot])
+                current_slot = slot
             if program == TEMPO_CHANGE:
                 result.append(ids["TEMPO", pitch])
                 continue
-            if program not in (DRUMS, playing):
-                result.append(ids["PROGRAM", playing := program])
-            result += [ids["DRUM" if program == DRUMS else "PITCH", pitch], ids["VEL", velocity], durations[duration]]
+            if program not in (DRUMS, current_program):
+                result.append(ids["PROGRAM", program])
+                current_program = program
+            kind = "DRUM" if program == DRUMS else "PITCH"
+            result += [ids[kind, pitch], ids["VEL", velocity], duration_ids[duration]]
         return result
 
     def decode(self, ids: Sequence[int]) -> Song:
         notes: list[Note] = []
-        tempos, metres = {0: DEFAULT_BPM}, {0: COMMON_TIME}
-        metre, begun, start, slot, program, before = COMMON_TIME, False, 0, 0, 0, ""
+        tempos = {0: DEFAULT_BPM}
+        metres = {0: COMMON_TIME}
+        metre = COMMON_TIME
+        in_header = True  # until the first BAR
+        bar_start = 0  # in slots
+        slot = 0
+        program = 0
+        previous_kind = ""
         for kind, value in self.known(ids):
-            tick = (start + slot) * SLOT_TICKS
+            tick = (bar_start + slot) * SLOT_TICKS
             if kind == "BAR":
-                start, slot, begun = start + begun * bar_slots(metre), 0, True
-            elif kind == "METRE" and before == "BAR":
-                metres[tick] = metre = value
+                if not in_header:
+                    bar_start += bar_slots(metre)
+                in_header = False
+                slot = 0
+            elif kind == "METRE" and previous_kind == "BAR":
+                metre = value
+                metres[tick] = metre
             elif kind == "POS":
                 slot = min(value, bar_slots(metre) - 1)
             elif kind == "TEMPO":
                 tempos[tick] = value
-            elif kind == "INST" and not begun:
+            elif kind == "INST" and in_header:
                 program = first_program(value.lower())
             elif kind == "PROGRAM":
                 program = value
             elif kind in ("PITCH", "DRUM"):
-                notes.append(Note(tick, tick + DIVISION, value, 80, DRUMS if kind == "DRUM" else program))
-            elif kind == "VEL" and before in ("PITCH", "DRUM"):
-                notes[-1] = notes[-1]._replace(velocity=4 * value + 2)
-            elif kind == "DUR" and before in ("PITCH", "DRUM", "VEL"):
+                # A quarter note of middling velocity, until its VEL and DUR follow.
+                note_program = DRUMS if kind == "DRUM" else program
+                notes.append(Note(start=tick, end=tick + DIVISION, pitch=value, velocity=80, program=note_program))
+            elif kind == "VEL" and previous_kind in ("PITCH", "DRUM"):
+                notes[-1] = notes[-1]._replace(velocity=4 * value + 2)  # the middle of its bin
+            elif kind == "DUR" and previous_kind in ("PITCH", "DRUM", "VEL"):
                 notes[-1] = notes[-1]._replace(end=notes[-1].start + value * SLOT_TICKS)
             else:
                 kind = "stray"
-            before = kind
-        return Song(notes, sorted(tempos.items()), sorted(metres.items()))
+            previous_kind = kind
+        return Song(notes, tempos=sorted(tempos.items()), metres=sorted(metres.items()))

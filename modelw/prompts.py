@@ -61,14 +61,19 @@ class Prompt:
 
     def __post_init__(self) -> None:
         for kind, choices in CHOICES.items():
-            if (text := getattr(self, kind)) is not None and not label(kind, text):
+            text = getattr(self, kind)
+            if text is not None and not label(kind, text):
                 raise UserError(f"--{kind} {text} is not a choice.{nearest(text.lower(), choices)}")
         if self.tempo and self.continue_from:
             raise UserError("--tempo cannot go with --continue_from, whose file sets the tempo.")
 
     def over(self, labels: Labels) -> Labels:
-        """`labels`, with those that were asked for in their place."""
-        words: dict[str, Any] = {kind: label(kind, text) for kind in CHOICES if (text := getattr(self, kind))}
+        """`labels`, overridden by whatever this prompt sets."""
+        words: dict[str, Any] = {}
+        for kind in CHOICES:
+            text = getattr(self, kind)
+            if text:
+                words[kind] = label(kind, text)
         return replace(labels, tempo=self.tempo or labels.tempo, **words)
 
     def opening(self, encoding: Encoding) -> tuple[Song, Labels] | None:
@@ -77,7 +82,8 @@ class Prompt:
             return None
         try:
             song = read_midi(self.continue_from)
-            if not (bars := encoding.bars(song)):
+            bars = encoding.bars(song)
+            if not bars:
                 raise Unusable("it has no notes")
         except Unusable as reason:
             raise UserError(f"--continue_from {self.continue_from}: {reason}.") from None
@@ -87,13 +93,15 @@ class Prompt:
         return song, replace(labels, tempo=round(song.bpm, 2), instrument=encoding.instrument(song, bars))
 
     def tell_limits(self, encoding: Encoding) -> None:
-        """Says what of the prompt the encoding cannot carry."""
+        """Warns about the parts of the prompt that the encoding drops or rounds."""
         for kind in ("tempo", *CHOICES):
-            if getattr(self, kind) and not encoding.block("INST" if kind == "instrument" else kind.upper()):
+            prefix = "INST" if kind == "instrument" else kind.upper()
+            if getattr(self, kind) and not encoding.block(prefix):
                 log.note(f"--{kind} has no effect: this checkpoint's vocabulary has no such tokens.")
         if not self.tempo or not encoding.block("TEMPO"):
             return
-        if abs((bpm := encoding.bpm(encoding.tempo_id(self.tempo))) - self.tempo) > 0.5:
+        bpm = encoding.bpm(encoding.tempo_id(self.tempo))
+        if abs(bpm - self.tempo) > 0.5:
             log.note(f"--tempo {self.tempo:g} becomes {bpm:.2f} in the encoding {encoding.name}.")
 
 
@@ -103,6 +111,7 @@ def read_with_model(parser: Parser, argv: Sequence[str] | None) -> tuple[Path, a
     parser.add_argument("checkpoint", nargs="?", help="A .pt file, or the folder of a run.")
     parser.add_argument("--model_path", "--model-path", metavar="X", help="The same, as a flag.")
     flags = parser.read(argv)
-    if bool(flags.checkpoint) == bool(flags.model_path):
+    given = [path for path in (flags.checkpoint, flags.model_path) if path]
+    if len(given) != 1:
         raise UserError("give one checkpoint, as the first argument or as --model_path.")
-    return user_path(flags.checkpoint or flags.model_path), flags
+    return user_path(given[0]), flags

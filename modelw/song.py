@@ -12,13 +12,15 @@ DRUM_CHANNEL = 9
 DIVISION = 480  # ticks a quarter note in what we write
 DEFAULT_BPM = 120.0
 COMMON_TIME = (4, 4)
-MAX_NOTES, MAX_QUARTERS, MAX_BARS = 500_000, 40_000, 20_000
+MAX_NOTES = 500_000
+MAX_QUARTERS = 40_000
+MAX_BARS = 20_000
 
-Metre = tuple[int, int]
+Metre = tuple[int, int]  # a time signature: the beats in a bar, and the beat's unit
 
 
 class Unusable(Exception):
-    """A file cannot be used, for the reason given. A corpus names it and goes on."""
+    """A file cannot be used, for the reason given. Building a corpus reports the file and skips it."""
 
 
 class Note(NamedTuple):
@@ -36,7 +38,7 @@ class Song:
     notes: list[Note]
     tempos: list[tuple[int, float]] = field(default_factory=lambda: [(0, DEFAULT_BPM)])
     metres: list[tuple[int, Metre]] = field(default_factory=lambda: [(0, COMMON_TIME)])
-    division: float = DIVISION
+    division: float = DIVISION  # ticks a quarter note
     on_grid: bool = False  # its ticks are already an encoding's slots
     remarks: list[str] = field(default_factory=list)  # what had to be mended or left out
 
@@ -46,14 +48,14 @@ class Song:
 
     def clock(self) -> Callable[[int], float]:
         """A function from a tick to seconds."""
-        ticks = [tick for tick, _ in self.tempos]
-        scales = [60.0 / (bpm * self.division) for _, bpm in self.tempos]
-        starts = [0.0]
-        for begin, end, scale in zip(ticks, ticks[1:], scales):
-            starts.append(starts[-1] + scale * (end - begin))
+        change_ticks = [tick for tick, _ in self.tempos]
+        seconds_per_tick = [60.0 / (bpm * self.division) for _, bpm in self.tempos]
+        change_seconds = [0.0]
+        for begin, end, tick_length in zip(change_ticks, change_ticks[1:], seconds_per_tick):
+            change_seconds.append(change_seconds[-1] + tick_length * (end - begin))
 
         def seconds(tick: int) -> float:
-            at = bisect.bisect_right(ticks, tick) - 1
-            return starts[at] + scales[at] * (tick - ticks[at])
+            latest = bisect.bisect_right(change_ticks, tick) - 1
+            return change_seconds[latest] + seconds_per_tick[latest] * (tick - change_ticks[latest])
 
         return seconds

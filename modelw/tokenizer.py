@@ -1,4 +1,4 @@
-"""Which encoding a name, a checkpoint or a `tokenizer/` folder means."""
+"""Reads and writes a `tokenizer/` folder, and builds the encoding that a tokenizer config describes."""
 
 from __future__ import annotations
 
@@ -20,26 +20,33 @@ MAX_JSON = 2**20
 
 def from_config(config: Mapping[str, Any], source: object) -> Encoding:
     """A config that names no encoding is MODEL-W's."""
-    if (name := str(config.get("encoding", Original.name))) not in ENCODINGS:
+    name = str(config.get("encoding", Original.name))
+    if name not in ENCODINGS:
         raise UserError(f"{source} has the encoding {name}, which this Quintet does not know. Upgrade to use it.")
     if name != Original.name:
         return ENCODINGS[name]()
+    known = [*BINS, *CUTS, *SWITCHES, "encoding"]
     for key, value in config.items():
-        if key not in (known := [*BINS, *CUTS, *SWITCHES, "encoding"]):
+        if key not in known:
             raise UserError(f"{source}: unknown key {key}.{nearest(key, known)}")
         if key in BINS and value != BINS[key]:
             raise UserError(f"{source}: {key} is {value!r}, but only {BINS[key]} is implemented.")
-    return Original([key for key in SWITCHES if not convert(config.get(key, True), bool, f"{source}: {key}")])
+    off = [key for key in SWITCHES if not convert(config.get(key, True), bool, f"{source}: {key}")]
+    return Original(off)
 
 
 def read_tokenizer(folder: Path) -> Encoding:
-    config, vocabulary = folder / "tokenizer_config.json", folder / "vocab.json"
-    encoding = from_config(read_json_object(config, MAX_JSON), config)
-    found, wanted = read_json_object(vocabulary, MAX_JSON), encoding.vocabulary
-    for token in wanted | found:
-        if found.get(token) != wanted.get(token):
-            ids = f"{found.get(token, 'missing')!r}, but {config.name} makes it {wanted.get(token, 'absent')}"
-            raise UserError(f"{vocabulary}: {token} is {ids}.")
+    """The encoding of tokenizer_config.json. vocab.json must be exactly that encoding's vocabulary."""
+    config_path = folder / "tokenizer_config.json"
+    vocab_path = folder / "vocab.json"
+    encoding = from_config(read_json_object(config_path, MAX_JSON), config_path)
+    found = read_json_object(vocab_path, MAX_JSON)
+    expected = encoding.vocabulary
+    for token in expected | found:
+        if found.get(token) != expected.get(token):
+            found_id = found.get(token, "missing")
+            expected_id = expected.get(token, "absent")
+            raise UserError(f"{vocab_path}: {token} is {found_id!r}, but {config_path.name} makes it {expected_id}.")
     return encoding
 
 
