@@ -37,6 +37,7 @@ class Call:
 
     @property
     def short(self) -> str:
+        """The name without its module."""
         return self.name.rpartition(".")[2]
 
 
@@ -57,7 +58,9 @@ class HyperLoader(Loader):
             return Tagged(kind, text, f"{self.name}:{node.start_mark.line + 1}")
         if isinstance(node, yaml.SequenceNode):
             return Call(name, self.construct_sequence(node, deep=True))
-        return Call(name, self.construct_section(node) if isinstance(node, yaml.MappingNode) else Section(self.name))
+        if isinstance(node, yaml.MappingNode):
+            return Call(name, self.construct_section(node))
+        return Call(name, Section(self.name))
 
 
 HyperLoader.add_multi_constructor("!", HyperLoader.construct_tagged)
@@ -65,29 +68,32 @@ HyperLoader.add_multi_constructor("!", HyperLoader.construct_tagged)
 
 def _calculate(node: ast.AST) -> Any:
     if isinstance(node, ast.BinOp):
-        return OPERATORS[type(node.op)](_calculate(node.left), _calculate(node.right))
+        apply = OPERATORS[type(node.op)]
+        return apply(_calculate(node.left), _calculate(node.right))
     return ast.literal_eval(node)  # type: ignore[arg-type]
 
 
 class Document:
-    """References are followed when a key is asked for, so what only the flow model uses is never looked at."""
+    """A HyperPyYAML file. `!ref`s are resolved lazily, so keys that only the flow model uses are never looked at."""
 
     def __init__(self, path: Path, overrides: dict[str, Any]) -> None:
         self.top = read_yaml(path, HyperLoader)
-        self._known = dict(overrides)
-        self._open: list[str] = []
+        self._values = dict(overrides)  # and each key that has been resolved
+        self._resolving: list[str] = []  # the chain of keys being resolved now
 
     def get(self, key: str) -> Any:
-        if key not in self._known:
-            if key in self._open or len(self._open) > MAX_DEPTH:
-                chain = " -> ".join([*self._open[-8:], key])
+        """The resolved value of a top-level key, or None."""
+        if key not in self._values:
+            if key in self._resolving or len(self._resolving) > MAX_DEPTH:
+                chain = " -> ".join([*self._resolving[-8:], key])
                 raise UserError(f"{self.top.where(key)}: references run in a circle or over {MAX_DEPTH} deep: {chain}.")
-            self._open.append(key)
-            self._known[key] = self.resolved(self.top.get(key))
-            self._open.pop()
-        return self._known[key]
+            self._resolving.append(key)
+            self._values[key] = self.resolved(self.top.get(key))
+            self._resolving.pop()
+        return self._values[key]
 
     def resolved(self, value: Any) -> Any:
+        """A copy of `value` with every `Tagged` in it replaced by what it stands for."""
         if isinstance(value, Tagged):
             return self._tagged(value)
         if isinstance(value, Call):
@@ -103,30 +109,38 @@ class Document:
 
     def _tagged(self, value: Tagged) -> Any:
         if value.tag == "tuple":
-            return [item.strip() for item in value.text.strip("() ").split(",") if item.strip()]
+            items = [item.strip() for item in value.text.strip("() ").split(",")]
+            return [item for item in items if item]
         if value.tag not in ("ref", "copy"):
             raise UserError(f"{value.where}: !{value.tag} is not read, as the config is data. Write the value itself.")
-        if whole := REFERENCE.fullmatch(value.text):
+
+        # A lone reference keeps its value's type. Others are put in as text, which may then be arithmetic.
+        whole = REFERENCE.fullmatch(value.text)
+        if whole:
             return self._follow(whole[1], value.where)
         text = REFERENCE.sub(lambda match: str(self._follow(match[1], value.where)), value.text)
         if len(text) > MAX_TEXT:
             raise UserError(f"{value.where}: this reference is over the limit of {MAX_TEXT} characters.")
+        if not ARITHMETIC.fullmatch(text):
+            return text
         try:
-            return _calculate(ast.parse(text.strip(), mode="eval").body) if ARITHMETIC.fullmatch(text) else text
+            return _calculate(ast.parse(text.strip(), mode="eval").body)
         except (SyntaxError, ValueError):
             return text
         except (ArithmeticError, TypeError) as error:
             raise UserError(f"{value.where}: {text} cannot be calculated: {error}.") from None
 
     def _follow(self, path: str, where: str) -> Any:
+        """The value at a path such as `llm[sampling][top_k]`."""
         key, *steps = path.replace("]", "").split("[")
-        if key not in self.top and key not in self._known:
+        if key not in self.top and key not in self._values:
             raise UserError(f"{where}: <{path}> names no top-level key.{nearest(key, self.top)}")
         value = self.get(key)
         for step in steps:
-            inner = value.arguments if isinstance(value, Call) else value
+            container = value.arguments if isinstance(value, Call) else value
             try:
-                value = inner[int(step) if isinstance(inner, list) else step]
+                index = int(step) if isinstance(container, list) else step
+                value = container[index]
             except (LookupError, TypeError, ValueError):
                 raise UserError(f"{where}: <{path}> leads nowhere: there is no {step}.") from None
         return value

@@ -13,33 +13,67 @@ SPLIT = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 SPECIAL = (
-    *("<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|endofprompt|>", "[breath]", "<strong>", "</strong>"),
-    *("[noise]", "[laughter]", "[cough]", "[clucking]", "[accent]", "[quick_breath]", "<laughter>", "</laughter>"),
-    *("[hissing]", "[sigh]", "[vocalized-noise]", "[lipsmack]", "[mn]"),
+    "<|endoftext|>",
+    "<|im_start|>",
+    "<|im_end|>",
+    "<|endofprompt|>",
+    "[breath]",
+    "<strong>",
+    "</strong>",
+    "[noise]",
+    "[laughter]",
+    "[cough]",
+    "[clucking]",
+    "[accent]",
+    "[quick_breath]",
+    "<laughter>",
+    "</laughter>",
+    "[hissing]",
+    "[sigh]",
+    "[vocalized-noise]",
+    "[lipsmack]",
+    "[mn]",
 )
 
 
-def _from_parts(folder: Path) -> Tokenizer:
-    lines = (line.split() for _, line in read_lines(folder / "merges.txt") if not line.startswith("#version"))
-    merges = [(first, second) for first, second in filter(None, lines)]
+def _from_vocab_and_merges(folder: Path) -> Tokenizer:
+    """For a folder that has no tokenizer.json."""
+    merges = []
+    for _, line in read_lines(folder / "merges.txt"):
+        if line.strip() and not line.startswith("#version"):
+            first, second = line.split()
+            merges.append((first, second))
     tokenizer = Tokenizer(models.BPE(read_json_object(folder / "vocab.json"), merges))
     tokenizer.normalizer = normalizers.NFC()
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
-        [pre_tokenizers.Split(Regex(SPLIT), "isolated"), pre_tokenizers.ByteLevel(False, use_regex=False)]
+        [
+            pre_tokenizers.Split(Regex(SPLIT), behavior="isolated"),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
     )
     return tokenizer
 
 
+def _add_configured_tokens(tokenizer: Tokenizer, config_path: Path) -> None:
+    """Adds the tokens that tokenizer_config.json lists. Each must get the id that it has there."""
+    added = read_json_object(config_path).get("added_tokens_decoder", {})
+    for listed_id in sorted(added, key=int):
+        entry = added[listed_id]
+        options = {key: entry.get(key, False) for key in ("lstrip", "rstrip", "normalized", "special")}
+        content = entry["content"]
+        tokenizer.add_tokens([AddedToken(content, **options)])
+        actual_id = tokenizer.token_to_id(content)
+        if actual_id != int(listed_id):
+            raise UserError(f"{config_path}: {content} has id {listed_id}, but the vocabulary makes it {actual_id}.")
+
+
 def read_tokenizer(folder: Path) -> Tokenizer:
-    whole, settings = folder / "tokenizer.json", folder / "tokenizer_config.json"
+    json_path = folder / "tokenizer.json"
+    config_path = folder / "tokenizer_config.json"
     try:
-        tokenizer = Tokenizer.from_str(read_text(whole)) if whole.exists() else _from_parts(folder)
-        added = read_json_object(settings).get("added_tokens_decoder", {}) if settings.exists() else {}
-        for number in sorted(added, key=int):
-            rules = {key: added[number].get(key, False) for key in ("lstrip", "rstrip", "normalized", "special")}
-            tokenizer.add_tokens([AddedToken(content := added[number]["content"], **rules)])
-            if (given := tokenizer.token_to_id(content)) != int(number):
-                raise UserError(f"{settings}: {content} has id {number}, but the vocabulary makes it {given}.")
+        tokenizer = Tokenizer.from_str(read_text(json_path)) if json_path.exists() else _from_vocab_and_merges(folder)
+        if config_path.exists():
+            _add_configured_tokens(tokenizer, config_path)
     except UserError:
         raise
     except Exception as error:  # the library raises plain Exception
@@ -56,4 +90,5 @@ def encode(tokenizer: Tokenizer, text: str) -> list[int]:
 
 def one_line(text: str) -> str:
     """A transcript's lines, stripped and joined by a space."""
-    return " ".join(filter(None, map(str.strip, text.splitlines())))
+    lines = [line.strip() for line in text.splitlines()]
+    return " ".join(line for line in lines if line)
