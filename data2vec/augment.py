@@ -1,4 +1,4 @@
-"""Crops, colour jitter, RandAugment, random erasing and mixing. Each takes its randomness from the generator given."""
+"""Image augmentation: crops, colour jitter, RandAugment, random erasing, mixup and CutMix, each with its own `rng`."""
 
 from __future__ import annotations
 
@@ -22,40 +22,56 @@ TRIES = 10
 MAX_STRETCH = 16  # a longer strip is cut to its middle before it is enlarged
 
 
-def _random_shape(rng: Random, area: float, shares: tuple[float, float], ratio: float) -> tuple[int, int]:
-    """Sides whose product is a uniform share of `area`, and whose quotient is log-uniform up to `ratio` either way."""
-    wanted, stretch = area * rng.uniform(*shares), ratio ** rng.uniform(-1, 1)
-    return round(math.sqrt(wanted * stretch)), round(math.sqrt(wanted / stretch))
+def _random_shape(rng: Random, area: float, scale: tuple[float, float], max_aspect: float) -> tuple[int, int]:
+    """A width and a height. Their share of `area` is uniform within `scale`, and their aspect ratio is log-uniform."""
+    target_area = area * rng.uniform(*scale)
+    aspect = max_aspect ** rng.uniform(-1, 1)
+    width = round(math.sqrt(target_area * aspect))
+    height = round(math.sqrt(target_area / aspect))
+    return width, height
 
 
 def random_crop(image: Image.Image, size: int, min_area: float, flip: float, rng: Random) -> Image.Image:
+    """RandomResizedCrop, then a horizontal flip with the probability `flip`."""
     for _ in range(TRIES):
-        width, height = _random_shape(rng, image.width * image.height, (min_area, 1), 4 / 3)
+        width, height = _random_shape(rng, image.width * image.height, scale=(min_area, 1), max_aspect=4 / 3)
         if 0 < width <= image.width and 0 < height <= image.height:
-            left, top = rng.randint(0, image.width - width), rng.randint(0, image.height - height)
+            left = rng.randint(0, image.width - width)
+            top = rng.randint(0, image.height - height)
             break
-    else:
-        width, height = min(image.width, round(image.height * 4 / 3)), min(image.height, round(image.width * 4 / 3))
-        left, top = (image.width - width) // 2, (image.height - height) // 2
+    else:  # no shape fitted, so take the largest centre crop of an allowed aspect ratio
+        width = min(image.width, round(image.height * 4 / 3))
+        height = min(image.height, round(image.width * 4 / 3))
+        left = (image.width - width) // 2
+        top = (image.height - height) // 2
     image = image.crop((left, top, left + width, top + height)).resize((size, size), BICUBIC)
-    return ImageOps.mirror(image) if rng.random() < flip else image
+    if rng.random() < flip:
+        image = ImageOps.mirror(image)
+    return image
 
 
 def centre_crop(image: Image.Image, size: int, share: float | None = None) -> Image.Image:
-    """Validation's view. `share` is the crop's part of the short side."""
-    if max(image.size) > MAX_STRETCH * min(image.size):
-        image = _middle(image, *(min(side, MAX_STRETCH * min(image.size)) for side in image.size))
-    short = int(size / (share or (224 / 256 if size <= 224 else 1)))
-    width, height = (int(short * side / min(image.size)) for side in image.size)
+    """Validation's resize and centre crop. `share` is the crop's fraction of the short side (timm's `crop_pct`)."""
+    short_side = min(image.size)
+    max_side = MAX_STRETCH * short_side
+    if max(image.size) > max_side:
+        image = _middle(image, min(image.width, max_side), min(image.height, max_side))
+    if not share:
+        share = 224 / 256 if size <= 224 else 1
+    new_short_side = int(size / share)
+    width = int(new_short_side * image.width / short_side)
+    height = int(new_short_side * image.height / short_side)
     return _middle(image.resize((width, height), BICUBIC), size, size)
 
 
 def _middle(image: Image.Image, width: int, height: int) -> Image.Image:
-    left, top = round((image.width - width) / 2), round((image.height - height) / 2)
+    left = round((image.width - width) / 2)
+    top = round((image.height - height) / 2)
     return image.crop((left, top, left + width, top + height))
 
 
 def jitter(image: Image.Image, rng: Random) -> Image.Image:
+    """Colour jitter: brightness, contrast and saturation, in a random order."""
     for enhancer in rng.sample([ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color], 3):
         image = enhancer(image).enhance(rng.uniform(1 - JITTER, 1 + JITTER))
     return image
@@ -66,15 +82,18 @@ def _affine(image: Image.Image, *matrix: float) -> Image.Image:
 
 
 def _posterize(image: Image.Image, bits: int) -> Image.Image:
-    """Pillow's own refuses the 0 bits of full strength."""
-    return image.point([value >> (8 - bits) << (8 - bits) for value in range(256)] * 3)
+    """Keeps the upper `bits` of each channel. `ImageOps.posterize` refuses 0 bits, which full strength asks for."""
+    dropped = 8 - bits
+    table = [(value >> dropped) << dropped for value in range(256)]
+    return image.point(table * 3)
 
 
 def _solarize_add(image: Image.Image, added: int) -> Image.Image:
-    return image.point([value + added * (value < 128) for value in range(256)] * 3)
+    table = [value + added if value < 128 else value for value in range(256)]
+    return image.point(table * 3)
 
 
-# Each takes a strength from -1 to 1; those without a direction use its size.
+# RandAugment's operations. Each takes a signed magnitude m from -1 to 1; those without a direction use its size.
 OPERATIONS: dict[str, Callable[[Image.Image, float], Image.Image]] = {
     "AutoContrast": lambda image, m: ImageOps.autocontrast(image),
     "Equalize": lambda image, m: ImageOps.equalize(image),
@@ -95,9 +114,12 @@ OPERATIONS: dict[str, Callable[[Image.Image, float], Image.Image]] = {
 
 
 def rand_augment(image: Image.Image, count: int, magnitude: float, rng: Random) -> Image.Image:
+    """Draws `count` operations, and applies each with probability 0.5, at about `magnitude` on a scale up to 10."""
     for operation in rng.choices(list(OPERATIONS.values()), k=count):
         if rng.random() < 0.5:
-            image = operation(image, rng.choice((-1, 1)) * min(max(rng.gauss(magnitude, 0.5), 0), 10) / 10)
+            sign = rng.choice((-1, 1))
+            level = min(max(rng.gauss(magnitude, 0.5), 0), 10)
+            image = operation(image, sign * level / 10)
     return image
 
 
@@ -107,35 +129,50 @@ def pixels(images: Sequence[Image.Image]) -> Tensor:
 
 
 def normalise(images: Tensor) -> Tensor:
-    mean, std = (torch.tensor(values).view(3, 1, 1) for values in (MEAN, STD))
+    mean = torch.tensor(MEAN).view(3, 1, 1)
+    std = torch.tensor(STD).view(3, 1, 1)
     return images.contiguous().float().div_(255).sub_(mean).div_(std)
 
 
 def erase(image: Tensor, rng: Random) -> None:
-    """Fills one box of a normalised image with noise."""
+    """Random erasing: fills one box of a normalised image with Gaussian noise, in place."""
     side = image.shape[-1]
     for _ in range(TRIES):
-        width, height = _random_shape(rng, side * side, (0.02, 1 / 3), 1 / 0.3)
+        width, height = _random_shape(rng, side * side, scale=(0.02, 1 / 3), max_aspect=1 / 0.3)
         if width < side and height < side:
-            left, top = rng.randint(0, side - width), rng.randint(0, side - height)
-            generator = torch.Generator().manual_seed(rng.getrandbits(63))
-            image[:, top : top + height, left : left + width] = torch.randn(3, height, width, generator=generator)
+            left = rng.randint(0, side - width)
+            top = rng.randint(0, side - height)
+            noise_rng = torch.Generator().manual_seed(rng.getrandbits(63))
+            image[:, top : top + height, left : left + width] = torch.randn(3, height, width, generator=noise_rng)
             return
 
 
+def _cutmix(images: Tensor, alpha: float, rng: Random) -> float:
+    """Swaps one square between partners. Returns the share of each image that is still its own."""
+    side = images.shape[-1]
+    half = int(side * math.sqrt(1 - rng.betavariate(alpha, alpha))) // 2
+    centre_y = rng.randrange(side)
+    centre_x = rng.randrange(side)
+    rows = slice(max(0, centre_y - half), centre_y + half)
+    columns = slice(max(0, centre_x - half), centre_x + half)
+    box = images[:, :, rows, columns]
+    box.copy_(box.flip(0))
+    box_area = box.shape[2] * box.shape[3]  # the image's edge may have clipped it
+    return 1 - box_area / side**2
+
+
+def _mixup(images: Tensor, alpha: float, rng: Random) -> float:
+    """Blends partners. Returns the share of each image that is still its own."""
+    kept = rng.betavariate(alpha, alpha)
+    images.lerp_(images.flip(0), 1 - kept)
+    return kept
+
+
 def mix(images: Tensor, labels: Tensor, classes: int, head: Classifying, rng: Random) -> Tensor:
-    """Mixes image i with image B - 1 - i in place, and returns the smoothed targets [B, classes]."""
+    """Mixup or CutMix, in place: image i's partner is image B - 1 - i. Returns label-smoothed targets [B, classes]."""
     targets = F.one_hot(labels, classes) * (1 - head.smoothing) + head.smoothing / classes
     if not (head.mixup or head.cutmix) or rng.random() >= head.mix_prob:
         return targets
-    if head.cutmix and (not head.mixup or rng.random() < head.cut_prob):
-        side = images.shape[-1]
-        half = int(side * math.sqrt(1 - rng.betavariate(head.cutmix, head.cutmix))) // 2
-        rows, columns = (slice(max(0, at - half), at + half) for at in (rng.randrange(side), rng.randrange(side)))
-        box = images[:, :, rows, columns]
-        box.copy_(box.flip(0))
-        kept = 1 - box[0, 0].numel() / side**2
-    else:
-        kept = rng.betavariate(head.mixup, head.mixup)
-        images.lerp_(images.flip(0), 1 - kept)
+    use_cutmix = head.cutmix and (not head.mixup or rng.random() < head.cut_prob)
+    kept = _cutmix(images, head.cutmix, rng) if use_cutmix else _mixup(images, head.mixup, rng)
     return targets.lerp(targets.flip(0), 1 - kept)

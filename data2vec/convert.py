@@ -18,11 +18,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     from data2vec import storage
     from data2vec.saved import Saved
 
-    for saved in (Saved.read(user_path(path)) for path in paths):
-        if (twin := storage.twin_of(saved.path)) == saved.path:
+    for path in paths:
+        saved = Saved.read(user_path(path))
+        copy = storage.twin_of(saved.path)
+        if copy == saved.path:
             raise UserError(f"{saved.path} is already converted.")
-        storage.write_twin(twin, saved.data, saved.path)
-        log.say(f"Wrote {twin}.")
+        storage.write_twin(copy, saved.data, original=saved.path)
+        log.say(f"Wrote {copy}.")
 
 
 if __name__ == "__main__":

@@ -1,14 +1,16 @@
-"""The oldest software that this trainer runs on. DCU sites get their torch, and often their Python, from a DTK."""
+"""The minimum versions of Python and torch. DCU sites get their torch, and often their Python, from a DTK."""
 
 import re
 import sys
 
-PYTHON, TORCH = (3, 10), (2, 1)
+PYTHON = (3, 10)
+TORCH = (2, 1)
 
 
 def require(name: str, version: str, oldest: "tuple[int, int]") -> None:
-    """Exits by itself, as the core cannot be imported below the floor."""
-    if tuple(map(int, re.findall(r"\d+", version)[:2])) < oldest:
+    """Exits if `version` is below `oldest`. It raises no UserError, as `common` needs the minimum Python to import."""
+    major_minor = tuple(int(number) for number in re.findall(r"\d+", version)[:2])
+    if major_minor < oldest:
         advice = "On a DCU, load DTK 23.10 or later."
         print(f"error: data2vec needs {name} {oldest[0]}.{oldest[1]}, not {version}. {advice}", file=sys.stderr)
         sys.exit(2)

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from common import files, log
 from common.config import REQUIRED, option, parse
@@ -15,7 +16,12 @@ from data2vec.floor import require_torch
 from data2vec.overrides import jobs_of
 from data2vec.settings import PRETRAINING, Masking, Network, Views
 
-TILE, GAP, GREY = 224, 6, 128
+if TYPE_CHECKING:
+    import numpy as np
+
+TILE = 224  # pixels
+GAP = 6
+GREY = 128
 
 
 @dataclass(frozen=True)
@@ -30,40 +36,56 @@ class Settings:
     seed: int = option(1, "Seeds the masks.", least=0)
 
 
+def _write_sheet(tiles: Sequence[np.ndarray], path: Path) -> None:
+    """Saves the pictures as one PNG: in a row, or if there are over six, in a grid about twice as wide as high."""
+    from PIL import Image
+
+    columns = len(tiles) if len(tiles) <= 6 else math.ceil(math.sqrt(2 * len(tiles)))
+    rows = math.ceil(len(tiles) / columns)
+    stride = TILE + GAP
+    sheet = Image.new("RGB", (columns * stride + GAP, rows * stride + GAP), "white")
+    for index, tile in enumerate(tiles):
+        row, column = divmod(index, columns)
+        picture = Image.fromarray(tile.astype("uint8")).resize((TILE, TILE), Image.Resampling.NEAREST)
+        sheet.paste(picture, (GAP + column * stride, GAP + row * stride))
+    with files.atomic(path) as temporary:
+        sheet.save(temporary, "PNG")
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     settings = parse(Settings, "data2vec.masks", __doc__, argv)
-    config = compose(read_recipe(None, settings.config)[0], jobs_of(settings.set, False)[0])
+    recipe = read_recipe(None, settings.config)[0]
+    overrides = jobs_of(settings.set, multirun=False)[0]
+    config = compose(recipe, overrides)
     if config.kind != PRETRAINING:
         raise UserError(f"--config {settings.config} fine-tunes, and so has no masks.")
     if settings.out.suffix.lower() != ".png" or settings.out.resolve() == settings.image.resolve():
         raise UserError(f"--out {settings.out} must end in .png, and differ from --image.")
     require_torch()
     import numpy as np
-    from PIL import Image
 
     from data2vec.augment import centre_crop
     from data2vec.masking import draw_cells, hidden_mask
     from data2vec.reader import Reader, Unreadable
 
-    net, masking = config[Network], replace(config[Masking], clones=settings.count or min(config[Masking].clones, 255))
+    net = config[Network]
+    count = settings.count or min(config[Masking].clones, 255)
+    masking = replace(config[Masking], clones=count)
     try:
-        view = np.asarray(centre_crop(Reader().read(settings.image), net.size, config[Views].val_crop))
+        image = Reader().read(settings.image)
+        view = np.asarray(centre_crop(image, net.size, config[Views].val_crop))
     except Unreadable as error:
         raise UserError(f"{settings.image}: {error}.") from None
+
     visible = masking.visible(net.patches)
-    hidden = hidden_mask(draw_cells(masking, net.side, [settings.seed]), visible).view(-1, net.side, net.side).numpy()
-    tiles = [
-        view,
-        *(np.where(mask.repeat(net.patch, 0).repeat(net.patch, 1)[..., None], GREY, view) for mask in hidden),
-    ]
-    columns, pitch = math.ceil(math.sqrt(2 * len(tiles))) if len(tiles) > 6 else len(tiles), TILE + GAP
-    sheet = Image.new("RGB", (columns * pitch + GAP, math.ceil(len(tiles) / columns) * pitch + GAP), "white")
-    for place, tile in enumerate(tiles):
-        shown = Image.fromarray(tile.astype(np.uint8)).resize((TILE, TILE), Image.Resampling.NEAREST)
-        sheet.paste(shown, (GAP + place % columns * pitch, GAP + place // columns * pitch))
-    with files.atomic(settings.out) as aside:
-        sheet.save(aside, "PNG")
-    log.say(f"Wrote {settings.out}: the image, then {len(hidden)} masks that show {visible} of {net.patches} patches.")
+    cells = draw_cells(masking, net.side, [settings.seed])
+    masks = hidden_mask(cells, visible).view(-1, net.side, net.side).numpy()
+    tiles = [view]
+    for mask in masks:
+        pixel_mask = mask.repeat(net.patch, axis=0).repeat(net.patch, axis=1)
+        tiles.append(np.where(pixel_mask[..., None], GREY, view))
+    _write_sheet(tiles, settings.out)
+    log.say(f"Wrote {settings.out}: the image, then {len(masks)} masks that show {visible} of {net.patches} patches.")
 
 
 if __name__ == "__main__":

@@ -15,12 +15,13 @@ from data2vec.settings import Classifying, Network
 
 MODALITY = "modality_encoders.IMAGE."
 POSITIONS = MODALITY + "fixed_positional_encoder.positions"
-TEACHER, TUNED = "_ema.", "model."
+TEACHER = "_ema."
+TUNED = "model."  # a fine-tuned model holds the pretrained one under this name
 IN_BLOCK = {"qkv": "attn.qkv", "proj": "attn.proj", "fc1": "mlp.fc1", "fc2": "mlp.fc2"}
 
 
 def _translate(name: str, net: Network) -> tuple[int, str]:
-    """A tensor's section of fairseq's state dict, and its name there without a prefix."""
+    """Where a tensor comes in fairseq's state dict, as a sort key, and its name there without a prefix."""
     match name.split(".")[1:]:
         case ["cls"]:
             return 0, MODALITY + "extra_tokens"
@@ -43,30 +44,54 @@ def layout_of(tensors: Mapping[str, Tensor], net: Network, tuned: bool) -> Layou
     """In fairseq's order. The teacher's names start with `_ema.`: a file nests them under that key."""
     pieces = {}
     for name in sorted(tensors, key=lambda name: _translate(name, net)[0]):
-        prefix = TEACHER if name.startswith("teacher.") else TUNED * (tuned and name.startswith("encoder."))
-        pieces[name] = {prefix + _translate(name, net)[1]: tuple(tensors[name].shape)}
+        prefix = ""
+        if name.startswith("teacher."):
+            prefix = TEACHER
+        elif tuned and name.startswith("encoder."):
+            prefix = TUNED
+        _, their_name = _translate(name, net)
+        pieces[name] = {prefix + their_name: tuple(tensors[name].shape)}
     return Layout(pieces)
 
 
 class Group(NamedTuple):
-    scale: float  # of the peak rate
-    undecayed: bool
+    """One of the optimiser's parameter groups."""
+
+    scale: float  # of the peak lr
+    undecayed: bool  # it has no weight decay
     names: list[str]  # ours
 
 
 def is_undecayed(name: str, tensor: Tensor, head: Classifying | None) -> bool:
-    unmarked = head and head.layer_decay not in (0, 1) and not head.no_decay_blocks and block_of(name) is not None
-    return tensor.ndim == 1 and not unmarked
+    """Whether a tensor is free of weight decay. Biases and norms are.
+
+    Under layer-wise lr decay, those inside the blocks are free only with `no_decay_blocks`, as in fairseq.
+    """
+    if tensor.ndim != 1:
+        return False
+    if head and head.layer_decay not in (0, 1) and block_of(name) is not None:
+        return head.no_decay_blocks
+    return True
+
+
+def _group_name(overrides: Mapping[str, float]) -> str:
+    text = json.dumps({"group_name": "default", "optimizer": overrides}, sort_keys=True)
+    return hashlib.md5(text.encode(), usedforsecurity=False).hexdigest()
 
 
 def optimizer_groups(trained: Mapping[str, Tensor], net: Network, head: Classifying | None) -> dict[str, Group]:
-    """fairseq names a group by the MD5 of what its tensors override; one that overrides nothing is `default`."""
+    """The parameter groups by fairseq's names: the MD5 of the settings that a group overrides, or else `default`."""
     groups: dict[str, Group] = {}
-    for name in layout_of(trained, net, head is not None).pieces:
-        scale, undecayed = rate_scale(name, net, head) if head else 1.0, is_undecayed(name, trained[name], head)
-        marks = {**({"weight_decay_scale": 0} if undecayed else {}), **({"lr_scale": scale} if scale != 1 else {})}
-        text = json.dumps({"group_name": "default", "optimizer": marks}, sort_keys=True)
-        hashed = marks or (head and name.startswith("encoder."))
-        title = hashlib.md5(text.encode(), usedforsecurity=False).hexdigest() if hashed else "default"
-        groups.setdefault(title, Group(scale, undecayed, [])).names.append(name)
+    for name in layout_of(trained, net, tuned=head is not None).pieces:
+        lr_scale = rate_scale(name, net, head) if head else 1.0
+        undecayed = is_undecayed(name, trained[name], head)
+        overrides: dict[str, float] = {}
+        if undecayed:
+            overrides["weight_decay_scale"] = 0
+        if lr_scale != 1:
+            overrides["lr_scale"] = lr_scale
+        in_tuned_encoder = head is not None and name.startswith("encoder.")  # hashed even without an override
+        group_name = _group_name(overrides) if overrides or in_tuned_encoder else "default"
+        group = groups.setdefault(group_name, Group(scale=lr_scale, undecayed=undecayed, names=[]))
+        group.names.append(name)
     return groups

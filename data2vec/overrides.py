@@ -1,4 +1,4 @@
-"""Hydra's language: dotted keys, overrides, sweeps and `${...}`."""
+"""Hydra's command-line syntax, without Hydra: dotted keys, overrides, multirun sweeps and `${...}` interpolation."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from common.yaml_file import MAX_DEPTH, MAX_SIZE, Section
 
 COMMAND_LINE = "the command line"
 MAX_JOBS = 1000
-OVERRIDE = re.compile(r"(\+{0,2}|~)([A-Za-z_][\w./@-]*)(?:=(.*))?", re.DOTALL)
+OVERRIDE = re.compile(r"(\+{0,2}|~)(?P<key>[A-Za-z_][\w./@-]*)(?:=(?P<value>.*))?", re.DOTALL)
 REFERENCE = re.compile(r"\$\{([^${}]*)\}")
 
 
@@ -30,21 +30,25 @@ class Keys(Section):
         return self.places.get(key, self.source)
 
     def typed(self, key: str) -> bool:
+        """Whether the key was set on the command line."""
         return key in self and self.where(key) == COMMAND_LINE
 
     def put(self, key: str, value: Any, place: str) -> None:
         """Sets a value, or all the values of a mapping."""
         if not (isinstance(value, Mapping) and value):
-            self[key], self.places[key] = value, place
+            self[key] = value
+            self.places[key] = place
             return
         for name, inner in value.items():
-            self.put(f"{key}.{name}".lstrip("."), inner, value.where(name) if isinstance(value, Section) else place)
+            inner_place = value.where(name) if isinstance(value, Section) else place
+            self.put(f"{key}.{name}".lstrip("."), inner, inner_place)
 
     def delete(self, key: str) -> bool:
-        doomed = [name for name in self if name == key or name.startswith(key + ".")]
-        for name in doomed:
+        """Removes the key and all keys under it. Returns whether there were any."""
+        matching = [name for name in self if name == key or name.startswith(key + ".")]
+        for name in matching:
             del self[name]
-        return bool(doomed)
+        return bool(matching)
 
 
 def flatten(tree: Mapping[str, Any], source: str) -> Keys:
@@ -55,6 +59,7 @@ def flatten(tree: Mapping[str, Any], source: str) -> Keys:
 
 
 def nest(keys: Mapping[str, Any]) -> dict[str, Any]:
+    """The inverse of `flatten`: dotted keys as nested dicts."""
     tree: dict[str, Any] = {}
     for key, value in keys.items():
         *path, last = key.split(".")
@@ -81,9 +86,14 @@ class Override:
 
 def split(text: str) -> list[str]:
     """The parts between commas that stand outside brackets and quotes."""
-    parts, depth = [""], 0
+    parts = [""]
+    depth = 0
+    # A piece is a quoted string at the start of a value, an escaped character, or any other single character.
     for piece in re.findall(r"""(?:^|(?<=[\[{,:]))\s*(?:'[^']*'|"[^"]*")|\\.|.""", text, re.DOTALL):
-        depth += (piece in "[{(") - (piece in "]})")
+        if piece in ("[", "{", "("):
+            depth += 1
+        elif piece in ("]", "}", ")"):
+            depth -= 1
         if depth > MAX_DEPTH:
             raise UserError(f"an override is over the limit of {MAX_DEPTH} levels of nesting.")
         if piece == "," and depth == 0:
@@ -96,15 +106,22 @@ def split(text: str) -> list[str]:
 def parse_value(text: str) -> Any:
     """Null, a list, a mapping, or else text: the key's type decides whether `007` is a number or a folder."""
     text = text.strip()
-    ends, inner = text[:1] + text[1:][-1:], text[1:-1]
+    ends = text[0] + text[-1] if len(text) >= 2 else ""
+    inner = text[1:-1]
     if ends in ("''", '""'):
         return inner
     parts = split(inner) if inner.strip() else []
     if ends == "[]":
         return [parse_value(part) for part in parts]
     if ends == "{}":
-        return {part.partition(":")[0].strip(): parse_value(part.partition(":")[2]) for part in parts}
-    return None if text.lower() == "null" else re.sub(r"\\([ ,=()\[\]])", r"\1", text)
+        mapping = {}
+        for part in parts:
+            key, _, value = part.partition(":")
+            mapping[key.strip()] = parse_value(value)
+        return mapping
+    if text.lower() == "null":
+        return None
+    return re.sub(r"\\([ ,=()\[\]])", r"\1", text)  # drops the backslash of an escaped character
 
 
 def jobs_of(words: Sequence[str], multirun: bool) -> list[list[Override]]:
@@ -112,15 +129,17 @@ def jobs_of(words: Sequence[str], multirun: bool) -> list[list[Override]]:
     choices = []
     for word in words:
         match = OVERRIDE.fullmatch(word)
-        if not match or (match[3] is None and match[1] != "~"):
+        deletes = word.startswith("~")
+        if not match or (match["value"] is None and not deletes):
             raise UserError(f"{word!r} is not an override. Write a.b=value, +a.b=value or ~a.b.")
-        texts = [None] if match[1] == "~" else split(match[3])
+        texts = [None] if deletes else split(match["value"])
         if len(texts) > 1 and not multirun:
             raise UserError(
                 f"{word} is ambiguous. Add -m for a sweep, write [a,b] for a list, or quote: key=\"'a,b'\"."
             )
-        choices.append([Override(match[2], text) for text in texts])
-    if (count := math.prod(map(len, choices))) > MAX_JOBS:
+        choices.append([Override(match["key"], text) for text in texts])
+    count = math.prod(len(alternatives) for alternatives in choices)
+    if count > MAX_JOBS:
         raise UserError(f"this sweep has {count:,} jobs, over the limit of {MAX_JOBS:,}.")
     return [list(job) for job in itertools.product(*choices)]
 
@@ -129,14 +148,17 @@ class Interpolation:
     """Resolves `${a.b}`, `${env:NAME}` and `${env:NAME,default}`. A key that is not set has its default."""
 
     def __init__(self, keys: Keys, defaults: Mapping[str, Any]) -> None:
-        self.keys, self.defaults = keys, defaults
+        self.keys = keys
+        self.defaults = defaults
         self.done: dict[str, Any] = {}
 
     def value(self, key: str, trail: tuple[str, ...] = ()) -> Any:
+        """The key's value with its references resolved. `trail` is the chain of keys that referred to it."""
         if key in trail or len(trail) > MAX_DEPTH:
             raise UserError(f"{self.keys.where(key)}: {key} refers to itself, or through over {MAX_DEPTH} other keys.")
         if key not in self.done:
-            self.done[key] = self._expand(self.keys.get(key, self.defaults.get(key)), (*trail, key))
+            raw = self.keys.get(key, self.defaults.get(key))
+            self.done[key] = self._expand(raw, (*trail, key))
             if len(str(self.done[key])) > MAX_SIZE:
                 raise UserError(f"{self.keys.where(key)}: {key} grows over the limit of {MAX_SIZE:,} characters.")
         return self.done[key]
@@ -146,7 +168,8 @@ class Interpolation:
             return [self._expand(item, trail) for item in value]
         if not isinstance(value, str):
             return value
-        if whole := REFERENCE.fullmatch(value):
+        whole = REFERENCE.fullmatch(value)
+        if whole:  # a lone reference keeps its value's type
             return self._look_up(whole[1], trail)
         return REFERENCE.sub(lambda match: str(self._look_up(match[1], trail)), value)
 

@@ -1,4 +1,4 @@
-"""How good frozen features are: a vote of the nearest neighbours, and a linear classifier."""
+"""Evaluates frozen features with a k-nearest-neighbour (k-NN) vote and a linear probe."""
 
 from __future__ import annotations
 
@@ -18,44 +18,56 @@ class Labelled(NamedTuple):
 
 
 def standardised(train: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
-    """Both by the mean and deviation of `train`: a few channels with large values would outvote the rest."""
-    mean, std = train.mean(0), train.std(0, unbiased=False).clamp_min(1e-6)
+    """Standardises both by the mean and deviation of `train`. Else a few large channels would outweigh the rest."""
+    mean = train.mean(0)
+    std = train.std(0, unbiased=False).clamp_min(1e-6)
     return (train - mean) / std, (other - mean) / std
 
 
 def knn_votes(bank: Labelled, queries: Tensor, classes: int, neighbours: int = NEIGHBOURS) -> Tensor:
     """[queries, classes]: a vote from each nearest image by cosine. Nearer ones weigh a hair more, to break ties."""
-    known, asked = (F.normalize(x, dim=1) for x in standardised(bank.features, queries))
+    keys, queries = standardised(bank.features, queries)
+    keys = F.normalize(keys, dim=1)
+    queries = F.normalize(queries, dim=1)
     votes = []
-    for block in asked.split(max(1, BLOCK // len(known))):
-        closeness, nearest = (block @ known.T).topk(min(neighbours, len(known)))
-        weights = 1 + closeness / (4 * neighbours)
-        votes.append(block.new_zeros(len(block), classes).scatter_add_(1, bank.labels[nearest], weights))
+    for block in queries.split(max(1, BLOCK // len(keys))):
+        similarity, nearest = (block @ keys.T).topk(min(neighbours, len(keys)))
+        weights = 1 + similarity / (4 * neighbours)
+        block_votes = block.new_zeros(len(block), classes)
+        block_votes.scatter_add_(1, bank.labels[nearest], weights)
+        votes.append(block_votes)
     return torch.cat(votes)
 
 
 def linear_logits(train: Labelled, queries: Tensor, classes: int, iterations: int = 300) -> Tensor:
     """[queries, classes] from multinomial logistic regression with an L2 penalty (C = 1), fitted by L-BFGS."""
-    known, asked = standardised(train.features, queries)
-    weight, bias = (known.new_zeros(shape).requires_grad_() for shape in ((classes, known.shape[1]), (classes,)))
+    features, queries = standardised(train.features, queries)
+    weight = features.new_zeros(classes, features.shape[1]).requires_grad_()
+    bias = features.new_zeros(classes).requires_grad_()
     optimizer = torch.optim.LBFGS([weight, bias], max_iter=iterations, history_size=20, line_search_fn="strong_wolfe")
     rows = max(1, BLOCK // classes)
 
     def backward(loss: Tensor) -> float:
-        (loss / len(known)).backward()
-        return loss.item() / len(known)
+        """Adds one term of the objective to the gradients, and returns its value."""
+        (loss / len(features)).backward()
+        return loss.item() / len(features)
 
     def objective() -> float:
         optimizer.zero_grad()
-        blocks = zip(known.split(rows), train.labels.split(rows))
-        errors = (F.cross_entropy(F.linear(x, weight, bias), labels, reduction="sum") for x, labels in blocks)
-        return sum(map(backward, errors)) + backward(weight.square().sum() / 2)
+        losses = []
+        for block, labels in zip(features.split(rows), train.labels.split(rows)):
+            logits = F.linear(block, weight, bias)
+            losses.append(backward(F.cross_entropy(logits, labels, reduction="sum")))
+        penalty = backward(weight.square().sum() / 2)
+        return sum(losses) + penalty
 
     optimizer.step(objective)
-    return F.linear(asked, weight, bias).detach()
+    return F.linear(queries, weight, bias).detach()
 
 
 def accuracy(scores: Tensor, labels: Tensor, top: int = 1) -> float:
-    """In percent. A label that only ties with the classes below the top is a miss."""
-    rivals = (scores >= scores.gather(1, labels[:, None])).sum(1)
-    return 100 * ((rivals <= top) & scores.isfinite().all(1)).double().mean().item()
+    """Top-k accuracy in percent. Ties count against the label, and a row with a non-finite score is a miss."""
+    label_scores = scores.gather(1, labels[:, None])
+    rank = (scores >= label_scores).sum(1)  # from 1
+    correct = (rank <= top) & scores.isfinite().all(1)
+    return 100 * correct.double().mean().item()

@@ -1,4 +1,7 @@
-"""A checkpoint on disk: fairseq's `.pt`, and its safetensors twin for a torch that cannot load one safely."""
+"""Reads and writes checkpoint files: fairseq's `.pt`, and its "twin", a safetensors copy of it.
+
+The copy is for a torch that is too old to load a `.pt` without running code from it.
+"""
 
 from __future__ import annotations
 
@@ -24,6 +27,7 @@ TENSOR = "$tensor"
 
 
 def needs_twin() -> bool:
+    """Whether this torch can read only the safetensors copy."""
     return torch.__version__ < SAFE_TORCH
 
 
@@ -46,16 +50,20 @@ class _StandIn:
     def value(self) -> Any:
         """The data of an omegaconf node, a Namespace, an enum or a numpy number; else None."""
         if isinstance(self.state, dict):
-            return self.state.get("_content", self.state.get("_val", self.state))
+            for key in ("_content", "_val"):  # of an omegaconf container, and of a leaf
+                if key in self.state:
+                    return self.state[key]
+            return self.state
         match self.args:
-            case (_StandIn(args=("f4" | "f8" | "i4" | "i8" as kind, *_)), bytes(raw)):
-                return np.frombuffer(raw, kind)[0].item()
-            case (int() | str() as member,):
+            case (_StandIn(args=("f4" | "f8" | "i4" | "i8" as dtype, *_)), bytes(raw)):  # a numpy scalar
+                return np.frombuffer(raw, dtype)[0].item()
+            case (int() | str() as member,):  # an enum
                 return member
         return None
 
 
 def _plain(value: Any, seen: dict[int, Any]) -> Any:
+    """A copy of `value` with each stand-in replaced by its data. `seen` holds the copies so far, by `id`."""
     if not isinstance(value, _StandIn | dict | list | tuple):
         return value
     if id(value) not in seen:
@@ -70,7 +78,7 @@ def _plain(value: Any, seen: dict[int, Any]) -> Any:
 
 
 def _fingerprint(path: Path) -> int:
-    """Of a .pt file's contents, from the checksums in its zip directory."""
+    """A checksum of a .pt file's contents, from the CRCs in its zip directory. The old format has only its size."""
     try:
         with zipfile.ZipFile(path) as archive:
             return zlib.crc32(str([entry.CRC for entry in archive.infolist()]).encode())
@@ -85,16 +93,20 @@ def read(path: Path) -> Any:
     if path.suffix == ".safetensors":
         return _read_twin(path)
     if needs_twin():
-        if not twin_of(path).exists():
+        twin = twin_of(path)
+        if not twin.exists():
             raise UserError(
                 f"{path}: torch {torch.__version__} cannot load a .pt file safely. Run `python -m data2vec.convert "
-                f"{path.name}` with torch {SAFE_TORCH} or later, and put {twin_of(path).name} beside it."
+                f"{path.name}` with torch {SAFE_TORCH} or later, and put {twin.name} beside it."
             )
-        return _read_twin(twin_of(path), path)
+        return _read_twin(twin, original=path)
+
+    # Every class or function that the pickle names is replaced by a harmless stand-in.
     names: list[str] = []
     with contextlib.suppress(Exception):  # loading then says what is wrong with the file
         names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-    data = load_pt(path, [(type("StandIn", (_StandIn,), {}), name) for name in names])
+    stand_ins = [(type("StandIn", (_StandIn,), {}), name) for name in names]
+    data = load_pt(path, stand_ins)
     try:
         return _plain(data, {})
     except (RecursionError, ValueError) as error:
@@ -102,37 +114,52 @@ def read(path: Path) -> Any:
 
 
 def _read_twin(path: Path, original: Path | None = None) -> Any:
+    """Reads a safetensors copy. If `original` is given, the copy must have been made from that file."""
     tensors = load_safetensors(path)
     with safetensors.safe_open(path, "pt") as file:
-        facts = file.metadata() or {}
+        metadata = file.metadata() or {}
+
+    def restore_tensor(node: dict[str, Any]) -> Any:
+        return tensors[node[TENSOR]] if TENSOR in node else node
+
     try:
-        if int(facts["data2vec"]) > FORMAT:
-            raise UserError(f"{path} has format {facts['data2vec']}, from a newer Quintet. Upgrade to read it.")
-        if original and facts["of"] != str(_fingerprint(original)):
+        if int(metadata["data2vec"]) > FORMAT:
+            raise UserError(f"{path} has format {metadata['data2vec']}, from a newer Quintet. Upgrade to read it.")
+        if original and metadata["of"] != str(_fingerprint(original)):
             raise Damaged(f"{path} was not made from this {original.name}, or that is damaged. Convert it again.")
-        return json.loads(facts["tree"], object_hook=lambda node: tensors[node[TENSOR]] if TENSOR in node else node)
+        return json.loads(metadata["tree"], object_hook=restore_tensor)
     except (KeyError, ValueError, TypeError, RecursionError):
         raise Damaged(f"{path} is damaged, or was not written by data2vec.convert.") from None
 
 
 def write_twin(twin: Path, data: Any, original: Path) -> None:
-    """Saves `data`, which the file `original` holds. The keys of mappings become text."""
+    """Saves `data`, the contents of the file `original`, as safetensors.
+
+    All but the tensors goes in the metadata as JSON, so the keys of mappings become text.
+    """
     tensors: dict[str, Tensor] = {}
 
-    def set_aside(value: Any) -> Any:
+    def extract_tensor(value: Any) -> Any:
         if not isinstance(value, Tensor):
             return None
-        tensors[name := str(len(tensors))] = value.detach().clone(memory_format=torch.contiguous_format)
+        name = str(len(tensors))
+        tensors[name] = value.detach().clone(memory_format=torch.contiguous_format)
         return {TENSOR: name}
 
-    facts = {"data2vec": str(FORMAT), "of": str(_fingerprint(original)), "tree": json.dumps(data, default=set_aside)}
-    with atomic(twin) as aside:
-        safetensors.torch.save_file(tensors, aside, facts)
-        aside.chmod(original.stat().st_mode & 0o666 | 0o200)
+    metadata = {
+        "data2vec": str(FORMAT),
+        "of": str(_fingerprint(original)),
+        "tree": json.dumps(data, default=extract_tensor),
+    }
+    with atomic(twin) as temporary:
+        safetensors.torch.save_file(tensors, temporary, metadata)
+        permissions = original.stat().st_mode & 0o666
+        temporary.chmod(permissions | 0o200)  # the original's, and writable by the owner
 
 
 def write(path: Path, data: Any) -> None:
-    with atomic(path) as aside:
-        torch.save(data, aside)
+    """Saves a `.pt`, and its safetensors copy if this torch needs one or an older copy is there."""
+    with atomic(path) as temporary:
+        torch.save(data, temporary)
         if needs_twin() or twin_of(path).exists():
-            write_twin(twin_of(path), data, aside)
+            write_twin(twin_of(path), data, original=temporary)
