@@ -1,8 +1,7 @@
-"""Adam with clipping, its learning-rate curve, and fp16's loss scale."""
+"""Adam with clipping, and fp16's loss scale."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from common.schedules import warmup_cosine as warmup_cosine  # also public under this module's name
 from quintet_kernels.toolchain import torch_release
 
 Rate = Callable[[int], float]
@@ -24,13 +24,6 @@ class Adam:
     clip: float = 1.0  # of the global gradient norm; 0 is off
     decoupled: bool = True  # AdamW; else the decay is added to the gradient
     own_rate: Callable[[str], Rate | None] = lambda _: None  # parameters given the same object share a group
-
-
-def warmup_cosine(done: int, warmup: int, total: int, floor: float = 0.0) -> float:
-    """A factor that rises from 0 over `warmup` steps, then falls along a cosine to `floor` at `total`."""
-    if done < warmup:
-        return done / warmup
-    return floor + (1 - floor) * (1 + math.cos(math.pi * min(1, (done - warmup) / max(1, total - warmup)))) / 2
 
 
 @dataclass

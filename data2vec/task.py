@@ -16,8 +16,9 @@ from common.errors import UserError
 from common.feed import Batch
 from common.job import Job
 from common.log import Log
-from common.optim import Adam, Rate, warmup_cosine
+from common.optim import Adam, Rate
 from common.run import Run
+from common.schedules import warmup_cosine
 from data2vec.classifier import rate_scale
 from data2vec.config import Config
 from data2vec.encoder import Block

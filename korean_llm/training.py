@@ -15,9 +15,10 @@ from common.decoder import LanguageModel
 from common.errors import UserError
 from common.job import Job
 from common.loop import Step, Training
-from common.optim import Adam, warmup_cosine
+from common.optim import Adam
 from common.origin import Checkpoints
 from common.run import Run, launched, open_run
+from common.schedules import warmup_cosine
 from common.state import State
 from korean_llm import checkpoint, layouts, token_file
 from korean_llm.settings import Model, Settings

@@ -16,10 +16,11 @@ from common.decoder import LanguageModel
 from common.errors import UserError
 from common.job import Job
 from common.loop import Step, Training
-from common.optim import Adam, warmup_cosine
+from common.optim import Adam
 from common.options import RunOptions
 from common.origin import Checkpoints
 from common.run import Run, launched, open_run
+from common.schedules import warmup_cosine
 from modelw import checkpoint
 from modelw.checkpoint import Checkpoint
 from modelw.corpus import Corpus, Recipe, cached

@@ -11,8 +11,9 @@ from common.config import convert
 from common.decoder import DecoderConfig, LanguageModel
 from common.errors import UserError, nearest
 from common.files import user_path
-from common.optim import Adam, Rate, warmup_cosine
+from common.optim import Adam, Rate
 from common.options import RunOptions
+from common.schedules import warmup_constant, warmup_cosine, warmup_linear
 from common.text import read_json_object
 from muse_sft.flags import Flags, TrainFlags, json_flag
 
@@ -43,13 +44,19 @@ def rate_floor(t: TrainFlags) -> float:
 
 
 def schedule(t: TrainFlags, total: int) -> Rate:
-    kind, floor = t.lr_scheduler_type, rate_floor(t)
-    warmup = 0 if kind == "constant" else t.warmup_steps or math.ceil(t.warmup_ratio * total)
+    """The lr schedule that --lr_scheduler_type names, for a run of `total` steps."""
+    kind = t.lr_scheduler_type
+    floor = rate_floor(t)
+    warmup = t.warmup_steps or math.ceil(t.warmup_ratio * total)
 
     def factor(done: int) -> float:
-        if done < warmup or kind.startswith("cosine"):
-            return warmup_cosine(done, warmup, total, floor)
-        return max(0.0, (total - done) / max(1, total - warmup)) if kind == "linear" else 1.0
+        if kind == "constant":
+            return 1.0
+        if kind == "constant_with_warmup":
+            return warmup_constant(done, warmup)
+        if kind == "linear":
+            return warmup_linear(done, warmup, total)
+        return warmup_cosine(done, warmup, total, floor)
 
     return lambda done: t.learning_rate * factor(done)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import difflib
-import math
 import typing
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from typing import Any
 
 from common.config import as_data, build, convert, find_config, keys_of, option
 from common.errors import UserError, nearest
+from common.schedules import warmup_constant, warmup_inverse_sqrt
 from common.yaml_file import Section, subsection
 from speech_llm.hyperyaml import Call, Document
 
@@ -128,12 +128,13 @@ class Recipe:
         return 3 if self.fork else 2
 
     def rate(self, done: int) -> float:
-        t, warmup = self.train, self.train.warmup_steps
-        if not warmup or (not self.fork and t.scheduler == "constantlr"):
-            return t.lr
+        """The lr after `done` steps. The fork always warms up and stays; stock CosyVoice heeds `scheduler`."""
+        train = self.train
         if self.fork:
-            return t.lr * (1e-4 + (1 - 1e-4) * min(done, warmup) / warmup)
-        return t.lr * min(math.sqrt(warmup / (done + 1)), (done + 1) / warmup)
+            return train.lr * warmup_constant(done, train.warmup_steps, start=1e-4)
+        if train.scheduler == "constantlr":
+            return train.lr
+        return train.lr * warmup_inverse_sqrt(done, train.warmup_steps)
 
     @staticmethod
     def from_data(data: Mapping[str, Any]) -> Recipe:
