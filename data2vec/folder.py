@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
+from common import folder_walk
 from common.errors import UserError, nearest
 
 SUFFIXES = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
-MAX_DEPTH = 64
+HIDDEN = (".", "__MACOSX")
+MAX_DEPTH = folder_walk.MAX_DEPTH
 
 
 @dataclass(frozen=True)
@@ -67,23 +69,8 @@ class Folder:
         return replace(self, labels=labels, classes=tuple(classes))
 
 
-def _walk(folder: str, others: list[str], above: tuple[str, ...] = ()) -> Iterator[str]:
-    """A folder's images and then its subfolders', each sorted. Links are followed."""
-    if (real := os.path.realpath(folder)) in above or len(above) > MAX_DEPTH:
-        raise UserError(f"{folder} links back to a folder above it, or lies over {MAX_DEPTH} folders deep.")
-    below = []
-    with os.scandir(folder) as entries:
-        listed = sorted(entries, key=lambda entry: entry.name)
-    for entry in listed:
-        shown = not entry.name.startswith((".", "__MACOSX"))
-        if shown and entry.is_dir():
-            below.append(entry.path)
-        elif shown and entry.name.lower().endswith(SUFFIXES):
-            yield entry.path
-        else:
-            others.append(entry.path)
-    for path in below:
-        yield from _walk(path, others, (*above, real))
+def _is_image(name: str) -> bool:
+    return name.lower().endswith(SUFFIXES)
 
 
 def scan(*roots: Path) -> Folder:
@@ -97,7 +84,8 @@ def scan(*roots: Path) -> Folder:
     classes: dict[str, int] = {}
     for place in places:
         inside, skipped = len(os.path.join(place, "")), len(os.path.join(top, ""))
-        for path in _walk(place, others):
+        # Two classes may link to one folder, so it is read for each of them.
+        for path in folder_walk.find_files(place, _is_image, hidden=HIDDEN, repeats=True, left_out=others.append):
             names.append(os.fsencode(path[skipped:]))
             first, slash, _ = path[inside:].partition(os.sep)
             kinds.append(classes.setdefault(first, len(classes)) if slash else -1)

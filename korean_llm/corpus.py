@@ -11,6 +11,7 @@ from common import log
 from common.config import REQUIRED, option
 from common.errors import UserError
 from common.files import user_path
+from common.folder_walk import find_files
 from common.text import MAX_LINE, read_json_lines, read_lines, suffix
 
 KINDS = (".txt", ".jsonl")
@@ -70,15 +71,36 @@ class Corpus:
             yield "".join(lines).rstrip("\n")
 
 
+def _files_below(root: Path) -> list[Path]:
+    """The corpus files below a folder, sorted by path. What is left out is counted on stderr."""
+    left_out: list[str] = []
+    paths = find_files(root, lambda name: suffix(Path(name)) in KINDS, skip_unreadable=True, left_out=left_out.append)
+    found = [Path(path) for path in paths]
+    real_root = root.resolve()
+
+    def place(path: Path) -> Path:
+        """A folder of the corpus sorts under its own name, also if a link inside the corpus led to it first."""
+        folder = path.parent.resolve()
+        if folder.is_relative_to(real_root):
+            return root / folder.relative_to(real_root) / path.name
+        return path
+
+    names = [Path(path).name for path in sorted(left_out)]
+    reasons = {
+        "files that are not .txt or .jsonl": [name for name in names if not name.startswith(".")],
+        "hidden files and folders": [name for name in names if name.startswith(".")],
+        "broken links and special files": [path.name for path in found if not path.is_file()],
+    }
+    for reason, skipped in reasons.items():
+        if skipped:
+            log.note(f"{root}: {len(skipped):,} {reason} are left out, such as {skipped[0]}.")
+    return sorted(place(path) for path in found if path.is_file())
+
+
 def _matches(name: str) -> list[Path]:
     path = user_path(name)
     if path.is_dir():
-        found = sorted(one for one in path.rglob("*") if one.is_file() and not one.name.startswith("."))
-        if others := [one for one in found if suffix(one) not in KINDS]:
-            log.note(
-                f"{path}: {len(others):,} files that are not .txt or .jsonl are left out, such as {others[0].name}."
-            )
-        found = [one for one in found if suffix(one) in KINDS]
+        found = _files_below(path)
     else:
         found = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))
     if not found:

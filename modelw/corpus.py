@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from common import files, log
+from common import files, folder_walk, log
 from common.errors import UserError
 from common.parallel import ordered_map
 from common.text import read_json_object, read_lines
@@ -37,10 +37,11 @@ def find_files(folder: Path, suffixes: Collection[str], flag: str) -> list[str]:
     """The paths below `folder`, at any depth, sorted. Linked folders are followed, once each."""
     if not folder.is_dir():
         raise UserError(f"{flag} {folder} is not a folder.")
-    names = []
-    for parent, _, found in files.walk(folder, lambda error: log.note(f"skipped {error}")):
-        below = os.path.relpath(parent, folder)
-        names += [os.path.normpath(f"{below}/{name}") for name in found if name.lower().endswith(tuple(suffixes))]
+    # Hidden files count too: the list decides the split into training and validation, which a resumed run must keep.
+    paths = folder_walk.find_files(
+        folder, lambda name: name.lower().endswith(tuple(suffixes)), hidden=(), skip_unreadable=True
+    )
+    names = [os.path.relpath(path, folder) for path in paths]
     if not names:
         raise UserError(f"{flag} {folder} holds no {' or '.join(suffixes)} files.")
     return sorted(names, key=lambda name: name.replace("/", "\0"))  # folder by folder, as paths compare

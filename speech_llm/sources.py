@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from common import files, log, text
+from common import log, text
 from common.errors import UserError
+from common.folder_walk import find_files
 
 AUDIO = (".wav", ".flac", ".ogg", ".opus", ".mp3")
 MAX_NESTING, MAX_PATH = 4, 4096
@@ -30,16 +31,9 @@ def recording(path: str) -> Recording:
     return Recording(path, f"{stem}.txt", f"{stem}_fsq.pt", utt, utt.split("_")[0])
 
 
-def _refuse(error: OSError) -> None:
-    raise error
-
-
 def _folder(root: str) -> Iterator[Recording]:
-    for folder, folders, names in files.walk(root, _refuse):
-        folders[:] = [name for name in folders if not name.startswith(".")]
-        for name in names:
-            if name.lower().endswith(AUDIO) and not name.startswith("."):
-                yield recording(os.path.join(folder, name))
+    for path in find_files(root, lambda name: name.lower().endswith(AUDIO)):
+        yield recording(path)
 
 
 def _index(path: Path) -> Iterator[Recording]:
