@@ -19,6 +19,7 @@ from typing import NamedTuple
 import numpy as np
 
 from common import files, folder_walk, log
+from common.disk_cache import DiskCache
 from common.errors import UserError
 from common.parallel import ordered_map
 from common.text import read_json_object, read_lines
@@ -142,17 +143,12 @@ def _whole(cache: Path) -> bool:
         return False
 
 
-def cached(folder: Path, recipe: Recipe, cache_dir: Path, workers: int) -> Path:
-    """The cache of `folder`, made if the files or the recipe are new."""
+def cached(folder: Path, recipe: Recipe, cache_dir: Path, workers: int, scratch: Path | None = None) -> Path:
+    """The cache of `folder`, made if the files or the recipe are new: in `scratch`, if that is given."""
     names = find_files(folder, KINDS[recipe.kind], "--data_dir" if recipe.kind == "midi" else "--session_dir")
-    cache = cache_dir / "modelw" / _key(folder, names, recipe)
-    if not _whole(cache):
-        with files.locked(cache.parent, wait=True):
-            files.tidy(cache.parent)
-            if not _whole(cache):  # the run that held the lock may have made it
-                with files.atomic(cache, folder=True) as aside:
-                    _write(aside, folder, names, recipe, min(workers, os.cpu_count() or 1))
-    return cache
+    workers = min(workers, os.cpu_count() or 1)
+    cache = DiskCache(cache_dir / "modelw", _whole, scratch)
+    return cache.get(_key(folder, names, recipe), lambda into: _write(into, folder, names, recipe, workers))
 
 
 class Corpus:

@@ -58,14 +58,17 @@ def _settings(flags: argparse.Namespace, run: Run) -> tuple[Settings, Encoding]:
 
 
 def _sources(settings: Settings, encoding: Encoding, run: Run) -> list[Source]:
-    data, cache_dir, sources = settings.data, settings.data.cache_dir, []
+    data = settings.data
     if len(data.folders) == 2 and not data.data_dir.is_dir():
         raise UserError(f"--data_dir {data.data_dir} is not a folder. For sessions alone, use --session_blend_ratio 1.")
-    if run.options.dry_run and cache_dir.resolve().is_relative_to(run.folder.resolve()):
-        cache_dir = Path(run.cleanup.enter_context(tempfile.TemporaryDirectory()))
+    scratch = None
+    if run.options.dry_run and data.cache_dir.resolve().is_relative_to(run.folder.resolve()):
+        scratch = Path(run.cleanup.enter_context(tempfile.TemporaryDirectory()))
+    sources = []
     for kind, folder in data.folders.items():
         recipe = Recipe(kind, encoding, data.max_seq_len, data.min_seq_len)
-        corpus = Corpus(run.group.on_main(functools.partial(cached, folder, recipe, cache_dir, data.num_workers)))
+        tokenise = functools.partial(cached, folder, recipe, data.cache_dir, data.num_workers, scratch)
+        corpus = Corpus(run.group.on_main(tokenise))
         corpus.tell_remarks(run.log.warn)
         sources.append(source := Source(corpus, *corpus.split(data.train_split)))
         run.log.info(

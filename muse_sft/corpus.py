@@ -19,6 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from common import files, log
+from common.disk_cache import DiskCache
 from common.errors import UserError
 from common.parallel import ordered_map
 from common.text import read_json_object, suffix
@@ -154,14 +155,14 @@ def _is_whole(folder: Path) -> bool:
     return bool((folder / "tokens.bin").stat().st_size == 4 * tokens)
 
 
+def token_cache(folder: Path, scratch: Path | None = None) -> DiskCache:
+    """The cache of tokenised files in `folder`."""
+    return DiskCache(folder, _is_whole, scratch)
+
+
 def open_corpus(path: Path, folder: Path, encoder: Encoder, flags: DataFlags) -> Corpus:
     """The file's rows from the cache entry `folder`, which is written first unless it is there and whole."""
-    if not _is_whole(folder):
-        with files.locked(folder.parent, wait=True):
-            if not _is_whole(folder):  # else another process wrote it meanwhile
-                files.tidy(folder.parent)
-                with files.atomic(folder, folder=True) as aside:
-                    _write(aside, path, encoder, flags)
+    token_cache(folder.parent).get(folder.name, lambda into: _write(into, path, encoder, flags))
     index, faults = np.fromfile(folder / "rows.bin", INDEX), read_json_object(folder / "about.json")["faults"]
     if faults and flags.strict:
         raise _strict_error(path, index["line"][index["fault"] > 0][0], next(iter(faults.values())))

@@ -24,7 +24,8 @@ from common.run import Launch, Run, launched, open_run
 from muse_sft import recipe, versions
 from muse_sft.batches import Songs, load_rows
 from muse_sft.checkpoints import Writer, known_checkpoints
-from muse_sft.dataset import Dataset, cache_entries, dropped_rows, open_corpora, select
+from muse_sft.corpus import cache_key, token_cache
+from muse_sft.dataset import Dataset, dropped_rows, open_corpora, select
 from muse_sft.encoder import Encoder, open_encoder
 from muse_sft.flags import DataFlags, Flags, TrainFlags
 from muse_sft.records import sources
@@ -40,14 +41,13 @@ def _datasets(launch: Launch, encoder: Encoder, data: DataFlags, t: TrainFlags) 
     """The training and validation rows. A dry run uses the default cache, but adds nothing to it."""
     assert t.output_dir
     train, val = sources(data.dataset, "dataset"), sources(t.val_dataset, "val_dataset")
-    named, cache = [*train, *val], data.cache_dir or t.output_dir / "cache"
-    aside = launch.options.dry_run and not data.cache_dir
-    with tempfile.TemporaryDirectory() if aside else nullcontext("") as scratch:
+    named = [*train, *val]
+    read_only = launch.options.dry_run and not data.cache_dir
+    with tempfile.TemporaryDirectory() if read_only else nullcontext("") as scratch:
+        cache = token_cache(data.cache_dir or t.output_dir / "cache", Path(scratch) if read_only else None)
 
         def tokenise() -> list[Path]:
-            entries = cache_entries(named, cache, encoder)
-            if aside:
-                entries = [entry if entry.exists() else Path(scratch, entry.name) for entry in entries]
+            entries = [cache.path(cache_key(source.path, encoder)) for source in named]
             open_corpora(named, entries, encoder, data)
             return entries
 

@@ -16,7 +16,8 @@ import pyarrow.parquet as pq
 import torch
 from tokenizers import Tokenizer
 
-from common import files, log
+from common import log
+from common.disk_cache import DiskCache
 from common.errors import UserError
 from common.parallel import ordered_map
 from common.tensors import load_pt
@@ -55,6 +56,16 @@ def _stamp(path: str | Path) -> tuple[int, int] | None:
     return status.st_size, status.st_mtime_ns
 
 
+def _is_whole(path: Path) -> bool:
+    """An Arrow file ends with its table of contents, so one that was cut short does not open."""
+    try:
+        with pa.memory_map(str(path)) as file:
+            pa.ipc.open_file(file)
+    except (pa.ArrowInvalid, OSError):
+        return False
+    return True
+
+
 def _chunks(items: Iterable[Recording | Path]) -> Iterator[Chunk]:
     for shards, run in itertools.groupby(items, lambda item: isinstance(item, Path)):
         rest: Any = run
@@ -68,6 +79,10 @@ class Indexer:
     cache: Path
     spare: Path | None = None  # where new files go if `cache` must not be written
     workers: int = 1
+
+    @property
+    def _disk_cache(self) -> DiskCache:
+        return DiskCache(self.cache, _is_whole, self.spare)
 
     def _row(self, names: dict[str, Any], data: bytes | None, text: Any, speech: Any) -> dict[str, Any]:
         """`text` and `speech` are values, or the paths of the files that hold them."""
@@ -125,12 +140,12 @@ class Indexer:
         else:
             stamps = [(one, [_stamp(path) for path in one[:3]]) for one in chunk]
         name = f"index-{FORMAT}-{hashlib.sha256(ascii((salt, stamps)).encode()).hexdigest()[:32]}.arrow"
-        if (path := self.cache / name).exists() or (path := (self.spare or self.cache) / name).exists():
-            return path
+        return self._disk_cache.fill(name, lambda path: self._write(path, chunk), is_folder=False)
+
+    def _write(self, path: Path, chunk: Chunk) -> None:
         table = pa.Table.from_pylist(list(self._rows(chunk)), SCHEMA)
-        with files.atomic(path) as aside, pa.OSFile(str(aside), "wb") as sink, pa.ipc.new_file(sink, SCHEMA) as writer:
+        with pa.OSFile(str(path), "wb") as sink, pa.ipc.new_file(sink, SCHEMA) as writer:
             writer.write_table(table)
-        return path
 
     def build(self, items: Iterable[Recording | Path]) -> list[Path]:
         """The index files of these recordings and shards. An unchanged file is looked up, but not opened."""
@@ -138,8 +153,9 @@ class Indexer:
         chunks = _chunks(items)
         first = list(itertools.islice(chunks, 2))
         workers = self.workers if len(first) > 1 else 1
-        made = ordered_map(lambda chunk: self._file(chunk, salt), itertools.chain(first, chunks), workers)
-        return list(log.progress(made, f"Indexing, in parts of about {CHUNK:,} utterances"))
+        with self._disk_cache.locked():  # once for all the workers, which write side by side
+            made = ordered_map(lambda chunk: self._file(chunk, salt), itertools.chain(first, chunks), workers)
+            return list(log.progress(made, f"Indexing, in parts of about {CHUNK:,} utterances"))
 
 
 def open_index(paths: Iterable[Path]) -> pa.Table:
