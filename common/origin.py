@@ -32,6 +32,11 @@ class Origin:
     given: str | None = None  # the --resume that the run has followed, which a rerun does not go back to
     damaged: tuple[tuple[Path, str], ...] = ()
 
+    @property
+    def given_path(self) -> Path | None:
+        """The user's --resume, which pruning spares, also in a rerun that leaves the flag out."""
+        return Path(self.given) if self.given else None
+
 
 def find_origin(folder: Path, checkpoints: Checkpoints, fresh: bool) -> Origin:
     """Decides, and changes nothing."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import re
 import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,8 +10,9 @@ from typing import Any
 
 from torch import Tensor
 
+from common.checkpoint_list import numbered_paths, prune
 from common.errors import UserError
-from common.files import atomic, remove
+from common.files import atomic
 from common.tensors import Damaged, load_safetensors, save_safetensors, shards
 
 FORMAT = 1
@@ -37,8 +37,7 @@ class State:
 
 def saved_states(folder: Path) -> dict[Path, int]:
     """The states of an output folder with their steps, oldest first."""
-    steps = {path: re.fullmatch(r"step-(\d+)", path.name) for path in (folder / "resume").glob("step-*")}
-    return dict(sorted(((path, int(match[1])) for path, match in steps.items() if match), key=lambda item: item[1]))
+    return numbered_paths(folder / "resume", r"step-(\d+)")
 
 
 def _checksum(path: Path) -> int:
@@ -65,8 +64,7 @@ def write_state(folder: Path, state: State, run: dict[str, Any]) -> None:
         record = {"format": FORMAT, **counts, "notes": state.notes, "run": run, "files": files}
         (aside / "state.json").write_text(json.dumps({**record, "crc32": _seal(record)}, indent=1), encoding="utf-8")
     (folder / NONE_YET).unlink(missing_ok=True)
-    for path in list(saved_states(folder))[:-KEPT]:
-        remove(path)
+    prune(saved_states(folder), keep=KEPT, spare=())
 
 
 def read_record(path: Path, verify: bool = False) -> dict[str, Any]:

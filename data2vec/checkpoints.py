@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from common import files
+from common.checkpoint_list import numbered_paths, prune
 from common.errors import UserError
 from common.state import State
 from data2vec import storage
@@ -24,12 +24,6 @@ BEST = "checkpoint_best.pt"
 BY_UPDATES, BY_EPOCH = r"checkpoint_\d+_(\d+)\.pt", r"checkpoint(\d+)\.pt"
 
 
-def _numbered(folder: Path, pattern: str) -> list[Path]:
-    """Oldest first."""
-    numbers = {path: int(match[1]) for path in folder.glob("*.pt") if (match := re.fullmatch(pattern, path.name))}
-    return sorted(numbers, key=numbers.__getitem__)
-
-
 def found(folder: Path) -> dict[Path, int]:
     """The checkpoints with their updates. One that cannot be read counts as the newest, so that it is named."""
 
@@ -39,7 +33,7 @@ def found(folder: Path) -> dict[Path, int]:
         except UserError:
             return sys.maxsize
 
-    paths = [folder / LAST, *_numbered(folder, BY_UPDATES), *_numbered(folder, BY_EPOCH), folder / BEST]
+    paths = [folder / LAST, *numbered_paths(folder, BY_UPDATES), *numbered_paths(folder, BY_EPOCH), folder / BEST]
     return {path: updates(path) for path in paths if path.is_file()}
 
 
@@ -128,10 +122,13 @@ def contents(task: Task, state: State, score: float | None, loss_scale: float | 
 
 
 def save(folder: Path, names: Sequence[str], data: Mapping[str, Any], output: Output) -> None:
-    """Writes one checkpoint under each of `names`, and only then prunes."""
+    """Writes one checkpoint under each of `names`, and only then prunes. The file that the run began from stays."""
     for name in names:
         storage.write(folder / name, data)
     for pattern, kept in ((BY_UPDATES, output.keep_updates), (BY_EPOCH, output.keep_epochs)):
-        for path in _numbered(folder, pattern)[:-kept] if kept > 0 else ():
-            files.remove(path)
-            files.remove(storage.twin_of(path))
+        prune(
+            numbered_paths(folder, pattern),
+            keep=kept,
+            spare=[output.restore, output.start_from],
+            companions=lambda path: [storage.twin_of(path)],
+        )

@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from torch import Tensor
 
@@ -155,11 +156,12 @@ class Routine:
 
     def _save(self, names: list[str], score: float | None) -> None:
         scale = self.training.loss_scale.value / self.task.scale_unit if self.training.loss_scale else None
+        output = replace(self.output, restore=self.task.run.origin.given_path or self.output.restore)
 
         def write(state: State) -> None:
             if names:
                 data = checkpoints.contents(self.task, state, score, scale)
-                checkpoints.save(self.outputs.checkpoints, names, data, self.output)
+                checkpoints.save(self.outputs.checkpoints, names, data, output)
                 self.log.info(f"Saved {', '.join(names)} in {self.outputs.checkpoints} (update {state.step}).")
 
         self.training.checkpoint(write)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -12,10 +11,10 @@ import torch
 import yaml
 from torch import Tensor
 
-from common import hf
+from common import checkpoint_list, hf
 from common.decoder import DecoderConfig
 from common.errors import UserError
-from common.files import atomic, remove
+from common.files import atomic
 from common.layout import Layout, lambda_scheduler
 from common.state import State
 from common.tensors import Damaged, load_pt, unwrapped
@@ -38,8 +37,7 @@ def name_of(step: int) -> str:
 
 def numbered(folder: Path) -> dict[Path, int]:
     """The checkpoints under exactly our names, oldest first. Users' copies have other names."""
-    paths = [path for path in folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d{7,}", path.name)]
-    return dict(sorted(((path, int(path.name.split("-")[1])) for path in paths), key=lambda item: item[1]))
+    return checkpoint_list.numbered_paths(folder, r"checkpoint-(\d{7,})")
 
 
 def found(folder: Path) -> dict[Path, int]:
@@ -73,7 +71,10 @@ def read_model(path: Path) -> tuple[DecoderConfig, dict[str, Tensor], int]:
     if (path / "config.json").is_file():
         config, raw = hf.read_config(path)
         return config, hf.read_weights(path, config), raw.get("max_position_embeddings", 2048)
-    path = next(reversed(numbered(path)), path.parent if path.name == "model.pt" else path)
+    if path.name == "model.pt":
+        path = path.parent
+    else:
+        path = checkpoint_list.newest(numbered(path)) or path
     model, theirs, layout = _tensors(path)
     config = layouts.decoder_config(model, layouts.is_te(theirs))
     return config, layout.to_ours(theirs, path / "model.pt"), model.max_seq_len
@@ -126,6 +127,4 @@ def write(path: Path, state: State, model: Model, train: Train, next_rate: float
 
 def prune(folder: Path, keep: int, spare: Path | None) -> None:
     """Deletes the oldest numbered checkpoints, but never the one that the user resumed from."""
-    for path in list(numbered(folder))[:-keep]:
-        if spare is None or path.resolve() != spare.resolve():
-            remove(path)
+    checkpoint_list.prune(numbered(folder), keep=keep, spare=[spare])

@@ -118,7 +118,7 @@ def train(s: Settings) -> Iterator[Step]:
 
         def write(name: str, state: State) -> None:
             checkpoint.write(folder / name, state, s.model, t, job.adam.rate(state.step))
-            checkpoint.prune(folder, t.keep_checkpoints, s.files.resume)
+            checkpoint.prune(folder, t.keep_checkpoints, run.origin.given_path)
             run.log.info(f"Saved {folder / name}")
 
         interval: list[Step] = []

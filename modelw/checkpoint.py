@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import re
 import shutil
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from common import files
+from common import checkpoint_list, files
 from common.config import build
 from common.decoder import DecoderConfig, LanguageModel, rope_frequencies
 from common.errors import UserError
@@ -78,8 +77,7 @@ def step_file(folder: Path, step: int) -> Path:
 
 
 def _numbered(folder: Path) -> dict[Path, int]:
-    matches = {path: re.fullmatch(r"checkpoint_step(\d+)\.pt", path.name) for path in folder.glob("*.pt")}
-    return {path: int(match[1]) for path, match in matches.items() if match}
+    return checkpoint_list.numbered_paths(folder, r"checkpoint_step(\d+)\.pt")
 
 
 def found(folder: Path) -> dict[Path, int]:
@@ -101,9 +99,10 @@ def locate(path: Path) -> Path:
         return path
     if (path / BEST).exists():
         return path / BEST
-    if not (steps := _numbered(path)):
+    newest = checkpoint_list.newest(_numbered(path))
+    if newest is None:
         raise UserError(f"{path} holds neither {BEST} nor a checkpoint_stepN.pt.")
-    return max(steps, key=steps.__getitem__)
+    return newest
 
 
 class Checkpoint:

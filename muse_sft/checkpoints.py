@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from common import files, hf
+from common import checkpoint_list, files, hf
 from common.config import convert
 from common.decoder import DecoderConfig
 from common.errors import UserError
@@ -92,6 +92,7 @@ class Writer:
     args: Mapping[str, Any]
     steps: int
     epochs: int
+    resumed_from: Path | None = None  # by an earlier start of this run; never pruned
 
     def path(self, step: int) -> Path:
         return self.folder.absolute() / f"checkpoint-{step}"
@@ -126,7 +127,10 @@ class Writer:
         torch.save(lambda_scheduler(state.step, t.learning_rate, rate), folder / "scheduler.pt")
 
     def _prune(self, newest: int, best: int | None) -> None:
-        saved, limit = checkpoints_in(self.folder), self.flags.save_total_limit
-        if limit and 0 < limit < len(saved):
-            for path in [path for path, step in saved.items() if step not in (newest, best)][: len(saved) - limit]:
-                files.remove(path)
+        """As in transformers, the best checkpoint takes one of the --save_total_limit places."""
+        saved = checkpoints_in(self.folder)
+        keep = self.flags.save_total_limit or 0
+        if keep > 1 and best in list(saved.values())[:-keep]:
+            keep -= 1
+        spare = [path for path, step in saved.items() if step in (newest, best)]
+        checkpoint_list.prune(saved, keep=keep, spare=[*spare, self.flags.resume_from_checkpoint, self.resumed_from])

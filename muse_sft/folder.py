@@ -13,6 +13,7 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
+from common.checkpoint_list import numbered_paths
 from common.config import convert
 from common.errors import UserError
 from common.files import user_path
@@ -25,16 +26,18 @@ TEXT_FILES = (
 SAMPLED_BYTES = 2**20
 
 
+def _numbered_folders(folder: Path, pattern: str) -> dict[Path, int]:
+    return {path: number for path, number in numbered_paths(folder, pattern).items() if path.is_dir()}
+
+
 def checkpoints_in(folder: Path) -> dict[Path, int]:
     """A run's checkpoints with their steps, oldest first."""
-    names = ((path, re.fullmatch(r"checkpoint-(\d+)", path.name)) for path in folder.glob("checkpoint-*"))
-    return dict(sorted(((path, int(m[1])) for path, m in names if m and path.is_dir()), key=lambda item: item[1]))
+    return _numbered_folders(folder, r"checkpoint-(\d+)")
 
 
 def versions_in(folder: Path) -> dict[Path, int]:
     """An output folder's runs with their numbers, oldest first."""
-    names = ((path, re.match(r"v(\d+)", path.name)) for path in sorted(folder.glob("v*")))
-    return dict(sorted(((path, int(m[1])) for path, m in names if m and path.is_dir()), key=lambda item: item[1]))
+    return _numbered_folders(folder, r"v(\d+).*")
 
 
 def _download(name: str) -> Path:

@@ -135,7 +135,17 @@ def _steps(run: Run, encoder: Encoder, data: DataFlags, t: TrainFlags, rows: Dat
     args = {**job.settings, "output_dir": run.folder.absolute(), "logging_dir": job.board, "torch_dtype": dtype}
     run.group.on_main(lambda: _write_records(run.folder, args, rows, held, encoder, t.split_dataset_ratio))
     report = Report(training, feed.epochs_at(training.position))
-    writer = Writer(run.folder, model, t, dtype, job.adam.rate, args, job.steps, math.ceil(job.epochs))
+    writer = Writer(
+        folder=run.folder,
+        model=model,
+        flags=t,
+        dtype=dtype,
+        rate=job.adam.rate,
+        args=args,
+        steps=job.steps,
+        epochs=math.ceil(job.epochs),
+        resumed_from=run.origin.given_path,
+    )
 
     def due(step: Step, strategy: str | None, every: float | None) -> bool:
         if strategy == "steps":

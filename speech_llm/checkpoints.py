@@ -13,7 +13,7 @@ import torch
 import yaml
 from torch import Tensor
 
-from common import files
+from common import checkpoint_list, files
 from common.errors import UserError
 from common.tensors import Damaged
 from common.yaml_file import read_yaml
@@ -91,8 +91,7 @@ def mark_best(folder: Path, losses: Mapping[Path, float]) -> None:
 def prune(folder: Path, losses: Mapping[Path, float], keep: int, given: Path | None) -> None:
     """Of our own whole-epoch checkpoints, leaves the `keep` newest and the `keep` best, and the user's --checkpoint."""
     ours = [path for path in _named(folder) if path.stem.endswith("whole") and FORMAT_KEY in sidecar(path)]
-    spared = {*sorted(ours, key=_step)[-keep:], *list(losses)[:keep]}
-    for path in ours if keep else ():
-        if path not in spared and not (given and path.resolve() == given.resolve()):
-            files.remove(path)
-            files.remove(path.with_suffix(".yaml"))
+    best = list(losses)[:keep]
+    checkpoint_list.prune(
+        sorted(ours, key=_step), keep=keep, spare=[*best, given], companions=lambda path: [path.with_suffix(".yaml")]
+    )

@@ -81,7 +81,7 @@ class Keeper:
             now = {"step": state.step, "lr": recipe.rate(state.step), "tag": "CV" if results else "TRAIN"}
             checkpoints.write(folder / f"{name}.pt", weights.to_theirs(state.weights, self.names, recipe), notes | now)
             checkpoints.mark_best(folder, losses := checkpoints.ranked(folder))
-            checkpoints.prune(folder, losses, self.flags.keep_epochs, self.flags.checkpoint)
+            checkpoints.prune(folder, losses, self.flags.keep_epochs, self.run.origin.given_path)
             self.run.log.info(f"Saved {folder / name}.pt")
 
         self.training.checkpoint(write)
