@@ -1,4 +1,4 @@
-"""A folder of preprocessed data that runs share. Its entries are written under a lock, and appear whole or not at all."""
+"""A folder of preprocessed data that runs share. Entries are written under a lock, and appear whole or not at all."""
 
 from __future__ import annotations
 

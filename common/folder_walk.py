@@ -1,4 +1,4 @@
-"""Finding the data files below a folder. Linked folders are followed, as a corpus on a cluster is often made of them."""
+"""Finding the data files below a folder. Linked folders are followed: a corpus on a cluster is often made of them."""
 
 from __future__ import annotations
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from common.feed import Feed
 from common.optim import Adam
+from common.report_to import Service
 from quintet_kernels import Plan, Shapes
 
 
@@ -40,3 +41,4 @@ class Job:
     skips_count: bool = True  # whether a skipped update still takes a step number
     loss_scale: Mapping[str, float] = field(default_factory=dict)  # fields of optim.LossScale, for fp16
     shapes: Shapes | None = None  # at which kernels race on a GPU; without them, a sample model's are only checked
+    services: tuple[Service, ...] = ()  # the trackers beside TensorBoard

@@ -20,12 +20,13 @@ from typing import Any
 
 import torch
 
-from common import feed, metrics
+from common import feed, files, metrics, trackers
 from common.errors import Diverged, Stopped
 from common.feed import Batch, Draw
 from common.job import Job
 from common.meter import Meter
 from common.optim import LossScale
+from common.report_to import Service
 from common.run import Run
 from common.signals import requeue
 from common.start import start
@@ -57,6 +58,8 @@ class Training:
     """
 
     def __init__(self, run: Run, job: Job, notes: Mapping[str, Any] | None = None) -> None:
+        services = trackers.usable_services(job.services, run.log) if run.world.main else []
+        run.log.info(trackers.describe(job.board, services))
         begun = start(run, job)
         self.run, self.job, self.plan, self.engine, self.shelf = run, job, begun.plan, begun.engine, begun.shelf
         self.model, self.notes = self.engine.model, {**(notes or {}), **begun.state.notes}
@@ -65,8 +68,11 @@ class Training:
         self.loss_scale = None
         if self.plan.dtype == torch.float16:
             self.loss_scale = LossScale(**(run.recorded.get("loss_scale") or job.loss_scale))
-        self.board = metrics.Board(job.board if run.world.main else None, self.step)
+        self._epoch: int | None = None  # of the last step
+        self.board = trackers.Trackers(run.log)  # TensorBoard and the other sinks behind `record`
         run.cleanup.callback(self.board.close)
+        if run.world.main:
+            self._open_trackers(services)
         self._writers: list[Callable[[State], None]] = []
         self._saved_at = time.monotonic()
         self._pin = run.group.device.type == "cuda"
@@ -74,6 +80,17 @@ class Training:
         # A start from a checkpoint is recorded at once, so that a rerun finds this run and not an older one.
         if run.origin.checkpoint or run.origin.given != run.recorded.get("given"):
             self._save()
+
+    def _open_trackers(self, services: Sequence[Service]) -> None:
+        run = self.run
+        if self.job.board:
+            self.board.add_tensorboard(self.job.board, self.step)
+        resumed = self.step > 0 and not run.options.fresh
+        if not resumed:
+            files.remove(run.folder / trackers.RUN_FILE)  # even without a service, as a rerun may name one
+        if services:
+            run_id = trackers.run_id_in(run.folder, run.log)
+            self.board.add_services(services, folder=run.folder, run_id=run_id, config=self.job.settings)
 
     def __iter__(self) -> Iterator[Step]:
         run, job = self.run, self.job
@@ -83,6 +100,7 @@ class Training:
         with closing(feed.steps(job.feed, self.position, run.world, job.loader_workers, self._pin)) as data:
             while self.step < job.steps:
                 draw, batches = next(data)
+                self._epoch = draw.epoch
                 weight, items, due = self._agree(batches)
                 step, stop = self._step(draw, batches, weight, items, meter)
                 yield step
@@ -151,10 +169,16 @@ class Training:
             )
         self.step += finite or self.job.skips_count
 
-    def record(self, values: Mapping[str, Any]) -> None:
-        """Adds a row for this step to metrics.jsonl, such as `{"val_loss": ...}`."""
-        if self.run.world.main:
+    def record(self, values: Mapping[str, Any] | None = None, *, scalars: Mapping[str, float] | None = None) -> None:
+        """Logs metrics of this step, on rank 0.
+
+        `values` become a row of metrics.jsonl, such as `{"val_loss": ...}`. `scalars` go to every tracker, under the
+        tags that the trainer's original uses, such as `{"val/loss": ...}`.
+        """
+        if values is not None and self.run.world.main:
             metrics.append_row(self.run.folder / "metrics.jsonl", {"step": self.step, **values})
+        if scalars:
+            self.board.scalars(self.step, scalars, self._epoch)
 
     def outputs(self, parts: Sequence[Any], load: Callable[[Any], Batch]) -> list[tuple[Batch, Any]]:
         """This rank's share of `parts` through the model, in eval mode without gradients. Inputs are not kept."""

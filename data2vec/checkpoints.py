@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
+from common.best_score import FINGERPRINT
 from common.checkpoint_list import numbered_paths, prune
 from common.errors import UserError
 from common.state import State
@@ -61,6 +62,8 @@ def resume(task: Task, path: Path) -> State:
     if not output.reset_meters:
         state.notes["seconds"] = dig(saved.data, "extra_state", "previous_training_time", default=0.0)
         state.notes["best"] = dig(saved.data, "extra_state", "best")
+        if saved.ours(FINGERPRINT):
+            state.notes[FINGERPRINT] = saved.ours(FINGERPRINT)
     return state
 
 
@@ -101,7 +104,7 @@ def contents(task: Task, state: State, score: float | None, loss_scale: float | 
         "lr_scheduler_state": {title: {"best": None} for title in adam},
         "num_updates": state.step,
     }
-    extra = {
+    extra: dict[str, Any] = {
         "metrics": {},
         "previous_training_time": state.notes.get("seconds", 0.0),
         "train_iterator": {"version": 2, "epoch": epoch + 1, "iterations_in_epoch": iterations, "shuffle": True},
@@ -109,6 +112,8 @@ def contents(task: Task, state: State, score: float | None, loss_scale: float | 
         **({} if state.notes.get("best") is None else {"best": state.notes["best"]}),
         "quintet": {"format": FORMAT, "position": state.position, "images": len(task.images), **task.kept},
     }
+    if FINGERPRINT in state.notes:
+        extra["quintet"][FINGERPRINT] = state.notes[FINGERPRINT]
     data: dict[str, Any] = {
         "args": None,
         "cfg": task.cfg(),

@@ -35,7 +35,16 @@ T = TypeVar("T")
 HERE = Path(__file__).parent
 FAIRSEQ_FOLDERS = ("config/v2", "config/vision/finetuning")
 # Keys of ours, which fairseq would refuse to find in a checkpoint's `cfg`.
-OWN_KEYS = ("augment.", "probe.", "hydra.", "model.cls_rows", "optimizer.decay_1d", "criterion.loss_weights.")
+OWN_KEYS = (
+    "augment.",
+    "probe.",
+    "hydra.",
+    "model.cls_rows",
+    "optimizer.decay_1d",
+    "criterion.loss_weights.",
+    "common.report_to",
+    "common.comet_project",
+)
 ALSO_UNUSED = ("hydra.", "job_logging_cfg.", "model.pretrained_model_args", IMAGE + "decoder.final_layer_norm")
 MASK_COPIES = ("patch_size", "mask_prob", "mask_prob_adjust", "mask_length", "inverse_mask")
 # fairseq keeps some values under two names: {the copy: the key that is read}.

@@ -19,7 +19,7 @@ both:
   unused:
     _name: null
     common: {_name: null, no_progress_bar: false, log_file: null, aim_repo: null, aim_run_hash: null,
-      wandb_project: null, azureml_logging: false, memory_efficient_bf16: false, memory_efficient_fp16: false,
+      azureml_logging: false, memory_efficient_bf16: false, memory_efficient_fp16: false,
       fp16_no_flatten_grads: false, fp16_scale_tolerance: 0.0, on_cpu_convert_precision: false, amp: false,
       amp_batch_retries: 2, amp_init_scale: 128, amp_scale_window: null, user_dir: null, empty_cache_freq: 0,
       all_gather_list_size: 16384, profile: false, reset_logging: false, suppress_crashes: false,

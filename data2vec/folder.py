@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from common.errors import UserError, nearest
 SUFFIXES = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
 HIDDEN = (".", "__MACOSX")
 MAX_DEPTH = folder_walk.MAX_DEPTH
+SIZES_SAMPLED = 64
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,14 @@ class Folder:
     @property
     def digest(self) -> str:
         return hashlib.blake2b(self.names + self.spans.tobytes(), digest_size=8).hexdigest()
+
+    def fingerprint(self) -> str:
+        """Of the names and of some files' sizes, as two data sets may number their images alike."""
+        digest = hashlib.blake2b(self.digest.encode(), digest_size=8)
+        for index in range(0, len(self), max(1, len(self) // SIZES_SAMPLED)):
+            with suppress(OSError):  # the loader names an unreadable file
+                digest.update(f"{self.path(index).stat().st_size} ".encode())
+        return f"{len(self):,} images ({digest.hexdigest()})"
 
     def __str__(self) -> str:
         classes = f" in {len(self.classes):,} classes" if self.classes else ""

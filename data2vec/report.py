@@ -1,4 +1,4 @@
-"""fairseq's log lines, and the same numbers in TensorBoard."""
+"""fairseq's log lines, and the same numbers for the trackers."""
 
 from __future__ import annotations
 
@@ -63,7 +63,7 @@ class Report:
 
     def line(self, kind: str, epoch: int, values: Mapping[str, float], update: float | None = None) -> None:
         form = self.task.config[Output].log_format
-        self.training.board.scalars(self.training.step, {f"{kind}/{name}": x for name, x in values.items()})
+        self.training.record(scalars={f"{kind}/{name}": x for name, x in values.items()})
         prefix = "" if kind == INNER else f"{kind}_"
         shown = {"epoch": epoch, **({} if update is None else {"update": update})}
         texts = {**shown, **{prefix + name: _text(name, x) for name, x in values.items()}}

@@ -8,6 +8,7 @@ from typing import Any
 
 from common.config import option
 from common.options import PRECISIONS
+from common.report_to import report_to_option
 
 IMAGE = "model.modalities.image."
 GROUP = "optimizer.groups.default."
@@ -90,6 +91,9 @@ class Output:
     board: Path | None = key("common.tensorboard_logdir", None, "TensorBoard's folder, inside the output folder.")
     run_dir: Path | None = key("hydra.run.dir", None, "An output folder with checkpoints/ inside it.")
     sweep_dir: Path | None = key("hydra.sweep.dir", None, "The same with -m; each job adds its number.")
+    report_to: tuple[str, ...] | None = report_to_option("those whose folder or project is set", key="common.report_to")
+    wandb_project: str | None = key("common.wandb_project", None, "The project at Weights & Biases.")
+    comet_project: str | None = key("common.comet_project", None, "The project at Comet.")
 
 
 @dataclass(frozen=True)

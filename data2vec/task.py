@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -17,6 +18,7 @@ from common.feed import Batch
 from common.job import Job
 from common.log import Log
 from common.optim import Adam, Rate
+from common.report_to import Service, chosen_trackers, services
 from common.run import Run
 from common.schedules import warmup_cosine
 from data2vec.classifier import rate_scale
@@ -149,7 +151,9 @@ class Task(ABC):
 
     def job(self, start: Callable[[], Mapping[str, Tensor]] | None, sweep: str) -> Job:
         data, settings, world = self.config[Data], self.config[Optimization], self.run.world
-        board, rounds = self.config[Output].board, -(-self.feed.micro_batches // world.size)
+        rounds = math.ceil(self.feed.micro_batches / world.size)
+        output = self.config[Output]
+        trackers = _trackers(output)
         adam = Adam(
             rate=self.rate(1.0),
             decay=lambda name, x: self.weight_decay(is_undecayed(name, x, self.head)),
@@ -175,7 +179,8 @@ class Task(ABC):
             flops=self.flops(),
             pretrained=start,
             loader_workers=data.workers,
-            board=board and self.run.folder / board,
+            board=self.run.folder / (output.board or "tb") if "tensorboard" in trackers else None,
+            services=services(trackers, Service("wandb", output.wandb_project), Service("comet", output.comet_project)),
             skips_count=False,
             shapes=self.shapes(),
             loss_scale={
@@ -192,6 +197,12 @@ class Task(ABC):
     def smaller_batch(self) -> str:
         size, times = self.config[Data].batch_size, self.config[Optimization].update_freq[0]
         return f"dataset.batch_size={size // 2} optimization.update_freq=[{2 * times}]"
+
+
+def _trackers(output: Output) -> list[str]:
+    """Those that common.report_to names; else, as in fairseq, each one whose folder or project is set."""
+    places = {"tensorboard": output.board, "wandb": output.wandb_project, "comet": output.comet_project}
+    return chosen_trackers(output.report_to, default=[name for name, place in places.items() if place])
 
 
 def batch_advice(recipe: Keys, batch_size: int, ranks: int, effective: int) -> str:

@@ -19,6 +19,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
+from common import report_to
 from common.config import Parser, build
 from common.dist import Node, is_worker, split_address
 from common.errors import Stopped, UserError, run_command
@@ -58,6 +59,9 @@ def read_command_line(argv: Sequence[str]) -> tuple[argparse.Namespace, Jobs]:
     ]
     parser.add_argument("--multirun", "-m", action="store_true", help="key=1,2 runs a job for each value, in turn.")
     parser.add_argument("--cfg", "-c", choices=["job"], help="Print the config, and stop.")
+    parser.add_argument(
+        "--report_to", "--report-to", nargs="+", choices=report_to.CHOICES, help="Sets common.report_to: the trackers."
+    )
     parser.add_options(RunOptions)
     takes_path = {name for action in valued for name in action.option_strings}
     rest, words = [], []
@@ -69,6 +73,8 @@ def read_command_line(argv: Sequence[str]) -> tuple[argparse.Namespace, Jobs]:
     flags = parser.read(rest)
     if not flags.config_name:
         raise UserError("--config-name is required: a YAML file, or a preset such as base_images_only_task.")
+    if flags.report_to:
+        words.append(f"common.report_to=[{','.join(flags.report_to)}]")
     recipe, notices = read_recipe(flags.config_dir, flags.config_name)
     sweep, jobs = jobs_of(words, flags.multirun), []
     varied = [place for place, overrides in enumerate(zip(*sweep)) if len(set(overrides)) > 1]

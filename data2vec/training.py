@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +10,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from common import files
+from common.best_score import BestScore
 from common.errors import Diverged, Halt, UserError
 from common.loop import Step, Training
 from common.origin import Checkpoints
@@ -73,6 +73,19 @@ class Routine:
         self.notes.update(task.notes)
         if (scale := self.notes.pop("loss_scale", None)) and training.loss_scale:
             training.loss_scale.value = scale * task.scale_unit
+        self.best = BestScore(self.notes, key="best", maximize=self.output.maximize, ties_win=True)
+        self._name_scored_images()
+
+    def _name_scored_images(self) -> None:
+        """Tells the best-score rule what is measured, and on which images."""
+        metric = self.output.best_metric
+        images = self.task.validation
+        if metric == "knn_accuracy" and isinstance(self.task, Pretraining):
+            images = self.task.probed
+        if images is not None:
+            fingerprint = self.task.run.group.on_main(images.fingerprint)
+            direction = "highest" if self.output.maximize else "lowest"
+            self.best.measure_on(f"{fingerprint} by {direction} {metric}", self.training.step, self.log)
 
     def steps(self) -> Iterator[Step]:
         """Yields each step once all that follows it is done."""
@@ -147,11 +160,9 @@ class Routine:
         names = [] if output.no_last_file else [LAST]
         names += [f"checkpoint{epoch}.pt"] * (by_epoch and not output.no_epoch_files)
         names += [f"checkpoint_{epoch}_{step.number}.pt"] * (by_updates and not ends_epoch)
-        score, best = scores.get(output.best_metric) if saving else None, self.notes.get("best")
-        if score is not None and math.isfinite(score):  # noqa: SIM102
-            if best is None or (score >= best if output.maximize else score <= best):
-                self.notes["best"] = score
-                names.append(checkpoints.BEST)
+        score = scores.get(output.best_metric) if saving else None
+        if score is not None and self.best.update(score):
+            names.append(checkpoints.BEST)
         self._save([] if output.no_save else names, score)
 
     def _save(self, names: list[str], score: float | None) -> None:

@@ -73,8 +73,7 @@ def read_model(path: Path) -> tuple[DecoderConfig, dict[str, Tensor], int]:
         return config, hf.read_weights(path, config), raw.get("max_position_embeddings", 2048)
     if path.name == "model.pt":
         path = path.parent
-    else:
-        path = checkpoint_list.newest(numbered(path)) or path
+    path = checkpoint_list.newest(numbered(path)) or path
     model, theirs, layout = _tensors(path)
     config = layouts.decoder_config(model, layouts.is_te(theirs))
     return config, layout.to_ours(theirs, path / "model.pt"), model.max_seq_len

@@ -9,6 +9,7 @@ from pathlib import Path
 from common.config import REQUIRED, Parser, build, find_config, keys_of, option, refuse_unknown
 from common.errors import UserError
 from common.options import RunOptions
+from common.report_to import report_to_option
 from common.yaml_file import Section, read_yaml, subsection
 
 PRESETS = Path(__file__).with_name("presets")
@@ -78,6 +79,7 @@ class Train:
     eval_interval: int = option(500, "Steps between validations.", least=1)
     keep_checkpoints: int = option(5, "How many numbered checkpoints are kept.", least=1)
     fp8_format: str = option("MXFP8", "MXFP8 runs on a B200; HYBRID means a scale a row.", choices=("MXFP8", "HYBRID"))
+    report_to: tuple[str, ...] | None = report_to_option("tensorboard")
 
 
 @dataclass(frozen=True)

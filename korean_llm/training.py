@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from common.best_score import BestScore
 from common.config import as_data
 from common.decoder import LanguageModel
 from common.errors import UserError
@@ -17,6 +18,7 @@ from common.job import Job
 from common.loop import Step, Training
 from common.optim import Adam
 from common.origin import Checkpoints
+from common.report_to import chosen_trackers, services
 from common.run import Run, launched, open_run
 from common.schedules import warmup_cosine
 from common.state import State
@@ -43,6 +45,7 @@ def make_job(run: Run, s: Settings, te: bool) -> Job:
     data = open_windows(run, s.files.train_data, s.model, t.batch_size, micro_batches, t.seed)
     half = f"--batch_size {t.batch_size // 2} --grad_accum {2 * t.grad_accum}"
     single = f"--batch_size 1 --grad_accum {t.batch_size * t.grad_accum}"
+    trackers = chosen_trackers(t.report_to, default=["tensorboard"])
     return Job(
         build=functools.partial(LanguageModel, config),
         blocks=lambda model: list(model.layers),
@@ -66,7 +69,8 @@ def make_job(run: Run, s: Settings, te: bool) -> Job:
         wants_fp8=s.model.use_fp8,
         mx=t.fp8_format == "MXFP8",
         loader_workers=2 if run.group.device.type == "cuda" else 0,  # reads from a network disk hide behind the GPU
-        board=run.folder / "tensorboard",
+        board=run.folder / "tensorboard" if "tensorboard" in trackers else None,
+        services=services(trackers),
         shapes=config.shapes(t.batch_size, length, ragged=False),
     )
 
@@ -86,7 +90,7 @@ def report(training: Training, steps: list[Step]) -> None:
     line += "".join(form.format(step.figures[key]) for key, form in extras.items() if key in step.figures)
     training.run.log.info(f"{line} | left {datetime.timedelta(seconds=round(step.figures['seconds_left']))}")
     values = {"loss": loss, "lr": rate, "grad_norm": step.grad_norm, "tokens_per_sec": speed}
-    training.board.scalars(step.number, {f"train/{name}": value for name, value in values.items()})
+    training.record(scalars={f"train/{name}": value for name, value in values.items()})
 
 
 def validate(training: Training, data: Windows) -> bool:
@@ -94,11 +98,8 @@ def validate(training: Training, data: Windows) -> bool:
     sums = training.evaluate(data.in_file_order(), data.load)
     loss = sums["loss"] / sums["weight"]
     training.run.log.info(f"step {training.step:7} | val_loss {loss:.4f}")
-    training.record({"val_loss": loss})
-    training.board.scalars(training.step, {"val/loss": loss})
-    if best := loss < training.notes.get("best_val_loss", math.inf):
-        training.notes["best_val_loss"] = loss
-    return best
+    training.record({"val_loss": loss}, scalars={"val/loss": loss})
+    return BestScore(training.notes).update(loss)
 
 
 def train(s: Settings) -> Iterator[Step]:
@@ -115,6 +116,8 @@ def train(s: Settings) -> Iterator[Step]:
         job = make_job(run, s, te)
         validation = open_windows(run, s.files.val_data, s.model, t.batch_size) if s.files.val_data else None
         training = Training(run, job, {"te": te})
+        if validation:
+            BestScore(training.notes).measure_on(token_file.fingerprint(validation.tokens), training.step, run.log)
 
         def write(name: str, state: State) -> None:
             checkpoint.write(folder / name, state, s.model, t, job.adam.rate(state.step))

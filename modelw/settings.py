@@ -12,6 +12,7 @@ from typing import Any
 
 from common.config import build, find_config, keys_of, option
 from common.errors import UserError, nearest
+from common.report_to import report_to_option
 from common.yaml_file import Section, read_yaml, subsection
 
 PRESETS = Path(__file__).parent / "presets"
@@ -116,6 +117,7 @@ class Schedule:
     early_stopping_patience: int = option(10, "Validations without a new best before that.", least=1)
     wandb_project: str | None = option("model-w", "For Weights & Biases, if it is installed; '' is off.")
     wandb_run_name: str | None = option(None, "The run's name there.")
+    report_to: tuple[str, ...] | None = report_to_option("wandb")
 
 
 GROUPS = (Presets, Shape, Data, Augmentation, Schedule)

@@ -11,6 +11,7 @@ from collections.abc import Generator, Iterator
 from fractions import Fraction
 from pathlib import Path
 
+from common.best_score import BestScore
 from common.config import as_data, build
 from common.decoder import LanguageModel
 from common.errors import UserError
@@ -19,6 +20,7 @@ from common.loop import Step, Training
 from common.optim import Adam
 from common.options import RunOptions
 from common.origin import Checkpoints
+from common.report_to import Service, chosen_trackers, services
 from common.run import Run, launched, open_run
 from common.schedules import warmup_cosine
 from modelw import checkpoint
@@ -28,7 +30,6 @@ from modelw.encoding import Encoding
 from modelw.feed import Songs, Source, held_out, load_plain
 from modelw.settings import WIDTHS, Schedule, Settings
 from modelw.tokenizer import ENCODINGS, from_config, read_tokenizer, write_tokenizer
-from modelw.tracking import Tracker
 
 FIXED = (*WIDTHS, "tie_weights", "encoding")  # what a checkpoint's weights depend on
 INHERITED = (*FIXED, "dropout", "init_std", "max_seq_len", "learning_rate")
@@ -94,6 +95,14 @@ def optimiser(s: Schedule) -> Adam:
     )
 
 
+def _trackers(s: Schedule, run: Run) -> list[str]:
+    trackers = chosen_trackers(s.report_to, default=["wandb"] if s.wandb_project else [])
+    if "wandb" in trackers and not s.wandb_project:
+        run.log.warn("--report_to names wandb, but an empty --wandb_project turns it off.")
+        trackers.remove("wandb")
+    return trackers
+
+
 def _job(settings: Settings, encoding: Encoding, sources: list[Source], run: Run) -> Job:
     s, data = settings.schedule, settings.data
     config = checkpoint.decoder_config(settings.shape, len(encoding))
@@ -106,6 +115,7 @@ def _job(settings: Settings, encoding: Encoding, sources: list[Source], run: Run
         for kind, source in zip(data.folders, sources)
     ]
     halved = f"--batch_size {s.batch_size // 2} --gradient_accumulation_steps {2 * s.gradient_accumulation_steps}"
+    trackers = _trackers(s, run)
     return Job(
         build=lambda plan, recompute: LanguageModel(config, plan, recompute),
         blocks=lambda model: list(model.layers),
@@ -126,8 +136,30 @@ def _job(settings: Settings, encoding: Encoding, sources: list[Source], run: Run
         smaller_batch="" if s.batch_size % 2 else halved,
         flops=config.flops(tokens / windows),
         loader_workers=min(data.num_workers, LOADERS),
+        board=run.folder / "tensorboard" if "tensorboard" in trackers else None,
+        services=services(trackers, Service("wandb", s.wandb_project, s.wandb_run_name)),
         shapes=config.shapes(s.batch_size, math.ceil(tokens / windows)),
     )
+
+
+def _best_score(training: Training) -> BestScore:
+    return BestScore(training.notes, companions=("best_step", "stale"))
+
+
+def _check_best(training: Training) -> None:
+    """Fine-tuning on other data, or in another folder, starts its own contest for the best model."""
+    run = training.run
+    notes = training.notes
+    identity = training.job.identity
+    best = _best_score(training)
+    best_step = notes.get("best_step")
+    if notes.get("data", identity["data"]) != identity["data"]:
+        best.reset(f"The data was {notes['data']} and is now {identity['data']}", training.step, run.log)
+    elif run.origin.checkpoint and best_step and not checkpoint.step_file(run.folder, best_step).exists():
+        best.reset(f"The best checkpoint so far is not in {run.folder}", training.step, run.log)
+    notes["data"] = identity["data"]
+    held_out_windows = f"train_split {identity['train_split']} and max_seq_len {identity['max_seq_len']}"
+    best.measure_on(f"{identity['data']} at {held_out_windows}", training.step, run.log)
 
 
 def _arrange_folder(training: Training, encoding: Encoding) -> None:
@@ -154,8 +186,6 @@ def _arrange_folder(training: Training, encoding: Encoding) -> None:
 def _steps(training: Training, settings: Settings, encoding: Encoding, sources: list[Source]) -> Iterator[Step]:
     s, run, notes = settings.schedule, training.run, training.notes
     write = checkpoint.Writer(settings, encoding, training.job.adam)
-    tracker = Tracker(s.wandb_project if run.world.main else None, s.wandb_run_name, training.job.settings, run.log)
-    run.cleanup.callback(tracker.close)
     parts = held_out(sources, s.batch_size)
     if not parts:
         run.log.warn(f"No file is held out, so nothing is validated, and {checkpoint.BEST} is the latest checkpoint.")
@@ -163,11 +193,13 @@ def _steps(training: Training, settings: Settings, encoding: Encoding, sources: 
     def validate(step: int) -> None:
         sums = training.evaluate(parts, functools.partial(load_plain, sources))
         loss = sums["loss"] / sums["weight"]
-        training.record({"val_loss": loss, "val_accuracy": sums["right"] / sums["weight"]})
-        tracker.send(step, {"val/loss": loss})
-        notes["stale"] = notes.get("stale", 0) + 1
-        if loss < notes.get("best_val_loss", math.inf):
-            notes.update(best_val_loss=loss, best_step=step, stale=0)
+        accuracy = sums["right"] / sums["weight"]
+        training.record({"val_loss": loss, "val_accuracy": accuracy}, scalars={"val/loss": loss})
+        if _best_score(training).update(loss):
+            notes["best_step"] = step
+            notes["stale"] = 0
+        else:
+            notes["stale"] = notes.get("stale", 0) + 1
         run.log.info(f"Step {step}: val/loss {loss:.4f}{'' if notes['stale'] else ', a new best'}")
 
     def exhausted() -> bool:
@@ -178,7 +210,7 @@ def _steps(training: Training, settings: Settings, encoding: Encoding, sources: 
     for step in () if exhausted() else training:
         if step.number % s.log_every == 0 or step.last:
             speed = sum(map(len, step.draw.parts)) / step.figures["seconds"]
-            tracker.send(step.number, {"train/loss": step.loss, "train/lr": step.lr, "train/samples_per_sec": speed})
+            training.record(scalars={"train/loss": step.loss, "train/lr": step.lr, "train/samples_per_sec": speed})
             run.log.info(
                 f"Step {step.number}/{s.max_steps}: train/loss {step.loss:.4f}, train/lr {step.lr:.2e}, "
                 f"{speed:.1f} samples/s, {step.figures['tokens_per_s']:,.0f} tokens/s"
@@ -213,12 +245,7 @@ def train(flags: argparse.Namespace) -> Generator[Step, None, None]:
             run.log.warn(remark)
         sources = _sources(settings, encoding, run)
         training = Training(run, _job(settings, encoding, sources, run))
-        # Fine-tuning on other data, or in another folder, starts its own contest for the best model.
-        best = training.notes.get("best_step")
-        elsewhere = run.origin.checkpoint and best and not checkpoint.step_file(run.folder, best).exists()
-        if elsewhere or training.notes.get("data") != training.job.identity["data"]:
-            training.notes.clear()
-        training.notes["data"] = training.job.identity["data"]
+        _check_best(training)
         run.group.on_main(lambda: _arrange_folder(training, encoding))
         yield from _steps(training, settings, encoding, sources)
         run.log.info(f"Done after step {training.step}. Checkpoints are in {run.folder}.")

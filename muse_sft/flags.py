@@ -8,6 +8,7 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
+from common import report_to
 from common.config import REQUIRED, Parser, build, keys_of, option, refuse_unknown
 from common.errors import UserError
 from common.files import user_path
@@ -19,7 +20,7 @@ from muse_sft.template import FORMATS, LOSS_SCALES, MODEL_TYPES
 STRATEGIES = ("no", "steps", "epoch")
 SCHEDULES = ("cosine", "cosine_with_min_lr", "linear", "constant", "constant_with_warmup")
 DTYPES = ("bfloat16", "float16", "float32")
-REPORTERS = ("tensorboard", "none", "all", "wandb", "swanlab", "comet_ml", "mlflow")
+REPORTERS = ("tensorboard", "none", "all", "wandb", "swanlab", "comet_ml", "mlflow", "comet")
 MAX_SEED = 2**32 - 1
 
 
@@ -95,7 +96,7 @@ class TrainFlags:
     eval_steps: float | None = option(None, "Steps between validations. Unset: as --save_steps.")
     logging_steps: float = option(5, "Steps between log lines; step 1 always has one.")
     logging_dir: Path | None = option(None, "TensorBoard's folder. Unset: runs/ in the run folder.")
-    report_to: tuple[str, ...] = option(("tensorboard",), "Only tensorboard is written.", choices=REPORTERS)
+    report_to: tuple[str, ...] = option(("tensorboard",), "Trackers; not swanlab or mlflow.", choices=REPORTERS)
     resume_from_checkpoint: Path | None = option(None, "A checkpoint to go on from. A plain rerun needs no flag.")
     resume_only_model: bool = option(False, "Take that checkpoint's weights and step, with a new optimiser.")
     ignore_data_skip: bool = option(False, "With --resume_only_model: start at step 0.")
@@ -127,10 +128,10 @@ class Flags:
     def notices(self) -> list[str]:
         """A line for each flag that was given and has no effect."""
         given = [field for field in fields(self.idle) if getattr(self.idle, field.name) is not None]
-        unwritten = [name for name in self.train.report_to if name not in ("tensorboard", "none", "all")]
+        unwritten = [name for name in self.train.report_to if name not in report_to.CHOICES]
         return [
             *(f"--{field.name} has no effect. {field.metadata['help']}" for field in given),
-            *(f"--report_to {name} has no effect. Only TensorBoard and JSON lines are written." for name in unwritten),
+            *(f"--report_to {name} has no effect. Use tensorboard, wandb or comet." for name in unwritten),
         ]
 
 

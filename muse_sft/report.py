@@ -1,4 +1,4 @@
-"""swift's logs: `logging.jsonl`, the same lines on the console, TensorBoard's tags, and a plot of each."""
+"""swift's logs: `logging.jsonl`, the same lines on the console, the trackers' tags, and a plot of each."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from common import files, metrics
+from common.best_score import BestScore
 from common.hardware import GIB
 from common.loop import Step, Training
 from muse_sft.folder import checkpoints_in
@@ -31,6 +32,11 @@ def duration(seconds: float) -> str:
 
 def tag(key: str) -> str:
     return f"eval/{key.removeprefix('eval_')}" if key.startswith("eval_") else f"train/{key}"
+
+
+def best_score(notes: dict[str, Any]) -> BestScore:
+    """The lowest `eval_loss`, under the names of `trainer_state.json`."""
+    return BestScore(notes, key="best_metric", companions=("best_global_step", "best_model_checkpoint"))
 
 
 class Report:
@@ -78,9 +84,10 @@ class Report:
         self.line({"eval_loss": loss, "eval_token_acc": accuracy, "eval_runtime": seconds, **speeds})
 
     def keep_if_best(self, loss: float, checkpoint: Path | None) -> None:
-        if math.isfinite(loss) and (self.notes["best_metric"] is None or loss < self.notes["best_metric"]):
-            best = {"best_global_step": self.training.step, "best_model_checkpoint": checkpoint and str(checkpoint)}
-            self.notes |= {"best_metric": round(loss, 8), **best}
+        if best_score(self.notes).update(loss):
+            self.notes["best_metric"] = round(loss, 8)
+            self.notes["best_global_step"] = self.training.step
+            self.notes["best_model_checkpoint"] = str(checkpoint) if checkpoint else None
 
     def _memory(self) -> float:
         device = self.run.group.device
@@ -89,7 +96,7 @@ class Report:
     def line(self, values: Mapping[str, float]) -> None:
         step, total, elapsed = self.training.step, self.training.job.steps, time.monotonic() - self.started
         values = {**values, "epoch": self.notes["epoch"]}
-        self.training.board.scalars(step, {tag(key): value for key, value in values.items()})
+        self.training.record(scalars={tag(key): value for key, value in values.items()})
         rounded = {key: round(value, 8) if math.isfinite(value) else None for key, value in values.items()}
         self.notes["log_history"].append({**rounded, "step": step})
         progress = {

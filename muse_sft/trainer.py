@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import math
 import tempfile
@@ -20,6 +21,7 @@ from common.errors import UserError
 from common.feed import chunks
 from common.job import Job
 from common.loop import Step, Training
+from common.report_to import chosen_trackers, services
 from common.run import Launch, Run, launched, open_run
 from muse_sft import recipe, versions
 from muse_sft.batches import Songs, load_rows
@@ -29,7 +31,7 @@ from muse_sft.dataset import Dataset, dropped_rows, open_corpora, select
 from muse_sft.encoder import Encoder, open_encoder
 from muse_sft.flags import DataFlags, Flags, TrainFlags
 from muse_sft.records import sources
-from muse_sft.report import Report
+from muse_sft.report import Report, best_score
 from muse_sft.weights import decoder_config, read_weights, saved_dtype
 
 DEFAULT_STEP_ROWS = 16
@@ -80,6 +82,7 @@ def _job(run: Run, feed: Songs, encoder: Encoder, data: DataFlags, t: TrainFlags
     halved = f"--per_device_train_batch_size {batch // 2} --gradient_accumulation_steps {2 * accumulation}"
     order = ("data_seed", "dataset_shuffle", "train_dataloader_shuffle", "max_length", "truncation_strategy")
     settings = as_data(data, t, run.options)
+    trackers = chosen_trackers(t.report_to)
     return Job(
         build=lambda plan, recompute: LanguageModel(config, plan, recompute),
         blocks=lambda module: list(module.layers),
@@ -103,9 +106,19 @@ def _job(run: Run, feed: Songs, encoder: Encoder, data: DataFlags, t: TrainFlags
         flops=config.flops(float(np.average(lengths, weights=lengths))),
         pretrained=lambda: read_weights(model, t.seed),
         loader_workers=min(t.dataloader_num_workers, MAX_LOADERS),
-        board=(t.logging_dir or run.folder / "runs") if {"tensorboard", "all"} & set(t.report_to) else None,
+        board=(t.logging_dir or run.folder / "runs") if "tensorboard" in trackers else None,
+        services=services(trackers),
         shapes=config.shapes(batch, math.ceil(np.average(lengths, weights=lengths))),
     )
+
+
+def _fingerprint(rows: Dataset) -> str:
+    """Of the tokenised files, the rows taken from them, and how those are cut."""
+    files_read = [(corpus.folder.name, corpus.flags.truncation_strategy) for corpus in rows.corpora]
+    digest = hashlib.sha256(json.dumps(files_read).encode())
+    digest.update(rows.picks.tobytes())
+    digest.update(rows.lengths.tobytes())
+    return f"{len(rows):,} rows ({digest.hexdigest()[:16]})"
 
 
 def _validate(training: Training, report: Report, rows: Dataset, batch_size: int) -> float:
@@ -134,6 +147,8 @@ def _steps(run: Run, encoder: Encoder, data: DataFlags, t: TrainFlags, rows: Dat
     dtype = saved_dtype(model, t.torch_dtype)
     args = {**job.settings, "output_dir": run.folder.absolute(), "logging_dir": job.board, "torch_dtype": dtype}
     run.group.on_main(lambda: _write_records(run.folder, args, rows, held, encoder, t.split_dataset_ratio))
+    if len(held):
+        best_score(training.notes).measure_on(_fingerprint(held), training.step, run.log)
     report = Report(training, feed.epochs_at(training.position))
     writer = Writer(
         folder=run.folder,

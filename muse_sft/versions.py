@@ -22,6 +22,7 @@ MARK = "run.json"
 FREE = (
     *("output_dir", "cache_dir", "dataset_num_proc", "dataloader_num_workers", "deepspeed", "gradient_checkpointing"),
     *("per_device_eval_batch_size", "per_device_train_batch_size", "gradient_accumulation_steps", "use_cpu"),
+    "report_to",
 )
 
 

@@ -14,6 +14,7 @@ import yaml
 from torch import Tensor
 
 from common import checkpoint_list, files
+from common.best_score import FINGERPRINT, SINCE_STEP
 from common.errors import UserError
 from common.tensors import Damaged
 from common.yaml_file import read_yaml
@@ -48,14 +49,23 @@ def found(folder: Path) -> dict[Path, int]:
     return {path: _step(path) for path in _named(folder)}
 
 
+def ranking_notes(notes: Mapping[str, Any]) -> dict[str, Any]:
+    """Of a run's notes or a sidecar, the part that says which validation losses compare."""
+    return {key: notes[key] for key in (FINGERPRINT, SINCE_STEP) if key in notes}
+
+
 def ranked(folder: Path) -> dict[Path, float]:
-    """The validated checkpoints with their losses, best first."""
+    """The validated checkpoints with their losses, best first. Those from before a change of --cv_data are left out."""
     losses = {}
+    since_step = 0
     for path in _named(folder):
         notes = sidecar(path)
         loss = notes["loss_dict"].get("loss") if isinstance(notes.get("loss_dict"), dict) else None
         if isinstance(loss, float) and math.isfinite(loss) and notes.get("tag") == "CV":
             losses[path] = loss
+            since_step = max(since_step, notes.get(SINCE_STEP, 0))
+    if since_step:
+        losses = {path: loss for path, loss in losses.items() if _step(path) > since_step}
     return dict(sorted(losses.items(), key=lambda item: item[1]))
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from common.config import REQUIRED, Parser, build, option
 from common.errors import UserError
 from common.options import PRECISIONS, RunOptions
+from common.report_to import report_to_option
 from speech_llm.recipe import Batching, Config, Train, read_config
 
 INDEX_WORKERS = min(16, os.cpu_count() or 1)
@@ -36,6 +37,7 @@ class Flags:
     comet_project: str = option("speech", "Comet's project.")
     comet_experiment_name: str = option("test", "Comet's experiment.")
     dpo: bool = option(False, "Preference training is not implemented.")
+    report_to: tuple[str, ...] | None = report_to_option("tensorboard and comet")
 
 
 @dataclass(frozen=True)

@@ -15,10 +15,11 @@ from common import hf
 from common.config import as_data
 from common.job import Job
 from common.optim import Adam
+from common.report_to import services
 from common.run import Run
 from common.state import State
 from quintet_kernels import Plan
-from speech_llm import weights
+from speech_llm import checkpoints, weights
 from speech_llm.corpus import Corpus
 from speech_llm.feed import EPOCH, Utterances
 from speech_llm.flags import INDEX_WORKERS, Flags, Settings
@@ -27,6 +28,7 @@ from speech_llm.model import SpeechModel
 from speech_llm.recipe import Lm, flat
 from speech_llm.saved import Setup
 from speech_llm.sources import expand
+from speech_llm.tracking import comet_service, trackers_of
 
 
 def _with_lm(setup: Setup, lm: Lm) -> Setup:
@@ -37,7 +39,9 @@ def read_checkpoint(path: Path, setup: Setup, tell: Callable[[str], None] = lamb
     """Weights and counters; the run goes on with the next epoch."""
     theirs, epoch, step = weights.read_file(path)
     recipe = _with_lm(setup, weights.fitted(setup.recipe.lm, theirs)).recipe
-    return State(weights.to_ours(theirs, setup.qwen, recipe, path, tell), step=step, position=(epoch + 1) * EPOCH)
+    ours = weights.to_ours(theirs, setup.qwen, recipe, path, tell)
+    notes = checkpoints.ranking_notes(checkpoints.sidecar(path))
+    return State(ours, step=step, position=(epoch + 1) * EPOCH, notes=notes)
 
 
 def with_saved_speaker(run: Run, flags: Flags, setup: Setup) -> Setup:
@@ -102,6 +106,8 @@ def make_job(run: Run, s: Settings, setup: Setup) -> Job:
     decay = 0.01 * (t.optim == "adamw") if t.weight_decay is None else t.weight_decay
     sizes = ("speech_token_size", "use_speaker_encoder", "spk_embed_dim", "speaker_width", "speaker_blocks")
     order = {"train_data": corpus.fingerprint, "seed": t.seed, "frames_per_token": recipe.frames_per_token}
+    trackers = trackers_of(flags, run.log)
+    board = flags.tensorboard_dir or run.folder / "tensorboard"
     return Job(
         build=functools.partial(SpeechModel, qwen, lm),
         blocks=lambda model: list(model.llm.layers),
@@ -118,6 +124,7 @@ def make_job(run: Run, s: Settings, setup: Setup) -> Job:
         flops=qwen.flops(length, classes),
         pretrained=lambda: _pretrained(run, s, setup),
         loader_workers=flags.num_workers,
-        board=flags.tensorboard_dir or run.folder / "tensorboard",
+        board=board if "tensorboard" in trackers else None,
+        services=services(trackers, comet_service(flags)),
         shapes=qwen.shapes(math.ceil(rows / flags.batch_pieces), math.ceil(length), classes=classes),
     )

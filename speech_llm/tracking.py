@@ -1,36 +1,41 @@
-"""Comet, if it is installed. No fault of it ends a run."""
+"""The trackers that the flags ask for."""
 
 from __future__ import annotations
 
-import importlib
-from collections.abc import Callable, Mapping
+import uuid
+from collections.abc import Mapping
 from typing import Any
 
+from common.log import Log
+from common.report_to import Service, chosen_trackers
 from common.run import Run
+from common.trackers import Trackers, usable_services
 from speech_llm.flags import Flags
 
 
+def trackers_of(flags: Flags, log: Log) -> list[str]:
+    """TensorBoard and Comet, unless --report_to names others. --comet_disabled wins over it."""
+    default = ["tensorboard"] if flags.comet_disabled else ["tensorboard", "comet"]
+    trackers = chosen_trackers(flags.report_to, default)
+    if "comet" in trackers and flags.comet_disabled:
+        log.warn("--report_to names comet, but --comet_disabled turns it off.")
+        trackers.remove("comet")
+    return trackers
+
+
+def comet_service(flags: Flags) -> Service:
+    return Service("comet", flags.comet_project, flags.comet_experiment_name)
+
+
 class Comet:
+    """A new Comet experiment, for a program with a loop of its own. The trainer logs through `Training.record`."""
+
     def __init__(self, run: Run, flags: Flags, settings: Mapping[str, Any]) -> None:
-        self._log = run.log
-        self._experiment: Any = None
-
-        def begin() -> None:
-            self._experiment = importlib.import_module("comet_ml").Experiment(project_name=flags.comet_project)
-            self._experiment.set_name(flags.comet_experiment_name)
-            self._experiment.log_parameters(dict(settings))
-
+        self._trackers = Trackers(run.log)
+        run.cleanup.callback(self._trackers.close)
         if run.world.main and not flags.comet_disabled:
-            self._attempt(begin)
-            run.cleanup.callback(self._attempt, lambda: self._experiment and self._experiment.end())
-
-    def _attempt(self, work: Callable[[], object]) -> None:
-        try:
-            work()
-        except Exception as error:  # not installed, no key, no network
-            self._experiment = None
-            self._log.warn(f"The run goes on without Comet: {error}. --comet_disabled silences this.")
+            services = usable_services([comet_service(flags)], run.log)
+            self._trackers.add_services(services, folder=run.folder, run_id=uuid.uuid4().hex, config=settings)
 
     def scalars(self, step: int, epoch: int, values: Mapping[str, float]) -> None:
-        if self._experiment:
-            self._attempt(lambda: self._experiment.log_metrics(dict(values), step=step, epoch=epoch))
+        self._trackers.scalars(step, values, epoch)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import functools
-import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from common import files
+from common.best_score import BestScore
 from common.config import as_data
 from common.loop import Step, Training
 from common.origin import Checkpoints
@@ -19,7 +19,6 @@ from speech_llm.feed import EPOCH, load_part, validation_parts
 from speech_llm.flags import Flags, Settings
 from speech_llm.job import make_job, open_corpus, read_checkpoint, with_saved_speaker
 from speech_llm.saved import Setup
-from speech_llm.tracking import Comet
 
 
 def utterances(step: Step) -> int:
@@ -34,7 +33,8 @@ class Keeper:
         self.names = weights.layout(setup.qwen, setup.recipe.lm)
         self.parts = validation_parts(validation, setup.recipe, flags.batch_pieces)
         self.load = functools.partial(load_part, validation, setup.recipe)
-        self.comet = Comet(self.run, flags, training.job.settings)
+        self.best = BestScore(training.notes)
+        self.best.measure_on(validation.fingerprint, training.step, self.run.log)
 
     def begin(self) -> None:
         self.run.group.on_main(self._describe)
@@ -49,33 +49,28 @@ class Keeper:
         files.write_text(path, text)
         checkpoints.mark_best(self.run.folder, checkpoints.ranked(self.run.folder))
 
-    def _scalars(self, tag: str, step: Step, values: Mapping[str, float]) -> None:
-        tagged = {f"{tag}/{name}": value for name, value in values.items()}
-        self.training.board.scalars(step.number, tagged)
-        self.comet.scalars(step.number, step.draw.epoch, tagged)
-
     def report(self, step: Step, batches: int) -> None:
         acc, speed = step.sums["right"] / step.sums["targets"], utterances(step) / step.figures["seconds"]
         self.run.log.info(
             f"TRAIN Batch {step.draw.epoch}/{batches} step {step.number} loss {step.loss:.6f} acc {acc:.6f} "
             f"lr {step.lr:.8f} grad_norm {step.grad_norm:.6f} rank 0 utterances/s {speed:,.1f}"
         )
-        self._scalars("TRAIN", step, {"loss": step.loss, "acc": acc, "lr": step.lr, "grad_norm": step.grad_norm})
+        metrics = {"loss": step.loss, "acc": acc, "lr": step.lr, "grad_norm": step.grad_norm}
+        self.training.record(scalars={f"TRAIN/{name}": value for name, value in metrics.items()})
 
     def validate(self, step: Step) -> dict[str, float]:
-        sums, notes = self.training.evaluate(self.parts, self.load), self.training.notes
-        loss, acc = sums["loss"] / sums["weight"], sums["right"] / sums["targets"]
-        if best := loss < notes.get("best_val_loss", math.inf):
-            notes["best_val_loss"] = loss
-        mark = " (best so far)" if best else ""
+        sums = self.training.evaluate(self.parts, self.load)
+        loss = sums["loss"] / sums["weight"]
+        acc = sums["right"] / sums["targets"]
+        mark = " (best so far)" if self.best.update(loss) else ""
         self.run.log.info(f"CV Epoch {step.draw.epoch} step {step.number} loss {loss:.6f} acc {acc:.6f}{mark}")
-        self.training.record({"val_loss": loss, "val_acc": acc})
-        self._scalars("CV", step, {"loss": loss, "acc": acc})
+        self.training.record({"val_loss": loss, "val_acc": acc}, scalars={"CV/loss": loss, "CV/acc": acc})
         return {"loss": loss, "acc": acc}
 
     def checkpoint(self, name: str, epoch: int, results: dict[str, float]) -> None:
         recipe, folder = self.setup.recipe, self.run.folder
         notes: dict[str, Any] = {**as_data(self.flags, recipe.train), "epoch": epoch, "loss_dict": results}
+        notes |= checkpoints.ranking_notes(self.training.notes)
 
         def write(state: State) -> None:
             now = {"step": state.step, "lr": recipe.rate(state.step), "tag": "CV" if results else "TRAIN"}
