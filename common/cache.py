@@ -31,6 +31,16 @@ class Cache:
         """Forgets a row's tokens from `length` on."""
         self.lengths[row] = min(length, self.lengths[row])
 
+    def reserve(self, capacity: int) -> None:
+        """Makes room for `capacity` tokens a row, keeping what the rows hold. It grows by half at least."""
+        if capacity <= self.capacity:
+            return
+        larger = Cache(self.decoder, len(self.lengths), max(capacity, self.capacity * 3 // 2))
+        larger.store[..., : self.store.shape[-2], :] = self.store
+        self.store = larger.store
+        self.capacity = larger.capacity
+        self._graphs.clear()  # they read and write the old store
+
     def _grow(self, row: int, count: int) -> None:
         if self.lengths[row] + count > self.capacity:
             raise ValueError(f"row {row} would hold {self.lengths[row] + count} tokens; the cache has {self.capacity}")

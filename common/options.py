@@ -3,11 +3,22 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 from common.config import option
 
 PRECISIONS = ("auto", "fp8", "bf16", "fp16", "fp32")
 KERNELS = ("auto", "triton", "vendor", "torch")
+
+
+def device_option() -> Any:
+    """The --device flag of a command that opens a trained model."""
+    return option(None, "cpu, cuda or cuda:N. Unset: a GPU if there is one.")
+
+
+def precision_option() -> Any:
+    """The --precision flag of such a command."""
+    return option("auto", "auto is 16 bits on a GPU and fp32 on a CPU.", choices=PRECISIONS)
 
 
 @dataclass(frozen=True)

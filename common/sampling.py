@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from common.errors import UserError
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -14,6 +16,12 @@ class Sampling:
     top_k: int = 0  # 0 is off
     top_p: float = 1.0
     repetition_penalty: float = 1.0
+
+
+def require_finite(logits: Tensor) -> None:
+    """Refuses NaN and infinity, from which sampling would pick token 0 as if the model had chosen it."""
+    if not logits.isfinite().all():
+        raise UserError("the model's outputs are not finite. Use an earlier checkpoint or a wider --precision.")
 
 
 def probabilities(logits: Tensor, sampling: Sampling, seen: Tensor | None = None) -> Tensor:
@@ -38,6 +46,7 @@ def probabilities(logits: Tensor, sampling: Sampling, seen: Tensor | None = None
 
 def sample(logits: Tensor, sampling: Sampling, uniforms: Tensor, seen: Tensor | None = None) -> Tensor:
     """One id a row, from one number in [0, 1) a row: with its own numbers, a row does not depend on its batch."""
+    require_finite(logits.amax(1))  # forbidden tokens are -inf, but a NaN shows in a row's maximum
     p = probabilities(logits, sampling, seen)
     edges = p.double().cumsum(1)
     mark = uniforms.to(edges)[:, None] * edges[:, -1:]

@@ -10,15 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common import feed, hardware, log
+from common import feed, log
 from common.errors import UserError
+from common.inference import frozen_weights, open_for_inference
 from data2vec.classifier import Classifier
 from data2vec.feeds import Batches, parts_of
 from data2vec.folder import Folder
 from data2vec.reader import Reader
 from data2vec.saved import Saved
 from data2vec.settings import Inference
-from quintet_kernels import cached_weights
 
 
 @dataclass(frozen=True)
@@ -30,13 +30,16 @@ class Viewed:
 
 class Viewer:
     def __init__(self, path: Path, settings: Inference) -> None:
-        self.saved, self.settings = Saved.read(path), settings
-        self.device = hardware.inference_device(settings.device)
-        self.plan = hardware.inference_plan(self.device, settings.precision)
-        self.model = self.saved.model(self.plan).to(self.device)
+        self.saved = Saved.read(path)
+        self.settings = settings
+        opened = open_for_inference(
+            lambda device, plan: self.saved.model(plan).to(device), settings.device, settings.precision
+        )
+        self.model = opened.model
+        self.device = opened.device
+        self.plan = opened.plan
         self.encoder = self.model.encoder if isinstance(self.model, Classifier) else self.model
 
-    @torch.no_grad()
     def view(self, folder: Folder, reduce: Callable[[Tensor], Tensor]) -> Viewed:
         """`reduce` of the encoder's tokens [B, 1 + L, D], for validation's view of each image."""
         log.note(str(folder))
@@ -45,7 +48,7 @@ class Viewer:
         batches = feed.loaded(load, shares, min(self.settings.workers, len(shares) // 8), self.device.type == "cuda")
         numbers: list[int] = []
         values = None
-        with cached_weights():
+        with frozen_weights():
             for batch, _ in log.progress(batches, "Batches", len(shares)):
                 if batch.items:
                     rows = reduce(self.encoder(batch.inputs["images"].to(self.device)))

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from common.config import option
-from common.options import PRECISIONS
+from common.options import device_option, precision_option
 from common.report_to import report_to_option
 
 IMAGE = "model.modalities.image."
@@ -270,8 +270,8 @@ class Inference:
 
     batch_size: int = option(128, "Images at a time.", least=1)
     workers: int = option(4, "Loader processes.", least=0, most=256)
-    device: str | None = option(None, "cpu, cuda or cuda:N. Unset: a GPU if there is one.")
-    precision: str = option("auto", "auto is 16 bits on a GPU and fp32 on a CPU.", choices=PRECISIONS)
+    device: str | None = device_option()
+    precision: str = precision_option()
 
 
 SHARED = (Data, Optimization, Output, Cluster, Views, Dropouts)

@@ -13,6 +13,7 @@ import numpy as np
 from common import log
 from common.config import REQUIRED, option, parse
 from common.errors import UserError, run_command
+from common.options import device_option, precision_option
 from korean_llm.token_file import open_tokens, stray_id
 from korean_llm.vocabulary import Vocabulary, open_vocabulary
 
@@ -27,7 +28,8 @@ class Settings:
     seq_len: int | None = option(None, "The window (default: 2048, or the model's context if shorter).", least=1)
     stride: int | None = option(None, "How far the window moves (default: a quarter of it).", least=1)
     batch_size: int = option(4, "Windows at a time.", least=1)
-    device: str | None = option(None, "cpu, cuda or cuda:N (default: a GPU if there is one).")
+    device: str | None = device_option()
+    precision: str = precision_option()
 
 
 def scored_bytes(tokens: np.ndarray, vocabulary: Vocabulary) -> int:
@@ -42,7 +44,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     tokens, vocabulary = open_tokens(s.data, 2), open_vocabulary(s.tokenizer) if s.tokenizer else None
     from korean_llm.inference import open_model, total_loss
 
-    model, context = open_model(s.checkpoint, s.device)
+    model, context = open_model(s.checkpoint, s.device, s.precision)
     length = s.seq_len or min(2048, context)
     if (stride := s.stride or max(1, length // 4)) > length:
         raise UserError(f"--stride is {stride}, which would skip tokens: the window is {length}.")

@@ -10,6 +10,7 @@ from pathlib import Path
 from common import log
 from common.config import REQUIRED, option, parse
 from common.errors import UserError, run_command
+from common.options import device_option, precision_option
 from korean_llm.vocabulary import open_vocabulary
 
 
@@ -26,7 +27,8 @@ class Settings:
     top_k: int = option(50, "Sample from this many tokens; 0 is all.", least=0)
     repetition_penalty: float = option(1.0, "Above 1, tokens that occurred become less likely.", least=0.01)
     seed: int | None = option(None, "Makes the sample repeatable.", least=0, most=2**62)
-    device: str | None = option(None, "cpu, cuda or cuda:N (default: a GPU if there is one).")
+    device: str | None = device_option()
+    precision: str = precision_option()
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -35,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     from common.sampling import Sampling
     from korean_llm.inference import continuation, open_model
 
-    model, length = open_model(s.checkpoint, s.device)
+    model, length = open_model(s.checkpoint, s.device, s.precision)
     if vocabulary.size > model.config.vocab_size:
         raise UserError(f"{vocabulary.path} has {vocabulary.size} ids, but the model has {model.config.vocab_size}.")
     prompt = vocabulary.encode(s.prompt) or [vocabulary.eos]

@@ -13,9 +13,9 @@ import torch
 from common import log
 from common.cache import Cache
 from common.decoder import LanguageModel
-from common.errors import UserError
-from common.hardware import inference_device, inference_plan
-from common.sampling import Sampling, sample
+from common.decoding_loop import DecodingLoop
+from common.inference import open_language_model
+from common.sampling import Sampling
 from modelw.checkpoint import Checkpoint
 from modelw.encoding import EOS, FRAME, LONGEST_EVENT, Encoding
 from modelw.grammar import Grammar, finished
@@ -68,10 +68,9 @@ class Composer:
 
     @staticmethod
     def load(path: Path, decoding: Decoding) -> Composer:
-        saved, device = Checkpoint(path, decoding.tokenizer_path), inference_device(decoding.device)
-        model = saved.model(device)
-        model.plan = inference_plan(device, decoding.precision)
-        log.note(f"{saved.path}: encoding {saved.encoding.name}; {device}; {model.plan}")
+        saved = Checkpoint(path, decoding.tokenizer_path)
+        model = open_language_model(saved.model, decoding.device, decoding.precision)
+        log.note(f"{saved.path}: encoding {saved.encoding.name}; {model.table.device}; {model.plan}")
         return Composer(model, saved.encoding, saved.max_seq_len, decoding)
 
     def _context(self, row: _Row, room: int) -> list[int]:
@@ -89,28 +88,29 @@ class Composer:
         capacity = min(self.window - 1, max(row.limit for row in rows))
         if not self._cache or (len(self._cache.lengths), self._cache.capacity) != (len(rows), capacity):
             self._cache = Cache(self.model, len(rows), capacity)
-        cache, seen = self._cache, np.zeros((len(rows), len(self.encoding)), bool)
+        cache = self._cache
+        loop = DecodingLoop(self.model, cache, self.sampling, penalised=torch.from_numpy(self.penalised), on_host=True)
         for number, row in enumerate(rows):
             self._fill(cache, number, self._context(row, capacity if row.limit <= capacity else capacity * 3 // 4))
-        allowed = np.ones_like(seen)
-        while any(going := [row.going for row in rows]):
+
+        allowed = np.ones((len(rows), len(self.encoding)), bool)
+        while any(row.going for row in rows):
+            # Feed each row's last id. A row that is full first drops its oldest bars.
             for number, row in enumerate(rows):
                 if row.going and cache.lengths[number] == capacity:
                     self._fill(cache, number, self._context(row, capacity // 2))
-            with cache.still_weights():
-                logits = self.model.logits(cache.step(torch.tensor([row.ids[-1] for row in rows]), going))
-            for number, row in enumerate(rows):  # while a GPU is busy with the step
+            loop.feed(torch.tensor([row.ids[-1] for row in rows]), active=[row.going for row in rows])
+
+            # Ask the grammar what may follow, while a GPU is busy with that step.
+            for number, row in enumerate(rows):
                 if row.going:
                     allowed[number] = row.grammar.allowed()
-                    allowed[number, EOS] &= len(row.ids) - row.given >= self.decoding.min_length
-            # [B, V] is so small that the host samples it sooner than a GPU would launch the kernels.
-            if not (logits := logits.cpu()).isfinite().all():
-                raise UserError("the model's outputs are not finite. Use an earlier checkpoint or a wider --precision.")
-            logits = logits.masked_fill(torch.from_numpy(~allowed), -torch.inf)
+                    if len(row.ids) - row.given < self.decoding.min_length:
+                        allowed[number, EOS] = False
+
             uniforms = torch.tensor([row.random.random() for row in rows], dtype=torch.float64)
-            choices = sample(logits, self.sampling, uniforms, torch.from_numpy(seen & self.penalised)).tolist()
-            for number, (row, choice) in enumerate(zip(rows, choices)):
+            choices = loop.sample(uniforms, torch.from_numpy(allowed)).tolist()
+            for row, choice in zip(rows, choices):
                 if row.going:
                     row.add(choice)
-                    seen[number, choice] = True
         return [Piece(finished(self.encoding, row.ids), row.given) for row in rows]

@@ -13,6 +13,7 @@ from typing import Any
 from common import files, log
 from common.config import Parser, as_data, build, convert, option
 from common.errors import UserError, run_command
+from common.options import device_option, precision_option
 from common.text import read_json_object
 from modelw.corpus import Corpus, Recipe, cached, find_files
 from modelw.midi_read import SUFFIXES, read_midi
@@ -42,7 +43,8 @@ class HeldOut:
     train_split: float | None = option(None, "The share of files that trained; 0 scores all.", least=0, most=1)
     batch_size: int = option(8, "Windows at a time.", least=1)
     tokenizer_path: Path | None = option(None, "A tokenizer folder; by default the checkpoint's own.")
-    device: str | None = option(None, "cpu, cuda or cuda:N. Unset: a GPU if there is one.")
+    device: str | None = device_option()
+    precision: str = precision_option()
 
 
 def _prompt(entry: Any, source: str) -> dict[str, Any]:
@@ -105,13 +107,14 @@ def folder_scores(folder: Path, scoring: Scoring, limits: Limits) -> dict[str, A
 def held_out_loss(path: Path, wishes: HeldOut) -> dict[str, Any]:
     import torch
 
-    from common.feed import to_device
-    from common.hardware import inference_device, inference_plan
+    from common.feed import Batch
+    from common.inference import open_language_model, sum_losses
     from modelw.checkpoint import Checkpoint
-    from modelw.feed import Source, held_out, load_plain
+    from modelw.feed import Pick, Source, held_out, load_plain
     from modelw.settings import Data
 
-    saved, device = Checkpoint(path, wishes.tokenizer_path), inference_device(wishes.device)
+    saved = Checkpoint(path, wishes.tokenizer_path)
+    model = open_language_model(saved.model, wishes.device, wishes.precision)
     beside = saved.path.with_name("settings.json")
     trained = read_json_object(beside) if beside.is_file() else {}
     given = {key: value for key in DATA_KEYS if (value := getattr(wishes, key)) is not None}
@@ -123,16 +126,16 @@ def held_out_loss(path: Path, wishes: HeldOut) -> dict[str, Any]:
         sources.append(Source(corpus, *corpus.split(data.train_split)))
     if not (parts := held_out(sources, wishes.batch_size)):
         raise UserError(f"--train_split {data.train_split} holds no usable file out. 0 scores all files.")
-    model = saved.model(device)
-    model.plan = inference_plan(device)
-    loss = right = tokens = 0.0
     counts = torch.zeros(len(saved.encoding), dtype=torch.float64)
-    for part in log.progress(parts, "Evaluating", len(parts)):
+
+    def load_and_count(part: Sequence[Pick]) -> Batch:
         batch = load_plain(sources, part)
-        with torch.no_grad():
-            total, sums = model(**to_device(batch, device))
-        loss, right, tokens = loss + float(total), right + float(sums["right"]), tokens + batch.weight
-        counts += torch.bincount(batch.inputs["labels"], minlength=len(counts))
+        counts.add_(torch.bincount(batch.inputs["labels"], minlength=len(counts)))
+        return batch
+
+    totals = sum_losses(model, map(load_and_count, parts), len(parts), "Evaluating")
+    loss = totals["loss"]
+    tokens = totals["weight"]
     return {
         "checkpoint": str(saved.path),
         "encoding": saved.encoding.name,
@@ -140,7 +143,7 @@ def held_out_loss(path: Path, wishes: HeldOut) -> dict[str, Any]:
         "tokens": int(tokens),
         "val_loss": loss / tokens,
         "perplexity": math.exp(min(loss / tokens, 700)),
-        "accuracy": right / tokens,
+        "accuracy": totals["right"] / tokens,
         "unigram_entropy": float(torch.special.entr(counts / tokens).sum()),  # the best loss without any context
     }
 

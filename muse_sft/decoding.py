@@ -12,7 +12,8 @@ from torch import Tensor
 
 from common.cache import Cache
 from common.decoder import LanguageModel
-from common.sampling import Sampling, sample
+from common.decoding_loop import DecodingLoop
+from common.sampling import Sampling
 
 T = TypeVar("T")
 
@@ -32,7 +33,7 @@ class _Slot(Generic[T]):
     cached: list[int] = field(default_factory=list)
     new: list[int] = field(default_factory=list)
     most: int = 0
-    dice: random.Random = field(default_factory=random.Random)
+    rng: random.Random = field(default_factory=random.Random)
 
 
 def _shared_start(a: Sequence[int], b: Sequence[int]) -> int:
@@ -49,30 +50,24 @@ class Decoding(Generic[T]):
     def __init__(
         self, model: LanguageModel, rows: int, longest: int, sampling: Sampling, stops: Iterable[int], allowed: Tensor
     ) -> None:
-        self.model, self.sampling, self.stops = model, sampling, set(stops)
-        self.cache, self.slots = (
-            Cache(model, rows, longest if model.table.is_cuda else 1),
-            [_Slot[T]() for _ in range(rows)],
-        )
-        device, config = self.cache.device, model.config
-        self.hidden = torch.zeros(rows, config.width, dtype=model.plan.dtype, device=device)
-        self.seen = torch.zeros(rows, config.vocab_size, dtype=torch.bool, device=device)
-        self.barred = torch.full((config.vocab_size,), -torch.inf, device=device).index_fill_(0, allowed.to(device), 0)
-
-    def _make_room(self, length: int) -> None:
-        if length > (old := self.cache).capacity:
-            self.cache = Cache(self.model, len(self.slots), max(length, old.capacity * 3 // 2))
-            self.cache.store[..., : old.store.shape[-2], :], self.cache.lengths = old.store, old.lengths
+        self.model = model
+        self.sampling = sampling
+        self.stops = set(stops)
+        self.slots = [_Slot[T]() for _ in range(rows)]
+        self.cache = Cache(model, rows, capacity=longest if model.table.is_cuda else 1)
+        self.loop = DecodingLoop(model, self.cache, sampling)
+        self.allowed = torch.zeros(model.config.vocab_size, dtype=torch.bool, device=self.cache.device)
+        self.allowed[allowed.to(self.cache.device)] = True
 
     def _begin(self, row: int, request: Request) -> None:
         """Only what the row does not hold yet goes through the model; the last token always does, for its state."""
-        slot, prompt = self.slots[row], torch.tensor(request.prompt, device=self.cache.device)
-        self._make_room(len(prompt) + request.most)
-        self.cache.truncate(row, kept := _shared_start(slot.cached, request.prompt[:-1]))
-        self.hidden[row] = self.cache.extend(row, prompt[kept:])[-1]
-        self.seen[row].zero_().index_fill_(0, prompt, True)
-        slot.cached, slot.new, slot.most = list(request.prompt), [], request.most
-        slot.dice.seed(request.seed)
+        slot = self.slots[row]
+        self.cache.reserve(len(request.prompt) + request.most)
+        self.loop.prefill(row, request.prompt, cached=_shared_start(slot.cached, request.prompt[:-1]))
+        slot.cached = list(request.prompt)
+        slot.new = []
+        slot.most = request.most
+        slot.rng.seed(request.seed)
 
     def _refill(self, row: int, waiting: Iterator[Dialogue[T]]) -> Iterator[T]:
         """Hands the row's reply in, and starts its next request. Yields the results of dialogues that end."""
@@ -89,23 +84,25 @@ class Decoding(Generic[T]):
         self.cache.truncate(row)  # so that an idle row does not widen the others' attention
         slot.cached = []
 
-    @torch.no_grad()
     def _step(self) -> list[int]:
         """One more token for each row. Returns the rows whose replies end with it."""
-        with self.cache.still_weights():
-            logits = self.model.logits(self.hidden) + self.barred
-        ids = sample(logits, self.sampling, torch.tensor([slot.dice.random() for slot in self.slots]), self.seen)
-        self.seen.scatter_(1, ids[:, None], True)
-        goes_on = []
-        for slot, token in zip(self.slots, ids.tolist()):
-            if slot.dialogue:
-                slot.new.append(token)
-            goes_on.append(bool(slot.dialogue) and token not in self.stops and len(slot.new) < slot.most)
-            if goes_on[-1]:
+        uniforms = torch.tensor([slot.rng.random() for slot in self.slots])
+        ids = self.loop.sample(uniforms, self.allowed)
+        active = [False] * len(self.slots)
+        ended = []
+        for row, token in enumerate(ids.tolist()):
+            slot = self.slots[row]
+            if not slot.dialogue:
+                continue
+            slot.new.append(token)
+            if token in self.stops or len(slot.new) >= slot.most:
+                ended.append(row)
+            else:
                 slot.cached.append(token)
-        if any(goes_on):
-            self.hidden = self.cache.step(ids, goes_on)
-        return [row for row, slot in enumerate(self.slots) if slot.dialogue and not goes_on[row]]
+                active[row] = True
+        if any(active):
+            self.loop.feed(ids, active)
+        return ended
 
     def run(self, dialogues: Iterable[Dialogue[T]]) -> Iterator[T]:
         """The dialogues' results, as they end."""

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import json
 import tempfile
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,7 +14,7 @@ from pathlib import Path
 from common import log
 from common.config import Parser, build, option
 from common.errors import run_command
-from common.options import PRECISIONS
+from common.options import device_option, precision_option
 from muse_sft.dataset import Dataset, read_dataset
 from muse_sft.encoder import open_encoder
 from muse_sft.flags import DataFlags
@@ -30,33 +29,26 @@ class DeviceFlags:
     """Computing."""
 
     batch_size: int = option(1, "Rows at a time. The result does not depend on it.", least=1)
-    device: str | None = option(None, "cpu, cuda or cuda:N. Unset: a GPU if there is one.")
-    precision: str = option("auto", "auto is 16 bits on a GPU and fp32 on a CPU.", choices=PRECISIONS)
+    device: str | None = device_option()
+    precision: str = precision_option()
 
 
 def measure(folder: ModelFolder, rows: Dataset, flags: DeviceFlags) -> dict[str, float]:
-    import torch
-
-    from common.feed import chunks, to_device
-    from common.hardware import inference_device, inference_plan
+    from common.feed import chunks
+    from common.inference import open_language_model, sum_losses
     from muse_sft.batches import load_rows
     from muse_sft.weights import load_model
-    from quintet_kernels import cached_weights
 
-    model = load_model(folder, device := inference_device(flags.device))
-    model.plan, parts = inference_plan(device, flags.precision), chunks(range(len(rows)), flags.batch_size)
-    totals: dict[str, float] = defaultdict(float)
-    with torch.no_grad(), cached_weights():
-        for part in log.progress(parts, "Batches", len(parts)):
-            loss, sums = model(**to_device(batch := load_rows(rows, part, row_means=True), device))
-            for key, value in {"loss": loss, "tokens": batch.weight, **sums}.items():
-                totals[key] += float(value)
+    model = open_language_model(lambda device: load_model(folder, device), flags.device, flags.precision)
+    parts = chunks(range(len(rows)), flags.batch_size)
+    totals = sum_losses(model, (load_rows(rows, part, row_means=True) for part in parts), len(parts))
+    tokens = totals["weight"]
     return {
         "eval_loss": totals["shared_loss"] / rows.labelled_rows,
-        "eval_token_acc": totals["right"] / totals["tokens"],
-        "token_mean_loss": totals["loss"] / totals["tokens"],
+        "eval_token_acc": totals["right"] / tokens,
+        "token_mean_loss": totals["loss"] / tokens,
         "rows": len(rows),
-        "labelled_tokens": int(totals["tokens"]),
+        "labelled_tokens": int(tokens),
     }
 
 

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from common import files, log
 from common.config import REQUIRED, as_data, option, parse
 from common.errors import Halt, UserError, run_command
-from common.options import PRECISIONS
+from common.options import PRECISIONS, device_option
 from common.text import read_json_object
 from muse_sft.folder import ModelFolder
 from muse_sft.music import section_faults
@@ -51,7 +51,7 @@ class GenerateFlags:
         "auto is trained if the checkpoint's args.json records how.",
         choices=("auto", "trained", "template"),
     )
-    device: str | None = option(None, "cpu, cuda or cuda:N. Unset: a GPU if there is one.")
+    device: str | None = device_option()
     precision: str = option("fp32", "bf16 halves the KV cache, and is faster on a GPU.", choices=PRECISIONS)
 
 
@@ -86,12 +86,12 @@ def _outcomes(model: ModelFolder, songs: Mapping[int, Song], flags: GenerateFlag
     """In the order of `songs`, so that the output file tells which of two equal requests is done."""
     import torch
 
-    from common.hardware import inference_device, inference_plan
+    from common.inference import open_language_model
     from common.sampling import Sampling
     from muse_sft.decoding import Decoding
     from muse_sft.weights import load_model
 
-    prompter, device = Prompter.of(model, flags.history), inference_device(flags.device)
+    prompter = Prompter.of(model, flags.history)
     encoder, sampling = (
         prompter.encoder,
         Sampling(flags.temperature, flags.top_k, flags.top_p, flags.repetition_penalty),
@@ -99,8 +99,8 @@ def _outcomes(model: ModelFolder, songs: Mapping[int, Song], flags: GenerateFlag
     stops = {*model.stop_ids, encoder.controls[encoder.template.format.closing[0]]}
     waiting, ready = deque(songs), {}
     try:
-        decoder = load_model(model, device)
-        decoder.plan, rows = inference_plan(device, flags.precision), min(flags.batch_size, len(songs))
+        decoder = open_language_model(lambda device: load_model(model, device), flags.device, flags.precision)
+        rows = min(flags.batch_size, len(songs))
         decoding = Decoding[Outcome](decoder, rows, flags.max_model_len, sampling, stops, torch.tensor(encoder.known))
         for outcome in decoding.run(_sing(place, song, prompter, stops, flags) for place, song in songs.items()):
             ready[outcome.place] = outcome

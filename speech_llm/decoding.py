@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from common.cache import Cache
+from common.sampling import require_finite
 from quintet_kernels import Rows
 from speech_llm.model import SpeechModel
 from speech_llm.recipe import Sampling
@@ -60,8 +61,11 @@ class Speaker:
     @torch.no_grad()
     def _next(self, may_end: bool) -> bool:
         """Adds a token, unless it is EOS."""
-        logits, eos = self.model.logits(self._hidden()).cpu(), self.model.lm.speech_token_size
-        logits[eos + may_end :] = -math.inf
+        logits = self.model.logits(self._hidden()).cpu()
+        require_finite(logits)
+        eos = self.model.lm.speech_token_size
+        first_forbidden = eos + 1 if may_end else eos
+        logits[first_forbidden:] = -math.inf
         token = sample(logits, self.tokens, self.sampling, self.dice)
         self.ended = token == eos
         if not self.ended:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import json
 import tempfile
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,14 +28,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     given = Parser("speech_llm.evaluate", __doc__, ModelFlags, Data).read(argv)
     flags, data = build(ModelFlags, given), build(Data, given)
     from common import feed
+    from common.inference import sum_losses
     from speech_llm.corpus import Corpus
     from speech_llm.feed import load_part, validation_parts
     from speech_llm.index import Indexer, open_index
     from speech_llm.saved import for_inference
     from speech_llm.sources import expand
 
-    model, setup, device = for_inference(flags)
-    totals: dict[str, float] = defaultdict(float)
+    model, setup, _ = for_inference(flags)
     with tempfile.TemporaryDirectory() as scratch:
         cache = data.cache_dir or Path(scratch)
         indexer = Indexer(setup.tokenizer, model.lm.use_speaker_encoder, cache, workers=INDEX_WORKERS)
@@ -46,10 +45,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         log.note("\n".join(corpus.report(data.data)))
         shares = [(part, True) for part in validation_parts(corpus, setup.recipe)]
         batches = feed.loaded(functools.partial(load_part, corpus, setup.recipe), shares, data.num_workers, False)
-        for batch, _ in log.progress(batches, "Batches", len(shares)):
-            loss, sums = model(**feed.to_device(batch, device))
-            for name, value in {"loss": loss, "weight": batch.weight, **sums}.items():
-                totals[name] += float(value)
+        totals = sum_losses(model, (batch for batch, _ in batches), len(shares))
     result = {"loss": totals["loss"] / totals["weight"], "acc": totals["right"] / totals["targets"]}
     skipped = {reason: len(rows) for reason, rows in corpus.skipped.items()}
     print(json.dumps({**result, "utterances": len(corpus), "targets": int(totals["targets"]), "skipped": skipped}))

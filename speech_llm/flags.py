@@ -9,7 +9,7 @@ from pathlib import Path
 
 from common.config import REQUIRED, Parser, build, option
 from common.errors import UserError
-from common.options import PRECISIONS, RunOptions
+from common.options import RunOptions, device_option, precision_option
 from common.report_to import report_to_option
 from speech_llm.recipe import Batching, Config, Train, read_config
 
@@ -63,8 +63,8 @@ class ModelFlags:
     checkpoint: Path = option(REQUIRED, "A .pt file of ours or the original's, or a run's folder (its best).")
     qwen_pretrain_path: Path | None = option(None, "The Qwen2 folder, for a checkpoint of the original.")
     config: str | None = option(None, "The config or preset, for a checkpoint of the original.")
-    device: str | None = option(None, "cpu, cuda or cuda:N. Unset: a GPU if there is one.")
-    precision: str = option("auto", "auto is 16 bits on a GPU and fp32 on a CPU.", choices=PRECISIONS)
+    device: str | None = device_option()
+    precision: str = precision_option()
 
 
 @dataclass(frozen=True)

@@ -82,6 +82,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     import torch
 
     from common.files import atomic
+    from common.inference import frozen_weights
     from common.tensors import load_pt
     from speech_llm.decoding import GREEDY, Speaker
     from speech_llm.index import token_list
@@ -111,8 +112,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     speaker = Speaker(model, voice, sampling, request.seed, not request.no_cache)
     prompts = (sum(pieces(request.prompt_text), []) if request.prompt_text else [], prompt)
     text = pieces(request.text)
-    for token in speaker.stream(text, *prompts) if request.stream else speaker.say(sum(text, []), *prompts):
-        print("[" if len(speaker.tokens) == 1 else ", ", token, sep="", end="", flush=True)
+    with frozen_weights():
+        tokens = speaker.stream(text, *prompts) if request.stream else speaker.say(sum(text, []), *prompts)
+        for token in tokens:
+            print("[" if len(speaker.tokens) == 1 else ", ", token, sep="", end="", flush=True)
     print("]")
     if not speaker.ended:
         log.note("The model did not end by itself: it was stopped at 20 speech tokens for each text token.")

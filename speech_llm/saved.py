@@ -14,8 +14,9 @@ from common import hf, log
 from common.config import as_data
 from common.decoder import DecoderConfig
 from common.errors import UserError
-from common.hardware import inference_device, inference_plan
+from common.inference import open_for_inference
 from common.text import read_json_object
+from quintet_kernels import Plan
 from speech_llm import checkpoints, weights
 from speech_llm.flags import ModelFlags
 from speech_llm.model import SpeechModel
@@ -89,7 +90,12 @@ def open_model(path: Path, qwen: Path | None = None, config: str | None = None) 
 
 
 def for_inference(flags: ModelFlags) -> tuple[SpeechModel, Setup, torch.device]:
-    device = inference_device(flags.device)
+    """The model that the flags name, on their device and in their precision."""
     model, setup = open_model(flags.checkpoint, flags.qwen_pretrain_path, flags.config)
-    model.llm.plan = inference_plan(device, flags.precision)
-    return model.to(device).requires_grad_(False), setup, device
+
+    def place(device: torch.device, plan: Plan) -> SpeechModel:
+        model.llm.plan = plan
+        return model.to(device).requires_grad_(False)
+
+    opened = open_for_inference(place, flags.device, flags.precision)
+    return opened.model, setup, opened.device

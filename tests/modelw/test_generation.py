@@ -10,9 +10,9 @@ import pytest
 import torch
 from PIL import Image
 
+from common import decoding_loop
 from common.decoder import LanguageModel
 from common.errors import UserError
-from modelw import composer as composing
 from modelw.checkpoint import Checkpoint, decoder_config
 from modelw.composer import Composer, Request
 from modelw.encoding import EOS, SEP
@@ -82,7 +82,7 @@ def test_a_song_does_not_depend_on_its_batch(encoding):
 @both
 def test_the_cache_gives_the_logits_of_a_whole_pass_past_the_window_too(encoding, monkeypatch):
     sampler, context, checked = composer(encoding, window=48, max_length=150, min_length=150), [], []
-    fill, sample = sampler._fill, composing.sample
+    fill, sample = sampler._fill, decoding_loop.sample
 
     def filling(cache, number, ids):
         context[:] = ids
@@ -96,7 +96,7 @@ def test_the_cache_gives_the_logits_of_a_whole_pass_past_the_window_too(encoding
         return choice
 
     monkeypatch.setattr(sampler, "_fill", filling)
-    monkeypatch.setattr(composing, "sample", sampling)
+    monkeypatch.setattr(decoding_loop, "sample", sampling)
     [piece] = sampler.compose([Request(Labels(120, "piano"), 0)])
     assert 120 < len(piece.ids) <= 150 and max(checked) == 47 and piece.ids.count(EOS) == 1
 
