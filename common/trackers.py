@@ -142,7 +142,10 @@ def _why_off(service: Service) -> str | None:
     if service.tracker == "wandb" and os.environ.get("WANDB_MODE") == "disabled":
         return "WANDB_MODE is disabled"
     package = PACKAGES[service.tracker]
-    spec = importlib.util.find_spec(package)
+    try:
+        spec = importlib.util.find_spec(package)
+    except (ImportError, ValueError) as error:
+        return f"{package} cannot be found: {error}"
     if spec is None or spec.origin is None:  # a folder wandb/ of earlier runs has no origin
         return f"{package} is not installed"
     return None

@@ -10,6 +10,20 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "kernels")])
 for name in [name for name in os.environ if name.startswith(("SLURM_JOB", "SLURM_STEP", "ARNOLD_"))]:
     del os.environ[name]
+# The trackers stay offline. Their error reports would still go out, and their system probes ask for cloud metadata.
+for name in [name for name in os.environ if name.startswith(("WANDB_", "COMET_"))]:
+    del os.environ[name]
+os.environ.update(
+    WANDB_MODE="offline",
+    WANDB_ERROR_REPORTING="false",
+    WANDB_X_DISABLE_META="true",
+    WANDB_X_DISABLE_STATS="true",
+    WANDB_X_DISABLE_MACHINE_INFO="true",
+    COMET_START_ONLINE="false",
+    COMET_ERROR_TRACKING_ENABLE="false",
+    COMET_AUTO_LOG_ENV_DETAILS="false",
+    COMET_AUTO_LOG_CO2="false",
+)
 
 
 def pytest_configure():

@@ -1,3 +1,4 @@
+import json
 import os
 import random
 import re
@@ -15,9 +16,10 @@ from common.decoder import LanguageModel
 from common.dist import World
 from common.errors import UserError
 from common.state import saved_states
-from korean_llm import checkpoint, layouts, settings
+from korean_llm import checkpoint, evaluate, generate, layouts, settings
 from korean_llm.windows import Windows
 from tests.support import ROOT, free_port, losses, rows, run, wait_for
+from tests.trackers import StandIns, comet_points, wandb_points
 
 PRETRAIN = "korean_llm.pretrain"
 MODEL = "model: {vocab_size: 540, d_model: 32, n_layers: 2, n_heads: 2, d_ffn: 64, max_seq_len: 16, bias: true}\n"
@@ -195,3 +197,66 @@ def test_a_signal_to_the_whole_pipeline_still_saves(flags, corpus, tmp_path, pip
     step = rows(out)[-1]["step"]
     assert list(saved_states(out).values())[-1] == list(checkpoint.numbered(out).values())[-1] == step
     assert process.wait(120) == (75 if pipeline == "script" else -signal.SIGTERM)
+
+
+def test_other_validation_data_gets_its_own_best(flags, corpus, tmp_path):
+    np.random.default_rng(0).integers(540, size=200).astype("<u2").tofile(tmp_path / "noise.bin")
+    run(PRETRAIN, *flags, "--val_data", corpus / "train.bin")
+    more = ["--resume", tmp_path / "run" / "checkpoint-0000004", "--max_steps", 5, "--checkpoint_dir", tmp_path / "b"]
+    result = run(PRETRAIN, *flags, *more, "--val_data", tmp_path / "noise.bin")
+    assert losses(tmp_path / "b", "val_loss")[0] > losses(tmp_path / "run", "val_loss")[0]
+    assert (tmp_path / "b" / "checkpoint-best").is_dir() and "best checkpoint is chosen anew" in result.out
+
+
+def test_the_resumed_checkpoint_is_spared_in_a_rerun_too(flags, tmp_path):
+    out = tmp_path / "run"
+    saving = [*flags, "--save_interval", 1, "--keep_checkpoints", 1]
+    run(PRETRAIN, *saving, "--max_steps", 1)
+    run(PRETRAIN, *saving, "--max_steps", 2, "--resume", out / "checkpoint-0000001")
+    run(PRETRAIN, *saving)
+    assert list(checkpoint.numbered(out).values()) == [1, 4]
+
+
+def test_the_real_trackers_go_on_in_one_offline_run(flags, tmp_path):
+    out = tmp_path / "run"
+    flags = [*flags, "--log_interval", 1, "--report_to", "wandb", "comet"]
+    run(PRETRAIN, *flags, "--max_steps", 2, ranks=2)
+    run(PRETRAIN, *flags)
+    expected = dict(enumerate(losses(out), 1))
+    starts = [{step: expected[step] for step in steps} for steps in ((1, 2), (3, 4))]
+    run_id = json.loads((out / "trackers.json").read_text())["run_id"]
+
+    wandb_files = sorted(out.glob("wandb/offline-run-*/*.wandb"))
+    assert [path.name for path in wandb_files] == [f"run-{run_id}.wandb"] * 2
+    assert [wandb_points(path, "train/loss") for path in wandb_files] == starts
+    archives = sorted(out.glob("comet/*.zip"), key=lambda path: path.stat().st_mtime)
+    assert [comet_points(path, "train/loss") for path in archives] == [(run_id, points) for points in starts]
+    assert not (out / "tensorboard").exists()
+
+
+def test_a_dry_run_names_the_trackers_and_a_fresh_run_is_new_to_them(flags, tmp_path, monkeypatch):
+    libraries = StandIns(tmp_path, monkeypatch)
+    flags = [*flags, "--max_steps", 1, "--report_to", "tensorboard", "wandb", "comet"]
+    out = run(PRETRAIN, *flags, "--dry_run").out
+    assert f"Trackers: TensorBoard in {tmp_path / 'run' / 'tensorboard'}; Weights & Biases; Comet" in out
+    assert not libraries.calls("wandb", "start") and not (tmp_path / "run").exists()
+    run(PRETRAIN, *flags)
+    run(PRETRAIN, *flags, "--fresh")
+    assert len({call["id"] for call in libraries.calls("wandb", "start")}) == 2
+
+
+def test_evaluate_and_generate_take_a_precision_and_refuse_nan(flags, corpus, tmp_path, capsys):
+    run(PRETRAIN, *flags)
+    model = ["--checkpoint", str(tmp_path / "run"), "--device", "cpu"]
+    found = []
+    for precision in ("fp32", "bf16"):
+        evaluate.main([*model, "--data", str(corpus / "train.bin"), "--stride=16", "--precision", precision])
+        found.append(json.loads(capsys.readouterr().out)["loss"])
+    assert found[0] != found[1] and found[0] == pytest.approx(found[1], rel=0.01)
+
+    path = tmp_path / "run" / "checkpoint-0000004" / "model.pt"
+    weights = torch.load(path, weights_only=True)
+    weights["norm.weight"][0] = torch.nan
+    torch.save(weights, path)
+    with pytest.raises(UserError, match="not finite"):
+        generate.main([*model, "--tokenizer", str(corpus), "--prompt", "봄", "--precision", "bf16"])

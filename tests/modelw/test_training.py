@@ -180,3 +180,11 @@ def test_the_launch_script(songs, tmp_path):
     settings = json.loads((tmp_path / "a run" / "settings.json").read_text())
     assert [settings[key] for key in ("d_model", "batch_size", "wandb_project")] == [96, 2, "mine"]
     assert len(losses(tmp_path / "a run")) == 3 and list(tmp_path.glob("a cache/modelw/midi-*"))
+
+
+def test_other_held_out_files_get_their_own_best(songs, trained, tmp_path):
+    folder = shutil.copytree(trained, tmp_path / "run")
+    shutil.rmtree(folder / "resume")  # a run from a checkpoint may change its split
+    out = train(songs, folder, "--train_split=0.5", "--max_steps=7").out
+    assert "best checkpoint is chosen anew" in out
+    assert Checkpoint(folder).saved["best_val_loss"] == losses(folder, "val_loss")[-1]

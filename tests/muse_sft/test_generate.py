@@ -8,12 +8,13 @@ import torch
 import muse_sft
 from common.cache import Cache
 from common.errors import Halt, UserError
+from common.tensors import save_safetensors
 from muse_sft import codes, generate
 from muse_sft.folder import ModelFolder
 from muse_sft.music import section_faults
 from muse_sft.songs import Prompter
 from muse_sft.template import EMPTY_THINK
-from tests.muse_sft.helpers import MODEL, call, chat, edited_model, greedy, inspected, write_rows
+from tests.muse_sft.helpers import MODEL, call, chat, edited_model, greedy, inspected, weights, write_rows
 
 SONGS = [
     {"id": "노래", **chat("[Intro]", "old text", "[Verse 1] " * 30, "", "[Outro]", None)},
@@ -119,3 +120,13 @@ def test_codes(tmp_path, capsys):
         ["the song has no codes"],
     ]
     assert section_faults("<AUDIO_1>la[EOA]") == ["it does not start with [SOA]", "it holds other text ('la')"]
+
+
+def test_a_nan_weight_is_an_error_and_no_song(tmp_path):
+    model = edited_model(tmp_path / "model", "config.json", lambda config: None)
+    tensors = weights(MODEL)
+    tensors["model.norm.weight"] = tensors["model.norm.weight"] * torch.nan
+    save_safetensors(model / "model.safetensors", tensors)
+    with pytest.raises(UserError, match="not finite"):
+        sing(tmp_path, "--ckpt_dir", model)
+    assert (tmp_path / "generate_multi_model.jsonl").read_text() == ""

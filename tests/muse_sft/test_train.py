@@ -19,6 +19,7 @@ from muse_sft.folder import ModelFolder, checkpoints_in, versions_in
 from muse_sft.weights import decoder_config
 from tests.muse_sft.helpers import MODEL, QUICK, SAMPLES, call, chat, logged, newest, train, weights, write_rows
 from tests.support import ROOT, free_port, losses, run
+from tests.trackers import StandIns
 
 HALF = ("--gradient_accumulation_steps", 2)
 BARE = ["--model", "m", "--dataset", "d.jsonl"]
@@ -243,3 +244,20 @@ def test_help_does_not_import_torch():
         f"muse_sft.{name}" for name in ("train", "inspect", "add_tokens", "generate", "codes", "evaluate")
     )
     subprocess.run([sys.executable, "-c", f"import sys, {commands}; assert 'torch' not in sys.modules"], check=True)
+
+
+def test_other_validation_data_gets_its_own_best_and_the_resumed_checkpoint_stays(tmp_path, monkeypatch):
+    libraries = StandIns(tmp_path, monkeypatch)
+    out = tmp_path / "run"
+    data = write_rows(tmp_path / "a.jsonl", [chat("q", "<AUDIO_1>" * 30)] * 4)
+    harder = write_rows(tmp_path / "b.jsonl", [chat("q", "<AUDIO_2>" * 90)])
+    saving = ("--dataset", data, "--save_total_limit", 1, "--add_version", "false", "--report_to", "wandb", "comet")
+    train(out, *saving, "--val_dataset", data, "--max_steps", 2)
+    resuming = ("--resume_from_checkpoint", out / "checkpoint-2", "--max_steps", 4)
+    result = train(out, *saving, *resuming, "--val_dataset", harder)
+    found = losses(out, "val_loss")
+    best = 3 + found[2:].index(min(found[2:]))
+    assert min(found[2:]) > min(found[:2]) and "best checkpoint is chosen anew" in result.out
+    assert set(checkpoints_in(out).values()) == {2, best, 4}
+    assert json.loads((out / "checkpoint-4" / "trainer_state.json").read_text())["best_global_step"] == best
+    assert {"train/loss", "eval/loss"} <= libraries.tags("wandb") == libraries.tags("comet_ml")

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import speech_llm
+from common.errors import UserError
 from speech_llm import decoding
 from speech_llm.decoding import GREEDY, Speaker, sample
 from speech_llm.recipe import Sampling
@@ -53,3 +54,10 @@ def test_the_command(data, trained, tmp_path):
     assert json.loads(run(*words, "--no_cache").out) == tokens != json.loads(run(*words, "--seed", 1).out)
     assert "empty" in run(*words, "--text", " ", "--stream", status=2).err
     assert "no such file" in run(*words, "--reference", tmp_path / "absent.wav", status=2).err
+
+
+def test_logits_that_are_not_finite_are_an_error():
+    model = speech_llm.load(CASE / "llm_stock.pt")
+    model.llm_decoder.bias.data[3] = torch.nan
+    with pytest.raises(UserError, match="not finite"):
+        next(Speaker(model, None, GREEDY).say([1, 2]))

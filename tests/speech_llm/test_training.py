@@ -18,6 +18,7 @@ from speech_llm.sequences import Example, collate
 from speech_llm.tokenizer import encode
 from tests.speech_llm.helpers import flags
 from tests.support import ROOT, losses, reference, rows, run
+from tests.trackers import StandIns, board_tags
 
 TRAIN = "speech_llm.train"
 ORIGINAL = (
@@ -118,26 +119,27 @@ def test_refusals(words, message, data, tmp_path):
     assert message in run(TRAIN, *flags(data, tmp_path), *words.split(), status=2).err
 
 
-COMET = """
-import runpy, sys, types
-class Experiment:
-    def __init__(self, project_name): print("comet", project_name)
-    def set_name(self, name): print("comet", name)
-    def log_parameters(self, values): print("comet", values["train.max_epoch"])
-    def log_metrics(self, values, step, epoch):
-        print("comet", *values)
-        if epoch: raise ConnectionError("it went away")
-sys.modules["comet_ml"] = types.SimpleNamespace(Experiment=Experiment)
-from speech_llm.train import main
-main()
-"""
+def test_comet_is_logged_to_and_its_faults_end_nothing(data, tmp_path, monkeypatch):
+    libraries = StandIns(tmp_path, monkeypatch, "if epoch: raise ConnectionError('it went away')")
+    out = run(TRAIN, *flags(data, tmp_path / "run"), "--comet_disabled", "false").out
+    [start] = libraries.calls("comet_ml", "start")
+    assert (start["project_name"], start["experiment_config"]["name"]) == ("speech", "test")
+    assert libraries.calls("comet_ml", "parameters")[0]["values"]["train.max_epoch"] == 2
+    assert {"CV/loss", "CV/acc"} <= libraries.tags("comet_ml") & board_tags(tmp_path / "run" / "tensorboard")
+    assert out.count("without it: it went away") == 1 and (tmp_path / "run" / "epoch_1_whole.pt").exists()
 
 
-def test_comet_is_logged_to_and_its_faults_end_nothing(data, tmp_path):
-    words = [sys.executable, "-c", COMET, *flags(data, tmp_path), "--comet_disabled", "false"]
-    out = subprocess.run(words, capture_output=True, text=True, check=True).stdout
-    assert all(f"comet {line}\n" in out for line in ("speech", "test", "2", "CV/loss CV/acc"))
-    assert out.count("without Comet: it went away") == 1 and (tmp_path / "epoch_1_whole.pt").exists()
+def test_other_cv_data_starts_a_new_ranking(data, trained, tmp_path):
+    folder = shutil.copytree(trained, tmp_path / "run")
+    harder = shutil.copytree(data / "corpus", tmp_path / "harder")
+    for path in harder.rglob("*_fsq.pt"):
+        torch.save(torch.load(path, weights_only=True).flip(-1) // 2, path)
+    more = ["--accum_grad", 2, "--cv_data", harder, "--max_epoch", 4, "--keep_epochs", 1, "--save_per_step", 0]
+    out = run(TRAIN, *flags(data, folder), *more).out
+    new_losses = losses(folder, "val_loss")[-2:]
+    assert min(new_losses) > min(losses(trained, "val_loss")) and "best checkpoint is chosen anew" in out
+    best = json.loads((folder / "best.json").read_text())
+    assert best["val_loss"] == min(new_losses) and (folder / best["checkpoint"]).exists()
 
 
 @pytest.mark.slow
