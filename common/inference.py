@@ -6,16 +6,18 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 import torch
 from torch import nn
 
 from common import log
-from common.decoder import LanguageModel
 from common.feed import Batch, to_device
 from common.hardware import inference_device, inference_plan
 from quintet_kernels import Plan, cached_weights
+
+if TYPE_CHECKING:
+    from common.decoder import LanguageModel
 
 M = TypeVar("M", bound=nn.Module)
 

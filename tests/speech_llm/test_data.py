@@ -215,3 +215,12 @@ def test_real_recordings(data, tmp_path, s3):
     run("speech_llm.train", *flags(data, tmp_path / "run"), *lists, "--save_per_step", 0)
     print(found := losses(tmp_path / "run"), losses(tmp_path / "run", "val_loss"))
     assert found[-1] < found[0] - 1
+
+
+def test_an_index_that_was_cut_short_is_made_again(data, tmp_path):
+    whole = corpus_of(data / "corpus", data / "qwen", tmp_path).fingerprint
+    [index] = tmp_path.glob("*.arrow")
+    index.write_bytes(index.read_bytes()[:100])
+    (tmp_path / ".partial-of-a-killed-run").touch()
+    assert corpus_of(data / "corpus", data / "qwen", tmp_path).fingerprint == whole
+    assert not list(tmp_path.glob(".partial-*"))
