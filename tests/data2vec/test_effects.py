@@ -7,8 +7,11 @@ import torch
 import torch.nn.functional as F
 
 from data2vec.classifier import Classifier
+from data2vec.encoder import Encoder
 from data2vec.pretrainer import Pretrainer
 from data2vec.saved import Saved
+from data2vec.settings import Dropouts, Network
+from quintet_kernels import Plan
 from tests.data2vec import runs
 from tests.data2vec.runs import GROUP, IMAGE
 from tests.effects import ROUNDING, changed_weights, gradient_change, gradient_norm, last_state, record_inputs
@@ -125,10 +128,31 @@ def test_a_key_changes_the_gradient_of_pretraining(pretrain, baseline, tmp_path,
     assert gradient_change(pretrain(tmp_path, key), baseline) > ROUNDING
 
 
-@pytest.mark.parametrize("key", ["augment.min_crop_area=0.2", "task.beit_transforms=true"])
-def test_crops_and_jitter_change_the_images_of_pretraining(pretrain, plain_batch, tmp_path, key):
-    images = first_batch(Pretrainer, pretrain, tmp_path, key)["images"]
+def test_activation_dropout_acts_before_and_after_the_mlps_second_layer():
+    net = Network(size=8, patch=4, width=16, heads=2, prenet_depth=0, depth=1)
+    dropouts = Dropouts(attention=0.0, projection=0.0, activation=0.5, post_mlp=0.0)
+    encoder = Encoder(net, dropouts, Plan())
+    images = torch.randn(4, 3, 8, 8)
+    outputs = []
+    for training in (False, True):
+        encoder.train(training)(images, tap=lambda number, output, mlp: outputs.append(mlp))
+    plain, noisy = outputs
+    kept = noisy != 0
+
+    assert 0.3 < kept.float().mean() < 0.7
+    assert not torch.allclose(noisy[kept], 2 * plain[kept])  # as they would be with the second dropout alone
+
+
+def test_a_smaller_crop_changes_the_images(pretrain, plain_batch, tmp_path):
+    images = first_batch(Pretrainer, pretrain, tmp_path, "augment.min_crop_area=0.2")["images"]
     assert not set(as_bytes(images)) & set(as_bytes(plain_batch["images"]))
+
+
+def test_beit_transforms_jitter_the_colours(pretrain, plain_batch, tmp_path):
+    images = first_batch(Pretrainer, pretrain, tmp_path, "task.beit_transforms=true")["images"]
+    papers = images.flatten(2).median(2).values.float()  # the background, which no crop or flip changes
+    plain_papers = plain_batch["images"].flatten(2).median(2).values.float()
+    assert (papers - plain_papers).abs().mean() > 4
 
 
 def test_flipping_mirrors_the_images(pretrain, plain_batch, tmp_path):
@@ -208,6 +232,7 @@ def test_clipping(pretrain, baseline, tmp_path):
     assert gradient_norm(pretrain(tmp_path, "optimization.clip_norm=0.05")) == pytest.approx(0.05, rel=1e-4)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="an old torch has no fp16 products on a CPU")
 def test_fp16_does_not_overflow_again_after_a_resume(pretrain, tmp_path):
     keys = ("--precision=fp16", "common.fp16_init_scale=65536", "optimization.max_update=4")
     unbroken = pretrain(tmp_path / "unbroken", *keys)
@@ -285,7 +310,7 @@ def test_layer_decay_halves_the_update_from_each_block_to_the_one_before(finetun
     after = last_state(tmp_path).weights
     names = [f"encoder.blocks.{block}.fc2.weight" for block in range(3)]
     largest_updates = [(after[name] - before[name]).abs().max().item() for name in names]
-    assert largest_updates == pytest.approx([0.001, 0.002, 0.004], rel=0.01)  # Adam's first update is the rate itself
+    assert largest_updates == pytest.approx([0.001, 0.002, 0.004], rel=0.01)  # Adam's first update is the lr itself
 
 
 def test_validation_has_no_augmentation_or_dropout(finetune, tmp_path):
@@ -301,7 +326,7 @@ def test_validation_has_no_augmentation_or_dropout(finetune, tmp_path):
 def test_the_best_checkpoint_stays_while_the_validation_loss_rises(finetune, tmp_path):
     best = ("checkpoint.best_checkpoint_metric=loss", "checkpoint.maximize_best_checkpoint_metric=false")
     saving = ("dataset.disable_validation=false", "checkpoint.no_save=false", "dataset.batch_size=20")
-    # The warm-up's first update has almost no rate, and the later ones wreck the model.
+    # The warm-up's first update has an lr near 0, and the later ones wreck the model.
     schedule = (f"{GROUP}lr_float=10", f"{GROUP}lr_scheduler.warmup_updates=4")
     for updates in (2, 3):  # the rerun must remember the best as well
         finetune(tmp_path, *best, *saving, *schedule, f"optimization.max_update={updates}")

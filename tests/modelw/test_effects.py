@@ -121,7 +121,7 @@ def test_sessions_are_blended_in_at_their_ratio(songs, tmp_path, ratio, count):
 
 
 def test_the_best_model_stays_while_the_validation_loss_rises(songs, tmp_path):
-    # The warm-up's first update has a rate of 0, and the later ones wreck the model.
+    # The warm-up's first update has an lr of 0, and the later ones wreck the model.
     schedule = ("--learning_rate=10", "--warmup_steps=4", "--eval_every=1", "--save_every=1")
     for steps in (2, 3):  # the rerun must remember the best as well
         folder = train(songs, tmp_path / "run", *schedule, "--max_steps", steps)

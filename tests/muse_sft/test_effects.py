@@ -112,7 +112,7 @@ def test_held_out_rows_validate_and_never_train(tmp_path):
 
 def test_the_best_checkpoint_stays_while_the_validation_loss_rises(tmp_path):
     val = write_rows(tmp_path / "val.jsonl", [chat("q", "<AUDIO_2>" * 30)])
-    # The warm-up's first update has a rate of 0, and the later ones wreck the model.
+    # The warm-up's first update has an lr of 0, and the later ones wreck the model.
     schedule = ("--learning_rate", 10, "--warmup_steps", 4, "--save_strategy", "steps", "--save_steps", 1)
     for steps in (2, 3):  # the rerun must remember the best as well
         folder = train(tmp_path / "run", "--val_dataset", val, *schedule, "--max_steps", steps)

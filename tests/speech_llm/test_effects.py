@@ -151,7 +151,7 @@ def test_clipping(few, baseline, tmp_path):
 
 
 def test_the_best_checkpoint_outlives_pruning_while_the_validation_loss_rises(few, tmp_path):
-    # The warm-up's first update has almost no rate, and the later ones wreck the model.
+    # The warm-up's first update has an lr near 0, and the later ones wreck the model.
     schedule = ("--lr", 10, "--warmup_steps", 4, "--keep_epochs", 1)
     for epochs in (2, 3):  # the rerun must remember the best as well
         train(few, tmp_path, *schedule, "--max_epoch", epochs)
