@@ -79,8 +79,13 @@ class DecoderConfig:
         )
         return qk.Shapes(self.width, linears, (attention,), hidden, self.qk_norm, classes or self.vocab_size)
 
-    def activations(self, tokens: int, plan: Plan, recompute: bool, classes: int | None = None) -> int:
-        """Bytes that a micro-batch holds at its peak. `recompute` is activation checkpointing."""
+    def activations(
+        self, tokens: int, plan: Plan, recompute: bool, classes: int | None = None, ragged: bool = False
+    ) -> int:
+        """Bytes that a micro-batch holds at its peak. `recompute` is activation checkpointing.
+
+        A `ragged` micro-batch has rows of several lengths.
+        """
         size = torch.finfo(plan.dtype).bits // 8
         queries = self.qkv_rows[0]
         qkv = sum(self.qkv_rows)
@@ -91,13 +96,15 @@ class DecoderConfig:
             block += size * qkv
         if not (plan.triton or plan.dtype == torch.bfloat16) and self.kv_heads < self.heads:
             block += 2 * size * queries  # without flash attention, k and v are repeated for each query head
+        if ragged and not (plan.triton or plan.vendor):
+            block += size * queries  # the twin saves each row's output, and all of them joined
         if self.ffn_dropout:
             block += self.width
         saved = self.layers * (4 + size) * self.width if recompute else self.layers * block
 
         # The peak comes in the head, or in the last block's backward pass, where the twins work in fp32.
         head = tokens * (4 + 3 * size) * self.width + head_bytes(tokens, classes or self.vocab_size, self.width, plan)
-        swiglu = 4 * size if plan.triton and plan.chosen("swiglu_backward") != TWIN else 32 + 3 * size
+        swiglu = 4 * size if plan.triton and plan.chosen("swiglu_backward") != TWIN else 28 + 2 * size
         backward = tokens * ((4 + 2 * size) * self.width + swiglu * self.hidden + (block if recompute else 0))
         return tokens * saved + max(head, backward)
 

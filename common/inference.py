@@ -14,10 +14,10 @@ from torch import nn
 from common import log
 from common.feed import Batch, to_device
 from common.hardware import inference_device, inference_plan
-from quintet_kernels import Plan, cached_weights
+from quintet_kernels import Plan, Shapes, cached_weights
 
 if TYPE_CHECKING:
-    from common.decoder import LanguageModel
+    from common.decoder import DecoderConfig, LanguageModel
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -29,24 +29,31 @@ class OpenModel(Generic[M]):
     plan: Plan
 
 
-def open_for_inference(load: Callable[[torch.device, Plan], M], device: str | None, precision: str) -> OpenModel[M]:
-    """Picks the device and the kernel plan for the flags --device and --precision, and has `load` make the model."""
+def open_for_inference(
+    load: Callable[[torch.device, Plan], M], device: str | None, precision: str, shapes: Shapes
+) -> OpenModel[M]:
+    """Picks the device and the kernel plan for the flags --device and --precision, and has `load` make the model.
+
+    On a GPU the kernels are first checked at the model's `shapes`.
+    """
     chosen = inference_device(device)
-    plan = inference_plan(chosen, precision)
+    plan = inference_plan(chosen, precision, shapes)
     return OpenModel(load(chosen, plan).eval(), chosen, plan)
+
+
+def inference_shapes(config: DecoderConfig, classes: int | None = None) -> Shapes:
+    """The shapes at which a decoder's kernels are checked. Their binaries do not depend on the rows."""
+    return config.shapes(rows=2, length=200, classes=classes, training=False)
 
 
 def open_language_model(
     load: Callable[[torch.device], LanguageModel], device: str | None, precision: str
 ) -> LanguageModel:
     """`open_for_inference` for the shared decoder, which takes its plan after it is loaded."""
-
-    def load_with_plan(device: torch.device, plan: Plan) -> LanguageModel:
-        model = load(device)
-        model.plan = plan
-        return model
-
-    return open_for_inference(load_with_plan, device, precision).model
+    chosen = inference_device(device)
+    model = load(chosen).eval()
+    model.plan = inference_plan(chosen, precision, inference_shapes(model.config))
+    return model
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
+from common.decoder import Decoder, LanguageModel
 from common.job import Job
 from quintet_kernels import Plan
 
@@ -26,16 +27,29 @@ class Memory:
         return self.state + self.copies + self.activations
 
 
-def estimate(job: Job, model: nn.Module, plan: Plan, recompute: bool, shards: int) -> Memory:
-    def count(module: nn.Module) -> int:
-        return sum(param.numel() for param in module.parameters())
+def _count(module: nn.Module) -> int:
+    return sum(param.numel() for param in module.parameters())
 
+
+def _only_looked_up(model: nn.Module) -> int:
+    """Parameters of embeddings that are not also a head. They enter no product, and so get no working copy."""
+    total = 0
+    for module in model.modules():
+        is_head = isinstance(module, LanguageModel) and module.config.tied
+        if isinstance(module, Decoder) and not is_head:
+            total += _count(module.embedding)
+    return total
+
+
+def estimate(job: Job, model: nn.Module, plan: Plan, recompute: bool, shards: int) -> Memory:
     state = sum(param.numel() * (16 if param.requires_grad else 4) for param in model.parameters())
-    blocks = [count(block) for block in job.blocks(model)]
+    blocks = [_count(block) for block in job.blocks(model)]
     if shards > 1:  # the root and two blocks are whole at a time, with their gradients
-        copies = 8 * (count(model) - sum(blocks) + 2 * max(blocks, default=0))
+        copies = 8 * (_count(model) - sum(blocks) + 2 * max(blocks, default=0))
+    elif plan.fp8 or plan.dtype != torch.float32:  # one in 16 bits, or two in 8
+        copies = 2 * (_count(model) - _only_looked_up(model))
     else:
-        copies = 2 * count(model) if plan.fp8 or plan.dtype != torch.float32 else 0
+        copies = 0
     return Memory(state // shards, copies, job.activations(plan, recompute))
 
 

@@ -14,6 +14,7 @@ from common import feed, log
 from common.errors import UserError
 from common.inference import frozen_weights, open_for_inference
 from data2vec.classifier import Classifier
+from data2vec.encoder import encoder_attention, encoder_shapes
 from data2vec.feeds import Batches, parts_of
 from data2vec.folder import Folder
 from data2vec.reader import Reader
@@ -32,8 +33,10 @@ class Viewer:
     def __init__(self, path: Path, settings: Inference) -> None:
         self.saved = Saved.read(path)
         self.settings = settings
+        net = self.saved.net
+        shapes = encoder_shapes(net, encoder_attention(net, 2, 1 + net.patches, dropout=0.0, backward=False))
         opened = open_for_inference(
-            lambda device, plan: self.saved.model(plan).to(device), settings.device, settings.precision
+            lambda device, plan: self.saved.model(plan).to(device), settings.device, settings.precision, shapes
         )
         self.model = opened.model
         self.device = opened.device

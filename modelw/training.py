@@ -132,7 +132,7 @@ def _job(settings: Settings, encoding: Encoding, sources: list[Source], run: Run
         settings=as_data(settings.shape, data, settings.augmentation, s, run.options),
         batch=f"{s.batch_size * count} windows of up to {data.max_seq_len} tokens ({count} x {s.batch_size})",
         epochs=feed.epochs(s.max_steps * s.batch_size * count),
-        activations=lambda plan, recompute: config.activations(s.batch_size * data.max_seq_len, plan, recompute),
+        activations=functools.partial(config.activations, s.batch_size * data.max_seq_len, ragged=True),
         smaller_batch="" if s.batch_size % 2 else halved,
         flops=config.flops(tokens / windows),
         loader_workers=min(data.num_workers, LOADERS),

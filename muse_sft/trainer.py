@@ -101,7 +101,9 @@ def _job(run: Run, feed: Songs, encoder: Encoder, data: DataFlags, t: TrainFlags
         settings=settings,
         batch=f"{feed.step_rows} rows, of {lengths.mean():,.0f} tokens on average",
         epochs=steps / feed.steps_an_epoch,
-        activations=lambda plan, again: config.activations(int(np.sort(lengths)[-batch:].sum()), plan, again),
+        activations=lambda plan, again: config.activations(
+            int(np.sort(lengths)[-batch:].sum()), plan, again, ragged=batch > 1
+        ),
         smaller_batch="" if batch % 2 else halved,
         flops=config.flops(float(np.average(lengths, weights=lengths))),
         pretrained=lambda: read_weights(model, t.seed),

@@ -30,6 +30,8 @@ from speech_llm.saved import Setup
 from speech_llm.sources import expand
 from speech_llm.tracking import comet_service, trackers_of
 
+SPEAKER_BYTES = 24  # that a block of the speaker encoder saves for each frame and channel
+
 
 def _with_lm(setup: Setup, lm: Lm) -> Setup:
     return replace(setup, recipe=replace(setup.recipe, lm=lm))
@@ -98,10 +100,14 @@ def make_job(run: Run, s: Settings, setup: Setup) -> Job:
     length = float((corpus.lengths + corpus.text_lengths).mean()) + 2 + lm.use_speaker_encoder
 
     def activations(plan: Plan, recompute: bool) -> int:
-        tokens = feed.most_speech * length / corpus.lengths.mean()
-        frames = recipe.crop.max_length * recipe.mel.sampling_rate / recipe.mel.hop_size * recipe.crop.num_crops
-        speaker = lm.use_speaker_encoder * feed.most_rows * frames * lm.speaker_blocks * lm.speaker_width * 32
-        return qwen.activations(int(tokens / flags.batch_pieces), plan, recompute, classes) + int(speaker)
+        speech_tokens = feed.most_speech / flags.batch_pieces
+        tokens = int(speech_tokens * length / corpus.lengths.mean())
+        total = qwen.activations(tokens, plan, recompute, classes, ragged=True)
+        if lm.use_speaker_encoder:  # a crop is at most `max_length` seconds, and no longer than its clip
+            longest_crop = recipe.crop.max_length * recipe.mel.sampling_rate / recipe.mel.hop_size
+            frames = min(feed.most_rows * longest_crop / flags.batch_pieces, speech_tokens * recipe.frames_per_token)
+            total += int(frames * recipe.crop.num_crops * lm.speaker_blocks * lm.speaker_width * SPEAKER_BYTES)
+        return total
 
     decay = 0.01 * (t.optim == "adamw") if t.weight_decay is None else t.weight_decay
     sizes = ("speech_token_size", "use_speaker_encoder", "spk_embed_dim", "speaker_width", "speaker_blocks")

@@ -14,7 +14,7 @@ from common import hf, log
 from common.config import as_data
 from common.decoder import DecoderConfig
 from common.errors import UserError
-from common.inference import open_for_inference
+from common.inference import inference_shapes, open_for_inference
 from common.text import read_json_object
 from quintet_kernels import Plan
 from speech_llm import checkpoints, weights
@@ -97,5 +97,6 @@ def for_inference(flags: ModelFlags) -> tuple[SpeechModel, Setup, torch.device]:
         model.llm.plan = plan
         return model.to(device).requires_grad_(False)
 
-    opened = open_for_inference(place, flags.device, flags.precision)
+    shapes = inference_shapes(setup.qwen, classes=setup.recipe.lm.speech_token_size + 3)
+    opened = open_for_inference(place, flags.device, flags.precision, shapes)
     return opened.model, setup, opened.device
