@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
-from common.errors import UserError
+from common.cli.errors import UserError
 
 DEFAULT_PORT = 29500
 MAX_HOSTS = 100_000

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from common import log
-from common.config import Parser
-from common.errors import UserError, nearest, run_command
-from common.files import atomic, user_path
-from common.metrics import read_metrics
+from common.cli import log
+from common.cli.errors import UserError, nearest, run_command
+from common.cli.flags import Parser
+from common.io.files import atomic, user_path
+from common.train.metrics import read_metrics
 
 USUAL = ("loss", "val_loss", "lr", "grad_norm", "tokens_per_s", "images_per_s")
 COLUMNS = 3

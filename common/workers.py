@@ -16,11 +16,11 @@ import sys
 import time
 from collections.abc import Iterable, Sequence
 
-from common import log
-from common.config import Parser
+from common.cli import log
+from common.cli.errors import Stopped, UserError, run_command
+from common.cli.flags import Parser
+from common.cluster.signals import STOP_SIGNALS
 from common.dist import Node, find_node
-from common.errors import Stopped, UserError, run_command
-from common.signals import STOP_SIGNALS
 
 GRACE_SECONDS = 15  # after one worker fails, the others get this long to report their own errors
 

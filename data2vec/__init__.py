@@ -1,4 +1,25 @@
-"""data2vec 2.0 on images: self-supervised pretraining and fine-tuning of a ViT, with fairseq's configs and files."""
+"""data2vec 2.0 on images: self-supervised pretraining and fine-tuning of a ViT, with fairseq's configs and files.
+
+Commands:
+convert   Writes NAME.safetensors beside a checkpoint NAME.pt
+evaluate  Prints top-1 and top-5 accuracy as JSON
+features  Writes the features of a folder's images to an .npz file
+masks     Draws an image as the teacher sees it, and beside it what the student sees under each of its masks
+train     Pretrains or fine-tunes data2vec 2.0 on images, from fairseq's command line and YAML files
+
+The rest:
+floor            The minimum versions of Python and torch
+job              What pretraining and fine-tuning have in common: the order of the data, the rates, and the loop's job
+job_finetuning   The fine-tuning task: labelled images, and a classifier on the pretrained encoder
+job_pretraining  The pretraining task: its images, its model, the teacher's updates and the k-NN probe
+report           fairseq's log lines, and the same numbers for the trackers
+settings         The keys that this trainer reads, under fairseq's names and with fairseq's defaults
+training         One job from start to end
+data/            From the user's files to batches
+models/          What the shared decoder does not cover
+formats/         The original's checkpoints, configs and run folders
+infer/           A trained model at work
+"""
 
 from __future__ import annotations
 
@@ -6,12 +27,38 @@ import os
 import platform
 from typing import TYPE_CHECKING
 
+from common.old_names import keep_old_names
 from data2vec import floor
 
 if TYPE_CHECKING:
     import torch
 
 floor.require("Python", platform.python_version(), floor.PYTHON)
+
+# The modules of the first release, and where they are now.
+OLD_NAMES = {
+    "augment": "data.augment",
+    "checkpoints": "formats.checkpoint",
+    "classifier": "models.classifier",
+    "config": "formats.config",
+    "encoder": "models.encoder",
+    "feeds": "data.feed",
+    "finetuning": "job_finetuning",
+    "folder": "data.sources",
+    "inference": "infer.features",
+    "masking": "data.masking",
+    "names": "formats.names",
+    "outputs": "formats.run_folder",
+    "overrides": "formats.hydra",
+    "pretrainer": "models.pretrainer",
+    "pretraining": "job_pretraining",
+    "probes": "infer.probes",
+    "reader": "data.cache",
+    "saved": "formats.checkpoint_read",
+    "storage": "formats.pt_file",
+    "task": "job",
+}
+keep_old_names(__name__, OLD_NAMES)
 
 
 def load(path: str | os.PathLike[str], device: str | torch.device = "cpu") -> torch.nn.Module:
@@ -20,7 +67,7 @@ def load(path: str | os.PathLike[str], device: str | torch.device = "cpu") -> to
     `model(images)` gives features [B, 1 + L, D], CLS first, or logits [B, classes] if the model is fine-tuned.
     Images are [B, 3, side, side]: normalised floats, or uint8 pixels.
     """
-    from common.files import user_path
-    from data2vec.saved import Saved
+    from common.io.files import user_path
+    from data2vec.formats.checkpoint_read import Saved
 
     return Saved.read(user_path(path)).model().to(device)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from common import log
-from common.config import Parser
-from common.errors import UserError, run_command
-from common.files import user_path
+from common.cli import log
+from common.cli.errors import UserError, run_command
+from common.cli.flags import Parser
+from common.io.files import user_path
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -15,15 +15,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.usage = "%(prog)s FILE.pt ..."
     parser.add_argument("paths", nargs="+", metavar="FILE.pt", help="Checkpoints, ours or fairseq's.")
     paths = parser.read(argv).paths
-    from data2vec import storage
-    from data2vec.saved import Saved
+    from data2vec.formats import pt_file
+    from data2vec.formats.checkpoint_read import Saved
 
     for path in paths:
         saved = Saved.read(user_path(path))
-        copy = storage.twin_of(saved.path)
+        copy = pt_file.twin_of(saved.path)
         if copy == saved.path:
             raise UserError(f"{saved.path} is already converted.")
-        storage.write_twin(copy, saved.data, original=saved.path)
+        pt_file.write_twin(copy, saved.data, original=saved.path)
         log.say(f"Wrote {copy}.")
 
 

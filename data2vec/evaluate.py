@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from common.config import REQUIRED, Parser, build, option
-from common.errors import UserError, run_command
+from common.cli.errors import UserError, run_command
+from common.cli.flags import REQUIRED, Parser, build, option
 from data2vec.floor import require_torch
 from data2vec.settings import POOLS, Inference
 
@@ -37,11 +37,11 @@ def evaluate(settings: Settings, inference: Inference) -> dict[str, Any]:
     import torch
     import torch.nn.functional as F
 
-    from data2vec import probes
-    from data2vec.classifier import Classifier
-    from data2vec.encoder import NO_DROPOUT, Encoder, pool
-    from data2vec.folder import scan
-    from data2vec.inference import Viewer
+    from data2vec.data.sources import scan
+    from data2vec.infer import probes
+    from data2vec.infer.features import Viewer
+    from data2vec.models.classifier import Classifier
+    from data2vec.models.encoder import NO_DROPOUT, Encoder, pool
 
     viewer = Viewer(settings.checkpoint, inference)
     model, device = viewer.model, viewer.device

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from common import files, log
-from common.config import REQUIRED, Parser, build, option
-from common.errors import UserError, run_command
+from common.cli import log
+from common.cli.errors import UserError, run_command
+from common.cli.flags import REQUIRED, Parser, build, option
+from common.io import files
 from data2vec.floor import require_torch
 from data2vec.settings import POOLS, Inference
 
@@ -33,9 +34,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     require_torch()
     import numpy as np
 
-    from data2vec.encoder import pool
-    from data2vec.folder import scan
-    from data2vec.inference import Viewer
+    from data2vec.data.sources import scan
+    from data2vec.infer.features import Viewer
+    from data2vec.models.encoder import pool
 
     viewer = Viewer(settings.checkpoint, inference)
     with files.atomic(settings.out) as aside, open(aside, "wb") as file:

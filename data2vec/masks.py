@@ -8,12 +8,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from common import files, log
-from common.config import REQUIRED, option, parse
-from common.errors import UserError, run_command
-from data2vec.config import compose, read_recipe
+from common.cli import log
+from common.cli.errors import UserError, run_command
+from common.cli.flags import REQUIRED, option, parse
+from common.io import files
 from data2vec.floor import require_torch
-from data2vec.overrides import jobs_of
+from data2vec.formats.config import compose, read_recipe
+from data2vec.formats.hydra import jobs_of
 from data2vec.settings import PRETRAINING, Masking, Network, Views
 
 if TYPE_CHECKING:
@@ -64,9 +65,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     require_torch()
     import numpy as np
 
-    from data2vec.augment import centre_crop
-    from data2vec.masking import draw_cells, hidden_mask
-    from data2vec.reader import Reader, Unreadable
+    from data2vec.data.augment import centre_crop
+    from data2vec.data.cache import Reader, Unreadable
+    from data2vec.data.masking import draw_cells, hidden_mask
 
     net = config[Network]
     count = settings.count or min(config[Masking].clones, 255)

@@ -6,9 +6,9 @@ import json
 import time
 from collections.abc import Mapping
 
-from common.loop import Step, Training
+from common.train.loop import Step, Training
+from data2vec.job import Task
 from data2vec.settings import Optimization, Output
-from data2vec.task import Task
 
 DIGITS = {"wps": 1, "ups": 2, "wpb": 1, "bsz": 1, "clip": 1, "gb_free": 1, "train_wall": 0, "wall": 0}
 INNER, EPOCH = "train_inner", "train"

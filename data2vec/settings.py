@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from common.config import option
-from common.options import device_option, precision_option
-from common.report_to import report_to_option
+from common.cli.flags import option
+from common.cli.options import device_option, precision_option
+from common.cli.report_to import report_to_option
 
 IMAGE = "model.modalities.image."
 GROUP = "optimizer.groups.default."

@@ -19,21 +19,21 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from common import report_to
-from common.config import Parser, build
+from common.cli import report_to
+from common.cli.errors import Stopped, UserError, run_command
+from common.cli.flags import Parser, build
+from common.cli.options import RunOptions
+from common.cluster.signals import requeue
 from common.dist import Node, is_worker, split_address
-from common.errors import Stopped, UserError, run_command
-from common.options import RunOptions
-from common.signals import requeue
 from common.workers import start_workers
-from data2vec.config import HERE, Config, compose, read_recipe
 from data2vec.floor import require_torch
-from data2vec.outputs import Outputs
-from data2vec.overrides import jobs_of
+from data2vec.formats.config import HERE, Config, compose, read_recipe
+from data2vec.formats.hydra import jobs_of
+from data2vec.formats.run_folder import Outputs
 from data2vec.settings import GROUPS, Cluster, Optimization
 
 if TYPE_CHECKING:
-    from common.run import Launch
+    from common.train.run import Launch
 
 SIZE_KEY = "distributed_training.distributed_world_size"
 Jobs = list[tuple[Config, Outputs]]
@@ -116,7 +116,7 @@ def run_job(config: Config, outputs: Outputs, launch: Launch) -> None:
 
 
 def run_jobs(jobs: Jobs, options: RunOptions) -> None:
-    from common.run import launched
+    from common.train.run import launched
 
     first = jobs[0][0]
     cluster = first[Cluster]

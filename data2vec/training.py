@@ -9,23 +9,23 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from common import files
-from common.best_score import BestScore
-from common.errors import Diverged, Halt, UserError
-from common.loop import Step, Training
-from common.origin import Checkpoints
-from common.run import Launch, open_run
-from common.state import State
-from data2vec import checkpoints, storage
-from data2vec.config import Config
-from data2vec.feeds import parts_of
-from data2vec.finetuning import Finetuning
-from data2vec.outputs import Outputs
-from data2vec.pretraining import Pretraining
+from common.cli.errors import Diverged, Halt, UserError
+from common.formats.resume_search import Checkpoints
+from common.formats.resume_state import State
+from common.io import files
+from common.train.best_score import BestScore
+from common.train.loop import Step, Training
+from common.train.run import Launch, open_run
+from data2vec.data.feed import parts_of
+from data2vec.formats import checkpoint, pt_file
+from data2vec.formats.checkpoint_read import LAST, Saved
+from data2vec.formats.config import Config
+from data2vec.formats.run_folder import Outputs
+from data2vec.job import LOG_FILE, UNREADABLE_LIMIT
+from data2vec.job_finetuning import Finetuning
+from data2vec.job_pretraining import Pretraining
 from data2vec.report import EPOCH, INNER, Report
-from data2vec.saved import LAST, Saved
 from data2vec.settings import FINETUNING, Data, Optimization, Output
-from data2vec.task import LOG_FILE, UNREADABLE_LIMIT
 
 COLLAPSE_AFTER = 5000  # updates
 
@@ -35,11 +35,11 @@ def opened(config: Config, outputs: Outputs, launch: Launch) -> Iterator[Routine
     """A job that holds its output folder, and is ready for its next step."""
     output, tasks = config[Output], list[Pretraining | Finetuning]()
     known = Checkpoints(
-        found=lambda: checkpoints.found(outputs.checkpoints),
+        found=lambda: checkpoint.found(outputs.checkpoints),
         # The core tries a file before there is a task, to see whether it is whole.
-        read=lambda path: checkpoints.resume(tasks[0], path) if tasks else State({}, step=Saved.read(path).updates),
+        read=lambda path: checkpoint.resume(tasks[0], path) if tasks else State({}, step=Saved.read(path).updates),
         given=outputs.restore_file(output),
-        companions=lambda path: [storage.twin_of(path)],
+        companions=lambda path: [pt_file.twin_of(path)],
     )
     with open_run(launch, outputs.folder, known, outputs.folder / LOG_FILE) as run:
         for notice in config.notices:
@@ -51,7 +51,7 @@ def opened(config: Config, outputs: Outputs, launch: Launch) -> Iterator[Routine
 
         def first_weights() -> dict[str, Tensor]:
             if output.start_from:
-                return checkpoints.read_for(task, output.start_from).weights(task.outline.state_dict())
+                return checkpoint.read_for(task, output.start_from).weights(task.outline.state_dict())
             return task.first_weights() if isinstance(task, Finetuning) else {}
 
         training = Training(run, task.job(first_weights, outputs.sweep), task.notes)
@@ -130,7 +130,7 @@ class Routine:
             if step.number > COLLAPSE_AFTER and step.sums[name] < least * step.weight:
                 # Not through `training.checkpoint`, which would also make this the state to resume.
                 state, crash = self.training.snapshot(), self.outputs.checkpoints / "crash.pt"
-                task.run.group.on_main(lambda: storage.write(crash, checkpoints.contents(task, state, None, None)))  # noqa: B023
+                task.run.group.on_main(lambda: pt_file.write(crash, checkpoint.contents(task, state, None, None)))  # noqa: B023
                 raise Diverged(
                     f"{name} is {step.sums[name] / step.weight:.4g} at update {step.number}, under model.min_{name} "
                     f"({least}): the features have collapsed. {crash} holds them. A lower rate usually helps."
@@ -162,7 +162,7 @@ class Routine:
         names += [f"checkpoint_{epoch}_{step.number}.pt"] * (by_updates and not ends_epoch)
         score = scores.get(output.best_metric) if saving else None
         if score is not None and self.best.update(score):
-            names.append(checkpoints.BEST)
+            names.append(checkpoint.BEST)
         self._save([] if output.no_save else names, score)
 
     def _save(self, names: list[str], score: float | None) -> None:
@@ -171,8 +171,8 @@ class Routine:
 
         def write(state: State) -> None:
             if names:
-                data = checkpoints.contents(self.task, state, score, scale)
-                checkpoints.save(self.outputs.checkpoints, names, data, output)
+                data = checkpoint.contents(self.task, state, score, scale)
+                checkpoint.save(self.outputs.checkpoints, names, data, output)
                 self.log.info(f"Saved {', '.join(names)} in {self.outputs.checkpoints} (update {state.step}).")
 
         self.training.checkpoint(write)

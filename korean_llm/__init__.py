@@ -1,14 +1,46 @@
-"""Pretraining a Korean Llama-style model in FP8."""
+"""Pretraining a Korean Llama-style model in FP8.
+
+Commands:
+evaluate   Prints, as JSON, a model's loss and perplexity on a token file, and its bits per byte if given the tokenizer
+export     Writes a checkpoint as a Llama folder, for transformers, vLLM and llama.cpp's converter
+generate   Continues a prompt
+merge      Joins token files end to end
+prepare    Turns a corpus into token files for training and validation
+pretrain   Pretrains a Korean language model on a token file, alone or under torchrun or srun
+tokenizer  Trains a SentencePiece unigram tokenizer that keeps newlines, indents, jamo and emoji
+
+The rest:
+settings  The flags and YAML of `pretrain`
+training  The pretraining run: its job, and its schedule of logging, validation and checkpoints
+data/     From the user's files to batches
+formats/  The original's checkpoints, configs and run folders
+infer/    A trained model at work
+"""
 
 from __future__ import annotations
 
 import os
 from typing import TYPE_CHECKING
 
+from common.old_names import keep_old_names
+
 if TYPE_CHECKING:
     import torch
 
-    from common.decoder import LanguageModel
+    from common.models.decoder import LanguageModel
+
+# The modules of the first release, and where they are now.
+OLD_NAMES = {
+    "checkpoint": "formats.checkpoint",
+    "corpus": "data.sources",
+    "hf_tokenizer": "formats.hf_tokenizer",
+    "inference": "infer.decoding",
+    "layouts": "formats.names",
+    "token_file": "data.token_file",
+    "vocabulary": "data.tokenizer",
+    "windows": "data.feed",
+}
+keep_old_names(__name__, OLD_NAMES)
 
 
 def load(path: str | os.PathLike[str], device: str | torch.device = "cpu") -> LanguageModel:
@@ -16,9 +48,9 @@ def load(path: str | os.PathLike[str], device: str | torch.device = "cpu") -> La
 
     `path` is a checkpoint of ours or the original's, a run's folder (its newest checkpoint), or a Llama folder.
     """
-    from common.decoder import LanguageModel
-    from common.files import user_path
-    from korean_llm.checkpoint import read_model
+    from common.io.files import user_path
+    from common.models.decoder import LanguageModel
+    from korean_llm.formats.checkpoint import read_model
 
     config, weights, _ = read_model(user_path(path))
     return LanguageModel.from_weights(config, weights, device)

@@ -10,12 +10,12 @@ from pathlib import Path
 
 import numpy as np
 
-from common import log
-from common.config import REQUIRED, option, parse
-from common.errors import UserError, run_command
-from common.options import device_option, precision_option
-from korean_llm.token_file import open_tokens, stray_id
-from korean_llm.vocabulary import Vocabulary, open_vocabulary
+from common.cli import log
+from common.cli.errors import UserError, run_command
+from common.cli.flags import REQUIRED, option, parse
+from common.cli.options import device_option, precision_option
+from korean_llm.data.token_file import open_tokens, stray_id
+from korean_llm.data.tokenizer import Vocabulary, open_vocabulary
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ def scored_bytes(tokens: np.ndarray, vocabulary: Vocabulary) -> int:
 def main(argv: Sequence[str] | None = None) -> None:
     s = parse(Settings, "korean_llm.evaluate", __doc__, argv)
     tokens, vocabulary = open_tokens(s.data, 2), open_vocabulary(s.tokenizer) if s.tokenizer else None
-    from korean_llm.inference import open_model, total_loss
+    from korean_llm.infer.decoding import open_model, total_loss
 
     model, context = open_model(s.checkpoint, s.device, s.precision)
     length = s.seq_len or min(2048, context)

@@ -8,15 +8,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from common import log
-from common.config import REQUIRED, option, parse
-from common.errors import UserError, run_command
-from common.files import atomic, write_json
-from korean_llm.hf_tokenizer import write_tokenizer
-from korean_llm.vocabulary import BOS, EOS, PAD, SPECIAL, UNK, Pieces, Vocabulary, open_vocabulary
+from common.cli import log
+from common.cli.errors import UserError, run_command
+from common.cli.flags import REQUIRED, option, parse
+from common.io.files import atomic, write_json
+from korean_llm.data.tokenizer import BOS, EOS, PAD, SPECIAL, UNK, Pieces, Vocabulary, open_vocabulary
+from korean_llm.formats.hf_tokenizer import write_tokenizer
 
 if TYPE_CHECKING:
-    from common.decoder import DecoderConfig
+    from common.models.decoder import DecoderConfig
 
 IDS = {"bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": PAD}
 
@@ -85,8 +85,8 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     import torch
 
-    from common import hf
-    from korean_llm.checkpoint import read_model
+    from common.models import hf
+    from korean_llm.formats.checkpoint import read_model
 
     config, weights, length = read_model(settings.checkpoint)
     if vocabulary.size > config.vocab_size:

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from common import log
-from common.config import REQUIRED, option, parse
-from common.errors import UserError, run_command
-from common.options import device_option, precision_option
-from korean_llm.vocabulary import open_vocabulary
+from common.cli import log
+from common.cli.errors import UserError, run_command
+from common.cli.flags import REQUIRED, option, parse
+from common.cli.options import device_option, precision_option
+from korean_llm.data.tokenizer import open_vocabulary
 
 
 @dataclass(frozen=True)
@@ -34,8 +34,8 @@ class Settings:
 def main(argv: Sequence[str] | None = None) -> None:
     s = parse(Settings, "korean_llm.generate", __doc__, argv)
     vocabulary = open_vocabulary(s.tokenizer, s.checkpoint)
-    from common.sampling import Sampling
-    from korean_llm.inference import continuation, open_model
+    from common.infer.sampling import Sampling
+    from korean_llm.infer.decoding import continuation, open_model
 
     model, length = open_model(s.checkpoint, s.device, s.precision)
     if vocabulary.size > model.config.vocab_size:

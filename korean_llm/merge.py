@@ -5,11 +5,11 @@ from __future__ import annotations
 import shutil
 from collections.abc import Sequence
 
-from common import log
-from common.config import Parser
-from common.errors import UserError, run_command
-from common.files import user_path
-from korean_llm.token_file import described, open_tokens, writing_tokens
+from common.cli import log
+from common.cli.errors import UserError, run_command
+from common.cli.flags import Parser
+from common.io.files import user_path
+from korean_llm.data.token_file import described, open_tokens, writing_tokens
 
 
 def main(argv: Sequence[str] | None = None) -> None:

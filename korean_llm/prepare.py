@@ -11,14 +11,14 @@ from pathlib import Path
 
 import numpy as np
 
-from common import log
-from common.config import REQUIRED, Parser, build, option
-from common.errors import UserError, run_command
-from common.parallel import ordered_map
-from korean_llm.corpus import Corpus
+from common.cli import log
+from common.cli.errors import UserError, run_command
+from common.cli.flags import REQUIRED, Parser, build, option
+from common.io.process_map import ordered_map
+from korean_llm.data.sources import Corpus
+from korean_llm.data.token_file import TOKEN, writing_tokens
+from korean_llm.data.tokenizer import fingerprint, open_vocabulary
 from korean_llm.settings import MAX_VOCABULARY
-from korean_llm.token_file import TOKEN, writing_tokens
-from korean_llm.vocabulary import fingerprint, open_vocabulary
 
 BUNDLE = 2**18  # characters that a worker gets at a time
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from common.errors import run_command
+from common.cli.errors import run_command
 from korean_llm.settings import read_settings
 
 

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from common.config import REQUIRED, Parser, build, find_config, keys_of, option, refuse_unknown
-from common.errors import UserError
-from common.options import RunOptions
-from common.report_to import report_to_option
-from common.yaml_file import Section, read_yaml, subsection
+from common.cli.errors import UserError
+from common.cli.flags import REQUIRED, Parser, build, find_config, keys_of, option, refuse_unknown
+from common.cli.options import RunOptions
+from common.cli.report_to import report_to_option
+from common.cli.yaml_file import Section, read_yaml, subsection
 
 PRESETS = Path(__file__).with_name("presets")
 MAX_VOCABULARY = 2**16  # token files hold uint16

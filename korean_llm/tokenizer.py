@@ -11,13 +11,13 @@ from pathlib import Path
 
 import sentencepiece
 
-from common import log
-from common.config import Parser, build, option
-from common.errors import UserError, run_command
-from common.files import atomic, write_text
-from korean_llm.corpus import Corpus
+from common.cli import log
+from common.cli.errors import UserError, run_command
+from common.cli.flags import Parser, build, option
+from common.io.files import atomic, write_text
+from korean_llm.data.sources import Corpus
+from korean_llm.data.tokenizer import BOS, EOS, PAD, UNK, Pieces
 from korean_llm.settings import MAX_VOCABULARY
-from korean_llm.vocabulary import BOS, EOS, PAD, UNK, Pieces
 
 SENTENCE_BYTES = 4096  # SentencePiece drops longer lines, so they are cut
 

@@ -10,21 +10,22 @@ from pathlib import Path
 
 import torch
 
-from common.best_score import BestScore
-from common.config import as_data
-from common.decoder import LanguageModel
-from common.errors import UserError
-from common.job import Job
-from common.loop import Step, Training
-from common.optim import Adam
-from common.origin import Checkpoints
-from common.report_to import chosen_trackers, services
-from common.run import Run, launched, open_run
-from common.schedules import warmup_cosine
-from common.state import State
-from korean_llm import checkpoint, layouts, token_file
+from common.cli.errors import UserError
+from common.cli.flags import as_data
+from common.cli.report_to import chosen_trackers, services
+from common.formats.resume_search import Checkpoints
+from common.formats.resume_state import State
+from common.models.decoder import LanguageModel
+from common.train.best_score import BestScore
+from common.train.job import Job
+from common.train.loop import Step, Training
+from common.train.optim import Adam
+from common.train.run import Run, launched, open_run
+from common.train.schedules import warmup_cosine
+from korean_llm.data import token_file
+from korean_llm.data.feed import Windows
+from korean_llm.formats import checkpoint, names
 from korean_llm.settings import Model, Settings
-from korean_llm.windows import Windows
 
 FINAL_RATE = 0.1  # of the peak
 
@@ -40,7 +41,7 @@ def open_windows(run: Run, path: Path, model: Model, *batching: int) -> Windows:
 
 
 def make_job(run: Run, s: Settings, te: bool) -> Job:
-    t, length, config = s.train, s.model.max_seq_len, layouts.decoder_config(s.model, te)
+    t, length, config = s.train, s.model.max_seq_len, names.decoder_config(s.model, te)
     micro_batches = run.micro_batches(t.batch_size, t.grad_accum)
     data = open_windows(run, s.files.train_data, s.model, t.batch_size, micro_batches, t.seed)
     half = f"--batch_size {t.batch_size // 2} --grad_accum {2 * t.grad_accum}"
@@ -52,7 +53,7 @@ def make_job(run: Run, s: Settings, te: bool) -> Job:
         feed=data,
         adam=Adam(
             rate=lambda done: t.lr * warmup_cosine(done, t.warmup_steps, t.max_steps, FINAL_RATE),
-            decay=lambda name, x: t.weight_decay * layouts.decays(name, x.ndim),
+            decay=lambda name, x: t.weight_decay * names.decays(name, x.ndim),
             betas=checkpoint.BETAS,
             eps=checkpoint.EPS,
             clip=t.max_grad_norm,

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from common import log
-from common.config import Parser, build, option
-from common.errors import UserError, run_command
-from modelw.labels import Labels
-from modelw.midi_write import write_midi
-from modelw.prompts import Decoding, Prompt, read_with_model
-from modelw.song import Song
+from common.cli import log
+from common.cli.errors import UserError, run_command
+from common.cli.flags import Parser, build, option
+from modelw.data.labels import Labels
+from modelw.data.midi_write import write_midi
+from modelw.data.song import Song
+from modelw.infer.prompts import Decoding, Prompt, read_with_model
 
 DEFAULT_LABELS = Labels(120, "piano", "happy")
 
@@ -27,7 +27,7 @@ class Output:
 
 def compose(checkpoint: Path, prompt: Prompt, decoding: Decoding) -> Song:
     """One song, which `modelw.midi_write.write_midi` saves."""
-    from modelw.composer import Composer, Request
+    from modelw.infer.decoding import Composer, Request
 
     composer = Composer.load(checkpoint, decoding)
     prompt.tell_limits(composer.encoding)
@@ -46,7 +46,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     song = compose(checkpoint, prompt, decoding)
     write_midi(song, output)
     if decoding.piano_roll:
-        from modelw.piano_roll import draw
+        from modelw.infer.piano_roll import draw
 
         draw(song, output.with_suffix(".png"))
     log.say(f"Wrote {output}: {len(song.notes)} notes at {song.bpm:.0f} BPM.")

@@ -10,15 +10,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from common import files, log
-from common.config import Parser, as_data, build, convert, option
-from common.errors import UserError, run_command
-from common.options import device_option, precision_option
-from common.text import read_json_object
-from modelw.corpus import Corpus, Recipe, cached, find_files
-from modelw.midi_read import SUFFIXES, read_midi
-from modelw.quality import WEIGHTS, Limits, score
-from modelw.song import Unusable
+from common.cli import log
+from common.cli.errors import UserError, run_command
+from common.cli.flags import Parser, as_data, build, convert, option
+from common.cli.options import device_option, precision_option
+from common.io import files
+from common.io.text import read_json_object
+from modelw.data.cache import Corpus, Recipe, cached, find_files
+from modelw.data.midi_read import SUFFIXES, read_midi
+from modelw.data.song import Unusable
+from modelw.infer.quality import WEIGHTS, Limits, score
 
 DATA_KEYS = ("data_dir", "session_dir", "session_blend_ratio", "cache_dir", "min_seq_len", "train_split")
 
@@ -107,10 +108,10 @@ def folder_scores(folder: Path, scoring: Scoring, limits: Limits) -> dict[str, A
 def held_out_loss(path: Path, wishes: HeldOut) -> dict[str, Any]:
     import torch
 
-    from common.feed import Batch
-    from common.inference import open_language_model, sum_losses
-    from modelw.checkpoint import Checkpoint
-    from modelw.feed import Pick, Source, held_out, load_plain
+    from common.data.feed import Batch
+    from common.infer.inference import open_language_model, sum_losses
+    from modelw.data.feed import Pick, Source, held_out, load_plain
+    from modelw.formats.checkpoint import Checkpoint
     from modelw.settings import Data
 
     saved = Checkpoint(path, wishes.tokenizer_path)

@@ -13,17 +13,18 @@ from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from common import files, log
-from common.config import Parser, build, option
-from common.errors import Halt, UserError, run_command
-from common.text import read_json_object
-from modelw.labels import Labels
-from modelw.midi_write import write_midi
-from modelw.prompts import Decoding, Prompt, read_with_model
+from common.cli import log
+from common.cli.errors import Halt, UserError, run_command
+from common.cli.flags import Parser, build, option
+from common.io import files
+from common.io.text import read_json_object
+from modelw.data.labels import Labels
+from modelw.data.midi_write import write_midi
+from modelw.infer.prompts import Decoding, Prompt, read_with_model
 
 if TYPE_CHECKING:
-    from modelw.composer import Composer, Piece
-    from modelw.encoding import Encoding
+    from modelw.data.encoding import Encoding
+    from modelw.infer.decoding import Composer, Piece
 
 TEMPOS = (60, 180)
 INSTRUMENTS = ("piano", "guitar", "bass", "strings", "synth_lead", "synth_pad")
@@ -72,7 +73,7 @@ def _earlier(folder: Path) -> tuple[int, list[dict[str, Any]]]:
 
 
 def _attempts(composer: Composer, prompt: Prompt, bulk: Bulk, rng: random.Random) -> Iterator[tuple[Labels, Piece]]:
-    from modelw.composer import Request
+    from modelw.infer.decoding import Request
 
     opening, own = prompt.opening(composer.encoding) or (None, None)
     left = bulk.max_attempts or ATTEMPTS_A_SONG * bulk.num_samples
@@ -91,7 +92,7 @@ def _save(folder: Path, number: int, labels: Labels, piece: Piece, composer: Com
     write_midi(song, folder / "midi" / f"{name}.mid")
     files.write_json(folder / "tokens" / f"{name}.json", {"id": number, "tokens": piece.ids, "prompt": prompt})
     if composer.decoding.piano_roll:
-        from modelw.piano_roll import draw
+        from modelw.infer.piano_roll import draw
 
         draw(song, folder / "piano_roll" / f"{name}.png")
     return {"id": number, "prompt": prompt, "length": len(piece.ids)}
@@ -137,7 +138,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     bulk, prompt, decoding = build(Bulk, flags), build(Prompt, flags), build(Decoding, flags)
     if bulk.min_notes > bulk.max_notes:
         raise UserError(f"--min_notes {bulk.min_notes} is above --max_notes {bulk.max_notes}.")
-    from modelw.composer import Composer
+    from modelw.infer.decoding import Composer
 
     composer = Composer.load(checkpoint, decoding)
     prompt.tell_limits(composer.encoding)

@@ -10,14 +10,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from common import log
-from common.config import Parser, build, option
-from common.errors import UserError, run_command
-from common.parallel import ordered_map
+from common.cli import log
+from common.cli.errors import UserError, run_command
+from common.cli.flags import Parser, build, option
+from common.io.process_map import ordered_map
 from modelw.settings import Data, Presets, Settings
 
 if TYPE_CHECKING:
-    from modelw.encoding import Encoding
+    from modelw.data.encoding import Encoding
 
 
 @dataclass(frozen=True)
@@ -29,10 +29,10 @@ class Listening:
 
 def write_round_trips(data: Data, encoding: Encoding, into: Path) -> int:
     """Returns how many files were written. The others are named when the folder is tokenised."""
-    from modelw.corpus import find_files
-    from modelw.midi_read import SUFFIXES, read_midi
-    from modelw.midi_write import write_midi
-    from modelw.song import Unusable
+    from modelw.data.cache import find_files
+    from modelw.data.midi_read import SUFFIXES, read_midi
+    from modelw.data.midi_write import write_midi
+    from modelw.data.song import Unusable
 
     names, home = find_files(data.data_dir, SUFFIXES, "--data_dir"), data.data_dir.resolve()
     for name in names:
@@ -54,8 +54,8 @@ def write_round_trips(data: Data, encoding: Encoding, into: Path) -> int:
 def main(argv: Sequence[str] | None = None) -> None:
     flags = Parser("modelw.prepare", __doc__, Presets, Data, Listening).read(argv)
     settings, listening = Settings(flags), build(Listening, flags)
-    from modelw.corpus import Corpus, Recipe, cached
-    from modelw.tokenizer import ENCODINGS
+    from modelw.data.cache import Corpus, Recipe, cached
+    from modelw.data.tokenizer import ENCODINGS
 
     for remark in settings.remarks:
         log.note(remark)

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from common.config import build, find_config, keys_of, option
-from common.errors import UserError, nearest
-from common.report_to import report_to_option
-from common.yaml_file import Section, read_yaml, subsection
+from common.cli.errors import UserError, nearest
+from common.cli.flags import build, find_config, keys_of, option
+from common.cli.report_to import report_to_option
+from common.cli.yaml_file import Section, read_yaml, subsection
 
 PRESETS = Path(__file__).parent / "presets"
 SIZES = ("cpu", "tiny", "small", "base", "medium", "large", "xl")

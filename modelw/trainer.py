@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from common.config import Parser
-from common.errors import run_command
-from common.options import RunOptions
+from common.cli.errors import run_command
+from common.cli.flags import Parser
+from common.cli.options import RunOptions
 from modelw.settings import GROUPS, Settings
 
 

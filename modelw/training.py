@@ -11,25 +11,25 @@ from collections.abc import Generator, Iterator
 from fractions import Fraction
 from pathlib import Path
 
-from common.best_score import BestScore
-from common.config import as_data, build
-from common.decoder import LanguageModel
-from common.errors import UserError
-from common.job import Job
-from common.loop import Step, Training
-from common.optim import Adam
-from common.options import RunOptions
-from common.origin import Checkpoints
-from common.report_to import Service, chosen_trackers, services
-from common.run import Run, launched, open_run
-from common.schedules import warmup_cosine
-from modelw import checkpoint
-from modelw.checkpoint import Checkpoint
-from modelw.corpus import Corpus, Recipe, cached
-from modelw.encoding import Encoding
-from modelw.feed import Songs, Source, held_out, load_plain
+from common.cli.errors import UserError
+from common.cli.flags import as_data, build
+from common.cli.options import RunOptions
+from common.cli.report_to import Service, chosen_trackers, services
+from common.formats.resume_search import Checkpoints
+from common.models.decoder import LanguageModel
+from common.train.best_score import BestScore
+from common.train.job import Job
+from common.train.loop import Step, Training
+from common.train.optim import Adam
+from common.train.run import Run, launched, open_run
+from common.train.schedules import warmup_cosine
+from modelw.data.cache import Corpus, Recipe, cached
+from modelw.data.encoding import Encoding
+from modelw.data.feed import Songs, Source, held_out, load_plain
+from modelw.data.tokenizer import ENCODINGS, from_config, read_tokenizer, write_tokenizer
+from modelw.formats import checkpoint
+from modelw.formats.checkpoint import Checkpoint
 from modelw.settings import WIDTHS, Schedule, Settings
-from modelw.tokenizer import ENCODINGS, from_config, read_tokenizer, write_tokenizer
 
 FIXED = (*WIDTHS, "tie_weights", "encoding")  # what a checkpoint's weights depend on
 INHERITED = (*FIXED, "dropout", "init_std", "max_seq_len", "learning_rate")

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from common import files, log
-from common.config import REQUIRED, option, parse
-from common.errors import UserError, run_command
-from muse_sft.folder import ModelFolder
-from muse_sft.music import CODEBOOK_SIZE, music_tokens
+from common.cli import log
+from common.cli.errors import UserError, run_command
+from common.cli.flags import REQUIRED, option, parse
+from common.io import files
+from muse_sft.data.music import CODEBOOK_SIZE, music_tokens
+from muse_sft.formats.hf_folder import ModelFolder
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     tokens = music_tokens(flags.codebook_size)
     music = stock.with_tokens(tokens, flags.pad_to_multiple_of)
 
-    from muse_sft.weights import read_weights, saved_dtype, write_model
+    from muse_sft.formats.weights import read_weights, saved_dtype, write_model
 
     with files.atomic(flags.output_dir.absolute(), folder=True) as temporary:
         weights = read_weights(music, flags.seed)

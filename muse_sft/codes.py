@@ -10,11 +10,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from common import files, log
-from common.config import REQUIRED, option, parse
-from common.errors import Halt, UserError, run_command
-from muse_sft.music import CODEBOOK_SIZE, CODES_PER_SECOND, codes_in, section_faults
-from muse_sft.songs import Song, is_slot, read_songs
+from common.cli import log
+from common.cli.errors import Halt, UserError, run_command
+from common.cli.flags import REQUIRED, option, parse
+from common.io import files
+from muse_sft.data.music import CODEBOOK_SIZE, CODES_PER_SECOND, codes_in, section_faults
+from muse_sft.infer.prompts import Song, is_slot, read_songs
 
 
 @dataclass(frozen=True)

@@ -11,15 +11,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from common import log
-from common.config import Parser, build, option
-from common.errors import run_command
-from common.options import device_option, precision_option
-from muse_sft.dataset import Dataset, read_dataset
-from muse_sft.encoder import open_encoder
-from muse_sft.flags import DataFlags
-from muse_sft.folder import ModelFolder
-from muse_sft.records import sources
+from common.cli import log
+from common.cli.errors import run_command
+from common.cli.flags import Parser, build, option
+from common.cli.options import device_option, precision_option
+from muse_sft.data.selection import Dataset, read_dataset
+from muse_sft.data.sources import sources
+from muse_sft.data.tokenizer import open_encoder
+from muse_sft.formats.hf_folder import ModelFolder
+from muse_sft.settings import DataFlags
 
 RECORDED = ("system", "loss_scale", "add_non_thinking_prefix", "control_tokens", "max_length", "truncation_strategy")
 
@@ -34,10 +34,10 @@ class DeviceFlags:
 
 
 def measure(folder: ModelFolder, rows: Dataset, flags: DeviceFlags) -> dict[str, float]:
-    from common.feed import chunks
-    from common.inference import open_language_model, sum_losses
-    from muse_sft.batches import load_rows
-    from muse_sft.weights import load_model
+    from common.data.feed import chunks
+    from common.infer.inference import open_language_model, sum_losses
+    from muse_sft.data.feed import load_rows
+    from muse_sft.formats.weights import load_model
 
     model = open_language_model(lambda device: load_model(folder, device), flags.device, flags.precision)
     parts = chunks(range(len(rows)), flags.batch_size)

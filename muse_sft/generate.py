@@ -13,17 +13,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from common import files, log
-from common.config import REQUIRED, as_data, option, parse
-from common.errors import Halt, UserError, run_command
-from common.options import PRECISIONS, device_option
-from common.text import read_json_object
-from muse_sft.folder import ModelFolder
-from muse_sft.music import section_faults
-from muse_sft.songs import Prompter, Song, blank, finished_songs, is_slot, read_songs
+from common.cli import log
+from common.cli.errors import Halt, UserError, run_command
+from common.cli.flags import REQUIRED, as_data, option, parse
+from common.cli.options import PRECISIONS, device_option
+from common.io import files
+from common.io.text import read_json_object
+from muse_sft.data.music import section_faults
+from muse_sft.formats.hf_folder import ModelFolder
+from muse_sft.infer.prompts import Prompter, Song, blank, finished_songs, is_slot, read_songs
 
 if TYPE_CHECKING:
-    from muse_sft.decoding import Dialogue
+    from muse_sft.infer.decoding import Dialogue
 
 FORMAT = 1
 DECISIVE = ("repetition_penalty", "temperature", "top_p", "top_k", "seed", "max_new_tokens", "history")
@@ -62,8 +63,8 @@ class Outcome(NamedTuple):
 
 
 def _sing(place: int, song: Song, prompter: Prompter, stops: set[int], flags: GenerateFlags) -> Dialogue[Outcome]:
-    from common.feed import seed_of
-    from muse_sft.decoding import Request
+    from common.data.feed import seed_of
+    from muse_sft.infer.decoding import Request
 
     messages = list(song["messages"])
     remarks: list[str] = []
@@ -86,10 +87,10 @@ def _outcomes(model: ModelFolder, songs: Mapping[int, Song], flags: GenerateFlag
     """In the order of `songs`, so that the output file tells which of two equal requests is done."""
     import torch
 
-    from common.inference import open_language_model
-    from common.sampling import Sampling
-    from muse_sft.decoding import Decoding
-    from muse_sft.weights import load_model
+    from common.infer.inference import open_language_model
+    from common.infer.sampling import Sampling
+    from muse_sft.formats.weights import load_model
+    from muse_sft.infer.decoding import Decoding
 
     prompter = Prompter.of(model, flags.history)
     encoder, sampling = (

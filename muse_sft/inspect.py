@@ -10,13 +10,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from common import log
-from common.config import Parser, build, option
-from common.errors import run_command
-from muse_sft.dataset import read_dataset
-from muse_sft.encoder import Encoder, Row, open_encoder
-from muse_sft.flags import DataFlags
-from muse_sft.records import sources
+from common.cli import log
+from common.cli.errors import run_command
+from common.cli.flags import Parser, build, option
+from muse_sft.data.selection import read_dataset
+from muse_sft.data.sources import sources
+from muse_sft.data.tokenizer import Encoder, Row, open_encoder
+from muse_sft.settings import DataFlags
 
 GREEN = "\x1b[32m"
 DIM = "\x1b[2m"

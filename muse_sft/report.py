@@ -12,11 +12,12 @@ from typing import Any
 
 import torch
 
-from common import files, metrics
-from common.best_score import BestScore
-from common.hardware import GIB
-from common.loop import Step, Training
-from muse_sft.folder import checkpoints_in
+from common.cluster.hardware import GIB
+from common.io import files
+from common.train import metrics
+from common.train.best_score import BestScore
+from common.train.loop import Step, Training
+from muse_sft.formats.hf_folder import checkpoints_in
 
 PROGRESS = "global_step/max_steps"
 EMPTY_WINDOW = {"loss": 0.0, "steps": 0, "right": 0.0, "tokens": 0.0}

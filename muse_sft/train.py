@@ -10,11 +10,11 @@ import os
 import sys
 from collections.abc import Sequence
 
+from common.cli.errors import run_command
 from common.dist import find_node
-from common.errors import run_command
 from common.workers import start_workers
-from muse_sft.flags import read_flags
-from muse_sft.records import sources
+from muse_sft.data.sources import sources
+from muse_sft.settings import read_flags
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -25,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if (node := find_node(os.environ)) and node.workers * node.nodes > 1:
         return start_workers(node, "muse_sft.train", argv)
 
-    from muse_sft.trainer import train
+    from muse_sft.training import train
 
     for _ in train(flags):
         pass

@@ -16,12 +16,12 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from common import log
-from common.config import option, parse
-from common.errors import Halt, run_command
-from common.files import PARTIAL
-from common.metrics import read_metrics
-from common.state import PARTS, read_state, saved_states
+from common.cli import log
+from common.cli.errors import Halt, run_command
+from common.cli.flags import option, parse
+from common.formats.resume_state import PARTS, read_state, saved_states
+from common.io.files import PARTIAL
+from common.train.metrics import read_metrics
 
 CONFIG = "{vocab_size: 256, d_model: 64, n_layers: 2, n_heads: 4, d_ffn: 128, max_seq_len: 32, dropout: 0.1}"
 STEPS_A_KILL = 12

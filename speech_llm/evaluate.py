@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from common import log
-from common.config import REQUIRED, Parser, build, option
-from common.errors import run_command
-from speech_llm.flags import INDEX_WORKERS, ModelFlags
+from common.cli import log
+from common.cli.errors import run_command
+from common.cli.flags import REQUIRED, Parser, build, option
+from speech_llm.settings import INDEX_WORKERS, ModelFlags
 
 
 @dataclass(frozen=True)
@@ -27,13 +27,13 @@ class Data:
 def main(argv: Sequence[str] | None = None) -> None:
     given = Parser("speech_llm.evaluate", __doc__, ModelFlags, Data).read(argv)
     flags, data = build(ModelFlags, given), build(Data, given)
-    from common import feed
-    from common.inference import sum_losses
-    from speech_llm.corpus import Corpus
-    from speech_llm.feed import load_part, validation_parts
-    from speech_llm.index import Indexer, open_index
-    from speech_llm.saved import for_inference
-    from speech_llm.sources import expand
+    from common.data import feed
+    from common.infer.inference import sum_losses
+    from speech_llm.data.cache import Indexer, open_index
+    from speech_llm.data.feed import load_part, validation_parts
+    from speech_llm.data.selection import Corpus
+    from speech_llm.data.sources import expand
+    from speech_llm.infer.loading import for_inference
 
     model, setup, _ = for_inference(flags)
     with tempfile.TemporaryDirectory() as scratch:

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from common import files, log
-from common.config import REQUIRED, option, parse
-from common.errors import UserError, run_command
+from common.cli import log
+from common.cli.errors import UserError, run_command
+from common.cli.flags import REQUIRED, option, parse
+from common.io import files
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Export:
 
 
 def _sources(flags: Export) -> list[Path]:
-    from speech_llm import checkpoints
+    from speech_llm.formats import checkpoint as checkpoints
 
     if flags.average == 1:
         return [checkpoints.choose(flags.checkpoint)]
@@ -38,8 +39,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     flags = parse(Export, "speech_llm.export", __doc__, argv)
     import torch
 
-    from common.tensors import check_shapes
-    from speech_llm import checkpoints, saved, weights
+    from common.io.tensors import check_shapes
+    from speech_llm.formats import checkpoint as checkpoints
+    from speech_llm.formats import names as weights
+    from speech_llm.infer import loading
 
     sources, output = _sources(flags), flags.output if flags.output.suffix == ".pt" else flags.output / "llm.pt"
     if output.exists() and not flags.overwrite:
@@ -54,7 +57,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if {weights.TEXT_HEAD, weights.TEXT_EMBEDDING} <= tensors.keys():
         tied = tensors[weights.TEXT_HEAD].equal(tensors[weights.TEXT_EMBEDDING])
         tensors[weights.TEXT_HEAD] = tensors[weights.TEXT_EMBEDDING if tied else weights.TEXT_HEAD]  # stored once
-    setup, copy = sources[0].with_name(saved.FILE), output.with_name(saved.FILE)
+    setup, copy = sources[0].with_name(loading.FILE), output.with_name(loading.FILE)
     if setup.exists() and copy.exists() and setup.read_bytes() != copy.read_bytes() and not flags.overwrite:
         raise UserError(f"{copy} describes another run. Pass --overwrite, or choose another folder.")
     checkpoints.save(output, tensors)

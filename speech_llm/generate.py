@@ -9,17 +9,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from common import log
-from common.config import REQUIRED, Parser, as_data, build, option
-from common.errors import UserError, run_command
-from common.text import NOT_TEXT
-from speech_llm.flags import ModelFlags
-from speech_llm.recipe import Recipe, Sampling
+from common.cli import log
+from common.cli.errors import UserError, run_command
+from common.cli.flags import REQUIRED, Parser, as_data, build, option
+from common.io.text import NOT_TEXT
+from speech_llm.formats.config import Recipe, Sampling
+from speech_llm.settings import ModelFlags
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from speech_llm.model import SpeechModel
+    from speech_llm.models.model import SpeechModel
 
 MAX_TEXT_TOKENS = 2000
 
@@ -44,9 +44,9 @@ def voice_of(model: SpeechModel, recipe: Recipe, reference: Path | None, vector:
     """SPK from the centre of a clip, or from a saved speaker vector."""
     import torch
 
-    from common.tensors import load_pt
-    from speech_llm import audio
-    from speech_llm.sequences import pad_mels
+    from common.io.tensors import load_pt
+    from speech_llm.data import audio
+    from speech_llm.data.sequences import pad_mels
 
     device, size = model.llm_decoder.weight.device, model.lm.spk_embed_dim
     if reference and vector:
@@ -81,13 +81,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     flags, request = build(ModelFlags, given), build(Request, given)
     import torch
 
-    from common.files import atomic
-    from common.inference import frozen_weights
-    from common.tensors import load_pt
-    from speech_llm.decoding import GREEDY, Speaker
-    from speech_llm.index import token_list
-    from speech_llm.saved import for_inference
-    from speech_llm.tokenizer import encode
+    from common.infer.inference import frozen_weights
+    from common.io.files import atomic
+    from common.io.tensors import load_pt
+    from speech_llm.data.cache import token_list
+    from speech_llm.data.tokenizer import encode
+    from speech_llm.infer.decoding import GREEDY, Speaker
+    from speech_llm.infer.loading import for_inference
 
     model, setup, _ = for_inference(flags)
     sampling = GREEDY if request.greedy else build(Sampling, given, as_data(setup.recipe.sampling))

@@ -11,25 +11,26 @@ from pathlib import Path
 
 from torch import Tensor
 
-from common import hf
-from common.config import as_data
-from common.job import Job
-from common.optim import Adam
-from common.report_to import services
-from common.run import Run
-from common.state import State
+from common.cli.flags import as_data
+from common.cli.report_to import services
+from common.formats.resume_state import State
+from common.models import hf
+from common.train.job import Job
+from common.train.optim import Adam
+from common.train.run import Run
 from quintet_kernels import Plan
-from speech_llm import checkpoints, weights
-from speech_llm.corpus import Corpus
-from speech_llm.feed import EPOCH, Utterances
-from speech_llm.flags import INDEX_WORKERS, Flags, Settings
-from speech_llm.index import Indexer, open_index
-from speech_llm.model import SpeechModel
-from speech_llm.recipe import Lm, flat
-from speech_llm.saved import Setup
-from speech_llm.sources import expand
-from speech_llm.tracking import comet_service, trackers_of
+from speech_llm.data.cache import Indexer, open_index
+from speech_llm.data.feed import EPOCH, Utterances
+from speech_llm.data.selection import Corpus
+from speech_llm.data.sources import expand
+from speech_llm.formats import checkpoint, names
+from speech_llm.formats.config import Lm, flat
+from speech_llm.infer.loading import Setup
+from speech_llm.models.model import SpeechModel
+from speech_llm.report import comet_service, trackers_of
+from speech_llm.settings import INDEX_WORKERS, Flags, Settings
 
+TOKENS_A_SECOND = 25
 SPEAKER_BYTES = 24  # that a block of the speaker encoder saves for each frame and channel
 
 
@@ -39,10 +40,10 @@ def _with_lm(setup: Setup, lm: Lm) -> Setup:
 
 def read_checkpoint(path: Path, setup: Setup, tell: Callable[[str], None] = lambda _: None) -> State:
     """Weights and counters; the run goes on with the next epoch."""
-    theirs, epoch, step = weights.read_file(path)
-    recipe = _with_lm(setup, weights.fitted(setup.recipe.lm, theirs)).recipe
-    ours = weights.to_ours(theirs, setup.qwen, recipe, path, tell)
-    notes = checkpoints.ranking_notes(checkpoints.sidecar(path))
+    theirs, epoch, step = names.read_file(path)
+    recipe = _with_lm(setup, names.fitted(setup.recipe.lm, theirs)).recipe
+    ours = names.to_ours(theirs, setup.qwen, recipe, path, tell)
+    notes = checkpoint.ranking_notes(checkpoint.sidecar(path))
     return State(ours, step=step, position=(epoch + 1) * EPOCH, notes=notes)
 
 
@@ -52,7 +53,7 @@ def with_saved_speaker(run: Run, flags: Flags, setup: Setup) -> Setup:
     if before := run.recorded.get("identity"):
         lm = replace(lm, speaker_width=before["speaker_width"], speaker_blocks=before["speaker_blocks"])
     elif path := run.origin.checkpoint or flags.pretrained_model:
-        lm = weights.fitted(lm, weights.read_file(path)[0])
+        lm = names.fitted(lm, names.read_file(path)[0])
     return _with_lm(setup, lm)
 
 
@@ -81,7 +82,7 @@ def _start(run: Run, setup: Setup) -> tuple[int, int]:
 
 def _pretrained(run: Run, s: Settings, setup: Setup) -> dict[str, Tensor]:
     if path := s.flags.pretrained_model:
-        return weights.to_ours(weights.read_file(path)[0], setup.qwen, setup.recipe, path, run.log.warn)
+        return names.to_ours(names.read_file(path)[0], setup.qwen, setup.recipe, path, run.log.warn)
     qwen = hf.read_weights(s.config.needs_qwen(), setup.qwen)
     return {f"llm.{name}": x for name, x in qwen.items() if name != "head.weight"}
 
@@ -104,9 +105,10 @@ def make_job(run: Run, s: Settings, setup: Setup) -> Job:
         tokens = int(speech_tokens * length / corpus.lengths.mean())
         total = qwen.activations(tokens, plan, recompute, classes, ragged=True)
         if lm.use_speaker_encoder:  # a crop is at most `max_length` seconds, and no longer than its clip
-            longest_crop = recipe.crop.max_length * recipe.mel.sampling_rate / recipe.mel.hop_size
-            frames = min(feed.most_rows * longest_crop / flags.batch_pieces, speech_tokens * recipe.frames_per_token)
-            total += int(frames * recipe.crop.num_crops * lm.speaker_blocks * lm.speaker_width * SPEAKER_BYTES)
+            most_rows = feed.most_rows / flags.batch_pieces
+            seconds = min(most_rows * recipe.crop.max_length, speech_tokens / TOKENS_A_SECOND)
+            frames = seconds * recipe.crop.num_crops * recipe.mel.sampling_rate / recipe.mel.hop_size
+            total += int(frames * lm.speaker_blocks * lm.speaker_width * SPEAKER_BYTES)
         return total
 
     decay = 0.01 * (t.optim == "adamw") if t.weight_decay is None else t.weight_decay

@@ -8,15 +8,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from common import files, log
-from common.config import REQUIRED, option, parse
-from common.errors import UserError, run_command
-from speech_llm.flags import INDEX_WORKERS
-from speech_llm.recipe import read_config
-from speech_llm.sources import Recording, expand, recording
+from common.cli import log
+from common.cli.errors import UserError, run_command
+from common.cli.flags import REQUIRED, option, parse
+from common.io import files
+from speech_llm.data.sources import Recording, expand, recording
+from speech_llm.formats.config import read_config
+from speech_llm.settings import INDEX_WORKERS
 
 if TYPE_CHECKING:
-    from speech_llm.corpus import Corpus
+    from speech_llm.data.selection import Corpus
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ def summary(corpus: Corpus) -> dict[str, Any]:
 
 
 def _split(items: list[Any], flags: Prepare) -> tuple[list[Any], list[Any]]:
-    from common.feed import permutation, seed_of
+    from common.data.feed import permutation, seed_of
 
     count = max(1, round(len(items) * flags.cv_share)) if flags.cv_share and len(items) > 1 else 0
     held = set(permutation(len(items), seed_of(flags.seed))[:count].tolist())
@@ -83,12 +84,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     written = {(folder / f"{name}.{kind}").resolve() for name in ("train", "cv") for kind in ("list", "json")}
     for source in (source for source in flags.data if source.resolve() in written):
         raise UserError(f"--data {source} would be overwritten. Choose another --output_dir.")
-    from common import hf
-    from common.hardware import inference_device
-    from speech_llm.corpus import Corpus
-    from speech_llm.index import Indexer, open_index
-    from speech_llm.s3 import make_tokens
-    from speech_llm.tokenizer import read_tokenizer
+    from common.cluster.hardware import inference_device
+    from common.models import hf
+    from speech_llm.data.cache import Indexer, open_index
+    from speech_llm.data.s3tokenizer import make_tokens
+    from speech_llm.data.selection import Corpus
+    from speech_llm.data.tokenizer import read_tokenizer
 
     items = [item for source in flags.data for item in expand(str(source), "--data")]
     recordings = [item for item in items if isinstance(item, Recording)]

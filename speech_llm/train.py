@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from common.errors import run_command
-from speech_llm.flags import read_settings
+from common.cli.errors import run_command
+from speech_llm.settings import read_settings
 
 
 def main(argv: Sequence[str] | None = None) -> None:

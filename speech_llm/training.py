@@ -6,19 +6,21 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-from common import files
-from common.best_score import BestScore
-from common.config import as_data
-from common.loop import Step, Training
-from common.origin import Checkpoints
-from common.run import launched, open_run
-from common.state import State
-from speech_llm import checkpoints, saved, weights
-from speech_llm.corpus import Corpus
-from speech_llm.feed import EPOCH, load_part, validation_parts
-from speech_llm.flags import Flags, Settings
+from common.cli.flags import as_data
+from common.formats.resume_search import Checkpoints
+from common.formats.resume_state import State
+from common.io import files
+from common.train.best_score import BestScore
+from common.train.loop import Step, Training
+from common.train.run import launched, open_run
+from speech_llm.data.feed import EPOCH, load_part, validation_parts
+from speech_llm.data.selection import Corpus
+from speech_llm.formats import checkpoint as checkpoints
+from speech_llm.formats import names as weights
+from speech_llm.infer import loading
+from speech_llm.infer.loading import Setup
 from speech_llm.job import make_job, open_corpus, read_checkpoint, with_saved_speaker
-from speech_llm.saved import Setup
+from speech_llm.settings import Flags, Settings
 
 
 def utterances(step: Step) -> int:
@@ -43,7 +45,7 @@ class Keeper:
             self.training.finish()
 
     def _describe(self) -> None:
-        path, text = self.run.folder / saved.FILE, self.setup.as_text()
+        path, text = self.run.folder / loading.FILE, self.setup.as_text()
         if path.exists() and self.training.shelf.path:  # what was set aside may be another model
             self.training.shelf.place(path).write_bytes(path.read_bytes())
         files.write_text(path, text)

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 from common import workers
-from common.metrics import read_metrics
+from common.train.metrics import read_metrics
 
 ROOT = Path(__file__).resolve().parent.parent
 # Importing torch takes seconds, so commands are forked from a server that has done it once.

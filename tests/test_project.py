@@ -1,6 +1,7 @@
 """Promises about the project as a whole."""
 
 import ast
+import importlib
 import re
 import subprocess
 import sys
@@ -46,7 +47,7 @@ def test_imports_point_one_way(name):
 
 def test_the_core_names_no_trainer():
     names = re.compile("|".join(TRAINERS))
-    assert not [path for path in FOLDERS["common"].glob("*.py") if names.search(path.read_text())]
+    assert not [path for path in FOLDERS["common"].rglob("*.py") if names.search(path.read_text())]
 
 
 def test_kernels_is_not_a_package_because_pypi_has_one_of_that_name():
@@ -62,3 +63,20 @@ def test_help_answers_without_loading_torch():
 @pytest.mark.parametrize("command", COMMANDS)
 def test_a_mistake_exits_with_2_and_a_message(command):
     assert "error: " in run(command, "--no_such_flag", status=2).err
+
+
+@pytest.mark.parametrize("name", [*TRAINERS, "common"])
+def test_each_packages_docstring_is_a_map_of_its_files(name):
+    for init in FOLDERS[name].rglob("__init__.py"):
+        listed = re.findall(r"^([\w/]+)  ", ast.get_docstring(ast.parse(init.read_text())), re.MULTILINE)
+        files = [path.stem for path in init.parent.glob("*.py") if path != init]
+        folders = [f"{path.parent.name}/" for path in init.parent.glob("*/__init__.py")]
+        assert sorted(listed) == sorted(files + folders), init
+
+
+@pytest.mark.parametrize("name", [*TRAINERS, "common"])
+def test_our_own_code_uses_no_old_import_path(name):
+    old = "|".join(importlib.import_module(name).OLD_NAMES)
+    pattern = re.compile(rf"from {name}\.({old}) import|from {name} import (\w+, )*({old})\b")
+    paths = [path for folder in [*FOLDERS.values(), ROOT / "scripts"] for path in folder.rglob("*.py")]
+    assert not [path for path in paths if pattern.search(path.read_text())]

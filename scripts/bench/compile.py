@@ -16,9 +16,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import quintet_kernels as qk
-from common.config import option, parse
-from common.decoder import DecoderConfig, LanguageModel
-from common.errors import run_command
+from common.cli.errors import run_command
+from common.cli.flags import option, parse
+from common.models.decoder import DecoderConfig, LanguageModel
 from quintet_kernels.gpu import tiles
 
 # The most shared memory that one block may ask for, and the multiprocessors of the usual card.

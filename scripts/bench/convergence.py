@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from common import log
-from common.config import REQUIRED, option, parse
-from common.errors import run_command
-from common.files import write_json
-from common.hardware import inference_device
-from common.metrics import read_metrics
+from common.cli import log
+from common.cli.errors import run_command
+from common.cli.flags import REQUIRED, option, parse
+from common.cluster.hardware import inference_device
+from common.io.files import write_json
+from common.train.metrics import read_metrics
 from korean_llm import pretrain
 from scripts.bench.worker import machine
 

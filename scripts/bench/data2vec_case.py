@@ -19,17 +19,17 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
 
-from common import feed
+from common.cli.options import RunOptions
+from common.data import feed
 from common.dist import World
-from common.options import RunOptions
-from common.run import launched
-from data2vec.config import Config
-from data2vec.encoder import MEAN, STD, position_table
-from data2vec.feeds import Batches, Epochs
-from data2vec.folder import scan
-from data2vec.outputs import Outputs
-from data2vec.pretraining import pretraining_flops
-from data2vec.reader import Reader
+from common.train.run import launched
+from data2vec.data.cache import Reader
+from data2vec.data.feed import Batches, Epochs
+from data2vec.data.sources import scan
+from data2vec.formats.config import Config
+from data2vec.formats.run_folder import Outputs
+from data2vec.job_pretraining import pretraining_flops
+from data2vec.models.encoder import MEAN, STD, position_table
 from data2vec.settings import Data, Decoding, Masking, Network, Objective, Unlabelled, Views
 from data2vec.train import read_command_line
 from data2vec.training import opened

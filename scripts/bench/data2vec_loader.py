@@ -12,13 +12,13 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from common.config import option, parse
-from common.errors import run_command
-from data2vec.config import compose, read_recipe
-from data2vec.feeds import Batches, Part, parts_of
-from data2vec.folder import scan
-from data2vec.masking import draw_cells
-from data2vec.reader import Reader
+from common.cli.errors import run_command
+from common.cli.flags import option, parse
+from data2vec.data.cache import Reader
+from data2vec.data.feed import Batches, Part, parts_of
+from data2vec.data.masking import draw_cells
+from data2vec.data.sources import scan
+from data2vec.formats.config import compose, read_recipe
 from data2vec.settings import Classifying, Masking, Network, Unlabelled, Views
 from scripts.bench.data2vec_case import write_photos
 

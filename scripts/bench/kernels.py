@@ -11,11 +11,11 @@ from pathlib import Path
 import torch
 import triton
 
-from common import log
-from common.config import option, parse
-from common.errors import UserError, run_command
-from common.files import write_json, write_text
-from common.hardware import inference_device
+from common.cli import log
+from common.cli.errors import UserError, run_command
+from common.cli.flags import option, parse
+from common.cluster.hardware import inference_device
+from common.io.files import write_json, write_text
 from quintet_kernels.gpu import tiles
 from scripts.bench import workloads
 from scripts.bench.report import markdown

@@ -11,13 +11,13 @@ import numpy as np
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from common.feed import draws, to_device
+from common.data.feed import draws, to_device
+from korean_llm.data.feed import Windows
+from korean_llm.data.token_file import TOKEN, open_tokens
 from korean_llm.export import llama_config
-from korean_llm.layouts import decoder_config
+from korean_llm.formats.names import decoder_config
 from korean_llm.settings import Settings, read_settings
-from korean_llm.token_file import TOKEN, open_tokens
 from korean_llm.training import train
-from korean_llm.windows import Windows
 from scripts.bench.case import Case, Contender, Stepper
 
 

@@ -18,12 +18,12 @@ from torch.utils._pytree import tree_leaves
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import quintet_kernels as qk
-from common import log
-from common.config import option, parse
-from common.decoder import LanguageModel
-from common.errors import run_command
-from common.hardware import GIB, KNOWN
-from korean_llm.layouts import decoder_config
+from common.cli import log
+from common.cli.errors import run_command
+from common.cli.flags import option, parse
+from common.cluster.hardware import GIB, KNOWN
+from common.models.decoder import LanguageModel
+from korean_llm.formats.names import decoder_config
 from korean_llm.settings import read_settings
 from quintet_kernels.gpu import tiles
 from scripts.bench.compile import ARCHITECTURES

@@ -20,15 +20,15 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
-from common.decoder import DecoderConfig, LanguageModel, rope_frequencies
-from common.hardware import inference_plan
-from modelw.checkpoint import decoder_config
-from modelw.composer import Composer, Request
-from modelw.corpus import Corpus, Recipe, cached
-from modelw.encoding import UNPITCHED
-from modelw.labels import Labels
-from modelw.original import Original
-from modelw.prompts import Decoding
+from common.cluster.hardware import inference_plan
+from common.models.decoder import DecoderConfig, LanguageModel, rope_frequencies
+from modelw.data.cache import Corpus, Recipe, cached
+from modelw.data.encoding import UNPITCHED
+from modelw.data.encoding_original import Original
+from modelw.data.labels import Labels
+from modelw.formats.checkpoint import decoder_config
+from modelw.infer.decoding import Composer, Request
+from modelw.infer.prompts import Decoding
 from modelw.settings import Settings
 from modelw.trainer import parser
 from modelw.training import train

@@ -12,13 +12,13 @@ from typing import Any
 
 import torch
 
-from common import hf
-from muse_sft.dataset import read_dataset
-from muse_sft.encoder import open_encoder
-from muse_sft.flags import Flags, read_flags
-from muse_sft.music import music_tokens
-from muse_sft.records import sources
-from muse_sft.trainer import train
+from common.models import hf
+from muse_sft.data.music import music_tokens
+from muse_sft.data.selection import read_dataset
+from muse_sft.data.sources import sources
+from muse_sft.data.tokenizer import open_encoder
+from muse_sft.settings import Flags, read_flags
+from muse_sft.training import train
 from scripts.bench.case import Case, Contender, Stepper
 from scripts.demos.muse_sft_data import TINY, write_songs, write_stock_model
 

@@ -14,18 +14,18 @@ import torch
 import torch.nn.functional as F
 from torch.nn.utils.rnn import pad_sequence
 
-from common import feed
+from common.data import feed
 from common.dist import World
 from quintet_kernels import Plan
 from scripts.bench.case import Case, Contender, Stepper
 from scripts.demos.speech_llm_data import LETTERS, TINY, write_qwen, write_utterance
-from speech_llm.corpus import Corpus
-from speech_llm.feed import Utterances
-from speech_llm.flags import Settings, read_settings
-from speech_llm.index import Indexer, open_index
-from speech_llm.model import SpeechModel
-from speech_llm.saved import Setup
-from speech_llm.sources import expand
+from speech_llm.data.cache import Indexer, open_index
+from speech_llm.data.feed import Utterances
+from speech_llm.data.selection import Corpus
+from speech_llm.data.sources import expand
+from speech_llm.infer.loading import Setup
+from speech_llm.models.model import SpeechModel
+from speech_llm.settings import Settings, read_settings
 from speech_llm.training import train, utterances
 
 QWEN2 = {

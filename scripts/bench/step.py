@@ -17,11 +17,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from common import log
-from common.config import Parser, build, option
-from common.errors import UserError, nearest, run_command
-from common.files import write_json, write_text
-from common.text import read_json_object
+from common.cli import log
+from common.cli.errors import UserError, nearest, run_command
+from common.cli.flags import Parser, build, option
+from common.io.files import write_json, write_text
+from common.io.text import read_json_object
 from scripts.bench.case import Case
 from scripts.bench.report import chart, table
 

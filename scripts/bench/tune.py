@@ -10,10 +10,10 @@ from dataclasses import dataclass
 import torch
 from triton.runtime.errors import OutOfResources
 
-from common import log
-from common.config import option, parse
-from common.errors import run_command
-from common.files import write_text
+from common.cli import log
+from common.cli.errors import run_command
+from common.cli.flags import option, parse
+from common.io.files import write_text
 from quintet_kernels.gpu import tiles
 from scripts.bench.kernels import all_workloads, kernel_device, milliseconds
 from scripts.bench.workloads import Workload

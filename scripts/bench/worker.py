@@ -15,9 +15,9 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from common.files import write_json
-from common.hardware import GIB, inference_device, peak_flops
-from common.text import read_json_object
+from common.cluster.hardware import GIB, inference_device, peak_flops
+from common.io.files import write_json
+from common.io.text import read_json_object
 from quintet_kernels import Hardware
 from scripts.bench.case import Case, Stepper
 

@@ -10,8 +10,8 @@ from random import Random
 import numpy as np
 from PIL import Image, ImageDraw
 
-from common.config import REQUIRED, option, parse
-from common.errors import run_command
+from common.cli.errors import run_command
+from common.cli.flags import REQUIRED, option, parse
 
 SIDE = 56
 SHAPES = ("cross", "disc", "ring", "stripes", "triangle")

@@ -6,9 +6,9 @@ import argparse
 import random
 from pathlib import Path
 
-from modelw.labels import first_program
-from modelw.midi_write import write_midi
-from modelw.song import DIVISION, DRUMS, Note, Song
+from modelw.data.labels import first_program
+from modelw.data.midi_write import write_midi
+from modelw.data.song import DIVISION, DRUMS, Note, Song
 
 SCALES = {"happy": (0, 2, 4, 5, 7, 9, 11), "sad": (0, 2, 3, 5, 7, 8, 10)}
 LEADS = ("piano", "guitar", "strings", "synth_lead")

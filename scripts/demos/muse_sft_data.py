@@ -15,8 +15,9 @@ from typing import Any
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from common import files, hf
-from common.decoder import LanguageModel
+from common.io import files
+from common.models import hf
+from common.models.decoder import LanguageModel
 
 CODEBOOK_SIZE = 32
 MOVES = {"climbing": 1, "falling": -1, "steady": 0}

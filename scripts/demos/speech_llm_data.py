@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from common import files
-from common.config import REQUIRED, option, parse
-from common.errors import run_command
+from common.cli.errors import run_command
+from common.cli.flags import REQUIRED, option, parse
+from common.io import files
 
 LETTERS, PITCHES, RATE = "abcdefgh", {"low": 140, "high": 520}, 24000
 TINY = {
@@ -40,8 +40,8 @@ def write_qwen(folder: Path, sizes: Mapping[str, Any]) -> None:
     import torch
     from tokenizers.pre_tokenizers import ByteLevel
 
-    from common import hf
-    from common.decoder import LanguageModel
+    from common.models import hf
+    from common.models.decoder import LanguageModel
 
     raw = {"model_type": "qwen2", "rope_theta": 1e6, "tie_word_embeddings": True, **sizes}
     files.write_json(folder / "config.json", raw)

@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from common import log
-from common.config import Parser, build, option
-from common.errors import UserError, nearest, run_command
-from common.files import write_json, write_text
-from common.text import read_json_object
+from common.cli import log
+from common.cli.errors import UserError, nearest, run_command
+from common.cli.flags import Parser, build, option
+from common.io.files import write_json, write_text
+from common.io.text import read_json_object
 from scripts.bench.report import markdown
 from scripts.prove.parts import PARTS, ROOT, Part
 from scripts.prove.workshop import Failed, OutOfTime, Workshop
@@ -70,7 +70,7 @@ def report(results: dict[str, Any], output: Path) -> str:
 
 def earlier_results(path: Path, settings: Settings, text: Sequence[Path]) -> dict[str, Any]:
     """What an earlier call left in the folder. Parts of two machines or texts must not meet in one table."""
-    from common.hardware import inference_device
+    from common.cluster.hardware import inference_device
     from scripts.bench.worker import machine
 
     device = inference_device(None)

@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from common.metrics import read_metrics
-from common.text import read_json_object
+from common.io.text import read_json_object
+from common.train.metrics import read_metrics
 from scripts.prove.workshop import Failed, Workshop
 
 ROOT = Path(__file__).resolve().parents[2]

@@ -4,8 +4,8 @@ import os
 
 import torch
 
-from common.decoder import LanguageModel
-from common.errors import run_command
+from common.cli.errors import run_command
+from common.models.decoder import LanguageModel
 from tests.common import toy
 
 

@@ -4,8 +4,8 @@ import json
 
 import torch.distributed as td
 
-from common.errors import run_command
-from common.optim import local
+from common.cli.errors import run_command
+from common.train.optim import local
 from tests.common import toy
 
 

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
+from common.cli.errors import UserError
+from common.cluster.group import pick_device
 from common.dist import Node, World, expand_hosts, find_node, find_world
-from common.errors import UserError
-from common.group import pick_device
 from tests.support import Ranks, free_port, losses, run, torchrun_envs
 
 TOY = "tests.common.toy"

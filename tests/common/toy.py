@@ -9,20 +9,20 @@ from pathlib import Path
 
 import torch
 
-from common.config import REQUIRED, Parser, as_data, build, option
-from common.decoder import DecoderConfig, LanguageModel
-from common.errors import run_command
-from common.feed import Draw, chunks, permutation
-from common.files import atomic
-from common.job import Job
-from common.loop import Training
-from common.optim import Adam, warmup_cosine
-from common.options import RunOptions
-from common.origin import Checkpoints
-from common.packing import pack
-from common.run import launched, open_run
-from common.state import State
-from common.tensors import load_pt
+from common.cli.errors import run_command
+from common.cli.flags import REQUIRED, Parser, as_data, build, option
+from common.cli.options import RunOptions
+from common.data.feed import Draw, chunks, permutation
+from common.data.packing import pack
+from common.formats.resume_search import Checkpoints
+from common.formats.resume_state import State
+from common.io.files import atomic
+from common.io.tensors import load_pt
+from common.models.decoder import DecoderConfig, LanguageModel
+from common.train.job import Job
+from common.train.loop import Training
+from common.train.optim import Adam, warmup_cosine
+from common.train.run import launched, open_run
 
 
 @dataclass(frozen=True)

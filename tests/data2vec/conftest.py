@@ -3,7 +3,7 @@ import shutil
 import pytest
 import torch
 
-from data2vec import storage
+from data2vec.formats import pt_file
 from scripts.demos import data2vec_data
 from tests.data2vec.runs import pretrain
 from tests.support import reference
@@ -12,11 +12,11 @@ from tests.support import reference
 @pytest.fixture(scope="session")
 def case(tmp_path_factory):
     """The reference case. For an old torch, its files get the twins that `convert` would write on a newer one."""
-    if not storage.needs_twin():
+    if not pt_file.needs_twin():
         return reference("data2vec")
     folder = shutil.copytree(reference("data2vec"), tmp_path_factory.mktemp("case") / "data2vec")
     for path in folder.glob("*.pt"):
-        storage.write_twin(storage.twin_of(path), torch.load(path, weights_only=True), path)
+        pt_file.write_twin(pt_file.twin_of(path), torch.load(path, weights_only=True), path)
     return folder
 
 

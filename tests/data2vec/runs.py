@@ -7,9 +7,10 @@ import sys
 
 import torch
 
-from common.errors import run_command
-from common.state import read_state, saved_states
-from data2vec import checkpoints, train
+from common.cli.errors import run_command
+from common.formats.resume_state import read_state, saved_states
+from data2vec import train
+from data2vec.formats import checkpoint
 from data2vec.training import Routine
 
 TRAIN, FAULTY = "data2vec.train", "tests.data2vec.runs"
@@ -67,7 +68,7 @@ def log_lines(out, kind):
 
 def _with_signal():
     """The trainer, which sends itself signal $SIGNAL after update $AFTER, or while it saves update $SAVING."""
-    number, log, save = signal.Signals[os.environ["SIGNAL"]], Routine._log, checkpoints.save
+    number, log, save = signal.Signals[os.environ["SIGNAL"]], Routine._log, checkpoint.save
 
     def logging(self, step, ending):
         world = self.task.run.world
@@ -80,7 +81,7 @@ def _with_signal():
             os.kill(os.getpid(), number)
         save(folder, names, data, output)
 
-    Routine._log, checkpoints.save = logging, saving
+    Routine._log, checkpoint.save = logging, saving
     return train.main(sys.argv[1:])
 
 

@@ -5,8 +5,8 @@ import re
 import pytest
 import torch
 
-from data2vec.masking import draw_cells
-from data2vec.pretrainer import Pretrainer
+from data2vec.data.masking import draw_cells
+from data2vec.models.pretrainer import Pretrainer
 from data2vec.settings import Decoding, Dropouts, Masking, Network, Objective
 from data2vec.train import read_command_line
 from quintet_kernels import Plan

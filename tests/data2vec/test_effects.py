@@ -6,10 +6,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from data2vec.classifier import Classifier
-from data2vec.encoder import Encoder
-from data2vec.pretrainer import Pretrainer
-from data2vec.saved import Saved
+from data2vec.formats.checkpoint_read import Saved
+from data2vec.models.classifier import Classifier
+from data2vec.models.encoder import Encoder
+from data2vec.models.pretrainer import Pretrainer
 from data2vec.settings import Dropouts, Network
 from quintet_kernels import Plan
 from tests.data2vec import runs

@@ -9,22 +9,23 @@ from PIL import Image
 from pytest import approx
 
 import data2vec
-from common.feed import Batch
-from common.options import RunOptions
-from common.run import launched
-from common.tensors import load_safetensors
-from data2vec import augment, storage
-from data2vec.classifier import rate_scale, tuned_network
-from data2vec.config import compose, read_recipe
-from data2vec.encoder import drop_path_rates, position_table
-from data2vec.finetuning import Finetuning
-from data2vec.masking import draw_cells, hidden_mask
-from data2vec.names import POSITIONS, layout_of
-from data2vec.overrides import flatten
-from data2vec.pretrainer import Pretrainer
-from data2vec.pretraining import Pretraining
-from data2vec.reader import decode
-from data2vec.saved import Saved
+from common.cli.options import RunOptions
+from common.data.feed import Batch
+from common.io.tensors import load_safetensors
+from common.train.run import launched
+from data2vec.data import augment
+from data2vec.data.cache import decode
+from data2vec.data.masking import draw_cells, hidden_mask
+from data2vec.formats import pt_file
+from data2vec.formats.checkpoint_read import Saved
+from data2vec.formats.config import compose, read_recipe
+from data2vec.formats.hydra import flatten
+from data2vec.formats.names import POSITIONS, layout_of
+from data2vec.job_finetuning import Finetuning
+from data2vec.job_pretraining import Pretraining
+from data2vec.models.classifier import rate_scale, tuned_network
+from data2vec.models.encoder import drop_path_rates, position_table
+from data2vec.models.pretrainer import Pretrainer
 from data2vec.settings import Classifying, Decoding, Dropouts, Masking, Network, Objective, Optimization
 from data2vec.train import read_command_line
 from data2vec.training import opened
@@ -73,7 +74,7 @@ def test_features_targets_and_predictions(case, model, tensors):
     patches, cls = model.predict(images, cells, torch.zeros(*cells.shape, model.net.width))
     close(patches, tensors["predictions"])
     close(cls, tensors["cls_predictions"])
-    stored = storage.read(case / "checkpoint.pt")["model"][POSITIONS][0]
+    stored = pt_file.read(case / "checkpoint.pt")["model"][POSITIONS][0]
     torch.testing.assert_close(position_table(model.net.side, model.net.width), stored, rtol=0, atol=1e-6)
 
 
@@ -150,7 +151,7 @@ def test_resumed_training(case, tensors, expected, tmp_path, monkeypatch, name, 
     routine.training.finish()
     steps.close()
 
-    written = storage.read(tmp_path / "out" / "checkpoint_last.pt")
+    written = pt_file.read(tmp_path / "out" / "checkpoint_last.pt")
     assert written["optimizer_history"][-1]["num_updates"] == wanted["steps"][-1]["update"]
     teacher = written["model"].pop("_ema")
     finals = {"final_weight_norms": written["model"], "final_ema_norms": teacher}
@@ -181,10 +182,10 @@ def assert_same_layout(ours, theirs):
 
 
 def test_our_checkpoint_has_fairseqs_layout(case, tmp_path, expected, model):
-    theirs = storage.read(case / "checkpoint.pt")
+    theirs = pt_file.read(case / "checkpoint.pt")
     blank_images(tmp_path / "data", 1, 2)
     list(steps_from(theirs["cfg"], tmp_path))
-    ours = storage.read(tmp_path / "out" / "checkpoint_last.pt")
+    ours = pt_file.read(tmp_path / "out" / "checkpoint_last.pt")
     assert list(ours) == list(theirs)
     assert_same_layout(ours, theirs)
     for group, names in expected["optimizer_order"].items():
@@ -207,7 +208,7 @@ def test_fine_tuned_logits(case, tensors, expected):
 
 
 def test_fine_tuning_rates_drop_path_and_layout(case, expected, tmp_path):
-    theirs, wanted = storage.read(case / "finetuned.pt"), expected["finetune"]
+    theirs, wanted = pt_file.read(case / "finetuned.pt"), expected["finetune"]
     blank_images(tmp_path / "data", theirs["cfg"]["model"]["num_classes"], 1)
     steps = steps_from(theirs["cfg"], tmp_path, f"model.model_path={case / 'checkpoint.pt'}")
     for row, (_, routine) in zip(wanted["lr_by_update"], steps):
@@ -222,7 +223,7 @@ def test_fine_tuning_rates_drop_path_and_layout(case, expected, tmp_path):
     assert {names[name]: peak * rate_scale(name, task.net, task.head) for name in names} == approx(wanted["peak_lr"])
     blocks = {names[f"encoder.blocks.{i}.norm1.weight"]: x.drop_path for i, x in enumerate(model.encoder.blocks)}
     assert {name.removesuffix(".norm1.weight"): rate for name, rate in blocks.items()} == approx(wanted["drop_path"])
-    assert_same_layout(storage.read(tmp_path / "out" / "checkpoint_last.pt"), theirs)
+    assert_same_layout(pt_file.read(tmp_path / "out" / "checkpoint_last.pt"), theirs)
 
 
 @pytest.mark.parametrize(("size", "recipe"), [("base", "mae_imagenet_clean"), ("large", "mae_imagenet_large_clean")])

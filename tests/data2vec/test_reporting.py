@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from data2vec.saved import Saved
+from data2vec.formats.checkpoint_read import Saved
 from tests.data2vec.runs import pretrain
 from tests.trackers import StandIns, board_tags
 

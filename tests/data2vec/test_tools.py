@@ -11,14 +11,17 @@ import torch
 from PIL import Image
 
 import data2vec
-from common.errors import UserError
-from data2vec import augment, convert, evaluate, features, masks, probes, storage
-from data2vec.names import MODALITY, POSITIONS
+from common.cli.errors import UserError
+from data2vec import convert, evaluate, features, masks
+from data2vec.data import augment
+from data2vec.formats import pt_file
+from data2vec.formats.names import MODALITY, POSITIONS
+from data2vec.infer import probes
 from tests.data2vec.runs import finetune
 from tests.support import losses
 
 LAST = "checkpoint_last.pt"
-loads_pt = pytest.mark.skipif(storage.needs_twin(), reason="this torch cannot load a .pt file safely")
+loads_pt = pytest.mark.skipif(pt_file.needs_twin(), reason="this torch cannot load a .pt file safely")
 
 
 def evaluated(capsys, *flags):
@@ -104,7 +107,7 @@ class Command:
 
 @loads_pt
 def test_an_older_file_loads_without_running_what_it_names(case, tmp_path):
-    data, images = storage.read(case / "finetuned.pt"), torch.randn(2, 3, 32, 32)
+    data, images = pt_file.read(case / "finetuned.pt"), torch.randn(2, 3, 32, 32)
     data["cfg"]["model"] |= {"prediction_mode": Mode.CLS_TOKEN, "mae_masking": True, "mixup": np.float64(0.25)}
     data |= {"cfg": Node(data["cfg"]), "args": argparse.Namespace(a=1), "task_state": Command(tmp_path / "ran")}
     old = f"model.{MODALITY}positional_encoder.pos_embed"
@@ -113,7 +116,7 @@ def test_an_older_file_loads_without_running_what_it_names(case, tmp_path):
     model, wanted = data2vec.load(tmp_path / "old.pt"), data2vec.load(case / "finetuned.pt")
     wanted.pooling, images = "cls", torch.randn(2, 3, *[wanted.encoder.net.size] * 2)
     assert torch.equal(model(images), wanted(images)) and not (tmp_path / "ran").exists()
-    assert storage.read(tmp_path / "old.pt")["cfg"]["model"]["mixup"] == 0.25
+    assert pt_file.read(tmp_path / "old.pt")["cfg"]["model"]["mixup"] == 0.25
 
 
 @pytest.mark.parametrize(
@@ -129,8 +132,8 @@ def test_an_older_file_loads_without_running_what_it_names(case, tmp_path):
     ids=["foreign", "missing", "extra", "positions", "pre-norm", "newer"],
 )
 def test_a_file_that_would_be_misread_is_refused(pretrained, tmp_path, change, message):
-    change(data := storage.read(pretrained / LAST))
-    storage.write(tmp_path / LAST, data)
+    change(data := pt_file.read(pretrained / LAST))
+    pt_file.write(tmp_path / LAST, data)
     with pytest.raises(UserError, match=message):
         data2vec.load(tmp_path)
 
@@ -139,10 +142,10 @@ def test_a_file_that_would_be_misread_is_refused(pretrained, tmp_path, change, m
 def test_an_old_torch_reads_the_converted_twin(pretrained, tmp_path, monkeypatch):
     path, wanted = shutil.copyfile(pretrained / LAST, tmp_path / "model.pt"), data2vec.load(pretrained).state_dict()
     with monkeypatch.context() as old, pytest.raises(UserError, match="python -m data2vec.convert model.pt"):
-        old.setattr(storage, "needs_twin", lambda: True)
+        old.setattr(pt_file, "needs_twin", lambda: True)
         data2vec.load(path)
     convert.main([str(path)])
-    monkeypatch.setattr(storage, "needs_twin", lambda: True)
+    monkeypatch.setattr(pt_file, "needs_twin", lambda: True)
     for name in ("model.pt", "model.safetensors"):
         torch.testing.assert_close(data2vec.load(tmp_path / name).state_dict(), wanted, rtol=0, atol=0)
     shutil.copyfile(pretrained / "checkpoint_2_4.pt", path)

@@ -9,10 +9,11 @@ import yaml
 from pytest import approx
 
 import data2vec
-from common.errors import Diverged, Halt, UserError
-from data2vec import storage, train, training
-from data2vec.pretrainer import Pretrainer
-from data2vec.saved import Saved
+from common.cli.errors import Diverged, Halt, UserError
+from data2vec import train, training
+from data2vec.formats import pt_file
+from data2vec.formats.checkpoint_read import Saved
+from data2vec.models.pretrainer import Pretrainer
 from tests.data2vec.runs import (
     FAULTY,
     GROUP,
@@ -155,7 +156,7 @@ def test_narrow_precisions_follow_fp32(shapes, pretrained, tmp_path, precision, 
     pretrain(shapes, tmp_path, "--precision", precision, "common.fp16_init_scale=1e6")
     if precision == "fp16":  # that scale overflows: those updates are skipped, and take other images
         assert [row["step"] for row in rows(tmp_path)] == [1, 2, 3, 4, 5, 6]
-        assert 1 < storage.read(tmp_path / LAST)["last_optimizer_state"]["loss_scale"] < 1e6
+        assert 1 < pt_file.read(tmp_path / LAST)["last_optimizer_state"]["loss_scale"] < 1e6
         pretrain(shapes, tmp_path, "--precision", precision, "--fresh", "common.fp16_init_scale=16")
     assert losses(tmp_path) == approx(losses(pretrained), rel=tolerance) and losses(tmp_path) != losses(pretrained)
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from common.hardware import KNOWN
+from common.cluster.hardware import KNOWN
 from quintet_kernels import Hardware, Plan, check, choose_plan, gpu
 from tests.kernels.oracle import BF16, needs_fp8
 

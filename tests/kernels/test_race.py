@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import pytest
 
-from common.decoder import DecoderConfig
-from common.hardware import KNOWN
-from data2vec.encoder import encoder_attention, encoder_shapes
+from common.cluster.hardware import KNOWN
+from common.models.decoder import DecoderConfig
+from data2vec.models.encoder import encoder_attention, encoder_shapes
 from data2vec.settings import Network
 from quintet_kernels import Plan, choose_plan, gpu, vendor
 from quintet_kernels.choices import FLASH, SCALED_MM, TRITON, TWIN

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import quintet_kernels as qk
-from common.decoder import DecoderConfig, LanguageModel
+from common.models.decoder import DecoderConfig, LanguageModel
 from quintet_kernels import Plan, gpu, twins, vendor
 from quintet_kernels.choices import ATTENTION, CUDNN, CUDNN_PADDED, FLASH, SCALED_MM, TWIN, Kernel, product_op
 from quintet_kernels.gpu import tiles

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from common.decoder import LanguageModel
+from common.models.decoder import LanguageModel
 from korean_llm import pretrain
 from tests.effects import ROUNDING, changed_weights, gradient_change, gradient_norm, matrices, record_inputs
 from tests.support import losses

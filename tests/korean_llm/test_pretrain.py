@@ -11,13 +11,15 @@ import pytest
 import torch
 
 import korean_llm
-from common import feed
-from common.decoder import LanguageModel
+from common.cli.errors import UserError
+from common.data import feed
 from common.dist import World
-from common.errors import UserError
-from common.state import saved_states
-from korean_llm import checkpoint, evaluate, generate, layouts, settings
-from korean_llm.windows import Windows
+from common.formats.resume_state import saved_states
+from common.models.decoder import LanguageModel
+from korean_llm import evaluate, generate, settings
+from korean_llm.data.feed import Windows
+from korean_llm.formats import checkpoint
+from korean_llm.formats import names as layouts
 from tests.support import ROOT, free_port, losses, rows, run, wait_for
 from tests.trackers import StandIns, comet_points, wandb_points
 

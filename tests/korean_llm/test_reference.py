@@ -8,11 +8,12 @@ import yaml
 from safetensors.torch import load_file
 
 import korean_llm
-from common import hf
-from common.layout import Layout
-from korean_llm import checkpoint, layouts, settings
-from korean_llm.token_file import open_tokens
-from korean_llm.windows import Windows
+from common.formats.names import Layout
+from common.models import hf
+from korean_llm import settings
+from korean_llm.data.feed import Windows
+from korean_llm.data.token_file import open_tokens
+from korean_llm.formats import checkpoint, names
 from tests.support import losses, run
 
 pytestmark = pytest.mark.reference
@@ -60,15 +61,15 @@ def test_loss_and_gradient_norms(saved, tensors, expected, setup):
     loss.backward()
     grads = {name: param.grad for name, param in model.named_parameters()}
     assert loss.item() == pytest.approx(expected["loss"], abs=1e-4)
-    assert norms(layouts.layout(setup.model, False), grads) == pytest.approx(expected["grad_norms"], rel=1e-3)
+    assert norms(names.layout(setup.model, False), grads) == pytest.approx(expected["grad_norms"], rel=1e-3)
 
 
 def test_window_and_optimizer_order(case, expected, setup):
     t = setup.train
     data = Windows(open_tokens(case / "tokens.bin"), setup.model.max_seq_len, t.batch_size, t.grad_accum, t.seed)
     assert [data.draw(step * data.per_step).parts for step in range(t.max_steps)] == expected["train"]["windows"]
-    assert layouts.optimizer_groups(layouts.layout(setup.model, False)) == expected["train"]["optimizer_order"]
-    assert layouts.optimizer_groups(layouts.layout(setup.model, True)) == expected["te_optimizer_order"]
+    assert names.optimizer_groups(names.layout(setup.model, False)) == expected["train"]["optimizer_order"]
+    assert names.optimizer_groups(names.layout(setup.model, True)) == expected["te_optimizer_order"]
 
 
 @pytest.mark.parametrize(("start", "ranks"), [(0, 1), (1, 1), (1, 2)])
@@ -84,7 +85,7 @@ def test_training_from_the_originals_checkpoints(case, saved, flags, setup, expe
     assert losses(tmp_path, "grad_norm") == pytest.approx(wanted["grad_norm"][done:], rel=1e-3)
     model = korean_llm.load(tmp_path)
     assert_logits(model, tensors, "logits_final")
-    found = norms(layouts.layout(setup.model, False), model.state_dict())
+    found = norms(names.layout(setup.model, False), model.state_dict())
     assert found == pytest.approx({name: wanted["final_weight_norms"][name] for name in found}, rel=1e-3)
 
 

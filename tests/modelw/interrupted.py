@@ -3,7 +3,7 @@
 import os
 import signal
 
-from common.errors import run_command
+from common.cli.errors import run_command
 from modelw.trainer import parser
 from modelw.training import train
 

@@ -6,12 +6,12 @@ import pytest
 import torch
 
 import modelw
-from common.decoder import LanguageModel
+from common.models.decoder import LanguageModel
 from modelw import trainer
-from modelw.multitrack import Multitrack
+from modelw.data.encoding_multitrack import Multitrack
 from scripts.demos.modelw_data import write_songs
 from tests.effects import ROUNDING, changed_weights, gradient_change, gradient_norm, matrices, record_inputs
-from tests.modelw.test_data import session
+from tests.modelw.data.test_data import session
 from tests.modelw.tiny import flags
 from tests.support import losses
 

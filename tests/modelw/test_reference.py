@@ -8,15 +8,15 @@ import torch
 from safetensors.torch import load_file
 
 import modelw
-from common.cache import Cache
-from common.feed import Draw
-from common.packing import pack
+from common.data.feed import Draw
+from common.data.packing import pack
+from common.infer.kv_cache import Cache
 from modelw import training
-from modelw.checkpoint import Checkpoint
-from modelw.labels import Labels, label
-from modelw.midi_read import read_midi
-from modelw.session import read_session
-from modelw.tokenizer import read_tokenizer
+from modelw.data.labels import Labels, label
+from modelw.data.midi_read import read_midi
+from modelw.data.session import read_session
+from modelw.data.tokenizer import read_tokenizer
+from modelw.formats.checkpoint import Checkpoint
 from modelw.trainer import parser
 from tests.support import reference, run
 

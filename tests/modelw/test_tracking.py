@@ -1,7 +1,7 @@
 """The trackers, against stand-in libraries."""
 
-from common.log import Log
-from modelw.tracking import Tracker
+from common.cli.log import Log
+from modelw.report import Tracker
 from tests.modelw.tiny import train
 from tests.support import losses
 from tests.trackers import StandIns, board_tags

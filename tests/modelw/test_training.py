@@ -10,12 +10,12 @@ import pytest
 import torch
 
 import modelw
-from common.decoder import LanguageModel
-from common.errors import UserError
-from modelw.checkpoint import Checkpoint, decoder_config
+from common.cli.errors import UserError
+from common.models.decoder import LanguageModel
+from modelw.formats.checkpoint import Checkpoint, decoder_config
 from modelw.settings import Settings
 from modelw.trainer import parser
-from tests.modelw.test_data import session
+from tests.modelw.data.test_data import session
 from tests.modelw.tiny import SCHEDULE, train
 from tests.support import ROOT, losses, reference, rows, run
 

@@ -3,10 +3,10 @@
 import json
 import shutil
 
-from common.metrics import read_metrics
-from common.tensors import load_safetensors
+from common.io.tensors import load_safetensors
+from common.train.metrics import read_metrics
 from muse_sft import inspect
-from muse_sft.folder import versions_in
+from muse_sft.formats.hf_folder import versions_in
 from tests.support import ROOT, reference, run
 
 CASE = reference("muse_sft")
@@ -72,8 +72,8 @@ def edited_model(folder, file, edit):
 def greedy(model, encoder, prompts, most, penalty=1.0, stops=(), rows=2):
     import torch
 
-    from common.sampling import Sampling
-    from muse_sft.decoding import Decoding, Request
+    from common.infer.sampling import Sampling
+    from muse_sft.infer.decoding import Decoding, Request
 
     def one(place):
         return place, (yield Request(prompts[place], most))

@@ -3,9 +3,9 @@
 import os
 import sys
 
-from common.errors import run_command
-from muse_sft.flags import read_flags
-from muse_sft.trainer import train
+from common.cli.errors import run_command
+from muse_sft.settings import read_flags
+from muse_sft.training import train
 
 
 def main():

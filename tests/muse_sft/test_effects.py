@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from common.decoder import LanguageModel
+from common.models.decoder import LanguageModel
 from muse_sft import train as command
 from tests.effects import (
     ROUNDING,

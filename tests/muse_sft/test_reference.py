@@ -4,12 +4,12 @@ import pytest
 import torch
 
 import muse_sft
-from common import hf
-from common.packing import pack
-from common.tensors import load_safetensors
-from muse_sft.flags import read_flags
-from muse_sft.folder import ModelFolder
-from muse_sft.songs import Prompter
+from common.data.packing import pack
+from common.io.tensors import load_safetensors
+from common.models import hf
+from muse_sft.formats.hf_folder import ModelFolder
+from muse_sft.infer.prompts import Prompter
+from muse_sft.settings import read_flags
 from tests.muse_sft.helpers import CASE, expected, greedy, inspected, logged, newest, weights
 from tests.support import run
 

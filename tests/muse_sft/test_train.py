@@ -11,12 +11,12 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from common.errors import UserError
-from common.state import NONE_YET
-from muse_sft import evaluate, recipe
-from muse_sft.flags import read_flags
-from muse_sft.folder import ModelFolder, checkpoints_in, versions_in
-from muse_sft.weights import decoder_config
+from common.cli.errors import UserError
+from common.formats.resume_state import NONE_YET
+from muse_sft import evaluate, job
+from muse_sft.formats.hf_folder import ModelFolder, checkpoints_in, versions_in
+from muse_sft.formats.weights import decoder_config
+from muse_sft.settings import read_flags
 from tests.muse_sft.helpers import MODEL, QUICK, SAMPLES, call, chat, logged, newest, train, weights, write_rows
 from tests.support import ROOT, free_port, losses, run
 from tests.trackers import StandIns
@@ -212,7 +212,7 @@ def test_a_config_file(tmp_path):
     )
     flags = read_flags(None, ["--config", str(path), "--warmup_steps", "2"])
     assert flags.data.dataset == ("a.jsonl", "b.csv") and flags.train.eval_strategy == "no"
-    assert [recipe.schedule(flags.train, 6)(done) for done in (1, 2, 4, 6)] == pytest.approx([2.5e-4, 5e-4, 3e-4, 1e-4])
+    assert [job.schedule(flags.train, 6)(done) for done in (1, 2, 4, 6)] == pytest.approx([2.5e-4, 5e-4, 3e-4, 1e-4])
     path.write_text("model: m\nwarmup_step: 1\n")
     with pytest.raises(UserError, match="a.yaml:2: unknown key warmup_step. Did you mean warmup_steps"):
         read_flags(None, ["--config", str(path)])
@@ -223,7 +223,7 @@ def test_a_config_file(tmp_path):
 )
 def test_schedules(kind, rates):
     flags = read_flags(None, [*BARE, "--lr_scheduler_type", kind, "--warmup_ratio", "0.2", "--learning_rate", "1"])
-    assert [recipe.schedule(flags.train, 6)(done) for done in (0, 2, 3, 6)] == rates
+    assert [job.schedule(flags.train, 6)(done) for done in (0, 2, 3, 6)] == rates
 
 
 def test_zero_shards_only_a_state_that_would_not_fit(tmp_path):
@@ -233,7 +233,7 @@ def test_zero_shards_only_a_state_that_would_not_fit(tmp_path):
     config = decoder_config(ModelFolder.open(str(MODEL)))
 
     def engine(memory, *words):
-        return recipe.choose_engine(read_flags(None, [*BARE, "--deepspeed", *words]), config, memory)[0]
+        return job.choose_engine(read_flags(None, [*BARE, "--deepspeed", *words]), config, memory)[0]
 
     assert [engine(10**6, "zero0"), engine(10**6, "zero3"), engine(10**6, str(path))] == ["ddp", "fsdp", "fsdp"]
     assert [engine(10**7, str(path)), engine(10**6, "zero3", "--engine", "ddp")] == ["ddp", "ddp"]

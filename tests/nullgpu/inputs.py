@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from PIL import Image
 
-from common import hf
-from common.decoder import LanguageModel
+from common.models import hf
+from common.models.decoder import LanguageModel
 from muse_sft import add_tokens
 from scripts.bench.muse_sft_case import QWEN3_MUSIC
 from scripts.bench.speech_llm_case import QWEN2

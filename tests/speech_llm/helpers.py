@@ -1,8 +1,8 @@
-from speech_llm.corpus import Corpus
-from speech_llm.index import Indexer, open_index
-from speech_llm.recipe import read_config
-from speech_llm.sources import expand
-from speech_llm.tokenizer import read_tokenizer
+from speech_llm.data.cache import Indexer, open_index
+from speech_llm.data.selection import Corpus
+from speech_llm.data.sources import expand
+from speech_llm.data.tokenizer import read_tokenizer
+from speech_llm.formats.config import read_config
 
 
 def flags(data, folder):

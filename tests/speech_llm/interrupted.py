@@ -3,8 +3,8 @@
 import signal
 import sys
 
-from common.errors import run_command
-from speech_llm.flags import read_settings
+from common.cli.errors import run_command
+from speech_llm.settings import read_settings
 from speech_llm.training import train
 
 

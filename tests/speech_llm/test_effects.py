@@ -10,7 +10,7 @@ import pytest
 import speech_llm
 from scripts.demos.speech_llm_data import write_utterance
 from speech_llm import train as command
-from speech_llm.model import SpeechModel
+from speech_llm.models.model import SpeechModel
 from tests.effects import ROUNDING, changed_weights, gradient_change, gradient_norm, last_state, record_inputs
 from tests.speech_llm.helpers import flags
 from tests.support import losses

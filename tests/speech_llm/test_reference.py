@@ -8,12 +8,13 @@ import torch
 from safetensors.torch import load_file
 
 import speech_llm
-from speech_llm import audio, weights
-from speech_llm.decoding import GREEDY, Speaker
+from speech_llm.data import audio
+from speech_llm.data.sequences import Example, collate, pad_mels
+from speech_llm.data.tokenizer import encode, read_tokenizer
+from speech_llm.formats import names
+from speech_llm.formats.config import read_config
 from speech_llm.generate import voice_of
-from speech_llm.recipe import read_config
-from speech_llm.sequences import Example, collate, pad_mels
-from speech_llm.tokenizer import encode, read_tokenizer
+from speech_llm.infer.decoding import GREEDY, Speaker
 from tests.speech_llm.helpers import corpus_of
 from tests.support import losses, reference, rows, run
 
@@ -82,7 +83,7 @@ def test_layouts_losses_and_gradients(kind, layout):
         assert sums["right"] / sums["targets"] == pytest.approx(wanted[f"acc{suffix}"], abs=1e-6)
         norm = torch.stack([grad.norm() for grad in grads.values()]).norm()
         assert norm.item() == pytest.approx(wanted[f"grad_norm{suffix}"], rel=1e-3)
-    theirs = weights.layout(model.llm.config, model.lm).to_theirs(grads)
+    theirs = names.layout(model.llm.config, model.lm).to_theirs(grads)
     assert {name: x.norm().item() for name, x in theirs.items()} == pytest.approx(wanted["grad_norms"], rel=1e-3)
 
 

@@ -9,13 +9,13 @@ import torch
 import yaml
 
 import speech_llm
-from common.feed import to_device
+from common.data.feed import to_device
 from scripts.demos import speech_llm_data as made
-from speech_llm.decoding import GREEDY, Speaker
+from speech_llm.data.sequences import Example, collate
+from speech_llm.data.tokenizer import encode
 from speech_llm.generate import voice_of
-from speech_llm.saved import open_model
-from speech_llm.sequences import Example, collate
-from speech_llm.tokenizer import encode
+from speech_llm.infer.decoding import GREEDY, Speaker
+from speech_llm.infer.loading import open_model
 from tests.speech_llm.helpers import flags
 from tests.support import ROOT, losses, reference, rows, run
 from tests.trackers import StandIns, board_tags

@@ -46,7 +46,7 @@ def install():
     patches = {
         "torch": libraries.patch_torch,
         "triton": libraries.patch_triton,
-        "common.engine": training.patch_engine,
-        "common.loop": training.patch_loop,
+        "common.train.engine": training.patch_engine,
+        "common.train.loop": training.patch_loop,
     }
     sys.meta_path.insert(0, AfterImport(patches))

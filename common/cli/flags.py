@@ -1,0 +1,235 @@
+"""Settings are frozen dataclasses. A value comes from the flag, else the YAML, else the default."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import math
+import types
+import typing
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
+
+from common.cli.errors import UserError, nearest
+from common.cli.yaml_file import Section
+from common.io.files import user_path
+
+T = TypeVar("T")
+REQUIRED: Any = dataclasses.MISSING
+BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+
+
+def option(
+    default: Any,
+    help: str,
+    *,
+    choices: Collection[Any] = (),
+    least: float | None = None,
+    most: float | None = None,
+    key: str | None = None,
+    aliases: Sequence[str] = (),
+) -> Any:
+    """A dataclass field that is a flag and a YAML key (named `key`, if that differs).
+
+    Its type is bool, int, float, str, Path, a tuple of one of them, or any of these `| None`.
+    """
+    rules = {"help": help, "choices": choices, "least": least, "most": most, "key": key, "aliases": aliases}
+    return dataclasses.field(default=default, metadata=rules)
+
+
+def _unwrap_optional(kind: Any) -> tuple[Any, bool]:
+    """The type inside `X | None`, and whether None is allowed."""
+    if typing.get_origin(kind) in (types.UnionType, typing.Union):
+        inner = next(part for part in typing.get_args(kind) if part is not type(None))
+        return inner, True
+    return kind, False
+
+
+def convert(value: Any, kind: Any, what: str) -> Any:
+    """A flag's text or a YAML value as the type `kind`. If it is not one, the error message starts with `what`."""
+    kind, optional = _unwrap_optional(kind)
+    if value is None and optional:
+        return None
+    if typing.get_origin(kind) is tuple:
+        return _convert_tuple(value, kind, what)
+    if kind is bool and str(value).lower() in BOOLEANS:
+        return BOOLEANS[str(value).lower()]
+    if isinstance(value, str | int | float | Path) and not isinstance(value, bool):
+        text = str(value)
+        if kind is str:
+            return text
+        if kind is Path and text:
+            return user_path(text)
+        if kind in (int, float):
+            number = _finite_number(text)
+            if number is not None and kind(number) == number:  # 1e3 is a whole number, and 1.5 is not
+                return kind(number)
+    found = "empty" if value is None else repr(value)
+    wanted = {bool: "true or false", int: "a whole number", float: "a number", Path: "a path"}.get(kind, "text")
+    raise UserError(f"{what} is {found}, but must be {wanted}.")
+
+
+def _convert_tuple(value: Any, kind: Any, what: str) -> tuple[Any, ...]:
+    """For `tuple[X, ...]` or `tuple[X, X]`. A single value stands for a list of one."""
+    item_kinds = typing.get_args(kind)
+    items = value if isinstance(value, list | tuple) else [value]
+    if item_kinds[-1] is not Ellipsis and len(items) != len(item_kinds):
+        raise UserError(f"{what} is {value!r}, but must be {len(item_kinds)} values.")
+    return tuple(convert(item, item_kinds[0], what) for item in items)
+
+
+def _finite_number(text: str) -> float | None:
+    try:
+        number = float(text)
+        if not math.isfinite(number):
+            return None
+        return int(text) if text.lstrip("-").isdecimal() else number  # a float would round a long integer
+    except ValueError:
+        return None
+
+
+def _checked(field: dataclasses.Field[Any], value: Any, kind: Any, what: str) -> Any:
+    """The converted value, which must be among the field's choices and within its bounds."""
+    value = convert(value, kind, what)
+    if value is None:
+        return None
+    rules = field.metadata
+    items = value if isinstance(value, tuple) else [value]
+    for item in items:
+        if rules.get("choices") and item not in rules["choices"]:
+            raise UserError(f"{what} is {item!r}, which is not a choice.{nearest(item, rules['choices'])}")
+        if rules.get("least") is not None and item < rules["least"]:
+            raise UserError(f"{what} is {item}, but must be at least {rules['least']}.")
+        if rules.get("most") is not None and item > rules["most"]:
+            raise UserError(f"{what} is {item}, but must be at most {rules['most']}.")
+    return value
+
+
+def _yaml_key(field: dataclasses.Field[Any]) -> str:
+    return field.metadata.get("key") or field.name
+
+
+def keys_of(*classes: Any) -> set[str]:
+    """The YAML keys of these dataclasses."""
+    return {_yaml_key(field) for cls in classes for field in dataclasses.fields(cls)}
+
+
+def refuse_unknown(section: Section, known: Collection[str]) -> None:
+    for key in section:
+        if key not in known:
+            raise UserError(f"{section.where(key)}: unknown key {key}.{nearest(key, known)}")
+
+
+def build(cls: type[T], flags: argparse.Namespace | None = None, *sections: Mapping[str, Any]) -> T:
+    """An instance of the dataclass, each field from the flag, else the first section that has it, else its default."""
+    kinds = typing.get_type_hints(cls)
+    given = vars(flags) if flags else {}
+    values = {}
+    for field in dataclasses.fields(cls):  # type: ignore[arg-type]
+        name = field.name
+        key = _yaml_key(field)
+        section = next((section for section in sections if key in section), None)
+        if name in given:
+            values[name] = _checked(field, given[name], kinds[name], f"--{name}")
+        elif section is not None:
+            what = f"{section.where(key)}: {key}" if isinstance(section, Section) else key
+            values[name] = _checked(field, section[key], kinds[name], what)
+        elif field.default is REQUIRED and field.default_factory is REQUIRED:
+            raise UserError(f"--{name} is required. {field.metadata.get('help', '')}".strip())
+    return cls(**values)
+
+
+def _add_flag(group: argparse._ArgumentGroup, field: dataclasses.Field[Any], kind: Any) -> None:
+    """Adds `--a_b` for one `option` field, and `--a-b` as a spelling that --help does not list."""
+    rules = field.metadata
+    options: dict[str, Any] = {"dest": field.name, "default": argparse.SUPPRESS}
+    if kind is bool:
+        options.update(nargs="?", const=True, metavar="true|false")
+    else:
+        options["metavar"] = "|".join(map(str, rules["choices"])) or "X"
+        if typing.get_origin(kind) is tuple:
+            options["nargs"] = "+"
+
+    help_text = rules["help"]
+    if field.default is REQUIRED:
+        help_text += " (required)"
+    elif field.default not in (None, ()):
+        help_text += f" (default: {field.default})"
+
+    names = [f"--{field.name}", *rules["aliases"]]
+    group.add_argument(*names, help=help_text.replace("%", "%%"), **options)
+    dashed = "--" + field.name.replace("_", "-")
+    if dashed not in names:
+        group.add_argument(dashed, help=argparse.SUPPRESS, **options)
+
+
+class Parser(argparse.ArgumentParser):
+    """Flags for the `option` fields of some dataclasses, as `--a_b` or `--a-b`. Only flags that were given are set."""
+
+    def __init__(self, prog: str, description: str | None, *classes: Any) -> None:
+        super().__init__(
+            prog=f"python -m {prog}", usage="%(prog)s [flags]", description=description, allow_abbrev=False
+        )
+        for cls in classes:
+            self.add_options(cls)
+
+    def add_options(self, cls: Any) -> None:
+        """Adds a dataclass's flags as one group of --help, under the first line of its docstring."""
+        kinds = typing.get_type_hints(cls)
+        title = (cls.__doc__ or "flags").splitlines()[0].rstrip(".")
+        group = self.add_argument_group(title)
+        for field in dataclasses.fields(cls):
+            if field.metadata:
+                kind, _ = _unwrap_optional(kinds[field.name])
+                _add_flag(group, field, kind)
+
+    def read(self, argv: Sequence[str] | None = None) -> argparse.Namespace:
+        """Like `parse_args`, but the error for an unknown flag suggests the nearest known one."""
+        flags, extra = self.parse_known_args(argv)
+        if not extra:
+            return flags
+        word = extra[0].split("=")[0]
+        if not word.startswith("-"):
+            raise UserError(f"unknown argument {word}.")
+        known: list[str] = []
+        for action in self._actions:
+            if action.help != argparse.SUPPRESS:
+                known += action.option_strings
+        raise UserError(f"unknown flag {word}.{nearest(word, known)}")
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See --help.")
+
+
+def parse(cls: type[T], prog: str, description: str | None, argv: Sequence[str] | None = None) -> T:
+    """The settings of a command that takes flags and no YAML file."""
+    return build(cls, Parser(prog, description, cls).read(argv))
+
+
+def find_config(name: str | Path, presets: Path) -> Path:
+    """A YAML file by its path, or by the name of a preset in the folder `presets`."""
+    known = {path.stem: path for path in presets.glob("*.yaml")}
+    path = user_path(name)
+    if path.is_file():
+        return path
+    stem = str(name).removesuffix(".yaml")
+    if stem in known:
+        return known[stem]
+    raise UserError(f"the config {name} is neither a file nor a preset.{nearest(path.stem, known)}")
+
+
+def as_data(*settings: Any) -> dict[str, Any]:
+    """The fields of some dataclasses as one flat mapping that JSON and YAML can hold."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: plain(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [plain(item) for item in value]
+        return str(value) if isinstance(value, Path) else value
+
+    data = {}
+    for group in settings:
+        data.update(plain(dataclasses.asdict(group)))
+    return data

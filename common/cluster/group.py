@@ -1,0 +1,173 @@
+"""The process group. Small agreements go over gloo on the host, so that they never make a GPU wait."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as td
+
+from common.cli.errors import Halt, UserError
+from common.cli.options import RunOptions
+from common.cluster.hardware import require_driver
+from common.dist import World
+
+T = TypeVar("T")
+LOST_PEER = re.compile(
+    r"gloo/transport|Connection (closed|reset)|Timed out waiting|ncclRemoteError|remote process exited"
+    r"|NCCL communicator was aborted|collective operation timeout"
+)
+
+
+@dataclass(frozen=True)
+class Group:
+    world: World = World()
+    device: torch.device = torch.device("cpu")
+    host: Any = None  # the gloo group; None when this process is alone
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        if self.host is None:
+            return [value]
+        values: list[Any] = [None] * self.world.size
+        td.all_gather_object(values, value, group=self.host)
+        return values
+
+    def gather_numbers(self, *numbers: float) -> list[list[float]]:
+        """For each number, its values on all ranks. One small collective."""
+        mine = torch.tensor(numbers, dtype=torch.float64, device="cpu")
+        if self.host is None:
+            return mine[:, None].tolist()
+        everyone = [torch.empty_like(mine) for _ in range(self.world.size)]
+        td.all_gather(everyone, mine, group=self.host)
+        return torch.stack(everyone, 1).tolist()
+
+    def on_main(self, work: Callable[[], T]) -> T:
+        """Runs `work` on rank 0 while the others wait. All get its result, or its error."""
+        if self.host is None:
+            return work()
+        outcome: list[Any] = [None]
+        if self.world.main:
+            try:
+                outcome = [work()]
+            except (Halt, OSError) as error:
+                outcome = [error]
+        td.broadcast_object_list(outcome, 0, group=self.host)
+        if isinstance(outcome[0], Halt | OSError):
+            raise outcome[0]
+        return outcome[0]
+
+
+def pick_device(world: World, cpu: bool = False) -> torch.device:
+    visible = 0 if cpu else torch.cuda.device_count()
+    if not visible:
+        return torch.device("cpu")
+    require_driver()
+    if visible == 1 and world.launcher == "srun":  # Slurm may bind each task to one device
+        return torch.device("cuda", 0)
+    if world.local_rank >= visible or ("LOCAL_WORLD_SIZE" in os.environ and world.local_size > visible):
+        raise UserError(
+            f"{world.local_size} ranks run on this node, but it shows {visible} GPUs. "
+            "Start fewer, or check CUDA_VISIBLE_DEVICES and HIP_VISIBLE_DEVICES."
+        )
+    return torch.device("cuda", world.local_rank)
+
+
+def _meet(world: World, seconds: float) -> Any:
+    """A store that all ranks have reached, or an error that names those who did not."""
+    patience = timedelta(seconds=seconds)
+    serves = world.main and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"  # else torchrun holds the port
+    try:
+        store: Any = td.TCPStore(world.host, world.port, world.size, serves, patience, wait_for_workers=False)
+    except (RuntimeError, TimeoutError) as error:
+        problem = "cannot listen on" if serves else f"waited {seconds:g} s (--join_seconds) for rank 0 at"
+        raise UserError(f"rank {world.rank} {problem} {world.address}: {str(error).splitlines()[0]}") from None
+    store = td.PrefixStore(f"quintet-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    store.set(f"size-{world.rank}", str(world.size))
+    for rank in range(world.size) if world.main else [0]:
+        try:
+            size = int(store.get(f"size-{rank}"))
+        except RuntimeError:
+            raise UserError(
+                f"rank {rank} of {world.size} did not reach {world.address} within {seconds:g} s (--join_seconds). "
+                "Check that every node started, with the same address and number of ranks."
+            ) from None
+        if size != world.size:
+            raise UserError(f"rank {world.rank} expects {world.size} ranks, but rank {rank} expects {size}.")
+    return store
+
+
+def _host_group(world: World, patience: timedelta) -> Any:
+    try:
+        return td.new_group(backend="gloo", timeout=patience)
+    except RuntimeError as error:
+        raise _gloo_failure(world, error) from None
+
+
+def _gloo_failure(world: World, error: RuntimeError) -> Halt:
+    return Halt(
+        f"rank {world.rank} cannot connect to the others over gloo: {str(error).splitlines()[0]} "
+        "gloo listens on the address of the host's name, which in a container is often loopback. "
+        "Set GLOO_SOCKET_IFNAME to the interface between the nodes, such as eth0."
+    )
+
+
+def _explained(world: World, error: RuntimeError) -> Halt | None:
+    """A failed exchange in the user's terms, or None for any other error."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [""]
+    if LOST_PEER.search(str(error)):
+        return Halt(
+            f"rank {world.rank} lost a peer, which died or did not answer: {' '.join(lines)} "
+            "Run the same command to go on from the last saved state."
+        )
+    if "NCCL" not in str(error):
+        return None
+    # NCCL's first line names only a place in torch's source. The kind of error and its cause follow.
+    advice = "Set NCCL_DEBUG=INFO to see more."
+    if "Duplicate GPU" in str(error):
+        advice = "Each rank needs a GPU of its own: start fewer tasks, or ask Slurm for a GPU a task."
+    return Halt(f"NCCL failed on rank {world.rank}: {' '.join(lines[1:] or lines)} {advice}")
+
+
+@contextmanager
+def joined(world: World, options: RunOptions, cpu: bool = False) -> Iterator[Group]:
+    """Joins the other ranks: NCCL (RCCL on HIP) between GPUs, else gloo. A dry run joins nobody."""
+    if options.dry_run:
+        yield Group(world)
+        return
+    device = pick_device(world, cpu)
+    if device.type == "cuda":
+        # Rows of ever new lengths fragment fixed segments. The allocator reads this at its first use.
+        if not torch.version.hip and "PYTORCH_ALLOC_CONF" not in os.environ:
+            os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+        torch.cuda.set_device(device)
+    if world.size == 1:
+        yield Group(world, device)
+        return
+    store, patience = _meet(world, options.join_seconds), timedelta(seconds=options.peer_seconds)
+    store.set_timeout(patience)
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    try:
+        try:
+            td.init_process_group(backend, store=store, rank=world.rank, world_size=world.size, timeout=patience)
+        except RuntimeError as error:
+            if backend == "gloo":
+                raise _gloo_failure(world, error) from None
+            raise
+        yield Group(world, device, _host_group(world, patience))
+    except RuntimeError as error:
+        halt = _explained(world, error)
+        if halt is None:
+            raise
+        raise halt from None
+    finally:
+        if td.is_initialized() and backend == "gloo":  # NCCL's shutdown would wait for a dead peer
+            td.destroy_process_group()
+    if td.is_initialized():
+        td.destroy_process_group()

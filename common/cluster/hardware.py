@@ -1,0 +1,130 @@
+"""Devices: their peak speed for MFU, what a dry run plans for, and the plan of a command that does not train."""
+
+from __future__ import annotations
+
+import importlib.util
+import re
+import warnings
+from dataclasses import replace
+
+import torch
+
+from common.cli import log
+from common.cli.errors import UserError, nearest
+from quintet_kernels import AttentionShape, Hardware, LinearShape, Plan, Shapes, choose_plan, toolchain
+from quintet_kernels.race import cache, referee
+
+GIB = 2**30
+KNOWN = {
+    "B200": Hardware("cuda", "B200", 100, True, 178 * GIB, True),
+    "H200": Hardware("cuda", "H200", 90, True, 139 * GIB, True),
+    "H100": Hardware("cuda", "H100", 90, True, 79 * GIB, True),
+    "A100": Hardware("cuda", "A100", 80, True, 79 * GIB, True),
+    "A100-40GB": Hardware("cuda", "A100-40GB", 80, True, 39 * GIB, True),
+    "L40S": Hardware("cuda", "L40S", 89, True, 44 * GIB, True),
+    "4090": Hardware("cuda", "4090", 89, True, 23 * GIB, True),
+    "T4": Hardware("cuda", "T4", 75, False, 14 * GIB),
+    "DCU": Hardware("hip", "DCU", 0, False, 32 * GIB),
+    "CPU": Hardware(),
+}
+# Dense bf16 FLOP/s from NVIDIA's data sheets. MFU is counted against these in every precision.
+PEAK_FLOPS = {"B200": 2250e12, "H200": 989e12, "H100 PCIe": 756e12, "H100": 989e12, "A100": 312e12, "L40S": 362e12}
+# A small decoder, at which kernels are checked for a caller that gives no shapes.
+SAMPLE_SHAPES = Shapes(
+    width=160,
+    linears=(LinearShape(320, 160), LinearShape(160, 160), LinearShape(512, 160), LinearShape(160, 256)),
+    attentions=(AttentionShape(rows=3, length=150, heads=2, kv_heads=1, head_size=80, ragged=True),),
+    hidden=256,
+    classes=1001,
+)
+
+
+def peak_flops(hardware: Hardware) -> float | None:
+    for name, peak in PEAK_FLOPS.items():
+        if name in hardware.name:
+            return peak
+    return None
+
+
+def plans_for_other_torch() -> bool:
+    """Whether torch is a CPU build without Triton. A run on GPUs will not use it, so it tells a dry run nothing."""
+    return torch.version.cuda is None and importlib.util.find_spec("triton") is None
+
+
+def imagined(text: str) -> tuple[int, Hardware]:
+    """The count and kind of devices in `--plan_for 8xH100`, as the installed software would run them."""
+    match = re.fullmatch(r"(?:([1-9]\d{0,5})X)?(.*)", text.upper(), re.DOTALL)
+    assert match
+    if match[2] not in KNOWN:
+        raise UserError(f"--plan_for {text}: unknown device.{nearest(match[2], KNOWN)}")
+    hardware = KNOWN[match[2]]
+    if hardware.triton and not plans_for_other_torch():
+        problem = toolchain.triton_problem()
+        hardware = replace(hardware, triton=not problem, triton_problem=problem)
+    return int(match[1] or 1), hardware
+
+
+def table_plan(hardware: Hardware, *options: str | bool) -> Plan:
+    """`choose_plan`, whose refusals are the user's mistakes."""
+    try:
+        return choose_plan(hardware, *options)  # type: ignore[arg-type]
+    except ValueError as error:
+        raise UserError(str(error)) from None
+
+
+def checked_plan(hardware: Hardware, device: torch.device, *wishes: str | bool, shapes: Shapes | None = None) -> Plan:
+    """`choose_plan` with the options `wishes`, after which each kernel is tried against its twin, but not raced."""
+    plan = table_plan(hardware, *wishes)
+    if device.type != "cuda" or not referee.is_needed(plan, hardware, timed=False):
+        return plan
+    shapes = shapes or SAMPLE_SHAPES
+    key = cache.race_key(plan, shapes, hardware, timed=False)
+    report = cache.recall(key)
+    if report is None:
+        log.note(f"Checking the kernels on {hardware.name}, once for this model.")
+        report = replace(referee.race(plan, shapes, hardware, device, timed=False), key=key)
+        cache.remember(report)
+    return report.apply(plan)
+
+
+def require_driver() -> None:
+    """Refuses GPUs that this torch cannot drive. Left alone, torch raises late, or reports that there are none."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch's own warning says the same at length
+        if torch.cuda.is_available() or not torch.cuda.device_count():
+            return
+        try:
+            torch.cuda.init()
+        except RuntimeError as error:
+            cause = str(error).split(". ")[0].strip()
+            raise UserError(
+                f"torch {torch.__version__} needs a driver for CUDA {torch.version.cuda}, and cannot use this GPU: "
+                f"{cause}. Update the driver, or install a torch built for the CUDA version that nvidia-smi shows."
+            ) from None
+
+
+def inference_device(name: str | None) -> torch.device:
+    """The device of a `--device` flag. Unset, it is a GPU if there is one."""
+    try:
+        device = torch.device(name or "cuda")
+    except RuntimeError:
+        raise UserError(f"--device {name}: use cpu, cuda or cuda:N.") from None
+    if device.type != "cuda":
+        return device
+    require_driver()
+    if not torch.cuda.is_available():
+        if name:
+            log.note(f"--device {name}: there is no GPU, so the CPU is used.")
+        return torch.device("cpu")
+    device = torch.device("cuda", device.index or 0)
+    if device.index >= torch.cuda.device_count():
+        raise UserError(f"--device {name}: this machine shows {torch.cuda.device_count()} GPUs.")
+    torch.cuda.set_device(device)  # Triton launches on the current one
+    return device
+
+
+def inference_plan(device: torch.device, precision: str = "auto", shapes: Shapes | None = None) -> Plan:
+    plan = checked_plan(Hardware.of(device), device, precision, shapes=shapes)
+    for notice in plan.notices:
+        log.note(notice)
+    return plan

@@ -1,0 +1,32 @@
+"""Saving in the background, one save at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from common.cli.errors import Halt
+
+
+class Saver:
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1, "saver")
+        self._saving: Future[None] | None = None
+        self._step = 0
+
+    def start(self, step: int, save: Callable[[], None]) -> None:
+        self.wait()
+        self._step, self._saving = step, self._thread.submit(save)
+
+    @property
+    def failed(self) -> bool:
+        return self._saving is not None and self._saving.done() and self._saving.exception() is not None
+
+    def wait(self) -> None:
+        """Returns once the last save is safe, and raises if it failed."""
+        saving, self._saving = self._saving, None
+        if saving is not None and (error := saving.exception()):
+            raise Halt(
+                f"saving step {self._step} failed: {type(error).__name__}: {error}. What was saved before is whole. "
+                "Mend the cause (a full disk?) and run the same command to go on."
+            ) from error

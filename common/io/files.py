@@ -1,0 +1,125 @@
+"""Finding files, and writing so that a kill or a full disk at any moment leaves whole files."""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import json
+import os
+import shutil
+import socket
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from common.cli import log
+from common.cli.errors import UserError
+
+PARTIAL, REPLACED = ".partial-", ".replaced-"
+
+
+def user_path(text: str | os.PathLike[str]) -> Path:
+    """A path as a user types it: `~` is the home folder."""
+    return Path(os.path.expanduser(text))
+
+
+def walk(root: str | Path, onerror: Callable[[OSError], object]) -> Iterator[tuple[str, list[str], list[str]]]:
+    """`os.walk`, sorted. Linked folders are followed, but each folder comes once, so links may lead in a circle."""
+    seen = set()
+    for folder, folders, names in os.walk(root, onerror=onerror, followlinks=True):
+        if (real := os.path.realpath(folder)) in seen:
+            folders.clear()
+            continue
+        seen.add(real)
+        folders.sort()
+        yield folder, folders, sorted(names)
+
+
+def remove(path: Path) -> None:
+    """Deletes a file or folder. A folder first loses its name, so that no half of it is left under that."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path.rename(_aside(path)))
+    else:
+        path.unlink(missing_ok=True)
+
+
+def _aside(path: Path) -> Path:
+    return path.with_name(f"{PARTIAL}{uuid.uuid4().hex[:8]}-{path.name[-50:]}")
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def atomic(path: Path, folder: bool = False) -> Iterator[Path]:
+    """Yields a path beside `path` to write (an empty `folder`, if asked), which is then synced and renamed."""
+    if not folder and path.is_dir():
+        raise UserError(f"{path} is a folder, but a file is to be written there.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    aside = _aside(path)
+    try:
+        if folder:
+            aside.mkdir()
+        yield aside
+        for written in [*aside.rglob("*"), aside] if folder else [aside]:
+            _sync(written)
+        old = path.with_name(REPLACED + path.name)
+        if folder and path.exists():  # a rename cannot replace a full folder; `tidy` mends a kill in between
+            remove(old)
+            path.rename(old)
+        aside.replace(path)
+        _sync(path.parent)
+        if folder:
+            remove(old)
+    finally:
+        if aside.exists():
+            remove(aside)
+
+
+def tidy(folder: Path) -> None:
+    """Clears what a killed `atomic` left in a folder that nothing else is writing to."""
+    for old in folder.glob(REPLACED + "*"):
+        if (path := old.with_name(old.name.removeprefix(REPLACED))).exists():
+            remove(old)
+        else:
+            old.rename(path)
+    for partial in list(folder.glob(PARTIAL + "*")):
+        remove(partial)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as aside:
+        aside.write_text(text, encoding="utf-8", errors="backslashreplace")
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2, ensure_ascii=False, default=str) + "\n")
+
+
+@contextmanager
+def locked(folder: Path, wait: bool = False, name: str = ".lock") -> Iterator[None]:
+    """Holds `folder` for this process, until it leaves or dies. Without `wait`, a second holder is refused.
+
+    A POSIX record lock works over NFS, and loader processes that outlive a killed run do not inherit it.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    with open(folder / name, "a+", encoding="utf-8") as file:
+        try:
+            fcntl.lockf(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        except OSError as error:
+            if error.errno in (errno.EACCES, errno.EAGAIN):
+                file.seek(0)
+                raise UserError(
+                    f"{folder} is in use by a live run ({file.read().strip()}). Stop that, or choose another folder."
+                ) from None
+            log.note(f"{folder} cannot be locked ({error.strerror}): make sure that no other run writes there.")
+        file.truncate(0)
+        print(f"process {os.getpid()} on {socket.gethostname()}", file=file, flush=True)
+        yield

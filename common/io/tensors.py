@@ -1,0 +1,96 @@
+"""Loading tensor files as data, on the CPU."""
+
+from __future__ import annotations
+
+import pickle
+import zipfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from common.cli.errors import UserError
+
+SAFE_TORCH = "2.6"  # before it, a crafted file could run code despite weights_only
+WRAPPERS = ("module.", "_orig_mod.")
+
+
+class Damaged(UserError):
+    """A saved file is missing, cut short or changed. An earlier one may be used instead."""
+
+
+def load_pt(path: Path, allow: Sequence[Any] = ()) -> Any:
+    """A `torch.save` file, mapped rather than read. `allow` is as for `torch.serialization.safe_globals`."""
+    if torch.__version__ < SAFE_TORCH:
+        raise UserError(
+            f"{path}: torch {torch.__version__} cannot load a .pt file safely. "
+            f"Convert it to safetensors on a machine with torch {SAFE_TORCH} or later."
+        )
+    try:
+        with torch.serialization.safe_globals(list(allow)):
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except pickle.UnpicklingError as error:
+        cause = next((line.strip() for line in str(error).splitlines() if "Unsupported" in line), "not a torch file")
+        raise Damaged(f"{path} holds more than tensors and plain data, and is not loaded: {cause[:200]}") from None
+    except Exception as error:  # a broken archive surfaces as nearly any type
+        cause = getattr(error, "strerror", None) or f"damaged, or not a torch file ({str(error)[:120]})"
+        raise Damaged(f"{path}: {cause}.") from None
+
+
+def load_safetensors(path: Path) -> dict[str, Tensor]:
+    try:
+        return safetensors.torch.load_file(path)
+    except (safetensors.SafetensorError, OSError) as error:
+        raise Damaged(f"{path}: missing, damaged or not a safetensors file ({error}).") from None
+
+
+def save_safetensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    """Writes in place; wrap it in `atomic`. Views, such as the q of a packed qkv, are saved as their own values."""
+    own = {
+        name: x if x.is_contiguous() and x.untyped_storage().nbytes() == x.nbytes else x.contiguous().clone()
+        for name, x in tensors.items()
+    }
+    safetensors.torch.save_file(own, path, {"format": "pt"})
+    path.chmod(path.parent.stat().st_mode & 0o666)  # the library's file is private, whatever the umask
+
+
+def shards(tensors: Mapping[str, Tensor], limit: int) -> list[dict[str, Tensor]]:
+    """The tensors in order, in groups of at most `limit` bytes, or of one larger tensor."""
+    groups: list[dict[str, Tensor]] = [{}]
+    size = 0
+    for name, tensor in tensors.items():
+        if groups[-1] and size + tensor.nbytes > limit:
+            groups.append({})
+            size = 0
+        groups[-1][name] = tensor
+        size += tensor.nbytes
+    return groups
+
+
+def unwrapped(tensors: Any, source: Path) -> dict[str, Any]:
+    """A state dict without the prefixes that DDP and torch.compile add."""
+    if not isinstance(tensors, Mapping) or not all(isinstance(name, str) for name in tensors):
+        raise UserError(f"{source}: expected a state dict, found {type(tensors).__name__}.")
+
+    def bare(name: str) -> str:
+        return bare(name.split(".", 1)[1]) if name.startswith(WRAPPERS) else name.replace("._orig_mod.", ".")
+
+    return {bare(name): value for name, value in tensors.items()}
+
+
+def check_shapes(found: Mapping[str, Any], wanted: Mapping[str, Sequence[int]], source: object) -> None:
+    """Raises unless `found` holds exactly the tensors `wanted`, naming the first few that differ."""
+    faults = [f"{name} is missing" for name in wanted if name not in found]
+    for name, value in found.items():
+        if name not in wanted:
+            faults.append(f"{name} is not part of the model")
+        elif not isinstance(value, Tensor) or list(value.shape) != list(wanted[name]):
+            shape = list(value.shape) if isinstance(value, Tensor) else type(value).__name__
+            faults.append(f"{name} is {shape}, but the model has {list(wanted[name])}")
+    if faults:
+        more = f"; and {len(faults) - 3} more" if len(faults) > 3 else ""
+        raise UserError(f"{source} does not fit the model: {'; '.join(faults[:3])}{more}.")

@@ -1,0 +1,104 @@
+"""Reading users' text files: UTF-8 with or without a BOM, any line ending, plain or compressed, within limits."""
+
+from __future__ import annotations
+
+import bz2
+import gzip
+import json
+import lzma
+import re
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from common.cli.errors import UserError
+
+MAX_LINE = 64 * 2**20  # characters
+MAX_FILE = 2**30  # characters of a file that is read whole
+OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".xz": lzma.open, ".bz2": bz2.open}
+NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # NUL, or what `surrogateescape` makes of a byte that is not UTF-8
+LONE_SURROGATE = re.compile("[\ud800-\udfff]")
+SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
+
+
+def suffix(path: Path) -> str:
+    """The lower-case extension under any compression: `.jsonl` for `a.JSONL.xz`."""
+    if path.suffix.lower() in OPENERS:
+        path = Path(path.stem)
+    return path.suffix.lower()
+
+
+def read_lines(path: Path, limit: int = MAX_LINE) -> Iterator[tuple[int, str]]:
+    """Each line with its number from 1. Whatever its ending was, it is now a newline; the last may have none."""
+    number = 0
+    try:
+        opener = OPENERS.get(path.suffix.lower(), open)
+        with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
+            while line := file.readline(limit + 1):
+                number += 1
+                if len(line) > limit:
+                    raise UserError(f"{path}:{number}: this line is over the limit of {limit:,} characters.")
+                found = NOT_TEXT.search(line)
+                if found:
+                    byte = f"byte {ord(found[0]) & 0xFF:#04x} in column {found.start() + 1}"
+                    raise UserError(f"{path}:{number}: this is not UTF-8 text ({byte}). Save the file as UTF-8.")
+                yield number, line
+    except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
+        cause = getattr(error, "strerror", None) or f"damaged or cut short after line {number} ({error})"
+        raise UserError(f"{path}: {cause}.") from None
+
+
+def read_text(path: Path, limit: int = MAX_FILE) -> str:
+    lines = []
+    size = 0
+    for _, line in read_lines(path, limit):
+        lines.append(line)
+        size += len(line)
+        if size > limit:
+            raise UserError(f"{path}: this file is over the limit of {limit:,} characters.")
+    return "".join(lines)
+
+
+def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A JSON object's pairs as a dict. A key may be repeated only with the same value."""
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        first = found.setdefault(key, value)
+        if first is not value and first != value:  # NaN is not equal to itself
+            raise ValueError(f"the key {key!r} appears twice, with different values")
+    return found
+
+
+def parse_json(text: str, path: Path, line: int = 1) -> Any:
+    """The JSON value of `text`, which starts at `line` of `path`."""
+    try:
+        value = json.loads(text.rstrip(), object_pairs_hook=_without_conflicts)
+        if SURROGATE_ESCAPE.search(text) and LONE_SURROGATE.search(json.dumps(value, ensure_ascii=False)):
+            raise ValueError("a \\u escape is half of a character")
+        return value
+    except json.JSONDecodeError as error:
+        where = f"{path}:{line + error.lineno - 1}"
+        raise UserError(f"{where}: not valid JSON: {error.msg} (column {error.colno}).") from None
+    except RecursionError:
+        raise UserError(f"{path}:{line}: this JSON is nested too deeply (the limit is about 1,000 levels).") from None
+    except ValueError as error:
+        raise UserError(f"{path}:{line}: not valid JSON: {error}.") from None
+
+
+def read_json(path: Path, limit: int = MAX_FILE) -> Any:
+    return parse_json(read_text(path, limit), path)
+
+
+def read_json_object(path: Path, limit: int = MAX_FILE) -> dict[str, Any]:
+    value = read_json(path, limit)
+    if not isinstance(value, dict):
+        raise UserError(f"{path}: expected a JSON object, found {type(value).__name__}.")
+    return value
+
+
+def read_json_lines(path: Path) -> Iterator[tuple[int, Any]]:
+    """Each value of a JSONL file with its line number. Blank lines are skipped."""
+    for number, line in read_lines(path):
+        if line.strip():
+            yield number, parse_json(line, path, number)

@@ -1,0 +1,151 @@
+"""Hugging Face folders of Llama, Qwen2 and Qwen3: the config and the weights."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from common.cli.errors import UserError
+from common.cli.flags import convert
+from common.formats.names import Layout, decoder_layout
+from common.io.files import write_json
+from common.io.tensors import load_safetensors, save_safetensors, shards
+from common.io.text import read_json_object
+from common.models.decoder import DecoderConfig
+
+MODEL_TYPES = ("llama", "qwen2", "qwen3")
+SHARD_BYTES = 5 * 10**9
+INDEX = "model.safetensors.index.json"
+LAYER = "model.layers.{n}."
+NAMES: dict[str, str | list[str]] = {
+    "embedding": "model.embed_tokens.{kind}",
+    "attn_norm": LAYER + "input_layernorm.{kind}",
+    "qkv": [LAYER + f"self_attn.{part}_proj.{{kind}}" for part in "qkv"],
+    "q_norm": LAYER + "self_attn.q_norm.{kind}",
+    "k_norm": LAYER + "self_attn.k_norm.{kind}",
+    "out": LAYER + "self_attn.o_proj.{kind}",
+    "ffn_norm": LAYER + "post_attention_layernorm.{kind}",
+    "gate_up": [LAYER + "mlp.gate_proj.{kind}", LAYER + "mlp.up_proj.{kind}"],
+    "down": LAYER + "mlp.down_proj.{kind}",
+    "norm": "model.norm.{kind}",
+    "head": "lm_head.{kind}",
+}
+
+
+def layout(config: DecoderConfig) -> Layout:
+    return decoder_layout(config, NAMES)
+
+
+def _refuse_unimplemented(raw: Mapping[str, Any], rope_type: str, source: object) -> None:
+    """Raises for a setting that changes the model's output and that our decoder does not have."""
+    rope_key = "rope_parameters" if raw.get("rope_parameters") else "rope_scaling"
+    unimplemented = {
+        "hidden_act": raw.get("hidden_act", "silu") != "silu",
+        "use_sliding_window": raw.get("use_sliding_window"),
+        "layer_types": set(raw.get("layer_types") or ()) - {"full_attention"},
+        "quantization_config": raw.get("quantization_config"),
+        rope_key: rope_type not in ("default", "llama3"),
+    }
+    for key, is_set in unimplemented.items():
+        if is_set:
+            raise UserError(f"{source}: {key} is {raw[key]!r}, which is not implemented.")
+
+
+def decoder_config(raw: Mapping[str, Any], source: object) -> DecoderConfig:
+    """From the contents of a config.json, with RoPE under `rope_scaling` or the newer `rope_parameters`."""
+
+    def get(key: str, kind: type, default: Any = None, within: Mapping[str, Any] = raw) -> Any:
+        value = within.get(key)
+        if value is None:
+            value = default
+        value = convert(value, kind, f"{source}: {key}")
+        if kind is int and value < 1:
+            raise UserError(f"{source}: {key} is {value}, but must be at least 1.")
+        return value
+
+    family = raw.get("model_type")
+    if family not in MODEL_TYPES:
+        raise UserError(f"{source}: model_type is {family!r}; only {', '.join(MODEL_TYPES)} are implemented.")
+    rope = raw.get("rope_parameters") or raw.get("rope_scaling") or {}
+    rope_type = rope.get("rope_type") or rope.get("type") or "default"
+    _refuse_unimplemented(raw, rope_type, source)
+
+    width = get("hidden_size", int)
+    heads = get("num_attention_heads", int)
+    kv_heads = get("num_key_value_heads", int, default=heads)
+    bias = get("attention_bias", bool, default=False)
+    if heads % kv_heads:
+        raise UserError(f"{source}: num_key_value_heads is {kv_heads}, which does not divide the {heads} heads.")
+    llama3_keys = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
+    return DecoderConfig(
+        vocab_size=get("vocab_size", int),
+        width=width,
+        layers=get("num_hidden_layers", int),
+        heads=heads,
+        kv_heads=kv_heads,
+        head_size=get("head_dim", int, default=128 if family == "qwen3" else width // heads),
+        hidden=get("intermediate_size", int),
+        rope_theta=get("rope_theta", float, default=raw.get("rope_theta", 10000.0), within=rope),
+        rope_scaling=tuple(get(key, float, within=rope) for key in llama3_keys) if rope_type == "llama3" else None,
+        eps=get("rms_norm_eps", float, default=1e-6),
+        qkv_bias=bias or family == "qwen2",
+        out_bias=bias and family != "qwen2",
+        ffn_bias=family == "llama" and get("mlp_bias", bool, default=False),
+        qk_norm=family == "qwen3",
+        tied=get("tie_word_embeddings", bool, default=False),
+        attention_dropout=get("attention_dropout", float, default=0.0),
+        init_std=get("initializer_range", float, default=0.02),
+    )
+
+
+def read_config(folder: Path) -> tuple[DecoderConfig, dict[str, Any]]:
+    """The decoder's config, and config.json as it is."""
+    path = folder / "config.json"
+    raw = read_json_object(path, limit=2**24)
+    return decoder_config(raw, path), raw
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    """model.safetensors, or else the shards that the index lists."""
+    if (folder / "model.safetensors").exists():
+        return [folder / "model.safetensors"]
+    if not (folder / INDEX).exists():
+        raise UserError(f"{folder} has neither model.safetensors nor {INDEX}.")
+    weight_map = read_json_object(folder / INDEX).get("weight_map", {})
+    names = sorted({str(name) for name in weight_map.values()})
+    for name in names:
+        if Path(name).name != name:
+            raise UserError(f"{folder / INDEX} names {name}, which is not a file of that folder.")
+    return [folder / name for name in names]
+
+
+def read_weights(folder: Path, config: DecoderConfig) -> dict[str, Tensor]:
+    """The weights under our names, in the dtype that they were saved in."""
+    theirs = {}
+    for path in _weight_files(folder):
+        for name, tensor in load_safetensors(path).items():
+            if not name.endswith("rotary_emb.inv_freq"):  # a buffer that old checkpoints carry
+                theirs[name] = tensor
+    if config.tied and "lm_head.weight" in theirs:
+        head = theirs.pop("lm_head.weight")
+        theirs.setdefault("model.embed_tokens.weight", head)
+    return layout(config).to_ours(theirs, folder)
+
+
+def write_weights(folder: Path, config: DecoderConfig, weights: Mapping[str, Tensor]) -> None:
+    """Our weights as model.safetensors, or as shards with their index. A tied head is not repeated."""
+    parts = shards(layout(config).to_theirs(weights), SHARD_BYTES)
+    if len(parts) == 1:
+        save_safetensors(folder / "model.safetensors", parts[0])
+        return
+    weight_map = {}
+    for number, part in enumerate(parts, 1):
+        file_name = f"model-{number:05}-of-{len(parts):05}.safetensors"
+        save_safetensors(folder / file_name, part)
+        for name in part:
+            weight_map[name] = file_name
+    total_size = sum(tensor.nbytes for tensor in weights.values())
+    write_json(folder / INDEX, {"metadata": {"total_size": total_size}, "weight_map": weight_map})

@@ -1,0 +1,17 @@
+"""The training loop, and what it is made of.
+
+best_score       The best validation score so far, which picks a run's best checkpoint
+engine           A model and its optimiser spread over the ranks, by PyTorch's DDP or FSDP2
+job              What a trainer hands the loop
+kernel_choice    Which kernels a run uses: the device's table, then the start-up race, whose result the run keeps
+loop             The training loop
+memory           How much memory a rank needs, by calculation
+meter            Speed, memory and time left, and the progress bar that shows them on a terminal
+metrics          Numbers for programs: `metrics.jsonl` and TensorBoard
+optim            Adam with clipping, and fp16's loss scale
+run              One run in one output folder: its ranks, its lock, its log, and where it starts
+schedules        Learning-rate schedules
+start            Before the first step: choose the plan, check what is resumed, say what will run, and build the engine
+tracker_process  Weights & Biases and Comet, each in a process of its own, which is fed lines of JSON
+trackers         The experiment trackers of a run, as one list of sinks
+"""

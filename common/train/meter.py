@@ -1,0 +1,44 @@
+"""Speed, memory and time left, and the progress bar that shows them on a terminal."""
+
+from __future__ import annotations
+
+import sys
+import time
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from common.cluster.hardware import GIB, peak_flops
+from common.train.job import Job
+from common.train.run import Run
+
+SMOOTHING = 0.1
+
+
+class Meter:
+    def __init__(self, run: Run, job: Job, step: int) -> None:
+        self.job, self.device, self.ranks = job, run.group.device, run.world.size
+        self.peak = peak_flops(run.launch.hardware)
+        self.last, self.pace, self.laps = time.perf_counter(), 0.0, 0
+        shown = run.world.main and sys.stderr.isatty()
+        self.bar = tqdm(total=job.steps, initial=step, unit="step", disable=not shown, dynamic_ncols=True, leave=False)
+        run.cleanup.callback(self.bar.close)
+
+    def lap(self, step: int, items: float, loss: float) -> dict[str, Any]:
+        """The figures of the step that just ended, by the wall clock: validation and saving count against the next."""
+        now = time.perf_counter()
+        seconds, self.last, self.laps = now - self.last, now, self.laps + 1
+        self.pace += (seconds - self.pace) * (1 if self.laps <= 2 else SMOOTHING)  # the first step compiles
+        figures = {
+            f"{self.job.unit}_per_s": items / seconds,
+            "seconds": seconds,
+            "seconds_left": round(self.pace * (self.job.steps - step), 1),
+        }
+        if self.peak and self.job.flops:
+            figures["mfu"] = items * self.job.flops / seconds / self.ranks / self.peak
+        if self.device.type == "cuda":
+            figures["peak_memory_gib"] = torch.cuda.max_memory_allocated(self.device) / GIB
+        self.bar.set_postfix_str(f"loss {loss:.4f}", refresh=False)
+        self.bar.update(step - self.bar.n)
+        return figures

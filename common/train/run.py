@@ -1,0 +1,156 @@
+"""One run in one output folder: its ranks, its lock, its log, and where it starts."""
+
+from __future__ import annotations
+
+import os
+import re
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from common.cli.errors import Halt, UserError
+from common.cli.log import Log
+from common.cli.options import RunOptions
+from common.cluster.group import Group, joined, pick_device
+from common.cluster.hardware import imagined
+from common.cluster.signals import Signals
+from common.dist import World, find_world
+from common.formats.async_save import Saver
+from common.formats.resume_search import Checkpoints, Origin, find_origin
+from common.io import files
+from quintet_kernels import Hardware
+
+GPU_FAULT = re.compile(r"^(CUDA error|HIP error|Triton Error \[CUDA\])")
+
+
+@dataclass(frozen=True)
+class Launch:
+    """The ranks, joined, before they have an output folder."""
+
+    options: RunOptions
+    group: Group
+    hardware: Hardware
+    signals: Signals
+
+
+@contextmanager
+def launched(options: RunOptions, address: str | None = None, cpu: bool = False) -> Iterator[Launch]:
+    """Joins the ranks that the environment describes. `address` is a tcp:// flag; `cpu` leaves the GPUs alone."""
+    world, hardware = find_world(os.environ, address), None
+    if options.plan_for and not options.dry_run:
+        raise UserError("--plan_for has a meaning only with --dry_run.")
+    if options.dry_run and not world.main:
+        sys.exit(0)
+    if any(os.environ.get(f"{launcher}_RESTART_COUNT", "0") != "0" for launcher in ("SLURM", "TORCHELASTIC")):
+        options = replace(options, fresh=False)  # the job's first start already started over
+    if options.plan_for:
+        count, hardware = imagined(options.plan_for)
+        world = World("planned", size=count, local_size=min(count, 8))
+    signals = Signals()
+    signals.listen([signal.SIGUSR1])  # until training starts, the other signals lose nothing by ending the process
+    try:
+        with joined(world, options, cpu) as group:
+            device = pick_device(World(), cpu) if options.dry_run else group.device
+            yield Launch(options, group, hardware or Hardware.of(device), signals)
+    finally:
+        signals.close()
+
+
+@dataclass
+class Run:
+    launch: Launch
+    folder: Path
+    log: Log
+    checkpoints: Checkpoints
+    origin: Origin
+    cleanup: ExitStack  # closed when the run ends, however it ends
+    saver: Saver = field(default_factory=Saver)
+    split: dict[str, int] = field(default_factory=dict)
+    out_of_memory: str = ""
+    race: dict[str, Any] | None = None  # how the kernels were chosen on this GPU, as in kernels.json
+
+    @property
+    def options(self) -> RunOptions:
+        return self.launch.options
+
+    @property
+    def group(self) -> Group:
+        return self.launch.group
+
+    @property
+    def world(self) -> World:
+        return self.launch.group.world
+
+    @property
+    def recorded(self) -> dict[str, Any]:
+        """What the core saved with the state that this run goes on from; empty if there is none."""
+        return self.origin.record["run"] if self.origin.record else {}
+
+    @property
+    def notes(self) -> dict[str, Any]:
+        """The trainer's notes in that state, for settings that are kept on resume."""
+        return self.origin.record["notes"] if self.origin.record else {}
+
+    def micro_batches(self, batch_size: int, accumulation: int) -> int:
+        """The micro-batches of one step on all ranks together.
+
+        That is ranks x accumulation, except that a resumed run keeps its global batch on another number of ranks.
+        """
+        ranks, before = self.world.size, self.recorded.get("split")
+        count = ranks * accumulation
+        if before and before["batch_size"] * before["accumulation"] == batch_size * accumulation:
+            kept, rest = divmod(before["count"] * before["batch_size"], batch_size)
+            if kept != count and not rest:
+                count = kept
+                idle = f" {-count % ranks} ranks idle in the last round." if count % ranks else ""
+                self.log.info(f"Keeping the global batch on {ranks} ranks: accumulation is {-(-count // ranks)}.{idle}")
+        if before and (old := before["count"] * before["batch_size"]) != count * batch_size:
+            self.log.warn(f"The flags change the global batch from {old} to {count * batch_size}.")
+        self.split = {"batch_size": batch_size, "accumulation": accumulation, "count": count}
+        return count
+
+
+@contextmanager
+def open_run(launch: Launch, folder: Path, checkpoints: Checkpoints, log_file: Path | None = None) -> Iterator[Run]:
+    """Takes the output folder and finds the origin. Nothing that the folder holds moves until training starts."""
+    options, group = launch.options, launch.group
+    with ExitStack() as cleanup:
+
+        def take() -> Origin:
+            if not options.dry_run:
+                cleanup.enter_context(files.locked(folder))
+                for place in (folder, folder / "resume"):
+                    files.tidy(place)
+            return find_origin(folder, checkpoints, options.fresh)
+
+        origin = group.on_main(take)
+        log = Log(group.world.main, None if options.dry_run else log_file)
+        for _, cause in origin.damaged:
+            log.warn(f"{cause} An earlier one is used.")
+        run = Run(launch, folder, log, checkpoints, origin, cleanup)
+        cleanup.callback(run.saver.wait)  # the lock outlives the last save
+        try:
+            yield run
+        except torch.cuda.OutOfMemoryError:
+            raise Halt(
+                f"{launch.hardware.name} ran out of memory on rank {group.world.rank}. {run.out_of_memory}"
+            ) from None
+        except RuntimeError as error:
+            if not GPU_FAULT.search(str(error)):
+                raise
+            message = (
+                f"{launch.hardware.name} faulted on rank {group.world.rank}: {str(error).splitlines()[0]}. "
+                "What was saved is intact: run the same command to go on. If it happens again, add --kernels vendor "
+                "or --kernels torch, and report the output of `python -m quintet_kernels.check`."
+            )
+            log.keep(message)
+            raise Halt(message) from None
+        except Halt as halt:
+            log.keep(str(halt))
+            raise

@@ -1,0 +1,117 @@
+"""From a file to an RGB image, through the node's cache."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import stat
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from common.cli import log
+from common.cli.errors import UserError
+from common.io.files import atomic
+
+MAX_PIXELS, MAX_BYTES = 100_000_000, 2**30
+FORMATS = ("JPEG", "PNG", "PPM", "BMP", "TIFF", "WEBP", "GIF")  # told by content: ImageNet has PNGs named .JPEG
+
+
+class Unreadable(UserError):
+    """Says why, without the file's name."""
+
+
+def _checked_stat(path: Path) -> os.stat_result:
+    try:
+        facts = path.stat()
+    except OSError as error:
+        raise Unreadable(error.strerror) from None
+    if not stat.S_ISREG(facts.st_mode):
+        raise Unreadable("not a regular file")
+    if facts.st_size > MAX_BYTES:
+        raise Unreadable(f"over the limit of {MAX_BYTES:,} bytes")
+    return facts
+
+
+def decode(path: Path) -> Image.Image:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # about EXIF and transparency, which are not used
+            with Image.open(path, formats=FORMATS) as image:
+                if image.width * image.height > MAX_PIXELS:
+                    raise Image.DecompressionBombError
+                return _to_rgb(image)
+    except Image.DecompressionBombError:
+        raise Unreadable(f"over the limit of {MAX_PIXELS:,} pixels") from None
+    except Image.UnidentifiedImageError:
+        raise Unreadable(f"not an image in one of {', '.join(FORMATS)}") from None
+    except Exception as error:  # a broken file surfaces as nearly any type
+        raise Unreadable(getattr(error, "strerror", None) or str(error) or type(error).__name__) from None
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith(("I", "F")):  # Pillow's own conversion would clip these at 255
+        values = np.asarray(image)
+        if image.mode == "F" or values.min() < 0 or values.max() > 65535:
+            raise ValueError("its pixels are floats or over 16 bits, so their range is unknown")
+        image = Image.fromarray((values >> 8).astype(np.uint8))
+    image.load()
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def cache_folder(setting: Path | None) -> Path | None:
+    if setting != Path("slurm_tmpdir"):
+        return setting
+    if not os.environ.get("SLURM_TMPDIR"):
+        raise UserError("task.local_cache_path is slurm_tmpdir, but SLURM_TMPDIR is not set. Give a folder, or null.")
+    return Path(os.environ["SLURM_TMPDIR"])
+
+
+@dataclass
+class Reader:
+    """A copy is renamed into place, so ranks that share a cache never see half of one."""
+
+    cache: Path | None = None
+    warn: Callable[[str], None] = log.note
+    copying: bool = True  # until the cache turns out to be full or forbidden
+
+    def read(self, path: Path) -> Image.Image:
+        """Raises Unreadable. A copy that cannot be read is made again; the third try reads the original."""
+        facts = _checked_stat(path)
+        for again in (False, True) if self.cache else ():
+            try:
+                return decode(self._copy(path, facts, again))
+            except Unreadable:
+                pass
+        return decode(path)
+
+    def read_or_skip(self, path: Path) -> Image.Image | None:
+        try:
+            return self.read(path)
+        except Unreadable as error:
+            self.warn(f"Skipping the unreadable {path}: {error}.")
+            return None
+
+    def _copy(self, path: Path, facts: os.stat_result, again: bool) -> Path:
+        """The cached file, or the original if it cannot be cached."""
+        assert self.cache
+        copy = self.cache / os.path.abspath(path).lstrip(os.sep)
+        try:
+            held = copy.stat() if copy.exists() else None
+            current = held and (held.st_size, held.st_mtime_ns) == (facts.st_size, facts.st_mtime_ns)
+            if current and not again:
+                return copy
+            if self.copying and os.access(path, os.R_OK) and not (held and os.path.samestat(held, facts)):
+                with atomic(copy) as aside:
+                    shutil.copyfile(path, aside)
+                    os.utime(aside, ns=(facts.st_atime_ns, facts.st_mtime_ns))
+                return copy
+        except OSError as error:
+            if self.copying:
+                self.warn(f"The cache {self.cache} takes no more copies ({error.strerror}): the originals are read.")
+            self.copying = False
+        return path

@@ -1,0 +1,64 @@
+"""A checkpoint's model over a folder of images, for `features` and `evaluate`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from common.cli import log
+from common.cli.errors import UserError
+from common.data import feed
+from common.infer.inference import frozen_weights, open_for_inference
+from data2vec.data.cache import Reader
+from data2vec.data.feed import Batches, parts_of
+from data2vec.data.sources import Folder
+from data2vec.formats.checkpoint_read import Saved
+from data2vec.models.classifier import Classifier
+from data2vec.models.encoder import encoder_attention, encoder_shapes
+from data2vec.settings import Inference
+
+
+@dataclass(frozen=True)
+class Viewed:
+    folder: Folder  # the images that could be read
+    values: Tensor  # a row for each
+    unreadable: int
+
+
+class Viewer:
+    def __init__(self, path: Path, settings: Inference) -> None:
+        self.saved = Saved.read(path)
+        self.settings = settings
+        net = self.saved.net
+        shapes = encoder_shapes(net, encoder_attention(net, 2, 1 + net.patches, dropout=0.0, backward=False))
+        opened = open_for_inference(
+            lambda device, plan: self.saved.model(plan).to(device), settings.device, settings.precision, shapes
+        )
+        self.model = opened.model
+        self.device = opened.device
+        self.plan = opened.plan
+        self.encoder = self.model.encoder if isinstance(self.model, Classifier) else self.model
+
+    def view(self, folder: Folder, reduce: Callable[[Tensor], Tensor]) -> Viewed:
+        """`reduce` of the encoder's tokens [B, 1 + L, D], for validation's view of each image."""
+        log.note(str(folder))
+        load = Batches(folder, Reader(), self.saved.net, self.saved.views).numbered
+        shares = [(part, True) for part in parts_of(folder, self.settings.batch_size)]
+        batches = feed.loaded(load, shares, min(self.settings.workers, len(shares) // 8), self.device.type == "cuda")
+        numbers: list[int] = []
+        values = None
+        with frozen_weights():
+            for batch, _ in log.progress(batches, "Batches", len(shares)):
+                if batch.items:
+                    rows = reduce(self.encoder(batch.inputs["images"].to(self.device)))
+                    values = torch.empty(len(folder), *rows.shape[1:]) if values is None else values
+                    values[len(numbers) : len(numbers) + len(rows)] = rows
+                    numbers += batch.inputs["numbers"]
+        if values is None:
+            raise UserError(f"none of the images in {folder.root} can be read.")
+        return Viewed(folder.select(np.array(numbers)), values[: len(numbers)], len(folder) - len(numbers))

@@ -1,0 +1,87 @@
+"""The original's tensor names, and the order in which its optimiser numbers them.
+
+Its checkpoints come in three layouts: plain PyTorch, TransformerEngine (`te`), and one with separate q, k and v.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from common.formats.names import Layout, decoder_layout
+from common.models.decoder import DecoderConfig
+from korean_llm.settings import Model
+
+TE_FFN_EPS = 1e-5  # TransformerEngine's default, which no config key records
+LAYER = "layers.{n}."
+PLAIN: dict[str, str | list[str]] = {
+    "embedding": "embedding.{kind}",
+    "attn_norm": LAYER + "attn_norm.{kind}",
+    "qkv": LAYER + "attn.qkv_proj.{kind}",
+    "out": LAYER + "attn.out_proj.{kind}",
+    "ffn_norm": LAYER + "ffn_norm.{kind}",
+    "gate_up": [LAYER + "ffn.gate_proj.{kind}", LAYER + "ffn.up_proj.{kind}"],
+    "down": LAYER + "ffn.down_proj.{kind}",
+    "norm": "norm.{kind}",
+}
+TE = {
+    "ffn_norm": LAYER + "ffn.layer_norm_{kind}",
+    "gate_up": LAYER + "ffn.fc1_{kind}",
+    "down": LAYER + "ffn.fc2_{kind}",
+}
+SEPARATE_QKV = {"qkv": [LAYER + f"attn.{part}_proj.{{kind}}" for part in "qkv"]}
+TE_MODULES = ("attn.qkv_proj", "attn.out_proj", "ffn")  # each has an `_extra_state`
+
+
+def is_te(names: Collection[str]) -> bool:
+    """Whether these are the tensor names of a TransformerEngine checkpoint."""
+    return "layers.0.ffn.fc1_weight" in names
+
+
+def decoder_config(model: Model, te: bool) -> DecoderConfig:
+    assert model.n_kv_heads and model.d_ffn
+    return DecoderConfig(
+        vocab_size=model.vocab_size,
+        width=model.d_model,
+        layers=model.n_layers,
+        heads=model.n_heads,
+        kv_heads=model.n_kv_heads,
+        head_size=model.d_model // model.n_heads,
+        hidden=model.d_ffn,
+        rope_theta=model.rope_theta,
+        ffn_eps=TE_FFN_EPS if te else None,
+        qkv_bias=model.bias,
+        out_bias=model.bias,
+        ffn_bias=model.bias,
+        attention_dropout=model.dropout,
+    )
+
+
+def layout(model: Model, te: bool, separate_qkv: bool = False) -> Layout:
+    names = dict(PLAIN)
+    if te:
+        names.update(TE)
+    if separate_qkv:
+        names.update(SEPARATE_QKV)
+    return decoder_layout(decoder_config(model, te), names)
+
+
+def decays(name: str, dimensions: int) -> bool:
+    """Whether weight decay applies: to the blocks' matrices, but not to norms, biases or the tied embedding."""
+    return dimensions > 1 and not name.startswith("embedding")
+
+
+def optimizer_groups(names: Layout) -> list[list[str]]:
+    """The names with weight decay, then those without. Each list is in module order, a bias after its own weight."""
+    shapes = names.shapes
+    modules = dict.fromkeys(name.removesuffix("weight").removesuffix("bias") for name in shapes)
+    decay = []
+    no_decay = []
+    for module in modules:
+        for name in (module + "weight", module + "bias"):
+            if name not in shapes:
+                continue
+            if decays(name, len(shapes[name])):
+                decay.append(name)
+            else:
+                no_decay.append(name)
+    return [decay, no_decay]

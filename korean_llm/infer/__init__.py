@@ -1,0 +1,4 @@
+"""A trained model at work.
+
+decoding  A trained model at work: continuing a text, and scoring a token file
+"""

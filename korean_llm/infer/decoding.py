@@ -1,0 +1,59 @@
+"""A trained model at work: continuing a text, and scoring a token file."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from common.data.feed import Batch, chunks
+from common.data.packing import pack
+from common.infer.decoding_loop import DecodingLoop
+from common.infer.inference import open_language_model, sum_losses
+from common.infer.kv_cache import Cache
+from common.infer.sampling import Sampling
+from common.models.decoder import LanguageModel
+from korean_llm.data.tokenizer import Vocabulary
+from korean_llm.formats.checkpoint import read_model
+
+
+def open_model(path: Path, device_name: str | None, precision: str = "auto") -> tuple[LanguageModel, int]:
+    """The model on its device, and its context length."""
+    config, weights, length = read_model(path)
+    load = functools.partial(LanguageModel.from_weights, config, weights)
+    return open_language_model(load, device_name, precision), length
+
+
+def continuation(
+    model: LanguageModel, vocabulary: Vocabulary, prompt: list[int], count: int, sampling: Sampling, seed: int
+) -> Iterator[int]:
+    """Up to `count` ids, until </s>. Rows of the embedding that the tokenizer lacks are never chosen."""
+    rng = torch.Generator().manual_seed(seed)
+    cache = Cache(model, rows=1, capacity=len(prompt) + count)
+    loop = DecodingLoop(model, cache, sampling, vocab_size=vocabulary.size)
+    loop.prefill(0, prompt)
+    for _ in range(count):
+        chosen = loop.sample(torch.rand(1, generator=rng))
+        token = int(chosen)
+        if token == vocabulary.eos:
+            return
+        yield token
+        loop.feed(chosen)
+
+
+def total_loss(model: LanguageModel, tokens: np.ndarray, length: int, stride: int, batch_size: int) -> float:
+    """Nats of all tokens but the first. Windows move by `stride`, and each scores only the targets that are new."""
+
+    def load(starts: Sequence[int]) -> Batch:
+        rows = [torch.from_numpy(tokens[start : start + length + 1].astype(np.int64)) for start in starts]
+        labels = [row[1:].clone() for row in rows]
+        for start, row in zip(starts, labels):
+            if start > 0:
+                row[: length - stride] = -1
+        return pack([row[:-1] for row in rows], labels)
+
+    parts = chunks(range(0, max(1, len(tokens) - 1 - length + stride), stride), batch_size)
+    return sum_losses(model, map(load, parts), len(parts), "batches")["loss"]

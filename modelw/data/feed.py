@@ -1,0 +1,143 @@
+"""Training batches: MIDI and session windows blended at a ratio, augmented, and packed without padding."""
+
+from __future__ import annotations
+
+import functools
+import math
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+
+import numpy as np
+import torch
+
+from common.data.feed import Batch, Draw, chunks, permutation, seed_of
+from common.data.packing import pack
+from modelw.data.cache import Corpus
+from modelw.data.encoding import UNPITCHED, Encoding
+from modelw.data.encoding_original import Original
+from modelw.settings import Augmentation
+
+AUGMENTED_SHARE = 0.5
+OPTIONAL_LABELS = ("MOOD", "STYLE", "KEY", "ROLE", "SECTION")
+
+# A source's number, and a window of it. In training, the second is instead the count of the source's earlier samples.
+Pick = tuple[int, int]
+
+
+def _within(ids: np.ndarray, block: range) -> np.ndarray:
+    return (ids >= block.start) & (ids < block.stop)
+
+
+def transposed(ids: np.ndarray, encoding: Encoding, semitones: int) -> np.ndarray:
+    """All pitched notes and the key moved together, as far as the highest and lowest note allow."""
+    ids = ids.copy()
+    pitches = encoding.block("PITCH")
+    is_pitch = _within(ids, pitches)
+    if is_pitch.any():
+        lowest_shift = pitches[0] - ids[is_pitch].min()
+        highest_shift = pitches[-1] - ids[is_pitch].max()
+        semitones = min(max(semitones, lowest_shift), highest_shift)
+    ids[is_pitch] += semitones
+
+    keys = encoding.block("KEY")
+    is_key = _within(ids, keys)
+    if is_key.any():
+        ids[is_key] = keys.start + (ids[is_key] - keys.start + 2 * semitones) % len(keys)  # major and minor alternate
+    return ids
+
+
+def augmented(ids: np.ndarray, encoding: Encoding, how: Augmentation, rng: random.Random) -> np.ndarray:
+    """A copy of a window after random transposition, tempo scaling and label dropout, as the settings `how` ask."""
+    semitones = 0
+    if how.pitch_augment and rng.random() < AUGMENTED_SHARE:
+        semitones = rng.randint(*how.pitch_range)
+    ids = transposed(ids, encoding, semitones)
+
+    if how.tempo_augment and rng.random() < AUGMENTED_SHARE:
+        factor = rng.uniform(*how.tempo_range)
+        is_tempo = _within(ids, encoding.block("TEMPO"))
+        ids[is_tempo] = [encoding.tempo_id(factor * encoding.bpm(int(tempo_id))) for tempo_id in ids[is_tempo]]
+
+    if not isinstance(encoding, Original):
+        for kind in OPTIONAL_LABELS:
+            if rng.random() < how.label_dropout:
+                ids = ids[~_within(ids, encoding.block(kind))]
+    return ids
+
+
+def as_batch(windows: Sequence[np.ndarray]) -> Batch:
+    rows = [torch.from_numpy(window & ~UNPITCHED) for window in windows]
+    return pack(ids=[row[:-1] for row in rows], labels=[row[1:] for row in rows])
+
+
+@dataclass(frozen=True)
+class Source:
+    """A corpus, split into training and validation windows."""
+
+    corpus: Corpus
+    train: np.ndarray  # numbers of windows
+    held_out: np.ndarray
+
+
+def held_out(sources: Sequence[Source], batch_size: int) -> list[list[Pick]]:
+    """The validation windows of all sources, as micro-batches."""
+    picks = []
+    for number, source in enumerate(sources):
+        picks += [(number, int(window)) for window in source.held_out]
+    return chunks(picks, batch_size)
+
+
+def load_plain(sources: Sequence[Source], part: Sequence[Pick]) -> Batch:
+    """A micro-batch without augmentation."""
+    return as_batch([sources[source].corpus.window(window) for source, window in part])
+
+
+@functools.lru_cache(4)
+def _order(count: int, seed: int) -> np.ndarray:
+    return permutation(count, seed).numpy()
+
+
+@dataclass(frozen=True)
+class Songs:
+    """An endless stream in which `ratio` of the samples come from the second source, evenly spread.
+
+    Each source goes through its own epochs, so every step is full however few windows there are.
+    """
+
+    sources: Sequence[Source]
+    ratio: Fraction
+    encoding: Encoding
+    augmentation: Augmentation
+    seed: int
+    batch_size: int
+    micro_batches: int
+
+    def _pick(self, position: int) -> Pick:
+        from_second = math.floor(position * self.ratio)  # of the samples before this one
+        if math.floor((position + 1) * self.ratio) > from_second:
+            return (1, from_second)
+        return (0, position - from_second)
+
+    def epochs(self, position: int) -> float:
+        """Passes over the first source."""
+        return float(position * (1 - self.ratio)) / len(self.sources[0].train)
+
+    def draw(self, position: int) -> Draw:
+        end = position + self.batch_size * self.micro_batches
+        picks = [self._pick(sample) for sample in range(position, end)]
+        epoch = int(self.epochs(position))
+        ends_epoch = int(self.epochs(end)) > epoch
+        return Draw(parts=chunks(picks, self.batch_size), position=end, epoch=epoch, ends_epoch=ends_epoch)
+
+    def load(self, part: Sequence[Pick]) -> Batch:
+        windows = []
+        for number, count in part:
+            source = self.sources[number]
+            epoch, index = divmod(count, len(source.train))
+            order = _order(len(source.train), seed_of(self.seed, number, epoch))
+            window = source.corpus.window(source.train[order[index]])
+            rng = random.Random(seed_of(self.seed, "augment", number, count))
+            windows.append(augmented(window, self.encoding, self.augmentation, rng))
+        return as_batch(windows)

@@ -1,0 +1,200 @@
+"""MODEL-W's checkpoints, both ways: `checkpoint_stepN.pt`, `best_model.pt` and `tokenizer/`."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from common.cli.errors import UserError
+from common.cli.flags import build
+from common.formats import checkpoint_list
+from common.formats.names import Layout, decoder_layout, lambda_scheduler
+from common.formats.resume_state import State
+from common.io import files
+from common.io.tensors import Damaged, load_pt, unwrapped
+from common.models.decoder import DecoderConfig, LanguageModel, rope_frequencies
+from common.train.optim import Adam
+from modelw.data.encoding import MIN_WINDOW, Encoding
+from modelw.data.encoding_original import Original
+from modelw.data.tokenizer import from_config, read_tokenizer
+from modelw.settings import Settings, Shape
+
+BEST = "best_model.pt"
+NAMES = {
+    "embedding": "embed_tokens.weight",
+    "attn_norm": "layers.{n}.attn_norm.weight",
+    "qkv": [f"layers.{{n}}.attn.{part}_proj.weight" for part in "qkv"],
+    "out": "layers.{n}.attn.out_proj.weight",
+    "ffn_norm": "layers.{n}.ff_norm.weight",
+    "gate_up": ["layers.{n}.ff.gate_proj.weight", "layers.{n}.ff.up_proj.weight"],
+    "down": "layers.{n}.ff.down_proj.weight",
+    "norm": "norm.weight",
+    "head": "lm_head.weight",
+}
+# Keys of MODEL-W's config that decide nothing here.
+OTHER_CONFIG = {
+    "n_tempo_tokens": 32,
+    "n_instrument_tokens": 17,
+    "n_mood_tokens": 16,
+    "use_flash_attention": True,
+    "gradient_checkpointing": True,
+}
+
+
+def decoder_config(shape: Shape, vocab_size: int) -> DecoderConfig:
+    return DecoderConfig(
+        vocab_size=vocab_size,
+        width=shape.d_model,
+        layers=shape.n_layers,
+        heads=shape.n_heads,
+        kv_heads=shape.n_heads,
+        head_size=shape.d_model // shape.n_heads,
+        hidden=shape.d_ff * 2 // 3,
+        eps=torch.finfo(torch.float32).eps,
+        tied=shape.tie_weights,
+        embedding_dropout=shape.dropout,
+        attention_dropout=shape.dropout,
+        ffn_dropout=shape.dropout,
+        init_std=shape.init_std,
+    )
+
+
+def layout_of(config: DecoderConfig) -> Layout:
+    return decoder_layout(config, NAMES)
+
+
+def _groups(layout: Layout) -> list[list[str]]:
+    """The optimiser's two groups: the matrices, then the norms."""
+    return [[name for name, shape in layout.shapes.items() if len(shape) == dimensions] for dimensions in (2, 1)]
+
+
+def step_file(folder: Path, step: int) -> Path:
+    return folder / f"checkpoint_step{step}.pt"
+
+
+def _numbered(folder: Path) -> dict[Path, int]:
+    return checkpoint_list.numbered_paths(folder, r"checkpoint_step(\d+)\.pt")
+
+
+def found(folder: Path) -> dict[Path, int]:
+    """The checkpoints of a folder, with their steps."""
+    steps = _numbered(folder)
+    if (folder / BEST).exists():
+        try:
+            steps[folder / BEST] = int(load_pt(folder / BEST)["global_step"])
+        except (Damaged, KeyError, TypeError):
+            steps[folder / BEST] = 0  # tried last, and named then
+    return steps
+
+
+def locate(path: Path) -> Path:
+    """A folder means its best model, or else its newest checkpoint."""
+    if not path.exists():
+        raise UserError(f"the checkpoint {path} does not exist.")
+    if not path.is_dir() or (path / "state.json").is_file():
+        return path
+    if (path / BEST).exists():
+        return path / BEST
+    newest = checkpoint_list.newest(_numbered(path))
+    if newest is None:
+        raise UserError(f"{path} holds neither {BEST} nor a checkpoint_stepN.pt.")
+    return newest
+
+
+class Checkpoint:
+    """A `.pt` file. Ours name their encoding; MODEL-W's is in `tokenizer`, by default the folder beside the file."""
+
+    def __init__(self, path: Path, tokenizer: Path | None = None) -> None:
+        self.path = path = locate(path)
+        self.saved = saved = load_pt(path)
+        if not isinstance(saved, dict) or "model_state_dict" not in saved or not isinstance(saved.get("config"), dict):
+            raise UserError(f"{path} is not a modelw checkpoint: it lacks model_state_dict or config.")
+        try:
+            self.shape = build(Shape, None, saved["config"])
+        except UserError as error:
+            raise UserError(f"{path}: {error}") from None
+        self.max_seq_len = max(MIN_WINDOW, int(saved["config"].get("max_seq_len", 2048)))
+        self.encoding = self._encoding(tokenizer)
+        if (size := saved["config"].get("vocab_size")) != len(self.encoding):
+            raise UserError(
+                f"{path} has {size} tokens, but the encoding {self.encoding.name} has {len(self.encoding)}. "
+                "Put the run's own tokenizer/ folder beside it."
+            )
+        self.config = decoder_config(self.shape, len(self.encoding))
+        self.layout = layout_of(self.config)
+
+    def _encoding(self, tokenizer: Path | None) -> Encoding:
+        if tokenizer:
+            return read_tokenizer(tokenizer)
+        if "tokenizer_config" in self.saved:
+            return from_config(self.saved["tokenizer_config"], self.path)
+        beside = self.path.parent / "tokenizer"
+        return read_tokenizer(beside) if beside.is_dir() else Original()
+
+    @property
+    def inherited(self) -> dict[str, Any]:
+        """The settings that a run takes from here unless they are given."""
+        values = {**dataclasses.asdict(self.shape), "max_seq_len": self.max_seq_len, "encoding": self.encoding.name}
+        rates = (self.saved.get("scheduler_state_dict") or {}).get("base_lrs")
+        return values | ({"learning_rate": rates[0]} if rates else {})
+
+    def weights(self) -> dict[str, torch.Tensor]:
+        theirs = unwrapped(self.saved["model_state_dict"], self.path)
+        derived = (".rope.inv_freq", *(["lm_head.weight"] if self.config.tied else []))
+        return self.layout.to_ours({name: x for name, x in theirs.items() if not name.endswith(derived)}, self.path)
+
+    def model(self, device: torch.device | str = "cpu") -> LanguageModel:
+        return LanguageModel.from_weights(self.config, self.weights(), device)
+
+    def state(self) -> State:
+        state = State(self.weights(), step=int(self.saved.get("global_step", 0)), position=self.saved.get("position"))
+        if optimizer := self.saved.get("optimizer_state_dict"):
+            self.layout.adam_to_ours(optimizer, sum(_groups(self.layout), []), state, self.path)
+        # A best loss compares only on the same validation windows, which MODEL-W's were not.
+        state.notes = dict(self.saved.get("notes", {}))
+        return state
+
+
+class Writer:
+    """Made on the main thread; called with each state to save."""
+
+    def __init__(self, settings: Settings, encoding: Encoding, adam: Adam) -> None:
+        self.settings, self.encoding, self.adam = settings, encoding, adam
+        self.config = decoder_config(settings.shape, len(encoding))
+        self.layout = layout_of(self.config)
+
+    def __call__(self, state: State) -> None:
+        schedule, config, adam = self.settings.schedule, self.config, self.adam
+        weights = self.layout.to_theirs(state.weights)
+        weights.setdefault("lm_head.weight", weights["embed_tokens.weight"])
+        weights |= {f"layers.{n}.attn.rope.inv_freq": rope_frequencies(config) for n in range(config.layers)}
+        rate, peak = adam.rate(state.step), schedule.learning_rate
+        group = {"lr": rate, "initial_lr": peak, "betas": adam.betas, "eps": adam.eps, "decoupled_weight_decay": True}
+        decays = [{**group, "weight_decay": decay} for decay in (schedule.weight_decay, 0.0)]
+        sizes = {"vocab_size": config.vocab_size, "max_seq_len": self.settings.data.max_seq_len}
+        saved = {
+            "model_state_dict": weights,
+            "optimizer_state_dict": self.layout.adam_to_theirs(state, list(zip(_groups(self.layout), decays))),
+            "scheduler_state_dict": lambda_scheduler(state.step, peak, rate),
+            "config": {**sizes, **dataclasses.asdict(self.settings.shape), **OTHER_CONFIG},
+            "global_step": state.step,
+            "best_val_loss": state.notes.get("best_val_loss", math.inf),
+            "encoding": self.encoding.name,
+            "tokenizer_config": self.encoding.config,
+            "position": state.position,
+            "notes": state.notes,
+        }
+        with files.atomic(path := step_file(schedule.checkpoint_dir, state.step)) as aside, open(aside, "wb") as file:
+            torch.save(saved, file)
+        if state.notes.get("best_step") == state.step:
+            copy(path, path.with_name(BEST))
+
+
+def copy(source: Path, target: Path) -> None:
+    with files.atomic(target) as aside:
+        shutil.copyfile(source, aside)

@@ -1,0 +1,142 @@
+"""Constrained decoding: a mask of the tokens that may come next, so that any sample is a well-formed song."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from modelw.data.encoding import EOS, Encoding
+from modelw.data.encoding_multitrack import SLOTS, bar_slots
+from modelw.data.encoding_original import Original
+from modelw.data.labels import family
+from modelw.data.song import COMMON_TIME, DRUMS
+
+MAX_EMPTY_BARS = 4  # in a row
+MAX_CHORD = 32  # notes that start at once
+COMPLETE = ("SEP", "BAR", "METRE", "DUR", "TEMPO")  # the kinds that leave nothing unfinished
+
+
+class Grammar:
+    """The state of one sequence being sampled. Time only moves on, each note is whole, and none is doubled.
+
+    `instruments` says how strictly `instrument` is enforced in the multitrack encoding. With `lead` it plays the first
+    new note and never fewer notes than the other pitched instruments together; with `solo` it plays all; `free` leaves
+    it to the model. The original encoding has one instrument anyway.
+    """
+
+    def __init__(
+        self, encoding: Encoding, prompt: Sequence[int], instrument: str | None = None, instruments: str = "lead"
+    ) -> None:
+        self.encoding = encoding
+        self.single = isinstance(encoding, Original)  # a single instrument, and a POS before every note
+        self.instruments = instruments if instrument else "free"
+        self.wanted = {program for program in range(DRUMS, 128) if family(program) == instrument}
+        self.last = "SEP"  # the kind of the latest token
+        self.metre = COMMON_TIME
+        self.slot = -1  # until the bar's first POS
+        self.program: int | None = None
+        self.chord: set[tuple[int | None, int]] = set()  # the program and token of each note at this slot
+        self._reset_counts()
+        for token_id in prompt:
+            self.advance(token_id)
+        self._reset_counts()  # only what is new counts
+
+    def _reset_counts(self) -> None:
+        self.notes = 0
+        self.bars = 0
+        self.empty_bars = 0  # since the last note
+        self.margin = 0  # the wanted instrument's notes, less those of the other pitched instruments
+
+    def advance(self, number: int) -> None:
+        """Takes in the token with this id."""
+        kind, value = self.encoding.meanings[number]
+        if kind == "BAR":
+            self.slot = -1
+            self.program = None
+            self.bars += 1
+            self.empty_bars += 1
+        elif kind == "METRE":
+            self.metre = value
+        elif kind == "POS" and value != self.slot:
+            self.slot = value
+            self.chord = set()
+        elif kind == "PROGRAM":
+            self.program = value
+        elif kind in ("PITCH", "DRUM"):
+            program = DRUMS if kind == "DRUM" else self.program
+            self.chord.add((program, number))
+            if program in self.wanted:
+                self.margin += 1
+            elif program != DRUMS:
+                self.margin -= 1
+        elif kind == "DUR":
+            self.notes += 1
+            self.empty_bars = 0
+        self.last = kind
+
+    def allowed(self) -> np.ndarray:
+        """A boolean mask over the vocabulary; at least one id is allowed."""
+        mask = np.zeros(len(self.encoding), bool)
+
+        # A note that has begun must be finished.
+        if self.last in ("PITCH", "DRUM"):
+            self._allow(mask, "VEL")
+            return mask
+        if self.last == "VEL":
+            self._allow(mask, "DUR")
+            return mask
+
+        chord_has_room = self.slot >= 0 and len(self.chord) < MAX_CHORD
+        if self.last in COMPLETE:
+            self._allow_moving_on(mask, same_slot=self.single and chord_has_room)
+        if self.last == "PROGRAM" or (self.single and self.last == "POS"):
+            self._allow(mask, "PITCH")
+        elif chord_has_room and not self.single:
+            self._allow_events(mask)
+
+        # No note is struck twice at once.
+        for program, token_id in self.chord:
+            if program in (DRUMS, self.program):
+                mask[token_id] = False
+        return mask
+
+    def _allow(self, mask: np.ndarray, kind: str, start: int = 0, stop: int | None = None) -> None:
+        ids = self.encoding.block(kind)[start:stop]
+        mask[ids.start : ids.stop] = True
+
+    def _allow_moving_on(self, mask: np.ndarray, same_slot: bool) -> None:
+        """A later position in the bar, or with `same_slot` this one again; a new bar; or the end."""
+        first_slot = self.slot if same_slot else self.slot + 1
+        bar_length = bar_slots(self.metre) * self.encoding.slots // SLOTS
+        self._allow(mask, "POS", start=first_slot, stop=bar_length)
+        if self.slot >= 0 or self.empty_bars < MAX_EMPTY_BARS:
+            self._allow(mask, "BAR")
+        if self.last == "BAR":
+            self._allow(mask, "METRE")
+        mask[EOS] = self.notes > 0
+
+    def _allow_events(self, mask: np.ndarray) -> None:
+        """The start of a drum hit, a pitched note or a tempo change at this slot, in the multitrack encoding."""
+        leads = self.instruments == "lead"
+        only_wanted = self.instruments == "solo" or (leads and self.margin <= 0)
+        if not only_wanted or DRUMS in self.wanted or (leads and self.notes):
+            self._allow(mask, "DRUM")
+        if not only_wanted:
+            self._allow(mask, "PROGRAM")
+        elif DRUMS not in self.wanted:
+            self._allow(mask, "PROGRAM", start=min(self.wanted), stop=max(self.wanted) + 1)
+        if self.program is not None:
+            mask[self.encoding.block("PROGRAM")[self.program]] = False  # it is in force already
+            if not only_wanted or self.program in self.wanted:
+                self._allow(mask, "PITCH")
+        if self.last == "POS" and self.notes and self.bars:  # the prompt's tempo holds for the first bar at least
+            self._allow(mask, "TEMPO")
+
+
+def finished(encoding: Encoding, ids: Sequence[int]) -> list[int]:
+    """A sequence that was cut off, up to its last whole note, with an EOS."""
+    for end in range(len(ids), 0, -1):
+        if ids[end - 1] in encoding.block("DUR"):
+            return [*ids[:end], EOS]
+    return [*ids, EOS]

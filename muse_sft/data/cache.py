@@ -1,0 +1,174 @@
+"""A data file, tokenised once into a cache on disk.
+
+An entry is a folder, named by a hash of the file, the tokenizer and the template:
+
+    tokens.bin    int32; a token without loss is stored as ~id
+    rows.bin      an `INDEX` record for each row of the file, the malformed ones too
+    about.json    the format's version, and why rows are malformed
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from common.cli import log
+from common.cli.errors import UserError
+from common.data.disk_cache import DiskCache
+from common.io import files
+from common.io.process_map import ordered_map
+from common.io.text import read_json_object, suffix
+from muse_sft.data.sources import BadRow, Record, read_records
+from muse_sft.data.tokenizer import Encoder, Row
+from muse_sft.settings import DataFlags
+
+FORMAT = 1
+# `first` and `last` are places of tokens with loss, 0 if there is none; `fault` counts from 1 in about.json.
+INDEX = np.dtype([(name, "<i4") for name in ("line", "length", "first", "last", "controls", "unknown", "fault")])
+ROWS_A_TASK = 16
+LINES_SHOWN = 5
+
+
+class Outcome(NamedTuple):
+    entry: tuple[int, ...]  # an INDEX record without its fault
+    tokens: bytes
+    reason: str = ""
+    message: str = ""
+
+
+def _encode(encoder: Encoder, record: Record) -> Outcome:
+    try:
+        talk = encoder.conversation(record)
+    except BadRow as bad:
+        return Outcome((record.line, 0, 0, 0, 0, 0), b"", bad.reason, str(bad))
+    row = encoder.row(talk)
+    labelled = np.flatnonzero(row.labels >= 0)
+    first, last = (int(labelled[0]), int(labelled[-1])) if len(labelled) else (0, 0)
+    entry = (record.line, len(row.ids), first, last, *encoder.oddities(talk, row))
+    return Outcome(entry, np.where(row.loss, row.ids, ~row.ids).astype("<i4").tobytes())
+
+
+def _strict_error(path: Path, line: int, message: str) -> UserError:
+    return UserError(f"{path}:{line}: {message}. Without --strict such rows are dropped and counted.")
+
+
+def _write(folder: Path, path: Path, encoder: Encoder, flags: DataFlags) -> None:
+    faults: dict[str, str] = {}  # each reason, with its first row's message
+    outcomes = ordered_map(lambda one: _encode(encoder, one), read_records(path), flags.dataset_num_proc, ROWS_A_TASK)
+    with open(folder / "tokens.bin", "wb") as tokens, open(folder / "rows.bin", "wb") as rows:
+        for entry, data, reason, message in log.progress(outcomes, f"Rows of {path.name} tokenised"):
+            if reason and flags.strict:
+                raise _strict_error(path, entry[0], message)
+            if reason:
+                faults.setdefault(reason, message)
+            tokens.write(data)
+            rows.write(np.array((*entry, list(faults).index(reason) + 1 if reason else 0), INDEX).tobytes())
+    files.write_json(folder / "about.json", {"format": FORMAT, "source": path.name, "faults": faults})
+
+
+def cache_key(path: Path, encoder: Encoder) -> str:
+    digest = hashlib.sha256(f"{FORMAT} {suffix(path)} {encoder.fingerprint()}".encode())
+    with open(path, "rb") as file:
+        while block := file.read(2**22):
+            digest.update(block)
+    return digest.hexdigest()[:24]
+
+
+class Finding(NamedTuple):
+    what: str
+    lines: NDArray[np.int32]
+    dropped: bool
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """The rows of one file under a length limit. Only their index is in memory, 36 bytes a row."""
+
+    path: Path
+    folder: Path
+    index: NDArray[np.void]
+    starts: NDArray[np.int64]
+    faults: dict[str, str]
+    flags: DataFlags
+
+    @property
+    def limit(self) -> int:
+        assert self.flags.max_length
+        return self.flags.max_length
+
+    @property
+    def lengths(self) -> NDArray[np.int32]:
+        return np.minimum(self.index["length"], min(self.limit, 2**31 - 1))
+
+    @property
+    def usable(self) -> NDArray[np.bool_]:
+        fits = (self.index["length"] <= self.limit) | (self.flags.truncation_strategy != "delete")
+        return fits & (self.index["fault"] == 0)
+
+    @property
+    def labelled(self) -> NDArray[np.bool_]:
+        if self.flags.truncation_strategy == "left":
+            return self.index["last"] > self.index["length"] - self.lengths
+        return (self.index["first"] > 0) & (self.index["first"] < self.limit)
+
+    def row(self, number: int) -> Row:
+        offset, count = 4 * int(self.starts[number]), int(self.index["length"][number])
+        stored = np.fromfile(self.folder / "tokens.bin", "<i4", count, offset=offset)
+        return Row(np.where(stored < 0, ~stored, stored), stored >= 0).cut(self.limit, self.flags.truncation_strategy)
+
+    def findings(self) -> Iterator[Finding]:
+        """What was dropped or is unusual, by reason."""
+        index, usable, flags = self.index, self.usable, self.flags
+        for number, message in enumerate(self.faults.values(), 1):
+            yield Finding(f"dropped: {message}", index["line"][index["fault"] == number], True)
+        drops, long = flags.truncation_strategy == "delete", index["length"] > self.limit
+        if long.any():
+            how = "dropped" if drops else f"cut on the {flags.truncation_strategy}"
+            cause = f"longer than --max_length {self.limit} (up to {index['length'].max()} tokens)"
+            yield Finding(f"{how}: {cause}", index["line"][long], drops)
+        fate = "kept as text (see --control_tokens)" if flags.control_tokens == "text" else "read as tokens"
+        controls, unknown = index["controls"] * usable, index["unknown"] * usable
+        remarks = {
+            "without a labelled token, so adding nothing to the loss": usable & ~self.labelled,
+            f"with {controls.sum():,} control tokens inside messages, {fate}": controls > 0,
+            f"with {unknown.sum():,} audio codes that the tokenizer lacks (see muse_sft.add_tokens)": unknown > 0,
+        }
+        yield from (Finding(what, index["line"][rows], False) for what, rows in remarks.items() if rows.any())
+
+    def report(self) -> list[str]:
+        lines = []
+        for what, where, _ in self.findings():
+            others = "".join(f", {line}" for line in where[1:LINES_SHOWN]) + ", ..." * (len(where) > LINES_SHOWN)
+            lines.append(f"{self.path}:{where[0]}{others}: {len(where):,} of {len(self.index):,} rows {what}.")
+        return lines
+
+
+def _is_whole(folder: Path) -> bool:
+    if not all((folder / name).exists() for name in ("tokens.bin", "rows.bin", "about.json")):
+        return False
+    tokens = np.fromfile(folder / "rows.bin", INDEX)["length"].sum(dtype=np.int64)
+    return bool((folder / "tokens.bin").stat().st_size == 4 * tokens)
+
+
+def token_cache(folder: Path, scratch: Path | None = None) -> DiskCache:
+    """The cache of tokenised files in `folder`."""
+    return DiskCache(folder, _is_whole, scratch)
+
+
+def open_corpus(path: Path, folder: Path, encoder: Encoder, flags: DataFlags) -> Corpus:
+    """The file's rows from the cache entry `folder`, which is written first unless it is there and whole."""
+    token_cache(folder.parent).get(folder.name, lambda into: _write(into, path, encoder, flags))
+    index, faults = np.fromfile(folder / "rows.bin", INDEX), read_json_object(folder / "about.json")["faults"]
+    if faults and flags.strict:
+        raise _strict_error(path, index["line"][index["fault"] > 0][0], next(iter(faults.values())))
+    starts = np.cumsum(index["length"], dtype=np.int64) - index["length"]
+    corpus = Corpus(path, folder, index, starts, faults, flags)
+    if not corpus.usable.any():
+        raise UserError("\n".join([f"{path} has no row that can be used.", *corpus.report()]))
+    return corpus

@@ -1,0 +1,107 @@
+"""The sampler: which rows a step holds, and how they are balanced over micro-batches and ranks."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+import numpy as np
+import torch
+
+from common.data.feed import Batch, Draw, permutation
+from common.data.packing import pack
+from muse_sft.data.selection import Dataset, Numbers
+
+T = TypeVar("T")
+
+
+def balance(items: Sequence[T], cost: Callable[[T], float], room: Sequence[int]) -> list[list[T]]:
+    """Greedy bin packing into bins of about equal cost, where bin i holds at most `room[i]` items.
+
+    Items are placed from the costliest down, each in the lightest bin that has room.
+    """
+    bins: list[list[T]] = [[] for _ in room]
+    loads = [0.0] * len(room)
+    for item in sorted(items, key=cost, reverse=True):
+        open_bins = [index for index, size in enumerate(room) if len(bins[index]) < size]
+        lightest = min(open_bins, key=lambda index: loads[index])
+        bins[lightest].append(item)
+        loads[lightest] += cost(item)
+    return bins
+
+
+def deal(rows: Sequence[int], cost: Callable[[int], float], batch_size: int, ranks: int) -> list[list[int]]:
+    """Splits a step's rows into micro-batches so that all ranks finish together. Rank r takes `result[r::ranks]`.
+
+    Each rank starts with its costliest, so that long rows also meet long rows under FSDP2, which syncs at each one.
+    """
+    per_rank = math.ceil(len(rows) / batch_size / ranks)
+    count = min(len(rows), per_rank * ranks)
+    micro_batches = balance(rows, cost, room=[batch_size] * count)
+    room_by_rank = [len(range(rank, count, ranks)) for rank in range(ranks)]
+    by_rank = balance(micro_batches, lambda part: sum(map(cost, part)), room=room_by_rank)
+    return [by_rank[index % ranks][index // ranks] for index in range(count)]
+
+
+def load_rows(data: Dataset, part: Sequence[int], row_means: bool = False) -> Batch:
+    """Packs these rows into one batch, with the labels shifted to be next-token targets."""
+    ids = []
+    targets = []
+    for index in part:
+        row = data[index]
+        ids.append(torch.from_numpy(row.ids))
+        targets.append(torch.from_numpy(np.roll(row.labels, -1)))  # the first label, always ignored, comes last
+    return pack(ids, targets, row_means)
+
+
+@dataclass
+class Songs:
+    """The feed. A position is epoch x rows + the rows of that epoch that are done."""
+
+    data: Dataset
+    batch_size: int
+    step_rows: int
+    epoch_rows: int  # all, unless the last short batch is dropped
+    ranks: int
+    seed: int | None  # None keeps the order
+    flops: Callable[[float], float]  # for one token in a row of this length
+    _orders: dict[int, Numbers] = field(default_factory=dict)
+
+    @property
+    def steps_an_epoch(self) -> int:
+        return math.ceil(self.epoch_rows / self.step_rows)
+
+    def _order(self, epoch: int) -> Numbers:
+        if epoch not in self._orders:
+            count = len(self.data)
+            order = np.arange(count) if self.seed is None else permutation(count, self.seed + epoch).numpy()
+            self._orders = {epoch: order}
+        return self._orders[epoch]
+
+    def cost(self, row: int) -> float:
+        """The row's FLOPs."""
+        length = int(self.data.lengths[row])
+        return length * self.flops(length)
+
+    def draw(self, position: int) -> Draw:
+        epoch, start = divmod(position, len(self.data))
+        end = min(start + self.step_rows, max(self.epoch_rows, start + 1))
+        rows = self._order(epoch)[start:end].tolist()
+        parts = deal(rows, self.cost, self.batch_size, self.ranks)
+        ends_epoch = end >= self.epoch_rows
+        if ends_epoch:
+            end = len(self.data)  # past the rows of a dropped last batch
+        return Draw(parts=parts, position=epoch * len(self.data) + end, epoch=epoch, ends_epoch=ends_epoch)
+
+    def load(self, part: Sequence[int]) -> Batch:
+        return load_rows(self.data, part)
+
+    def epochs_at(self, position: int) -> float:
+        """swift's fractional epoch, which counts micro-batches."""
+        epoch, rows_done = divmod(position, len(self.data))
+        rows_per_pass = self.batch_size * self.ranks
+        passes_done = math.ceil(rows_done / rows_per_pass)
+        passes_per_epoch = math.ceil(self.epoch_rows / rows_per_pass)
+        return epoch + passes_done / passes_per_epoch

@@ -1,0 +1,149 @@
+"""Which rows of which files a run uses: PATH#N, the validation split, and the first shuffle."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from common.cli.errors import UserError
+from common.io import files
+from muse_sft.data.cache import Corpus, cache_key, open_corpus
+from muse_sft.data.sources import Source, read_records
+from muse_sft.data.tokenizer import Encoder, Row
+from muse_sft.settings import DataFlags
+
+Numbers = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """Chosen rows of some tokenised files. A row may be chosen several times."""
+
+    corpora: Sequence[Corpus]
+    picks: Numbers  # [rows, 2]: a corpus, and a row of it
+
+    def __len__(self) -> int:
+        return len(self.picks)
+
+    def __getitem__(self, at: int) -> Row:
+        corpus_number, row_number = self.picks[at]
+        return self.corpora[corpus_number].row(row_number)
+
+    def _column(self, name: str) -> Numbers:
+        """The corpora's per-row array `name`, gathered for the chosen rows."""
+        column = np.zeros(len(self), np.int64)
+        for number, corpus in enumerate(self.corpora):
+            in_corpus = self.picks[:, 0] == number
+            column[in_corpus] = getattr(corpus, name)[self.picks[in_corpus, 1]]
+        return column
+
+    @cached_property
+    def lengths(self) -> Numbers:
+        return self._column("lengths")
+
+    @cached_property
+    def labelled_rows(self) -> int:
+        return int(self._column("labelled").sum())
+
+    def usable(self) -> Dataset:
+        return Dataset(self.corpora, self.picks[self._column("usable") > 0])
+
+    def require_labels(self, flag: str) -> None:
+        if not self.labelled_rows:
+            raise UserError("\n".join([f"--{flag} leaves no row with a labelled token.", *self.report()]))
+
+    def report(self) -> list[str]:
+        return [line for corpus in self.corpora for line in corpus.report()]
+
+    def statistics(self) -> str:
+        """The rows' lengths in tokens, as swift prints them."""
+        lengths = self.lengths
+        spread = f"{lengths.mean():.6f}±{lengths.std():.6f}"
+        return f"{spread}, min={lengths.min():.6f}, max={lengths.max():.6f}, size={len(lengths)}"
+
+    def write_messages(self, path: Path, encoder: Encoder) -> None:
+        """Saves these rows as JSON lines, read again from their files."""
+        with files.atomic(path) as temporary, open(temporary, "w", encoding="utf-8") as file:
+            for number, corpus in enumerate(self.corpora):
+                wanted = set(self.picks[self.picks[:, 0] == number, 1].tolist())
+                for row_number, record in enumerate(read_records(corpus.path)):
+                    if row_number in wanted:
+                        messages = encoder.conversation(record).as_messages()
+                        print(json.dumps({"messages": messages}, ensure_ascii=False), file=file)
+
+
+def cache_entries(named: Sequence[Source], cache: Path, encoder: Encoder) -> list[Path]:
+    return [cache / cache_key(source.path, encoder) for source in named]
+
+
+def open_corpora(named: Sequence[Source], entries: Sequence[Path], encoder: Encoder, flags: DataFlags) -> list[Corpus]:
+    return [open_corpus(source.path, entry, encoder, flags) for source, entry in zip(named, entries)]
+
+
+def _take(rows: Numbers, count: int, rng: np.random.RandomState) -> Numbers:
+    """`count` of the rows: as many whole repeats as fit, then a random remainder."""
+    repeats, remainder = divmod(count, max(1, len(rows)))
+    taken = np.tile(rows, repeats)
+    if remainder:
+        taken = np.concatenate([taken, rng.permutation(rows)[:remainder]])
+    return taken
+
+
+def _picks(rows_by_corpus: Sequence[Numbers]) -> Numbers:
+    """Each corpus's row numbers as one array of (corpus, row) pairs."""
+    pairs = [np.zeros((0, 2), np.int64)]  # there may be no corpus
+    for number, rows in enumerate(rows_by_corpus):
+        pairs.append(np.stack([np.full_like(rows, number), rows], axis=1))
+    return np.concatenate(pairs)
+
+
+def select(
+    named: Sequence[Source], corpora: Sequence[Corpus], seed: int, shuffle: bool = False, split: float = 0.0
+) -> tuple[Dataset, Dataset]:
+    """The training set and the validation set, which is the share `split` of each file.
+
+    A validation row is never a training row, even where PATH#N repeats the file.
+    """
+    rng = np.random.RandomState(seed)
+    train_rows = []
+    val_rows = []
+    for source, corpus in zip(named, corpora):
+        rows = np.arange(len(corpus.index))
+        count = source.take or len(rows)
+        held_out = rows[:0]
+        if split:
+            val_count = max(1, math.floor(min(count, len(rows)) * split))
+            held_out = np.sort(rng.permutation(rows[corpus.usable])[:val_count])
+        val_rows.append(held_out)
+        train_rows.append(_take(np.setdiff1d(rows, held_out), count - len(held_out), rng))
+
+    picks = _picks(train_rows)
+    if shuffle:  # as swift seeds the `datasets` library, before long rows are dropped
+        shuffle_rng = np.random.default_rng(rng.randint(0, 2**31 - 1))
+        picks = picks[shuffle_rng.permutation(len(picks))]
+    return Dataset(corpora, picks).usable(), Dataset(corpora, _picks(val_rows))
+
+
+def dropped_rows(corpora: Sequence[Corpus]) -> Iterator[dict[str, object]]:
+    for corpus in corpora:
+        for what, lines, dropped in corpus.findings():
+            if not dropped:
+                continue
+            reason = what.removeprefix("dropped: ").partition(" (")[0]
+            for line in lines:
+                yield {"file": str(corpus.path), "line": int(line), "reason": reason}
+
+
+def read_dataset(named: Sequence[Source], cache: Path, encoder: Encoder, flags: DataFlags) -> Dataset:
+    """The rows in their files' order, without a validation split, for a command that runs as one process."""
+    entries = cache_entries(named, cache, encoder)
+    corpora = open_corpora(named, entries, encoder, flags)
+    dataset, _ = select(named, corpora, flags.data_seed)
+    return dataset

@@ -1,0 +1,204 @@
+"""Conversations to token ids and labels."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from tokenizers import Tokenizer
+
+from common.cli.errors import UserError
+from common.io.files import user_path
+from common.io.text import read_text
+from muse_sft.data.conversation import Conversation, conversation
+from muse_sft.data.music import CODE, MARKERS
+from muse_sft.data.sources import Record
+from muse_sft.data.template import FORMATS, MODEL_TYPES, Control, Piece, Template
+from muse_sft.formats.hf_folder import ModelFolder
+from muse_sft.settings import DataFlags, json_flag
+
+IGNORED = -100
+NEW_TOKEN_MULTIPLE = 128  # swift rounds a grown vocabulary up to this
+
+
+class Row(NamedTuple):
+    """A tokenised conversation with its loss mask."""
+
+    ids: NDArray[np.int32]
+    loss: NDArray[np.bool_]
+
+    def cut(self, length: int, strategy: str) -> Row:
+        """Truncates to `length` tokens. The strategy `left` drops the start, and any other the end."""
+        kept = slice(-length, None) if strategy == "left" else slice(length)
+        return Row(self.ids[kept], self.loss[kept])
+
+    @property
+    def labels(self) -> NDArray[np.int32]:
+        """Not shifted, as swift has them: label i is token i, or IGNORED. Nothing predicts the first token."""
+        labels = np.where(self.loss, self.ids, np.int32(IGNORED))
+        labels[0] = IGNORED
+        return labels
+
+
+class Encoder:
+    """A model's tokenizer with a template. Control tokens are its special tokens, except the music's."""
+
+    def __init__(
+        self, model: ModelFolder, template: Template, control_tokens: str = "text", columns: str | None = None
+    ) -> None:
+        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the work is spread over forked processes instead
+        self.model = model
+        self.template = template
+        self.renames = json_flag("columns", columns)
+        if not all(isinstance(name, str) for name in self.renames.values()):
+            raise UserError(f"--columns is {columns}, but must map each old name to a new name.")
+
+        # Music tokens must be ordinary added tokens, so that they are still found where special ones are escaped.
+        tokenizer = model.tokenizer()
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        music = {}
+        self.controls: dict[str, int] = {}
+        for token_id, token in tokenizer.get_added_tokens_decoder().items():
+            if CODE.fullmatch(token.content) or token.content in MARKERS:
+                music[token_id] = token
+            elif token.special:
+                self.controls[token.content] = token_id
+        if any(token.special for token in music.values()):
+            tokenizer = _with_ordinary(tokenizer, set(music))
+        self.tokenizer = tokenizer
+
+        # The tokenizer must fit both the template and the model.
+        missing = [token for token in template.format.controls if token not in self.controls]
+        if missing:
+            raise UserError(
+                f"the template {template.name} needs the special token {missing[0]}, which {model.path} lacks. "
+                f"--template can be {', '.join(FORMATS)}."
+            )
+        self.known = np.fromiter(tokenizer.get_vocab().values(), np.int64)
+        needed = int(self.known.max()) + 1
+        size = model.size("vocab_size")
+        if needed > size:
+            raise UserError(f"{model.path}: the tokenizer has {needed:,} tokens, but vocab_size is only {size:,}.")
+
+        code_ids = [token_id for token_id, token in music.items() if token.content not in MARKERS]
+        self.is_code = np.zeros(size, bool)
+        self.is_code[code_ids] = True
+        self.escapes = control_tokens == "text"  # a control token inside a message is tokenised as plain text
+        tokenizer.encode_special_tokens = self.escapes
+        self._control = re.compile("|".join(map(re.escape, self.controls)))
+
+    def fingerprint(self) -> str:
+        """A hash of everything that decides a row's ids and labels, for the cache key."""
+        rules = [self.model.texts["tokenizer.json"], dataclasses.asdict(self.template), self.escapes, self.renames]
+        return hashlib.sha256(json.dumps(rules, sort_keys=True).encode()).hexdigest()[:16]
+
+    def conversation(self, record: Record) -> Conversation:
+        columns = record.columns()
+        kept = {name: value for name, value in columns.items() if name not in self.renames}
+        renamed = {self.renames[name]: value for name, value in columns.items() if name in self.renames}
+        return conversation(kept | renamed)
+
+    def encode(self, pieces: Iterable[Piece]) -> Row:
+        """Tokenises a rendered conversation, and spreads each piece's loss flag over its tokens."""
+        runs = _joined(pieces)
+        texts = [run.text for run in runs if not isinstance(run.text, Control)]
+        encodings = iter(self.tokenizer.encode_batch_fast(texts, add_special_tokens=False))
+        parts = []
+        losses: list[bool] = []
+        for run in runs:
+            ids = [self.controls[run.text]] if isinstance(run.text, Control) else next(encodings).ids
+            parts.append(np.array(ids, np.int32))
+            losses.append(run.loss or (run.closes and losses[-1]))
+        return Row(ids=np.concatenate(parts), loss=np.repeat(losses, [len(part) for part in parts]))
+
+    def row(self, talk: Conversation) -> Row:
+        return self.encode(self.template.pieces(talk))
+
+    def oddities(self, talk: Conversation, row: Row) -> tuple[int, int]:
+        """How many control tokens the messages hold, and how many audio codes that the tokenizer does not know."""
+        texts = [talk.system or ""]
+        for query, reply, _ in talk.rounds:
+            texts += [query, reply or ""]
+        controls = sum(len(self._control.findall(text)) for text in texts)
+        written_codes = sum(piece.text.count("<AUDIO_") for piece in self.template.pieces(talk))
+        known_codes = int(self.is_code[row.ids].sum())
+        return controls, written_codes - known_codes
+
+    def decode(self, ids: Sequence[int], controls: bool = False) -> str:
+        return self.tokenizer.decode(list(ids), skip_special_tokens=not controls)
+
+
+def _can_join(first: Piece, second: Piece) -> bool:
+    if isinstance(first.text, Control) or isinstance(second.text, Control):
+        return False
+    return first.loss == second.loss and first.closes == second.closes
+
+
+def _joined(pieces: Iterable[Piece]) -> list[Piece]:
+    """Drops empty pieces, and joins neighbouring texts that agree on loss: swift tokenises those together."""
+    runs: list[Piece] = []
+    for piece in pieces:
+        if not piece.text:
+            continue
+        if runs and _can_join(runs[-1], piece):
+            runs[-1] = piece._replace(text=runs[-1].text + piece.text)
+        else:
+            runs.append(piece)
+    return runs
+
+
+def _with_ordinary(tokenizer: Tokenizer, ids: set[int]) -> Tokenizer:
+    """A copy in which these added tokens are not special."""
+    description = json.loads(tokenizer.to_str())
+    for token in description["added_tokens"]:
+        if token["id"] in ids:
+            token["special"] = False
+    return Tokenizer.from_str(json.dumps(description))
+
+
+def default_template(model: ModelFolder) -> str:
+    """The chat template that the model was trained with, if that is recorded; else the one of its family."""
+    recorded = str(model.recorded.get("template"))
+    if recorded in FORMATS:
+        return recorded
+    family = model.config.get("model_type")
+    if family == "qwen2":  # Qwen2.5 has the same config, but another system text
+        chat = model.texts.get("tokenizer_config.json", "") + model.texts.get("chat_template.jinja", "")
+        return "qwen2_5" if FORMATS["qwen2_5"].system in chat else "qwen"
+    if family == "llama":
+        return "llama3" if "<|start_header_id|>" in model.texts.get("tokenizer.json", "") else "chatml"
+    return "qwen3"
+
+
+def _text_or_file(word: str) -> str:
+    return read_text(user_path(word)) if word.endswith(".txt") else word
+
+
+def open_encoder(flags: DataFlags) -> tuple[Encoder, DataFlags]:
+    """The encoder that the flags describe, and the flags with the defaults that depend on the model filled in."""
+    model = ModelFolder.open(flags.model)
+    new_tokens = []
+    for word in flags.new_special_tokens:
+        new_tokens += _text_or_file(word).split()
+    if new_tokens:
+        model = model.with_tokens(new_tokens, NEW_TOKEN_MULTIPLE)
+
+    if flags.template:
+        name = flags.template
+    elif flags.model_type:
+        name = MODEL_TYPES[flags.model_type]
+    else:
+        name = default_template(model)
+    system = None if flags.system is None else _text_or_file(flags.system)
+    length = flags.max_length or model.size("max_position_embeddings")
+    template = Template(name, system=system, loss_scale=flags.loss_scale, think=flags.add_non_thinking_prefix)
+    encoder = Encoder(model, template, flags.control_tokens, flags.columns)
+    return encoder, dataclasses.replace(flags, template=name, system=system, max_length=length)

@@ -1,0 +1,114 @@
+"""Songs to generate: their files, and the context that each section is generated from."""
+
+from __future__ import annotations
+
+import json
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from common.cli import log
+from common.cli.errors import UserError
+from common.cli.flags import convert
+from common.io.text import parse_json, read_lines
+from muse_sft.data.conversation import ROLES, Conversation, conversation
+from muse_sft.data.sources import BadRow, json_records
+from muse_sft.data.template import EMPTY_THINK, Piece, Template
+from muse_sft.data.tokenizer import Encoder, default_template
+from muse_sft.formats.hf_folder import ModelFolder
+
+UPSTREAM_FAILURE = "__VLLM_FAIL__"
+Song = dict[str, Any]
+
+
+def is_slot(message: dict[str, Any]) -> bool:
+    return ROLES.get(message["role"]) == "assistant"
+
+
+def blank(song: Song) -> Song:
+    """The song with empty slots. A last user message gets a slot too."""
+    messages = [message | {"content": ""} if is_slot(message) else message for message in song["messages"]]
+    return song | {"messages": messages if is_slot(messages[-1]) else [*messages, {"role": "assistant", "content": ""}]}
+
+
+def _checked(song: Any) -> Song:
+    messages = song.get("messages") if isinstance(song, dict) else None
+    if not isinstance(messages, list) or not messages:
+        raise BadRow("no list of messages")
+    if not all(isinstance(message, dict) and isinstance(message.get("role"), str) for message in messages):
+        raise BadRow("a message has no role")
+    conversation(blank(song))
+    return song
+
+
+def read_songs(path: Path) -> Iterator[tuple[int, Song]]:
+    """Each song with its line. The mark that Muse's script puts before a failed song is passed over."""
+    for record in json_records(path):
+        try:
+            if isinstance(text := record.content, str) and text.startswith(UPSTREAM_FAILURE):
+                record = record._replace(content=text.removeprefix(UPSTREAM_FAILURE))
+            yield record.line, _checked(record.columns())
+        except BadRow as bad:
+            raise UserError(f"{path}:{record.line}: {bad}.") from None
+
+
+def finished_songs(path: Path, wanted: Sequence[Song]) -> dict[int, Song]:
+    """The songs that an earlier start wrote to `path`, by their place in `wanted`."""
+    places: dict[str, deque[int]] = defaultdict(deque)
+    for place, song in enumerate(wanted):
+        places[json.dumps(song, sort_keys=True)].append(place)
+    done = {}
+    for number, line in read_lines(path) if path.exists() else ():
+        try:
+            song = _checked(parse_json(line, path, number))
+        except (UserError, BadRow):
+            if line.endswith("\n") and line.strip() and not line.startswith(UPSTREAM_FAILURE):
+                raise UserError(f"{path}:{number}: this is not a song. Choose another --output_dir.") from None
+            if line.strip():
+                log.note(f"{path}:{number}: this song failed or was cut short, and is generated again.")
+            continue
+        if not (free := places[json.dumps(blank(song), sort_keys=True)]):
+            raise UserError(f"{path}:{number}: this song is not in --input_path. Choose another --output_dir.")
+        done[free.popleft()] = song
+    return done
+
+
+@dataclass(frozen=True)
+class Prompter:
+    """`trained` lays the context out as training did. Else it is as Qwen3's Jinja template has it."""
+
+    encoder: Encoder
+    trained: bool
+
+    @staticmethod
+    def of(model: ModelFolder, history: str = "auto") -> Prompter:
+        def recorded(key: str, kind: Any, default: Any) -> Any:
+            return convert(model.recorded.get(key, default), kind, f"{model.path / 'args.json'}: {key}")
+
+        name = default_template(model)
+        trained = history == "trained" or (history == "auto" and "add_non_thinking_prefix" in model.recorded)
+        if not trained:
+            return Prompter(Encoder(model, Template(name, think=False)), False)
+        system, think = recorded("system", str | None, None), recorded("add_non_thinking_prefix", bool, True)
+        template = Template(name, system, recorded("loss_scale", str, "default"), think)
+        return Prompter(Encoder(model, template, recorded("control_tokens", str, "text")), True)
+
+    def prompt(self, song: Song, messages: Sequence[dict[str, Any]]) -> list[int]:
+        """The ids before the reply that follows `messages`."""
+        opened = [*messages, {"role": "user", "content": ""}]  # joins a last user message, or else opens a round
+        (system, rounds), template = conversation(song | {"messages": opened}), self.encoder.template
+        if not self.trained and template.format.thinks:
+            rounds = [one._replace(reply=one.reply and _after_thinking(one.reply)) for one in rounds]
+        pieces = list(template.pieces(Conversation(system, rounds)))
+        if not self.trained:  # a Jinja template's text is tokenised in one go
+            pieces = [Piece(piece.text, False) for piece in pieces]
+        elif template.adds_think and template.masks_think:  # the model saw this block, but never learned to write it
+            pieces.append(Piece(EMPTY_THINK, False))
+        return self.encoder.encode(pieces).ids.tolist()
+
+
+def _after_thinking(reply: str) -> str:
+    _, mark, rest = reply.rpartition("</think>")
+    return rest.lstrip("\n") if mark else reply

@@ -1,0 +1,11 @@
+"""From the user's files to batches.
+
+audio        From an audio file to reference mels
+cache        Reads each utterance once, into Arrow files that later runs map
+feed         The sampler, which buckets by length
+s3tokenizer  Makes missing speech token files, `_fsq.pt`, with the optional s3tokenizer package
+selection    The utterances of an index that pass the config's filter, and why the others do not
+sequences    The unistream and bistream layouts, packed into a batch on the host
+sources      What a list file names: recordings with their companions, and Parquet shards
+tokenizer    Qwen2's byte-level BPE, with CosyVoice's special tokens
+"""

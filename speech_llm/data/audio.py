@@ -1,0 +1,180 @@
+"""From an audio file to reference mels. Only the samples that a crop needs are read and resampled."""
+
+from __future__ import annotations
+
+import functools
+import io
+import math
+import os
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import soundfile
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from common.cli.errors import UserError
+from speech_llm.formats.config import Crop, Mel
+
+# The windowed-sinc resampling filter.
+ZERO_CROSSINGS = 6
+ROLL_OFF = 0.99
+MAX_FILTER = 2**24  # values; sample rates with no large common divisor would need more
+
+# Slaney's mel scale: linear up to 1 kHz, which is KNEE_MEL, and logarithmic above.
+LINEAR_HZ = 200 / 3
+KNEE_MEL = 15
+LOG_STEP = math.log(6.4) / 27
+
+
+@contextmanager
+def opened(name: str | Path, data: bytes | None = None) -> Iterator[soundfile.SoundFile]:
+    """Opens the file `name`, or the bytes `data` of one. An error in opening or reading it becomes a UserError."""
+    source = os.fsencode(name) if data is None else io.BytesIO(data)
+    try:
+        with soundfile.SoundFile(source) as sound:
+            yield sound
+    except soundfile.SoundFileError as error:
+        cause = str(getattr(error, "error_string", error)).rstrip(".")
+        if data is None and not os.path.exists(name):
+            cause = "no such file"
+        raise UserError(f"{name}: cannot be read as audio: {cause}.") from None
+
+
+def is_whole(sound: soundfile.SoundFile) -> bool:
+    """Whether every sample that the header promises decodes to a finite number."""
+    count = 0
+    while True:
+        block = sound.read(2**18, "float32")
+        if len(block) == 0 or not np.isfinite(block).all():
+            break
+        count += len(block)
+    return count > 0 and count == sound.frames
+
+
+def can_resample(old: int, new: int) -> bool:
+    """Whether the filter between these two sample rates is small enough."""
+    return old * new // math.gcd(old, new) ** 2 <= MAX_FILTER
+
+
+@functools.lru_cache(16)
+def _sinc_filters(old: int, new: int) -> tuple[Tensor, int]:
+    """A Hann-windowed sinc for each of the `new` outputs of `old` inputs, and its reach to either side."""
+    cutoff = min(old, new) * ROLL_OFF
+    reach = math.ceil(ZERO_CROSSINGS * old / cutoff)
+    input_times = np.arange(-reach, reach + old) / old
+    output_times = np.arange(new)[:, None] / new
+    t = np.clip((input_times - output_times) * cutoff, -ZERO_CROSSINGS, ZERO_CROSSINGS)  # [new, old + 2 * reach]
+    window = np.cos(t * np.pi / ZERO_CROSSINGS / 2) ** 2
+    filters = np.sinc(t) * window * cutoff / old
+    return torch.from_numpy(filters).float(), reach
+
+
+def length_at(sound: soundfile.SoundFile, rate: int) -> int:
+    """How many samples the file has after resampling to the sample rate `rate`."""
+    return math.ceil(sound.frames * rate / sound.samplerate)
+
+
+def _mono(sound: soundfile.SoundFile, start: int, end: int) -> Tensor:
+    """The samples from `start` to `end`, averaged over the channels, with zeros outside the file."""
+    first = max(start, 0)
+    sound.seek(first)
+    channels = sound.read(end - first, "float32", always_2d=True)
+    wave = torch.from_numpy(channels).mean(1)
+    return F.pad(wave, (first - start, end - first - len(wave)))
+
+
+def read(sound: soundfile.SoundFile, rate: int, start: int = 0, count: int | None = None) -> Tensor:
+    """`count` samples from `start` of what resampling the whole file to `rate` would give."""
+    if count is None:
+        count = length_at(sound, rate) - start
+    if sound.samplerate == rate:
+        return _mono(sound, start, start + count)
+    if not can_resample(sound.samplerate, rate):
+        raise UserError(f"{sound.name!r}: {sound.samplerate} Hz is too unusual a rate. Convert it to {rate} Hz.")
+
+    # Polyphase resampling: each block of `old` input samples gives `new` output samples.
+    divisor = math.gcd(sound.samplerate, rate)
+    old = sound.samplerate // divisor
+    new = rate // divisor
+    filters, reach = _sinc_filters(old, new)
+    first_block, skipped = divmod(start, new)
+    end_block = math.ceil((start + count) / new)
+    wave = _mono(sound, first_block * old - reach, end_block * old + reach)
+    windows = wave.unfold(dimension=0, size=filters.shape[1], step=old)
+    resampled = (windows @ filters.T).flatten()
+    return resampled[skipped:][:count]
+
+
+@functools.lru_cache(4)
+def _mel_filters(config: Mel) -> Tensor:
+    """The mel filterbank [bands, FFT bins]: triangles of equal area."""
+
+    def to_mel(hz: float) -> float:
+        return hz / LINEAR_HZ if hz < 1000 else KNEE_MEL + math.log(hz / 1000) / LOG_STEP
+
+    fmax = config.fmax or config.sampling_rate / 2
+    mels = np.linspace(to_mel(config.fmin), to_mel(fmax), config.num_mels + 2)[:, None]
+    edges = np.where(mels < KNEE_MEL, mels * LINEAR_HZ, 1000 * np.exp((mels - KNEE_MEL) * LOG_STEP))
+    low = edges[:-2]
+    middle = edges[1:-1]
+    high = edges[2:]
+    hz = np.fft.rfftfreq(config.n_fft, 1 / config.sampling_rate)
+    rising = (hz - low) / (middle - low)
+    falling = (high - hz) / (high - middle)
+    triangles = np.minimum(rising, falling).clip(0)
+    return torch.from_numpy(triangles * 2 / (high - low)).float()
+
+
+def log_mel(wave: Tensor, m: Mel) -> Tensor:
+    """The log-mel spectrogram with the settings `m`, after peak normalisation: [samples] -> [bands, frames]."""
+    peak = wave.abs().max()
+    if peak > 0:
+        wave = wave / peak
+
+    # Reflection needs more samples than it adds, and a frame needs one hop.
+    margin = (m.n_fft - m.hop_size) // 2
+    shortest = max(margin + 1, m.hop_size)
+    wave = F.pad(wave, (0, max(0, shortest - len(wave))))
+    wave = F.pad(wave[None], (margin, margin), mode="reflect")[0]
+
+    spectrum = torch.stft(
+        wave,
+        n_fft=m.n_fft,
+        hop_length=m.hop_size,
+        win_length=m.win_size,
+        window=torch.hann_window(m.win_size),
+        center=False,
+        return_complex=True,
+    )
+    magnitude = (spectrum.real.square() + spectrum.imag.square() + 1e-9).sqrt()
+    return (_mel_filters(m) @ magnitude).clamp_min(1e-5).log()
+
+
+def reference_mels(sound: soundfile.SoundFile, crop: Crop, m: Mel, dice: random.Random | None = None) -> list[Tensor]:
+    """The speaker encoder's input: log-mels of random crops, drawn with the rng `dice`, or else of the centre crop."""
+    sample_rate = m.sampling_rate
+    total = length_at(sound, sample_rate)
+    shortest = int(crop.min_length * sample_rate)
+    longest = int(crop.max_length * sample_rate)
+    if dice is None or not crop.training:
+        start = max(0, total - longest) // 2
+        waves = [read(sound, sample_rate, start, min(total, longest))]
+    elif total <= longest:
+        # A short clip is used whole, and its further crops are copies with a little noise.
+        whole = read(sound, sample_rate)
+        noise_rng = torch.Generator().manual_seed(dice.getrandbits(63))
+        waves = [whole]
+        for _ in range(crop.num_crops - 1):
+            waves.append(whole + 0.001 * torch.randn(total, generator=noise_rng))
+    else:
+        lengths = [dice.randint(shortest, longest) for _ in range(crop.num_crops)]
+        waves = []
+        for length in lengths:
+            start = dice.randint(0, total - length)
+            waves.append(read(sound, sample_rate, start, length))
+    return [log_mel(wave, m) for wave in waves]

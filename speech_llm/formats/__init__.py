@@ -1,0 +1,7 @@
+"""The original's checkpoints, configs and run folders.
+
+checkpoint  A run's `NAME.pt` files, each with its `NAME.yaml`, and which of them is best
+config      What a config says about the language model, its data and its training
+hyperyaml   HyperPyYAML as data
+names       The original's `llm.pt`: one flat dict of tensors, perhaps with `epoch` and `step`
+"""

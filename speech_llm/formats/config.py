@@ -1,0 +1,247 @@
+"""What a config says about the language model, its data and its training."""
+
+from __future__ import annotations
+
+import argparse
+import difflib
+import typing
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from common.cli.errors import UserError, nearest
+from common.cli.flags import as_data, build, convert, find_config, keys_of, option
+from common.cli.yaml_file import Section, subsection
+from common.train.schedules import warmup_constant, warmup_inverse_sqrt
+from speech_llm.formats.hyperyaml import Call, Document
+
+PRESETS = Path(__file__).parent.parent / "presets"
+SPEAKER_GROUPS = 32
+REFERENCE_STAGE = "extract_reference_mel_from_speech"
+STAGES = ("tokenize", "filter", "resample", REFERENCE_STAGE, "shuffle", "sort", "batch", "individual_file_opener")
+IDLE_STAGES = ("parquet_opener", "compute_fbank", "compute_whisper_fbank", "parse_embedding", "padding")
+# Read by hand below, or without effect on the language model.
+OTHER_KEYS = {"llm", "sampling", "feat_extractor", "sample_rate", "optim_conf", "scheduler_conf", "total_iters"}
+OTHER_KEYS |= {"speaker_encoder_config", "speaker_encoder_path", "max_conditioning_inputs", "token_latent_ratio"}
+
+
+@dataclass(frozen=True)
+class Lm:
+    speech_token_size: int = option(6561, "Codes of the speech tokenizer.", least=1, most=2**20)
+    mix_ratio: tuple[int, int] = option((5, 15), "Text and speech tokens in a bistream block.", least=1)
+    length_normalized_loss: bool = True
+    lsm_weight: float = option(0.0, "Label smoothing.", least=0, most=1)
+    use_speaker_encoder: bool = False
+    spk_embed_dim: int = option(192, "Size of the speaker vector.", least=1)
+    speaker_width: int = option(512, "Of a new speaker encoder.", least=SPEAKER_GROUPS)
+    speaker_blocks: int = option(6, "Of a new speaker encoder.", least=1)
+    llm_input_size: int | None = None
+    llm_output_size: int | None = None
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Sampling; the config's values come before these defaults."""
+
+    top_p: float = option(0.8, "Draw from the likeliest tokens up to this total probability.", least=0, most=1)
+    top_k: int = option(25, "Draw from at most this many tokens; 1 with --win_size 0 is greedy.", least=1)
+    win_size: int = option(10, "How many recent tokens are searched for a repeat; 0 is off.", least=0)
+    tau_r: float = option(0.1, "A token that fills this share of them is drawn again, from all tokens.", least=0)
+
+
+@dataclass(frozen=True)
+class Limits:
+    min_length: float = 10  # of 10 ms
+    max_length: float = 10240
+    token_min_length: int = 1
+    token_max_length: int = 200
+    min_output_input_ratio: float = 0.0005
+    max_output_input_ratio: float = 1.0
+    resample_rate: int = option(22050, "The rate that mels are made at.", least=1000, most=192_000)
+    min_sample_rate: int = 16000
+
+
+@dataclass(frozen=True)
+class Crop:
+    min_length: float = option(2.0, "Seconds.", least=0.1)
+    max_length: float = option(6.0, "Seconds.", least=0.1)
+    num_crops: int = option(2, "Crops of each utterance.", least=1, most=64)
+    training: bool = True
+
+
+@dataclass(frozen=True)
+class Mel:
+    n_fft: int = option(1920, "Samples.", least=2)
+    num_mels: int = option(80, "Bands; the speaker encoder takes 80.", choices=(80,))
+    sampling_rate: int = option(24000, "Hz.", least=1000)
+    hop_size: int = option(480, "Samples.", least=1)
+    win_size: int = option(1920, "Samples.", least=2)
+    fmin: float = 0.0
+    fmax: float | None = 8000.0
+    center: bool = False
+
+
+@dataclass(frozen=True)
+class Batching:
+    """Batches; the config's values come before these defaults."""
+
+    batch_type: str = option("static", "dynamic fills a batch by length.", choices=("static", "dynamic"))
+    batch_size: int = option(16, "Utterances in a static batch.", least=1)
+    max_frames_in_batch: int = option(12000, "Limit of longest x count in a dynamic batch, in frames.", least=1)
+    sort_size: int = option(500, "Utterances that are sorted by length together.", least=1)
+
+
+@dataclass(frozen=True)
+class Train:
+    """Training; the config's train_conf comes before these defaults."""
+
+    optim: str = option("adamw", "The optimiser.", choices=("adam", "adamw"))
+    lr: float = option(5e-5, "The peak learning rate.", least=0)
+    betas: tuple[float, float] = option((0.9, 0.999), "Adam's betas.", least=0, most=0.999999)
+    eps: float = option(1e-8, "Adam's epsilon.", least=0)
+    weight_decay: float | None = option(None, "Of all parameters. Unset: 0.01 for adamw, 0 for adam.", least=0)
+    scheduler: str = option("constantlr", "constantlr or warmuplr; only a stock CosyVoice config heeds it.")
+    warmup_steps: int = option(500, "Updates over which the rate rises.", least=0)
+    max_epoch: int = option(2000, "Epochs.", least=1)
+    grad_clip: float = option(1.0, "Limit of the gradient's norm; 0 is off.", least=0)
+    accum_grad: int = option(1, "Batches of each rank in an update.", least=1)
+    log_interval: int = option(5, "Batches between log lines.", least=1)
+    save_per_step: int = option(2000, "Updates between checkpoints, beside those of epochs; 0 or less is never.")
+    seed: int = option(1986, "Of new weights, data order, crops and layouts.", least=0, most=2**63 - 1)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    lm: Lm
+    sampling: Sampling
+    limits: Limits
+    crop: Crop
+    mel: Mel
+    batching: Batching
+    train: Train
+    fork: bool  # a config of learnable-speech, not of stock CosyVoice
+
+    @property
+    def frames_per_token(self) -> int:
+        """The fork batches by latent frames, and stock by mel frames."""
+        return 3 if self.fork else 2
+
+    def rate(self, done: int) -> float:
+        """The lr after `done` steps. The fork always warms up and stays; stock CosyVoice heeds `scheduler`."""
+        train = self.train
+        if self.fork:
+            return train.lr * warmup_constant(done, train.warmup_steps, start=1e-4)
+        if train.scheduler == "constantlr":
+            return train.lr
+        return train.lr * warmup_inverse_sqrt(done, train.warmup_steps)
+
+    @staticmethod
+    def from_data(data: Mapping[str, Any]) -> Recipe:
+        """The inverse of `as_data`."""
+        kinds = {name: kind for name, kind in typing.get_type_hints(Recipe).items() if name != "fork"}
+        return Recipe(**{name: build(kind, None, data[name]) for name, kind in kinds.items()}, fork=data["fork"])
+
+
+@dataclass(frozen=True)
+class Config:
+    recipe: Recipe
+    qwen: Path | None
+    tokenizer: Path | None
+    remarks: tuple[str, ...]
+
+    def needs_qwen(self) -> Path:
+        if self.qwen is None:
+            raise UserError("--qwen_pretrain_path is required, as the config names no Qwen2 folder.")
+        return self.qwen
+
+
+def _arguments(value: Any, where: str) -> Section:
+    if value is None:
+        return Section(where)
+    if not isinstance(value, Call) or not isinstance(value.arguments, Section):
+        raise UserError(f"{where}: expected a !new: or !name: tag with `key: value` lines under it.")
+    return value.arguments
+
+
+def _stages(document: Document) -> dict[str, Section]:
+    where, pipeline = document.top.where("data_pipeline"), document.get("data_pipeline")
+    if not isinstance(pipeline, list) or not all(isinstance(stage, Call) for stage in pipeline):
+        raise UserError(f"{where}: data_pipeline must be a list of !name: stages.")
+    for stage in pipeline:
+        if stage.short not in (known := STAGES + IDLE_STAGES):
+            raise UserError(f"{where}: the stage {stage.name} is not implemented.{nearest(stage.short, known)}")
+    return {stage.short: _arguments(stage, where) for stage in pipeline}
+
+
+def _check(recipe: Recipe, path: Path) -> None:
+    lm, crop, mel, rate = recipe.lm, recipe.crop, recipe.mel, recipe.limits.resample_rate
+    faults = {
+        f"speaker_width must be a multiple of {SPEAKER_GROUPS}": lm.speaker_width % SPEAKER_GROUPS,
+        "the reference's min_length is above its max_length": crop.min_length > crop.max_length,
+        "center: True is not implemented": lm.use_speaker_encoder and mel.center,
+        "win_size and hop_size must be at most n_fft": max(mel.win_size, mel.hop_size) > mel.n_fft,
+        f"resample_rate is {rate}, but the mel's sampling_rate is {mel.sampling_rate}": lm.use_speaker_encoder
+        and rate != mel.sampling_rate,
+        f"the scheduler {recipe.train.scheduler} is not implemented; use constantlr or warmuplr": not recipe.fork
+        and recipe.train.scheduler not in ("constantlr", "warmuplr"),
+    }
+    for fault in filter(faults.get, faults):
+        raise UserError(f"{path}: {fault}.")
+
+
+def read_config(name: str, qwen: Path | None = None, flags: argparse.Namespace | None = None) -> Config:
+    """A config by path or preset name. `flags` win over its batching and training values."""
+    path, remarks = find_config(name, PRESETS), []
+    document = Document(path, {"qwen_pretrain_path": str(qwen)} if qwen else {})
+    where, model = document.top.where("llm"), document.get("llm")
+    if not isinstance(model, Call) or model.short != "Qwen2LM":
+        found = model.name if isinstance(model, Call) else "missing, or not a !new: tag"
+        raise UserError(f"{where}: llm is {found}; only cosyvoice.llm.llm.Qwen2LM is implemented.")
+    llm, stages = _arguments(model, where), _stages(document)
+    if not isinstance(train := document.get("train_conf"), Section):
+        raise UserError(f"{document.top.where('train_conf')}: train_conf must hold `key: value` lines.")
+
+    def inner(section: Section, key: str) -> Section:
+        return _arguments(section.get(key), section.where(key))
+
+    def stage(name: str) -> Section:
+        return stages.get(name, Section())
+
+    def read(kind: Any, *sections: Section, flags: argparse.Namespace | None = None) -> Any:
+        for section in sections:
+            for key in (key for key in section if key not in keys_of(kind) | OTHER_KEYS):
+                if close := difflib.get_close_matches(str(key), sorted(keys_of(kind)), 1, 0.8):
+                    raise UserError(f"{section.where(key)}: unknown key {key}. Did you mean {close[0]}?")
+                remarks.append(f"{section.where(key)}: {key} has no effect here.")
+        return build(kind, flags, *sections)
+
+    seeds = Section(str(path))
+    for call in document.top.values():
+        if isinstance(call, Call) and call.name == "torch.manual_seed" and isinstance(call.arguments, list):
+            seeds.update(zip(["seed"], document.resolved(call.arguments)))
+    schedule = (train, subsection(train, "optim_conf"), subsection(train, "scheduler_conf"), seeds)
+    recipe = Recipe(
+        read(Lm, llm),
+        read(Sampling, inner(llm, "sampling")),
+        read(Limits, stage("filter"), stage("resample")),
+        read(Crop, stage(REFERENCE_STAGE)),
+        read(Mel, inner(stage(REFERENCE_STAGE), "feat_extractor")),
+        read(Batching, stage("batch"), stage("sort"), flags=flags),
+        read(Train, *schedule, flags=flags),
+        fork="use_speaker_encoder" in llm or "individual_file_opener" in stages,
+    )
+    _check(recipe, path)
+    if recipe.fork and recipe.train.scheduler != "constantlr":
+        remarks.append(
+            f"scheduler {recipe.train.scheduler} has no effect: as in the fork, the rate warms up and stays."
+        )
+    named = (inner(llm, "llm").get("pretrain_path"), inner(stage("tokenize"), "get_tokenizer").get("token_path"))
+    weights, tokens = (qwen or convert(value or None, Path | None, f"{path}: the Qwen folder") for value in named)
+    return Config(recipe, weights, tokens or weights, tuple(remarks))
+
+
+def flat(recipe: Recipe) -> dict[str, Any]:
+    """All values under dotted names, for the banner."""
+    parts = {name: part for name, part in as_data(recipe).items() if isinstance(part, dict)}
+    return {f"{name}.{key}": value for name, part in parts.items() for key, value in part.items()}

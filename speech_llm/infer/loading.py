@@ -1,0 +1,103 @@
+"""A trained model with what its tensors do not say: Qwen's config, the tokenizer and the recipe."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer
+
+from common.cli import log
+from common.cli.errors import UserError
+from common.cli.flags import as_data
+from common.infer.inference import inference_shapes, open_for_inference
+from common.io.text import read_json_object
+from common.models import hf
+from common.models.decoder import DecoderConfig
+from quintet_kernels import Plan
+from speech_llm.data.tokenizer import read_tokenizer
+from speech_llm.formats import checkpoint, names
+from speech_llm.formats.config import Config, Recipe, read_config
+from speech_llm.models.model import SpeechModel
+from speech_llm.settings import ModelFlags
+
+FILE, FORMAT = "speech_llm.json", 1
+QWEN_FOLDERS, CONFIGS = ("CosyVoice-BlankEN", "qwen"), ("config.yaml", "cosyvoice2.yaml")
+
+
+@dataclass(frozen=True)
+class Setup:
+    recipe: Recipe
+    qwen_json: dict[str, Any]
+    tokenizer: Tokenizer
+
+    @property
+    def qwen(self) -> DecoderConfig:
+        return hf.decoder_config(self.qwen_json, "Qwen's config.json")
+
+    @staticmethod
+    def of(config: Config) -> Setup:
+        folder = config.needs_qwen()
+        return Setup(config.recipe, hf.read_config(folder)[1], read_tokenizer(config.tokenizer or folder))
+
+    def as_text(self) -> str:
+        parts = {"recipe": as_data(self.recipe), "qwen": self.qwen_json, "tokenizer": self.tokenizer.to_str()}
+        return json.dumps({"format": FORMAT, **parts}, ensure_ascii=False) + "\n"
+
+    @staticmethod
+    def read(path: Path) -> Setup:
+        data = read_json_object(path)
+        if data.get("format") != FORMAT:
+            raise UserError(f"{path} has format {data.get('format')}, but this Quintet reads {FORMAT}. Upgrade it.")
+        try:
+            return Setup(Recipe.from_data(data["recipe"]), data["qwen"], Tokenizer.from_str(data["tokenizer"]))
+        except Exception as error:  # the tokenizer's library raises plain Exception
+            raise UserError(f"{path} is damaged: {error}.") from None
+
+
+def find_setup(folder: Path, qwen: Path | None, config: str | None) -> Setup:
+    """From the flags, else from our own file in `folder`, else from what a CosyVoice release has there."""
+    if (folder / FILE).exists():
+        setup = Setup.read(folder / FILE)
+        if qwen:
+            setup = Setup(setup.recipe, hf.read_config(qwen)[1], read_tokenizer(qwen))
+        return replace(setup, recipe=read_config(config).recipe) if config else setup
+    qwen = qwen or next((folder / name for name in QWEN_FOLDERS if (folder / name).is_dir()), None)
+    config = config or next((str(folder / name) for name in CONFIGS if (folder / name).is_file()), None)
+    if config is None:
+        log.note(f"No config lies in {folder}, so the preset `config` is used; --config names another.")
+    return Setup.of(read_config(config or "config", qwen))
+
+
+def open_model(path: Path, qwen: Path | None = None, config: str | None = None) -> tuple[SpeechModel, Setup]:
+    """fp32, on the CPU. The file decides whether there is a speaker encoder, and all sizes outside Qwen."""
+    theirs = names.read_file(path := checkpoint.choose(path))[0]
+    setup, vector = find_setup(path.parent, qwen, config), theirs.get(f"{names.ENCODER}output_proj.bias")
+    lm = replace(
+        names.fitted(setup.recipe.lm, theirs),
+        speech_token_size=len(theirs["llm_decoder.weight"]) - 3,
+        use_speaker_encoder=vector is not None,
+        spk_embed_dim=setup.recipe.lm.spk_embed_dim if vector is None else vector.numel(),
+    )
+    setup = replace(setup, recipe=replace(setup.recipe, lm=lm))
+    ours = names.to_ours(theirs, setup.qwen, setup.recipe, path, log.note)
+    with torch.device("meta"):
+        model = SpeechModel(setup.qwen, lm)
+    model.load_state_dict({name: x.to(torch.float32, copy=True) for name, x in ours.items()}, assign=True)
+    return model.eval(), setup
+
+
+def for_inference(flags: ModelFlags) -> tuple[SpeechModel, Setup, torch.device]:
+    """The model that the flags name, on their device and in their precision."""
+    model, setup = open_model(flags.checkpoint, flags.qwen_pretrain_path, flags.config)
+
+    def place(device: torch.device, plan: Plan) -> SpeechModel:
+        model.llm.plan = plan
+        return model.to(device).requires_grad_(False)
+
+    shapes = inference_shapes(setup.qwen, classes=setup.recipe.lm.speech_token_size + 3)
+    opened = open_for_inference(place, flags.device, flags.precision, shapes)
+    return opened.model, setup, opened.device

@@ -1,0 +1,66 @@
+"""Qwen2 between speech embeddings and a speech head. B rows, N packed positions, D width, S speech codes."""
+
+from __future__ import annotations
+
+from contextlib import nullcontext
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import quintet_kernels as qk
+from common.models.decoder import TWINS, Decoder, DecoderConfig
+from quintet_kernels import Plan, Rows
+from speech_llm.formats.config import Lm
+from speech_llm.models.speaker import SpeakerEncoder
+
+
+class SpeechModel(nn.Module):
+    """Outside `llm`, the names are the original's. Qwen's own text head does not exist here."""
+
+    def __init__(self, qwen: DecoderConfig, lm: Lm, plan: Plan = TWINS, recompute: bool = False) -> None:
+        super().__init__()
+        self.lm = lm
+        self.llm_embedding = nn.Embedding(2, qwen.width)  # SOS and TASK
+        self.llm = Decoder(qwen, plan, recompute)
+        self.llm_decoder = nn.Linear(qwen.width, lm.speech_token_size + 3)
+        self.speech_embedding = nn.Embedding(lm.speech_token_size + 3, qwen.width)
+        if lm.use_speaker_encoder:
+            self.speaker_encoder = SpeakerEncoder(lm.speaker_width, lm.speaker_blocks, lm.spk_embed_dim)
+            self.spk_embed_affine_layer = nn.Linear(lm.spk_embed_dim, qwen.width)
+
+    def spk(self, vectors: Tensor) -> Tensor:
+        """Speaker vectors of any length -> the input at the SPK position [B, D]."""
+        return self.spk_embed_affine_layer(F.normalize(vectors, dim=-1))
+
+    def voices(self, mels: Tensor, frames: Tensor) -> Tensor:
+        """Crops [B, crops, T, 80] with their lengths [B, crops] -> SPK [B, D]."""
+        dtype = self.llm.plan.dtype
+        with nullcontext() if dtype == torch.float32 else torch.autocast(mels.device.type, dtype):
+            vectors = self.speaker_encoder(mels.flatten(0, 1), frames.flatten())
+        return self.spk(vectors.unflatten(0, (len(mels), -1)).mean(1))
+
+    def logits(self, h: Tensor) -> Tensor:
+        """Hidden states -> [..., S + 3]."""
+        return self.llm_decoder(h.float())
+
+    def forward(
+        self,
+        text: Tensor,
+        speech: Tensor,
+        order: Tensor,
+        rows: Rows,
+        at: Tensor,
+        targets: Tensor | None = None,
+        mels: Tensor | None = None,
+        frames: Tensor | None = None,
+    ) -> Tensor | tuple[Tensor, dict[str, Tensor]]:
+        """For a batch of `sequences.collate`: the summed loss and counts, or without `targets` the logits at `at`."""
+        voices = [] if mels is None or frames is None else [self.voices(mels, frames)]
+        table = torch.cat([self.llm_embedding.weight, *voices, self.llm.embed(text), self.speech_embedding(speech)])
+        h = self.llm(table.index_select(0, order), rows).index_select(0, at)
+        if targets is None:
+            return self.logits(h)
+        head = self.llm_decoder
+        loss = qk.head_loss(h, targets, head.weight, self.llm.plan, head.bias, self.lm.lsm_weight)
+        return loss.total, {"right": loss.right.sum(), "targets": loss.right.new_full((), len(targets))}

@@ -1,0 +1,101 @@
+"""A tracker that is missing, fails or hangs costs a line."""
+
+import os
+import signal
+import sys
+
+import pytest
+
+from common.cli.log import Log
+from common.cli.report_to import Service, chosen_trackers
+from common.train import trackers
+from common.train.trackers import Trackers
+from tests.support import wait_for
+from tests.trackers import StandIns, board_tags
+
+BOTH = [Service("wandb"), Service("comet")]
+
+
+def started(folder):
+    sinks = Trackers(Log())
+    sinks.add_tensorboard(folder / "board", step=0)
+    sinks.add_services(BOTH, folder=folder, run_id="a" * 32, config={"out": folder})
+    return sinks
+
+
+@pytest.mark.parametrize(
+    ("flag", "meant"),
+    [
+        (None, ["wandb"]),
+        (["none"], []),
+        (["comet_ml", "tensorboard"], ["tensorboard", "comet"]),
+        (["all"], ["tensorboard", "wandb", "comet"]),
+    ],
+)
+def test_what_report_to_means(flag, meant):
+    assert chosen_trackers(flag, default=["wandb"]) == meant
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [("raise ConnectionError('it went away')", "it went away"), ("os._exit(9)", "its process ended with status 9")],
+)
+def test_a_failing_service_is_one_warning_and_spares_the_other_sinks(fault, cause, tmp_path, monkeypatch, capsys):
+    StandIns(tmp_path, monkeypatch, fault)
+    sinks = started(tmp_path)
+    for step in (1, 2, 3):
+        sinks.scalars(step, {f"tag{step}": 1.0})
+    sinks.close()
+    out = capsys.readouterr().out
+    for title in ("Weights & Biases", "Comet"):
+        assert out.count(f"{title} failed, and training goes on without it: {cause}") == 1
+    assert board_tags(tmp_path / "board") == {"tag1", "tag2", "tag3"}
+
+
+def is_running(pid):
+    try:
+        os.kill(pid, 0)
+    except ProcessLookupError:
+        return False
+    return True
+
+
+def test_a_hanging_service_is_killed(tmp_path, monkeypatch, capsys):
+    libraries = StandIns(tmp_path, monkeypatch, "time.sleep(3600)")
+    sinks = started(tmp_path)
+    for step in range(100):  # more than a pipe holds
+        sinks.scalars(step, {"x" * 2000: 1.0})
+    wait_for(lambda: libraries.calls("wandb", "log") and libraries.calls("comet_ml", "log"))
+    sinks.close(seconds=0)
+    out = capsys.readouterr().out
+    assert "Weights & Biases did not answer" in out and "Comet did not answer" in out and "failed" not in out
+    pids = [libraries.calls(library, "log")[0]["pid"] for library in ("wandb", "comet_ml")]
+    wait_for(lambda: not any(map(is_running, pids)))
+
+
+def test_the_signal_that_stops_a_job_loses_no_row(tmp_path, monkeypatch):
+    libraries = StandIns(tmp_path, monkeypatch)
+    sinks = started(tmp_path)
+    wait_for(lambda: libraries.calls("wandb", "start"))
+    os.kill(libraries.calls("wandb", "start")[0]["pid"], signal.SIGTERM)
+    sinks.scalars(1, {"loss": 2.0})
+    sinks.close()
+    assert libraries.tags("wandb") == {"loss"} and libraries.calls("wandb", "finish")
+
+
+def test_a_board_that_cannot_be_written_is_a_warning(tmp_path, capsys):
+    (tmp_path / "file").touch()
+    sinks = Trackers(Log())
+    sinks.add_tensorboard(tmp_path / "file" / "board", step=0)
+    sinks.scalars(1, {"loss": 2.0})
+    sinks.close()
+    assert "TensorBoard failed, and training goes on" in capsys.readouterr().out
+
+
+def test_a_missing_or_disabled_service_gets_a_line(monkeypatch, capsys):
+    monkeypatch.setenv("WANDB_MODE", "disabled")
+    monkeypatch.setitem(sys.modules, "comet_ml", None)
+    assert trackers.usable_services(BOTH, Log()) == []
+    out = capsys.readouterr().out
+    assert "Weights & Biases is off (WANDB_MODE is disabled)" in out
+    assert "Comet is off (comet_ml is not installed)" in out
