@@ -1,8 +1,12 @@
+import sys
+from types import SimpleNamespace
+
 import pytest
 import torch
+from torch.torch_version import TorchVersion
 
-from common.cluster.hardware import KNOWN
-from quintet_kernels import Hardware, Plan, check, choose_plan, gpu
+from common.cluster.hardware import KNOWN, imagined
+from quintet_kernels import Hardware, Plan, check, choose_plan, gpu, toolchain
 from tests.kernels.oracle import BF16, needs_fp8
 
 
@@ -28,7 +32,7 @@ def test_the_device_decides(name, wishes, expected, notice):
     assert str(plan) == expected and bool(plan.notices) == bool(notice) and notice in "".join(plan.notices)
 
 
-@pytest.mark.parametrize("wishes", [{"kernels": "triton"}, {"precision": "bf16"}])
+@pytest.mark.parametrize("wishes", [{"kernels": "triton"}, {"kernels": "vendor"}, {"precision": "bf16"}])
 def test_what_a_device_cannot_do_is_refused(wishes):
     with pytest.raises(ValueError, match="DCU"):
         choose_plan(KNOWN["DCU"], **wishes)
@@ -61,3 +65,20 @@ def test_a_wrong_or_failing_kernel_falls_back_with_a_line(vet, monkeypatch):
     monkeypatch.setattr(gpu, "swiglu", lambda *_: 1 / 0)
     plan = vet(Plan(BF16, True))
     assert not plan.triton and "ZeroDivisionError" in plan.notices[0]
+
+
+@pytest.mark.parametrize("version", ["2.10.0a0+b4e4ee81d3.nv25.12", "2.11.0a0+eb65b36914.nv26.02"])
+def test_nvidias_containers_get_fp8(version, monkeypatch):
+    card = SimpleNamespace(name="NVIDIA B200", major=10, minor=0, total_memory=2**37)
+    monkeypatch.setattr(torch, "__version__", TorchVersion(version))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
+    for hardware in (Hardware.of(torch.device("cuda")), imagined("8xB200")[1]):
+        assert str(choose_plan(hardware, wants_fp8=True, mx=True)) == "Triton kernels, MXFP8 with bf16"
+    assert toolchain.torch_release() == (2, int(version.split(".")[1]))
+
+
+def test_a_dry_run_plans_for_the_triton_that_is_installed(monkeypatch):
+    monkeypatch.setitem(sys.modules, "quintet_kernels.gpu", None)  # as where Triton lacks what the kernels import
+    plan = choose_plan(imagined("H100")[1], wants_fp8=True)
+    (notice,) = plan.notices
+    assert str(plan) == "PyTorch twins, bf16" and plan.vendor and "triton is older than 3.5" in notice

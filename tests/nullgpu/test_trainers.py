@@ -12,12 +12,13 @@ SMALLER = {
 }
 # The most launches of a steady step on one rank.
 LAUNCHES = {
-    "korean_llm": {"T4": 99999, "A100": 99999, "L40S": 99999, "H100": 99999, "B200": 99999},
-    "muse_sft": {"T4": 99999, "A100": 99999, "L40S": 99999, "H100": 99999, "B200": 99999},
-    "modelw": {"T4": 99999, "A100": 99999, "L40S": 99999, "H100": 99999, "B200": 99999},
-    "speech_llm": {"T4": 99999, "A100": 99999, "L40S": 99999, "H100": 99999, "B200": 99999},
-    "data2vec": {"T4": 99999, "A100": 99999, "L40S": 99999, "H100": 99999, "B200": 99999},
+    "korean_llm": {"T4": 1550, "A100": 8700, "L40S": 1450, "H100": 16000, "B200": 10100},
+    "muse_sft": {"T4": 44000, "A100": 9400, "L40S": 9400, "H100": 9000, "B200": 9000},
+    "modelw": {"T4": 15200, "A100": 1800, "L40S": 1800, "H100": 1800, "B200": 1800},
+    "speech_llm": {"T4": 6100, "A100": 1550, "L40S": 1550, "H100": 1500, "B200": 1500},
+    "data2vec": {"T4": 1220, "A100": 1070, "L40S": 1070, "H100": 1080, "B200": 1080},
 }
+DDP_SYNCS = 10  # of its own, when it rebuilds its buckets and times its first steps
 # Each trainer and each GPU once. The other pairs are exhaustive.
 QUICK = [("korean_llm", "H100"), ("muse_sft", "T4"), ("modelw", "A100"), ("speech_llm", "B200"), ("data2vec", "L40S")]
 PAIRS = [
@@ -44,7 +45,6 @@ def assert_sound(result):
 @pytest.mark.parametrize(("name", "gpu"), PAIRS)
 def test_a_new_run_on_one_rank(null, name, gpu):
     result = null(command(name, gpu), gpu, STEPS=3)
-    print("@@", name, gpu, result.peak, result.estimate, [s["launches"] for s in result.of("step")])
     assert_sound(result)
     assert len(result.of("step")) == 3
     for step in result.of("step")[1:]:
@@ -57,15 +57,48 @@ def test_a_new_run_on_one_rank(null, name, gpu):
 @pytest.mark.parametrize(("name", "gpu"), PAIRS)
 def test_a_resumed_run_on_two_ranks(null, name, gpu):
     result = null(command(name, gpu), gpu, ranks=2, STEPS=2, RESUMED=1)
-    print(
-        "@@2",
-        name,
-        gpu,
-        result.peak,
-        result.estimate,
-        [(s["syncs"], s["nccl_bytes"] / 4 / result.parameters) for s in result.of("step")],
-    )
     assert_sound(result)
     assert len(result.of("step", step=2)) == 2
     for step in result.of("step"):
         assert step["nccl_bytes"] == pytest.approx(4 * result.parameters, rel=0.001), "each gradient once, in fp32"
+        assert step["syncs"] <= 1 + DDP_SYNCS
+
+
+@pytest.mark.parametrize("gpu", ["H100", pytest.param("B200", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("flags", ["", pytest.param("--grad_accum 1", marks=pytest.mark.exhaustive)])
+def test_the_main_job_starts_on_two_ranks_within_74_gib(null, gpu, flags):
+    result = null(f"{COMMANDS['korean_llm']} {flags}", gpu, ranks=2, STEPS=3)
+    assert_sound(result)
+    assert result.peak <= 74
+    assert all("Triton kernels" in step["kernels"] and "FP8" in step["kernels"] for step in result.of("step"))
+
+
+@pytest.mark.exhaustive
+def test_ddp_settles_to_one_sync_a_step(null):
+    result = null(f"{COMMANDS['korean_llm']} --config tiny --grad_accum 2", ranks=2, STEPS=13)
+    assert [step["syncs"] for step in result.of("step", step=13)] == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("gpu", "flags"),
+    [
+        ("B200", "--kernels vendor"),
+        pytest.param("H100", "--kernels vendor", marks=pytest.mark.exhaustive),
+        pytest.param("H100", "--kernels torch", marks=pytest.mark.exhaustive),
+        pytest.param("H100", "--recompute true", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_the_main_job_on_other_paths(null, gpu, flags):
+    result = null(f"{COMMANDS['korean_llm']} --grad_accum 2 {flags}", gpu, STEPS=2)
+    assert_sound(result)
+    if "vendor" in flags:
+        assert not {"_gemm", "_mx_gemm", "forward"} & result.of("exit")[0]["compiled"].keys()
+        assert "FP8" in result.of("step")[0]["kernels"]
+
+
+@pytest.mark.exhaustive
+def test_fsdp_divides_the_main_job(null):
+    result = null(f"{COMMANDS['korean_llm']} --grad_accum 2 --engine fsdp", ranks=2, STEPS=2)
+    assert_sound(result)
+    # Each micro-batch gathers the weights twice, and scatters their gradients.
+    assert result.of("step", step=2)[0]["nccl_bytes"] <= 2 * 3 * 4 * result.parameters

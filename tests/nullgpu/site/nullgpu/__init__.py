@@ -47,6 +47,7 @@ def install():
         "torch": libraries.patch_torch,
         "triton": libraries.patch_triton,
         "common.train.engine": training.patch_engine,
+        "common.infer.inference": training.patch_inference,
         "common.train.loop": training.patch_loop,
     }
     sys.meta_path.insert(0, AfterImport(patches))

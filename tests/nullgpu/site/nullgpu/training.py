@@ -73,3 +73,12 @@ def patch_engine(engine):
 
     engine.Engine.totals = totals
     engine.Engine.restore_moments = restore_moments
+
+
+def patch_inference(inference):
+    plain = inference.sum_losses
+
+    def sum_losses(*args, **kwargs):
+        return {name: total or 1.0 for name, total in plain(*args, **kwargs).items()}
+
+    inference.sum_losses = sum_losses

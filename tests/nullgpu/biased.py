@@ -1,0 +1,26 @@
+"""`python -m tests.nullgpu.biased WINNER MODULE ...` runs a trainer whose race is held in its own process.
+
+Every time there is 1 ms, so this makes the kernels named WINNER twice as fast, on rank 0 alone.
+"""
+
+import dataclasses
+import os
+import runpy
+import sys
+
+from quintet_kernels.race import process, trials
+
+
+def run_biased(self, trial, seconds):
+    assert os.environ.get("RANK", "0") == "0", "only rank 0 races"
+    outcome = trials.run_trial(trial)
+    if trial.kernel.name in winners and outcome.milliseconds:
+        return dataclasses.replace(outcome, milliseconds=outcome.milliseconds / 2)
+    return outcome
+
+
+if __name__ == "__main__":
+    winners = sys.argv[1].split(",")
+    del sys.argv[:2]
+    process.TrialProcess.run = run_biased
+    runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
