@@ -75,13 +75,12 @@ def kill_once(folder: Path, s: Settings, rng: random.Random, in_save: bool) -> b
         return any(any(place.glob(PARTIAL + "*")) for place in (out, out / "resume"))
 
     def last_step() -> int:
-        return (
-            max((row["step"] for row in read_metrics(path)), default=0)
-            if (path := out / "metrics.jsonl").exists()
-            else 0
-        )
+        path = out / "metrics.jsonl"
+        rows = read_metrics(path) if path.exists() else []
+        return max((row["step"] for row in rows), default=0)
 
-    goal, process = last_step() + rng.randint(1, 6), launch(folder, "broken", s)
+    goal = last_step() + rng.randint(1, 6)
+    process = launch(folder, "broken", s)
     try:
         wait_until(lambda: last_step() >= goal, process)
         if in_save:

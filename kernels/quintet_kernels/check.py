@@ -21,10 +21,15 @@ from quintet_kernels.race.trials import context_is_broken, describe_failure
 
 # Architectures on which the kernels' test suite has passed. There, a command that does not race skips its check too.
 PROVEN: tuple[int, ...] = ()
-LENGTHS, WIDTH, HIDDEN, HEADS, KV_HEADS = (150, 1, 73), 160, 256, 2, 1
+LENGTHS = (150, 1, 73)
+WIDTH = 160
+HIDDEN = 256
+HEADS = 2
+KV_HEADS = 1
 TOKENS = sum(LENGTHS)
 # More tiles than a GPU has processors, more steps than a pipeline has stages, and a weight gradient that is split.
-MANY_TOKENS, WIDE = 5000, 1040
+MANY_TOKENS = 5000
+WIDE = 1040
 
 
 class Finding(NamedTuple):
@@ -43,7 +48,8 @@ class Finding(NamedTuple):
 
 def _cases(dtype: torch.dtype, device: torch.device) -> Iterator[tuple[str, Callable[..., Any], list[Tensor]]]:
     """Each op's name, a function of (plan, *inputs), and the inputs."""
-    generator, rows = torch.Generator().manual_seed(0), qk.Rows.of(LENGTHS).to(device)
+    generator = torch.Generator().manual_seed(0)
+    rows = qk.Rows.of(LENGTHS).to(device)
 
     def new(*shape: int, to: torch.dtype = torch.float32, std: float = 1.0) -> Tensor:
         return (torch.randn(shape, generator=generator) * std).to(device, to)
@@ -66,11 +72,10 @@ def _cases(dtype: torch.dtype, device: torch.device) -> Iterator[tuple[str, Call
     def attention(plan: Plan, x: Tensor) -> Any:
         return [qk.attention(x, rows, HEADS, KV_HEADS, plan)]
 
-    angles, stream = new(TOKENS, 40), [new(TOKENS, WIDTH), new(TOKENS, WIDTH, to=dtype), new(WIDTH)]
-    rope, to_qkv = (
-        qk.Rope(angles.cos(), angles.sin(), HEADS, KV_HEADS),
-        new((HEADS + 2 * KV_HEADS) * 80, WIDTH, std=0.1),
-    )
+    angles = new(TOKENS, 40)
+    stream = [new(TOKENS, WIDTH), new(TOKENS, WIDTH, to=dtype), new(WIDTH)]  # residual, branch and the norm's weight
+    rope = qk.Rope(angles.cos(), angles.sin(), HEADS, KV_HEADS)
+    to_qkv = new((HEADS + 2 * KV_HEADS) * 80, WIDTH, std=0.1)
     layers = [new(*shape, std=0.1) for shape in ((WIDTH, WIDTH), (2 * HIDDEN, WIDTH), (WIDTH, HIDDEN))]
     yield "norm, projection and RoPE", qkv, [*stream, to_qkv]
     yield "norm, projection, q/k norm and RoPE", qkv, [*stream, to_qkv, new(2, 80)]
@@ -89,8 +94,8 @@ def _results(op: Callable[..., Any], plan: Plan, inputs: list[Tensor]) -> list[T
         leaf.grad = torch.zeros_like(leaf)
     with torch.enable_grad(), qk.accumulate_in_place():
         outputs = op(plan, *leaves)
-        pulls = [torch.arange(y.numel(), device=y.device).cos().view(y.shape).to(y.dtype) for y in outputs]
-        torch.autograd.backward(outputs, pulls)
+        output_grads = [torch.arange(y.numel(), device=y.device).cos().view(y.shape).to(y.dtype) for y in outputs]
+        torch.autograd.backward(outputs, output_grads)
     return [x.detach().float() for x in (*outputs, *(leaf.grad for leaf in leaves)) if x is not None]
 
 

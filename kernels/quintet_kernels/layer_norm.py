@@ -16,7 +16,8 @@ class _AddLayerNorm(torch.autograd.Function):
     def forward(ctx: Any, plan: Plan, eps: float, *inputs: Any) -> tuple[Tensor, Tensor]:
         x, branch, weight, bias = inputs
         total, wide, narrow = plan.ops.add_layer_norm(x, branch, weight, bias, eps, plan.dtype)
-        ctx.plan, ctx.eps = plan, eps
+        ctx.plan = plan
+        ctx.eps = eps
         ctx.save_for_backward(total, weight)
         return wide, narrow
 

@@ -2,7 +2,7 @@
 
 No product's input is kept for backward: the backward kernel of the norm or SwiGLU that made it writes it again,
 from values that it reads anyway. Weights are inputs, so that DDP and FSDP2 see them, and are remembered on `ctx` as
-the parameters themselves, because recomputation would hand back copies without `.grad`.
+the parameters themselves, because activation checkpointing would hand back copies without `.grad`.
 """
 
 from __future__ import annotations
@@ -35,18 +35,22 @@ class Norm(NamedTuple):
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, plan: Plan, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        to = plan.forms
-        operand = plan.ops.quantize(x, to.input)
-        ctx.plan, ctx.layer = plan, (weight, bias)
-        ctx.save_for_backward(*(operand if to.again == to.input else plan.ops.quantize(x, to.again)))
+        forms = plan.forms
+        operand = plan.ops.quantize(x, forms.input)
+        for_weight_grad = operand if forms.again == forms.input else plan.ops.quantize(x, forms.again)
+        ctx.plan = plan
+        ctx.layer = Linear(weight, bias)
+        ctx.save_for_backward(*for_weight_grad)
         return products(plan).output(operand, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Grads:
-        plan, product = ctx.plan, products(ctx.plan)
+        plan = ctx.plan
+        product = products(plan)
         dy = plan.ops.quantize(grads[0], plan.forms.grad)
-        dx = product.input_grad(dy, ctx.layer[0]) if ctx.needs_input_grad[1] else None
-        return None, dx, *product.weight_grads(dy, Operand(*ctx.saved_tensors), *ctx.layer)
+        dx = product.input_grad(dy, ctx.layer.weight) if ctx.needs_input_grad[1] else None
+        dweight, dbias = product.weight_grads(dy, Operand(*ctx.saved_tensors), *ctx.layer)
+        return None, dx, dweight, dbias
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, plan: Plan) -> Tensor:
@@ -58,13 +62,15 @@ class _AddNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, plan: Plan, eps: float, x: Tensor, branch: Tensor | None, weight: Tensor) -> Tensor:
         total, normed = plan.ops.add_norm(x, branch, weight, eps, plan.dtype)
-        ctx.plan, ctx.eps = plan, eps
+        ctx.plan = plan
+        ctx.eps = eps
         ctx.save_for_backward(total, weight)
         return normed.data
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Grads:
-        (total, weight), dtype = ctx.saved_tensors, ctx.plan.dtype
+        total, weight = ctx.saved_tensors
+        dtype = ctx.plan.dtype
         dx, dbranch, dweight, _ = ctx.plan.ops.norm_backward(grads[0], None, total, weight, ctx.eps, dtype, dtype)
         return None, None, dx, dbranch.data if ctx.needs_input_grad[3] else None, dweight
 
@@ -77,23 +83,35 @@ def add_norm(x: Tensor, branch: Tensor | None, norm: Norm, plan: Plan) -> Tensor
 class _NormQkv(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, plan: Plan, eps: float, rope: Rope, *inputs: Any) -> tuple[Tensor, Tensor]:
-        x, branch, norm, weight, bias, gains = inputs
-        total, normed = plan.ops.add_norm(x, branch, norm, eps, plan.forms.input)
+        x, branch, norm_weight, weight, bias, gains = inputs
+        total, normed = plan.ops.add_norm(x, branch, norm_weight, eps, plan.forms.input)
         qkv = products(plan).output(normed, weight, bias)
-        ctx.plan, ctx.eps, ctx.rope, ctx.layer = plan, eps, rope, (weight, bias)
-        ctx.save_for_backward(total, norm, gains, None if gains is None else qkv)
+        ctx.plan = plan
+        ctx.eps = eps
+        ctx.rope = rope
+        ctx.layer = Linear(weight, bias)
+        ctx.save_for_backward(total, norm_weight, gains, None if gains is None else qkv)
         return total, plan.ops.rotate(qkv, rope, gains, eps)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Grads:
-        plan, product, (dtotal, dout) = ctx.plan, products(ctx.plan), grads
-        total, norm, gains, qkv = ctx.saved_tensors
-        dqkv, dgains = plan.ops.rotate_backward(dout, qkv, ctx.rope, gains, ctx.eps, plan.forms.grad)
-        dx, dbranch, dnorm, normed = plan.ops.norm_backward(
-            product.input_grad(dqkv, ctx.layer[0]), dtotal, total, norm, ctx.eps, plan.forms.again, plan.dtype
+        plan = ctx.plan
+        product = products(plan)
+        dtotal, drotated = grads
+        total, norm_weight, gains, qkv = ctx.saved_tensors
+        dqkv, dgains = plan.ops.rotate_backward(drotated, qkv, ctx.rope, gains, ctx.eps, plan.forms.grad)
+        dx, dbranch, dnorm_weight, normed = plan.ops.norm_backward(
+            dnormed=product.input_grad(dqkv, ctx.layer.weight),
+            dtotal=dtotal,
+            total=total,
+            weight=norm_weight,
+            eps=ctx.eps,
+            to=plan.forms.again,
+            branch=plan.dtype,
         )
-        dlayer = product.weight_grads(dqkv, normed, *ctx.layer)
-        return None, None, None, dx, dbranch.data if ctx.needs_input_grad[4] else None, dnorm, *dlayer, dgains
+        dweight, dbias = product.weight_grads(dqkv, normed, *ctx.layer)
+        has_branch = ctx.needs_input_grad[4]
+        return None, None, None, dx, dbranch.data if has_branch else None, dnorm_weight, dweight, dbias, dgains
 
 
 def norm_qkv(
@@ -108,37 +126,68 @@ def norm_qkv(
 
 class _BlockTail(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, plan: Plan, eps: float, x: Tensor, mixed: Tensor, norm: Tensor, *layers: Any) -> Grads:
-        ops, product, to = plan.ops, products(plan), plan.forms.input
-        out, up, down = layers[0:2], layers[2:4], layers[4:6]
-        total, normed = ops.add_norm(x, product.output(ops.quantize(mixed, to), *out), norm, eps, to)
+    def forward(
+        ctx: Any, plan: Plan, eps: float, x: Tensor, attended: Tensor, norm_weight: Tensor, *layers: Any
+    ) -> Grads:
+        ops = plan.ops
+        product = products(plan)
+        form = plan.forms.input
+        out = Linear(*layers[0:2])
+        up = Linear(*layers[2:4])
+        down = Linear(*layers[4:6])
+
+        projected = product.output(ops.quantize(attended, form), *out)
+        total, normed = ops.add_norm(x, projected, norm_weight, eps, form)
+        del projected  # as soon as it is used, here and below: these are the largest tensors of a block
         gate_up = product.output(normed, *up)
-        ctx.plan, ctx.eps, ctx.layers = plan, eps, (out, up, down)
-        ctx.save_for_backward(mixed, total, norm, gate_up)
-        return total, product.output(ops.swiglu(gate_up, to), *down)
+        ctx.plan = plan
+        ctx.eps = eps
+        ctx.layers = (out, up, down)
+        ctx.save_for_backward(attended, total, norm_weight, gate_up)
+        return total, product.output(ops.swiglu(gate_up, form), *down)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Grads:
-        ops, product, to = ctx.plan.ops, products(ctx.plan), ctx.plan.forms
-        (mixed, total, norm, gate_up), (out, up, down) = ctx.saved_tensors, ctx.layers
-        dtotal, dy = grads[0], ops.quantize(grads[1], to.grad)
-        dgate_up, act = ops.swiglu_backward(product.input_grad(dy, down[0]), gate_up, to.grad, to.again)
-        ddown = product.weight_grads(dy, act, *down)
-        dx, dy, dnorm, normed = ops.norm_backward(
-            product.input_grad(dgate_up, up[0]), dtotal, total, norm, ctx.eps, to.again, to.grad
+        ops = ctx.plan.ops
+        product = products(ctx.plan)
+        forms = ctx.plan.forms
+        attended, total, norm_weight, gate_up = ctx.saved_tensors
+        out, up, down = ctx.layers
+        dtotal, dbranch = grads
+
+        # The down projection and SwiGLU, whose kernel also makes the activation again.
+        dy = ops.quantize(dbranch, forms.grad)
+        dactivation = product.input_grad(dy, down.weight)
+        dgate_up, activation = ops.swiglu_backward(dactivation, gate_up, forms.grad, forms.again)
+        del dactivation
+        ddown = product.weight_grads(dy, activation, *down)
+
+        # The gate and up projections and the norm, whose kernel also makes their input again.
+        dnormed = product.input_grad(dgate_up, up.weight)
+        dx, dy, dnorm_weight, normed = ops.norm_backward(
+            dnormed, dtotal, total, norm_weight, ctx.eps, forms.again, forms.grad
         )
+        del dnormed
         dup = product.weight_grads(dgate_up, normed, *up)
-        dout = product.weight_grads(dy, ops.quantize(mixed, to.again), *out)
-        return None, None, dx, product.input_grad(dy, out[0]), dnorm, *dout, *dup, *ddown
+
+        # Attention's output projection.
+        dout = product.weight_grads(dy, ops.quantize(attended, forms.again), *out)
+        dattended = product.input_grad(dy, out.weight)
+        return None, None, dx, dattended, dnorm_weight, *dout, *dup, *ddown
 
 
 def block_tail(
     x: Tensor, mixed: Tensor, out: Linear, norm: Norm, gate_up: Linear, down: Linear, plan: Plan
 ) -> tuple[Tensor, Tensor]:
-    """A block after attention: the residual x + out(mixed), and the SwiGLU branch that the next norm adds to it."""
+    """A block after attention, whose output is `mixed`.
+
+    Returns the residual x + out(mixed), and the SwiGLU feed-forward's output, which the next norm adds to it.
+    """
+    spare = -down.weight.shape[1] % ALIGNMENT
     # Padding copies the weights, which pays only when there are more tokens than weight columns.
-    if plan.triton and (spare := -down.weight.shape[1] % ALIGNMENT) and len(x) >= x.shape[1]:
+    if plan.triton and spare and len(x) >= x.shape[1]:
         weight = F.pad(gate_up.weight.unflatten(0, (2, -1)), (0, 0, 0, spare)).flatten(0, 1)
         bias = None if gate_up.bias is None else F.pad(gate_up.bias.view(2, -1), (0, spare)).flatten()
-        gate_up, down = Linear(weight, bias), Linear(F.pad(down.weight, (0, spare)), down.bias)
+        gate_up = Linear(weight, bias)
+        down = Linear(F.pad(down.weight, (0, spare)), down.bias)
     return _BlockTail.apply(plan, norm.eps, x, mixed, norm.weight, *out, *gate_up, *down)

@@ -1,4 +1,4 @@
-"""The definition of every kernel in plain PyTorch: also their test oracle, and the path without Triton.
+"""The reference, or "twin", of every kernel in plain PyTorch: also their test oracle, and the path without Triton.
 
 Each computes in fp32 and rounds once. `to` is the form of a result that feeds a product.
 N tokens, D width, F hidden width, H query heads, G key/value heads, K head size, V vocabulary.
@@ -30,7 +30,9 @@ def _to_fp8(x: Tensor) -> Tensor:
 
 def quantize(x: Tensor, to: Form) -> Operand:
     if isinstance(to, Blocks):
-        return paired(*(_in_blocks(y) if way in to else None for way, y in ((Blocks.ROWS, x), (Blocks.COLUMNS, x.T))))
+        plain = _in_blocks(x) if Blocks.ROWS in to else None
+        transposed = _in_blocks(x.T) if Blocks.COLUMNS in to else None
+        return paired(plain, transposed)
     if to != FP8:
         return Operand(x.to(to))
     x = x.float()
@@ -56,7 +58,8 @@ def gemm(a: Operand, b: Operand, dtype: torch.dtype, bias: Tensor | None = None,
 def _in_blocks(x: Tensor) -> Operand:
     """E4M3 with a power of two for each 32 values of a row. It is rounded up: rounding down clips the largest."""
     blocks = F.pad(x.float(), (0, -x.shape[1] % MX_BLOCK)).unflatten(1, (-1, MX_BLOCK))
-    exponent = (((blocks.abs().amax(2) / FP8_MAX).view(torch.int32) + 0x7FFFFF) >> 23).clamp(1, 253)
+    scale_bits = (blocks.abs().amax(2) / FP8_MAX).view(torch.int32)
+    exponent = ((scale_bits + 0x7FFFFF) >> 23).clamp(1, 253)  # any mantissa but zero carries into the exponent
     data = _to_fp8(blocks * torch.exp2(127.0 - exponent)[..., None])
     return Operand(data.flatten(1)[:, : x.shape[1]], exponent.to(torch.uint8))
 
@@ -174,7 +177,8 @@ def rotate_backward(
 ) -> tuple[Operand, Tensor | None]:
     """Gradients of qkv and of the gains. `qkv` is needed only with gains."""
     dqk, dv = _split_heads(dout, rope)
-    dqk, dgains = _rotate(dqk, rope.cos, -rope.sin), None
+    dqk = _rotate(dqk, rope.cos, -rope.sin)
+    dgains = None
     if gains is not None and qkv is not None:
         unit, rstd = _normalise(_split_heads(qkv, rope)[0], eps)
         each = (dqk * unit).sum(0)
@@ -190,7 +194,8 @@ def cross_entropy_(
 
     Columns from `classes` on are padding, a negative target is ignored, and `smoothing` is shared by the other classes.
     """
-    counted, at = targets >= 0, targets.clamp_min(0)[:, None]
+    counted = targets >= 0
+    at = targets.clamp_min(0)[:, None]
     log_p = logits[:, :classes].float().log_softmax(1)
     other = smoothing / max(classes - 1, 1)
     losses = -(1 - smoothing - other) * log_p.gather(1, at)[:, 0]
@@ -200,6 +205,6 @@ def cross_entropy_(
     if grad:
         p = log_p.exp_().sub_(other) if smoothing else log_p.exp_()
         p.scatter_add_(1, at, torch.full_like(losses, smoothing + other - 1)[:, None])
-        logits[:, :classes] = p.mul_(counted[:, None])
+        logits[:, :classes] = p.masked_fill_(~counted[:, None], 0)
         logits[:, classes:] = 0
-    return losses * counted, right.float()
+    return losses.masked_fill(~counted, 0), right.float()

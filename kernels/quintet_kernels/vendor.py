@@ -17,7 +17,8 @@ from quintet_kernels.rows import Rows
 from quintet_kernels.sdpa import sdpa_by_runs
 
 ALIGNMENT = 16  # of an FP8 product's summed axis and of its result's width
-SHORTEST_BUCKET, BUCKETS_AN_OCTAVE = 256, 8
+SHORTEST_BUCKET = 256
+BUCKETS_AN_OCTAVE = 8
 
 
 def _padded(x: Tensor, rows: int, width: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""Two savings that hold while the weights stand still: convert each once, and add its gradients in place.
+"""Two savings between optimiser steps: a cache of each weight's 8- or 16-bit copy, and gradients added in place.
 
 The switches are module state, not context variables, because autograd runs a GPU's backward pass on another thread.
 """
@@ -20,7 +20,8 @@ _in_place = False
 def cached_weights(store: dict[Any, Any] | None = None) -> Iterator[None]:
     """Inside, each parameter is cast or quantised once. Leave before it changes: `_version` misses fused updates."""
     global _cache
-    before, _cache = _cache, {} if store is None else store
+    before = _cache
+    _cache = {} if store is None else store
     try:
         yield
     finally:
@@ -31,7 +32,8 @@ def cached_weights(store: dict[Any, Any] | None = None) -> Iterator[None]:
 def accumulate_in_place(enabled: bool = True) -> Iterator[None]:
     """Inside, products add into `weight.grad` themselves. Autograd's hooks, and so DDP's sync, do not see that."""
     global _in_place
-    before, _in_place = _in_place, enabled
+    before = _in_place
+    _in_place = enabled
     try:
         yield
     finally:

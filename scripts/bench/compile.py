@@ -39,7 +39,8 @@ class Settings:
 
 def compile_instead(arch: int, compiled: dict[str, Any]) -> None:
     """From now on a launch only compiles, for `arch`, and leaves its outputs unwritten."""
-    target, launch = GPUTarget("cuda", arch, 32), triton.JITFunction.run
+    target = GPUTarget("cuda", arch, 32)
+    launch = triton.JITFunction.run
     driver = {"get_current_target": lambda: target, "get_current_device": lambda: 0, "get_current_stream": lambda _: 0}
     triton.runtime.driver.set_active(SimpleNamespace(**driver))
     tiles.describe = lambda device: (arch, ARCHITECTURES[arch][1])  # type: ignore[assignment]
@@ -54,16 +55,18 @@ def compile_instead(arch: int, compiled: dict[str, Any]) -> None:
 def launch_everything(arch: int) -> None:
     """Two micro-batches of a layer of each model, the second adding in place. Meta tensors cost no arithmetic."""
     bf16 = qk.Plan(torch.bfloat16, True)
-    recipes = [None] + ["rows"] * (arch >= 89) + ["mx"] * (arch == 100)
+    row_scaled = "rows" if arch >= 89 else None
+    recipes = list(dict.fromkeys([None, row_scaled, "mx" if arch == 100 else None]))
     with torch.device("meta"):
         for config, fp8 in [*((KOREAN, recipe) for recipe in recipes), (MUSE, None), (MODELW, None)]:
-            model, ids = LanguageModel(config, replace(bf16, fp8=fp8)).to("meta"), torch.zeros(2, 512, dtype=torch.long)
+            model = LanguageModel(config, replace(bf16, fp8=fp8)).to("meta")
+            ids = torch.zeros(2, 512, dtype=torch.long)
             for _ in range(2):
                 with qk.accumulate_in_place():
                     model(ids, ids)[0].backward()
         x, weight, bias = (torch.zeros(shape, requires_grad=True) for shape in ((80, 768), 768, 768))
         normed = qk.add_layer_norm(x, x.bfloat16(), weight, bias, 1e-6, bf16)[1]
-        qkv = qk.linear(normed, x.new_zeros(2304, 768), x.new_zeros(2304), replace(bf16, fp8=recipes[arch >= 89]))
+        qkv = qk.linear(normed, x.new_zeros(2304, 768), x.new_zeros(2304), replace(bf16, fp8=row_scaled))
         qk.attention(qkv, qk.Rows.uniform(2, 40, x.device), 12, 12, bf16, causal=False).sum().backward()
 
 
@@ -78,6 +81,11 @@ def describe(kernel: Any) -> dict[str, Any]:
     return {"name": kernel.name, **sizes, "registers": registers, "spilled": spilled, "products": products}
 
 
+def as_line(row: dict[str, Any]) -> str:
+    usage = f"{row['shared'] / 1024:5.1f} KiB shared {row['registers']:4} registers {row['spilled']:5} B spilled"
+    return f"{row['name']:22}{usage}  {' '.join(row['products'][-1:])}"
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     settings = parse(Settings, "scripts.bench.compile", __doc__, argv)
     compiled: dict[str, Any] = {}
@@ -86,9 +94,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     rows = [describe(kernel) for kernel in compiled.values()]
     if settings.json:
         print(json.dumps(rows))
-    for row in () if settings.json else rows:
-        usage = f"{row['shared'] / 1024:5.1f} KiB shared {row['registers']:4} registers {row['spilled']:5} B spilled"
-        print(f"{row['name']:22}{usage}  {' '.join(row['products'][-1:])}")
+    else:
+        print("\n".join(map(as_line, rows)))
     return int(any(row["shared"] > ARCHITECTURES[settings.arch][0] for row in rows))
 
 

@@ -33,7 +33,8 @@ class Settings:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    s, losses = parse(Settings, "scripts.bench.convergence", __doc__, argv), {}
+    s = parse(Settings, "scripts.bench.convergence", __doc__, argv)
+    losses = {}
     for name, (precision, seed) in RUNS.items():
         with tempfile.TemporaryDirectory() as folder:
             flags = {"config": s.config, "train_data": s.train_data, "val_data": s.val_data, "checkpoint_dir": folder}

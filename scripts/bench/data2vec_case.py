@@ -70,10 +70,13 @@ def ours(tiny: bool, precision: str, device: torch.device, scratch: Path) -> Ste
 class EagerBlock(nn.Module):
     def __init__(self, net: Network, sdpa: bool) -> None:
         super().__init__()
-        self.heads, self.sdpa = net.heads, sdpa
-        self.qkv, self.proj = nn.Linear(net.width, 3 * net.width), nn.Linear(net.width, net.width)
+        self.heads = net.heads
+        self.sdpa = sdpa
+        self.qkv = nn.Linear(net.width, 3 * net.width)
+        self.proj = nn.Linear(net.width, net.width)
         self.mlp = nn.Sequential(nn.Linear(net.width, net.hidden), nn.GELU(), nn.Linear(net.hidden, net.width))
-        self.norm1, self.norm2 = nn.LayerNorm(net.width, net.eps), nn.LayerNorm(net.width, net.eps)
+        self.norm1 = nn.LayerNorm(net.width, net.eps)
+        self.norm2 = nn.LayerNorm(net.width, net.eps)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         q, k, v = self.qkv(x).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
@@ -91,35 +94,44 @@ class EagerEncoder(nn.Module):
 
     def __init__(self, net: Network, sdpa: bool) -> None:
         super().__init__()
-        self.cls, self.norm = nn.Parameter(torch.randn(1, 1, net.width)), nn.LayerNorm(net.width, net.eps)
+        self.cls = nn.Parameter(torch.randn(1, 1, net.width))
+        self.norm = nn.LayerNorm(net.width, net.eps)
         self.patches = nn.Conv2d(3, net.width, net.patch, net.patch)
         self.blocks = nn.ModuleList(EagerBlock(net, sdpa) for _ in range(net.blocks))
         self.register_buffer("positions", position_table(net.side, net.width))
 
     def forward(self, images: Tensor, visible: Tensor | None = None) -> tuple[Tensor, list[Tensor]]:
-        x, branches = self.patches(images).flatten(2).mT + self.positions, []
+        x = self.patches(images).flatten(2).mT + self.positions
+        branches = []
         if visible is not None:
             x = x.repeat_interleave(len(visible) // len(x), 0).gather(1, visible)
         x = self.norm(torch.cat([self.cls.expand(len(x), -1, -1), x], 1))
         for block in self.blocks:
             x, branch = block(x)
-            branches += [branch[:, 1:]] * (visible is None)
+            if visible is None:
+                branches.append(branch[:, 1:])
         return x, branches
 
 
 class Eager(nn.Module):
     def __init__(self, config: Config, sdpa: bool) -> None:
         super().__init__()
-        net, d = config[Network], config[Decoding]
-        self.net, self.masking, self.objective = net, config[Masking], config[Objective]
-        self.encoder, self.proj = EagerEncoder(net, sdpa), nn.Linear(d.width, net.width)
+        net = config[Network]
+        d = config[Decoding]
+        self.net = net
+        self.masking = config[Masking]
+        self.objective = config[Objective]
+        self.encoder = EagerEncoder(net, sdpa)
+        self.proj = nn.Linear(d.width, net.width)
         self.convs = nn.ModuleList(
             nn.Conv2d(d.width, d.width, d.kernel, padding="same", groups=d.groups) for _ in range(d.layers)
         )
         self.teacher = copy.deepcopy(self.encoder).requires_grad_(False)
 
     def forward(self, images: Tensor, cells: Tensor) -> Tensor:
-        net, masking, count = self.net, self.masking, self.masking.visible(self.net.patches)
+        net = self.net
+        masking = self.masking
+        count = self.masking.visible(self.net.patches)
         with torch.no_grad():
             layers = self.teacher(images)[1][-self.objective.top_layers :]
             mean = torch.stack([F.instance_norm(layer.float().mT).mT for layer in layers]).mean(0)
@@ -130,21 +142,25 @@ class Eager(nn.Module):
         x = noise.scatter(1, visible, tokens[:, 1:]).mT.unflatten(2, (net.side, net.side))
         for conv in self.convs:
             x = x + F.gelu(F.layer_norm(conv(x).transpose(1, 3), x.shape[1:2]).transpose(1, 3))
-        patches, wanted = self.proj(x.flatten(2).mT).gather(1, hidden).float(), targets.gather(1, hidden)
+        patches = self.proj(x.flatten(2).mT).gather(1, hidden).float()
+        wanted = targets.gather(1, hidden)
         self.spreads = [(x.detach().flatten(0, 1).var(0) + 1e-6).sqrt().mean() for x in (patches, wanted)]
         cls = F.mse_loss(tokens[:, 0].float(), targets.mean(1), reduction="sum") * self.objective.cls
         return (F.mse_loss(patches, wanted, reduction="sum") + cls * hidden[..., 0].numel()) * net.width**-0.5
 
 
 def peer(tiny: bool, style: str, device: torch.device, scratch: Path) -> Stepper:
-    config, half = job(tiny, write_photos(scratch, 64 if tiny else 512))[0], style == "fairseq"
-    images, data = scan(scratch / "train"), config[Data]
+    config = job(tiny, write_photos(scratch, 64 if tiny else 512))[0]
+    half = style == "fairseq"
+    images = scan(scratch / "train")
+    data = config[Data]
     batches = Batches(images, Reader(), config[Network], config[Views])
     load = partial(batches.masked, masking=config[Masking], task=config[Unlabelled])
     order = Epochs(len(images), data.batch_size, 1, data.seed, True, load)
     steps = feed.steps(order, 0, World(), data.workers, device.type == "cuda")
     model = Eager(config, sdpa=not half).to(device, torch.float16 if half else torch.float32)
-    trained, teacher = [x for x in model.parameters() if x.requires_grad], list(model.teacher.parameters())
+    trained = [x for x in model.parameters() if x.requires_grad]
+    teacher = list(model.teacher.parameters())
     masters, averages = ([x.detach().float() for x in side] if half else side for side in (trained, teacher))
     optimizer = torch.optim.AdamW(masters, 1e-5, (0.9, 0.95), weight_decay=0.05, fused=True)
     mean, std = (255 * torch.tensor(values, device=device).view(3, 1, 1) for values in (MEAN, STD))

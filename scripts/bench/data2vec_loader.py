@@ -36,7 +36,8 @@ def measure(data: Path, count: int) -> dict[str, float]:
     head = compose(read_recipe(None, "mae_imagenet_clean")[0])[Classifying]
     folder = scan(data).sample(count, 0)
     folder = replace(folder, labels=np.zeros_like(folder.labels), classes=("any",))
-    batches, masking = Batches(folder, Reader(), config[Network], config[Views]), config[Masking]
+    batches = Batches(folder, Reader(), config[Network], config[Views])
+    masking = config[Masking]
     loads: dict[str, Callable[[Part], object]] = {
         "decoding alone": lambda part: [batches.reader.read_or_skip(folder.path(index)) for index in part.indices],
         "masks alone": lambda part: draw_cells(masking, config[Network].side, part.indices),

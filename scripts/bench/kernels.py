@@ -43,7 +43,8 @@ def milliseconds(call: workloads.Call, device: torch.device) -> list[float]:
         return triton.testing.do_bench(call, warmup=20, rep=100, quantiles=[0.5, 0.2, 0.8])
     times = []
     for _ in range(2):
-        start, _ = time.perf_counter(), call()
+        start = time.perf_counter()
+        _ = call()
         times.append(1000 * (time.perf_counter() - start))
     return [statistics.median(times), min(times), max(times)]
 
@@ -60,12 +61,15 @@ def all_workloads(tiny: bool, device: torch.device) -> Iterator[workloads.Worklo
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    s, device = parse(Settings, "scripts.bench.kernels", __doc__, argv), kernel_device()
-    results, rows = {}, []
+    s = parse(Settings, "scripts.bench.kernels", __doc__, argv)
+    device = kernel_device()
+    results = {}
+    rows = []
     with device:
         for work in log.progress(all_workloads(s.tiny, device), "kernels"):
             times = {name: milliseconds(call, device) for name, call in work.calls.items()}
-            results[work.name], (ours, *peers) = times, times
+            results[work.name] = times
+            ours, *peers = times
             ratios = ", ".join(f"{times[peer][0] / times[ours][0]:.2f}x {peer}" for peer in peers)
             speed = f"{work.flops / times[ours][0] / 1e9:,.0f}" if work.flops else ""
             rows.append([work.name, "{:.3f} ({:.3f} to {:.3f})".format(*times[ours]), speed, ratios])

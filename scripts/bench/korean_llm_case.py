@@ -48,7 +48,9 @@ def _transformers(size: Size, parts: str, device: torch.device, folder: Path) ->
     """`parts` names what is switched on. In eager mode or with fp32 weights the micro-batch is halved, to fit 80 GB."""
     from transformers import AutoModelForCausalLM, LlamaConfig
 
-    s, gpu, wide = size.prepared(folder), device.type == "cuda", "autocast" in parts
+    s = size.prepared(folder)
+    gpu = device.type == "cuda"
+    wide = "autocast" in parts
     if "Liger" in parts:
         from liger_kernel.transformers import apply_liger_kernel_to_llama
 

@@ -58,8 +58,10 @@ class Allocations(TorchDispatchMode):
 def main(argv: Sequence[str] | None = None) -> None:
     s = parse(Settings, "scripts.bench.memory", __doc__, argv)
     shape = read_settings(["--train_data=none", f"--config={s.config}"]).model
-    mx, moved = s.precision == "mxfp8", list[int]()
-    config, device = decoder_config(shape, False), KNOWN["B200" if mx else "H100"]
+    mx = s.precision == "mxfp8"
+    moved = list[int]()
+    config = decoder_config(shape, False)
+    device = KNOWN["B200" if mx else "H100"]
     plan = qk.choose_plan(device, s.precision.removeprefix("mx"), "triton", mx=mx)
 
     def count(kernel: Any, *args: Any, **_: Any) -> None:
@@ -75,7 +77,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         for _ in range(2):  # the second starts with gradients and converted weights in place
             moved.clear()
             model(ids, ids)[0].backward()
-    state, activations = 2 * sum(x.nbytes for x in moments), config.activations(ids.numel(), plan, s.recompute)
+    state = 2 * sum(x.nbytes for x in moments)
+    activations = config.activations(ids.numel(), plan, s.recompute)
     log.say(f"Row kernels and casts move {sum(moved) / GIB:.0f} GiB.")
     log.say(
         f"Traced peak {allocations.peak / GIB:.1f} GiB; --dry_run estimates {(state * 9 / 8 + activations) / GIB:.1f}."

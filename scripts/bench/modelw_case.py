@@ -36,20 +36,25 @@ from quintet_kernels import Hardware, choose_plan
 from scripts.bench.case import Case, Contender, Stepper
 from scripts.demos.modelw_data import write_songs
 
-SONGS, BARS, ROWS = 24, 1000, 8
+SONGS = 24
+BARS = 1000
+ROWS = 8
 PROMPT = Labels(120, "piano", "happy")
 
 
 class EagerBlock(nn.Module):
     def __init__(self, c: DecoderConfig) -> None:
         super().__init__()
-        self.c, self.attn_norm, self.ff_norm = c, nn.RMSNorm(c.width), nn.RMSNorm(c.width)
+        self.c = c
+        self.attn_norm = nn.RMSNorm(c.width)
+        self.ff_norm = nn.RMSNorm(c.width)
         self.q, self.k, self.v, self.out = (nn.Linear(c.width, c.width, bias=False) for _ in range(4))
         self.gate, self.up = (nn.Linear(c.width, c.hidden, bias=False) for _ in range(2))
         self.down = nn.Linear(c.hidden, c.width, bias=False)
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        h, half = self.attn_norm(x), self.c.head_size // 2
+        h = self.attn_norm(x)
+        half = self.c.head_size // 2
         q, k, v = (layer(h).unflatten(2, (self.c.heads, -1)).transpose(1, 2) for layer in (self.q, self.k, self.v))
         q, k = (y * cos + torch.cat([-y[..., half:], y[..., :half]], -1) * sin for y in (q, k))
         mixed = F.scaled_dot_product_attention(q, k, v, dropout_p=self.c.attention_dropout, is_causal=True)
@@ -65,7 +70,9 @@ class Eager(nn.Module):
 
     def __init__(self, c: DecoderConfig) -> None:
         super().__init__()
-        self.c, self.embedding, self.norm = c, nn.Embedding(c.vocab_size, c.width), nn.RMSNorm(c.width)
+        self.c = c
+        self.embedding = nn.Embedding(c.vocab_size, c.width)
+        self.norm = nn.RMSNorm(c.width)
         self.layers = nn.ModuleList(EagerBlock(c) for _ in range(c.layers))
         self.register_buffer("frequencies", rope_frequencies(c).repeat(2))
         for matrix in (param for param in self.parameters() if param.ndim == 2):
@@ -74,7 +81,8 @@ class Eager(nn.Module):
     def forward(self, ids: Tensor) -> Tensor:
         x = F.dropout(self.embedding(ids), self.c.embedding_dropout)
         angles = torch.arange(ids.shape[1], device=ids.device)[:, None] * self.frequencies
-        cos, sin = angles.cos(), angles.sin()
+        cos = angles.cos()
+        sin = angles.sin()
         for layer in self.layers:
             x = checkpoint(layer, x, cos, sin, use_reentrant=False)
         return F.linear(self.norm(x), self.embedding.weight)
@@ -106,7 +114,8 @@ def _train_ours(sizes: str, device: torch.device, scratch: Path) -> Stepper:
 def _peer_model(kind: str, c: DecoderConfig, device: torch.device) -> tuple[nn.Module, Callable[[Tensor], Tensor]]:
     """A model, and its function from ids to logits."""
     if kind == "original":
-        return (eager := Eager(c).to(device)), eager
+        eager = Eager(c).to(device)
+        return eager, eager
     if kind == "liger":
         from liger_kernel.transformers import apply_liger_kernel_to_llama
 
@@ -124,12 +133,14 @@ def _peer_model(kind: str, c: DecoderConfig, device: torch.device) -> tuple[nn.M
 
 def _train_peer(kind: str, sizes: str, device: torch.device, scratch: Path) -> Stepper:
     settings = Settings(_flags(sizes, scratch))
-    data, batch = settings.data, settings.schedule.batch_size
+    data = settings.data
+    batch = settings.schedule.batch_size
     recipe = Recipe("midi", Original(), data.max_seq_len, data.min_seq_len)
     corpus = Corpus(cached(write_songs(data.data_dir, SONGS, BARS), recipe, data.cache_dir, data.num_workers))
     windows = itertools.cycle(corpus.split(data.train_split)[0])
     model, logits_of = _peer_model(kind, decoder_config(settings.shape, len(recipe.encoding)), device)
-    gpu, fp16 = device.type == "cuda", kind == "original"
+    gpu = device.type == "cuda"
+    fp16 = kind == "original"
     optimizer = torch.optim.AdamW(model.parameters(), 3e-4, (0.9, 0.95), weight_decay=0.1, fused=None if fp16 else True)
     scaler = torch.amp.GradScaler(device.type, enabled=fp16 and gpu)
     backends = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
@@ -139,7 +150,8 @@ def _train_peer(kind: str, sizes: str, device: torch.device, scratch: Path) -> S
         for row, number in zip(ids, windows):
             window = corpus.window(number) & ~UNPITCHED
             row[: len(window)] = torch.from_numpy(window)
-        tokens, ids = int(ids[:, 1:].count_nonzero()), ids.to(device)
+        tokens = int(ids[:, 1:].count_nonzero())
+        ids = ids.to(device)
         with (
             torch.autocast(device.type, torch.float16 if fp16 else torch.bfloat16, enabled=gpu),
             sdpa_kernel(backends, set_priority=True) if kind == "cudnn" else nullcontext(),
@@ -164,7 +176,9 @@ def _generate_ours(c: DecoderConfig, length: int, device: torch.device, scratch:
 
 
 def _generate_peer(cache: str | None, c: DecoderConfig, length: int, device: torch.device, scratch: Path) -> Stepper:
-    model, encoding, d = _llama(c, device).eval().to(choose_plan(Hardware.of(device)).dtype), Original(), Decoding()
+    model = _llama(c, device).eval().to(choose_plan(Hardware.of(device)).dtype)
+    encoding = Original()
+    d = Decoding()
     prompt = torch.tensor([[*encoding.header(PROMPT), encoding.bar]] * ROWS, device=device)
     how = {name: getattr(d, name) for name in ("temperature", "top_k", "top_p", "repetition_penalty")}
     how |= {"do_sample": True, "min_length": length, "max_length": length, "pad_token_id": 0}
@@ -174,8 +188,10 @@ def _generate_peer(cache: str | None, c: DecoderConfig, length: int, device: tor
 
 def cases(tiny: bool) -> dict[str, Case]:
     sizes = "--model_size=cpu --max_seq_len=128 --dropout=0.1" if tiny else "--model_size=base"
-    settings, length = Settings(_flags(sizes, Path())), 48 if tiny else 512
-    c, name = decoder_config(settings.shape, len(Original())), "cpu" if tiny else "base"
+    settings = Settings(_flags(sizes, Path()))
+    length = 48 if tiny else 512
+    c = decoder_config(settings.shape, len(Original()))
+    name = "cpu" if tiny else "base"
     peers = {
         "the original's way (eager, fp16, checkpointing)": "original",
         "transformers bf16": "bf16",

@@ -32,7 +32,8 @@ QWEN3_MUSIC = {
     "head_dim": 128,
     "torch_dtype": "bfloat16",
 }
-SONGS, SECTIONS = 4, 10
+SONGS = 4
+SECTIONS = 10
 
 
 @dataclass(frozen=True)
@@ -44,12 +45,14 @@ class Size:
 
 def _flags(size: Size, device: torch.device, folder: Path, *more: str) -> Flags:
     """Writes the model and the songs, which are a little too long and are cut to the length."""
-    dice, tokens, share = random.Random(0), music_tokens(size.codebook), size.length // SECTIONS
+    rng = random.Random(0)
+    tokens = music_tokens(size.codebook)
+    share = size.length // SECTIONS
     songs = []
     for _ in range(SONGS):
         messages = []
         for _ in range(SECTIONS):
-            reply = "".join(dice.choices(tokens[:-2], k=share - share // 5))
+            reply = "".join(rng.choices(tokens[:-2], k=share - share // 5))
             messages += [{"role": "user", "content": "x" * (share // 5)}, {"role": "assistant", "content": reply}]
         songs.append({"messages": messages})
     write_songs(folder / "songs.jsonl", songs)
@@ -117,7 +120,8 @@ def _transformers(
 
 def cases(tiny: bool) -> dict[str, Case]:
     size = Size({**TINY, "vocab_size": 1055}, 500, 64) if tiny else Size(QWEN3_MUSIC, 15_000, 16_384)
-    peer, state = partial(_transformers, size), "fp32" if tiny else "bf16"
+    peer = partial(_transformers, size)
+    state = "fp32" if tiny else "bf16"
     contenders = {
         "quintet": Contender(partial(_ours, size, ())),
         "quintet, --recompute true (for 24 GB)": Contender(partial(_ours, size, ("--recompute", "true"))),

@@ -49,10 +49,10 @@ class Size:
 
 
 def _settings(size: Size, folder: Path, *more: str) -> Settings:
-    dice = random.Random(0)
+    rng = random.Random(0)
     for number in range(size.clips):
-        tokens = dice.choices(range(64), k=dice.randint(*size.speech_tokens))
-        text = "".join(dice.choices(LETTERS, k=max(1, len(tokens) // 7)))
+        tokens = rng.choices(range(64), k=rng.randint(*size.speech_tokens))
+        text = "".join(rng.choices(LETTERS, k=max(1, len(tokens) // 7)))
         write_utterance(folder / "corpus" / f"low_{number}.wav", text, tokens, "low", number)
     for path, copy in itertools.product(list((folder / "corpus").iterdir()), range(1, COPIES)):
         path.with_name(f"{copy}{path.name}").symlink_to(path.name)
@@ -96,7 +96,8 @@ def _transformers(
         b = feed.to_device(next(batches)[1][0][0], device)
         lengths = list(b["rows"].lengths)
         with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
-            voices, text = rest.voices(b["mels"], b["frames"]).float(), qwen.model.embed_tokens(b["text"])
+            voices = rest.voices(b["mels"], b["frames"]).float()
+            text = qwen.model.embed_tokens(b["text"])
             packed = torch.cat([rest.llm_embedding.weight, voices, text, rest.speech_embedding(b["speech"])])[
                 b["order"]
             ]

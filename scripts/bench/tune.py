@@ -40,8 +40,15 @@ def cost(works: Sequence[Workload], device: torch.device) -> float:
         return math.inf
 
 
+def tiles_to_try(name: str) -> list[list[int]]:
+    if "gemm" in name:
+        return PRODUCT
+    return BY_KEY if "dkv" in name else BY_QUERY
+
+
 def main(argv: Sequence[str] | None = None) -> None:
-    s, device = parse(Settings, "scripts.bench.tune", __doc__, argv), kernel_device()
+    s = parse(Settings, "scripts.bench.tune", __doc__, argv)
+    device = kernel_device()
     arch = f"sm_{tiles.describe(device)[0]}"
     table = tiles.TABLE.setdefault(arch, dict(tiles.TABLE["other"]))
     with device:
@@ -51,7 +58,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             if not users or (s.only and not any(part in name for part in s.only)):
                 continue
             costs = {}
-            for tile in [before, *(PRODUCT if "gemm" in name else BY_KEY if "dkv" in name else BY_QUERY)]:
+            for tile in [before, *tiles_to_try(name)]:
                 table[name] = tile
                 costs[tuple(tile)] = cost(users, device) * (WORTHWHILE if tile == before else 1)
             table[name] = list(min(costs, key=costs.__getitem__))

@@ -43,7 +43,8 @@ def machine(device: torch.device) -> str:
 
 def timed(step: Stepper, device: torch.device) -> tuple[float, float]:
     """A step's units and seconds."""
-    start, units = time.perf_counter(), step()
+    start = time.perf_counter()
+    units = step()
     if device.type == "cuda":
         torch.cuda.synchronize()
     return units, time.perf_counter() - start
@@ -60,7 +61,8 @@ def time_by_kernel(step: Stepper, device: torch.device) -> dict[str, float]:
 
 def measure(order: dict[str, Any]) -> dict[str, Any]:
     case: Case = importlib.import_module(order["module"]).cases(order["tiny"])[order["case"]]
-    device, start = inference_device(None), time.perf_counter()
+    device = inference_device(None)
+    start = time.perf_counter()
     step = case.contenders[order["contender"]].prepare(device, Path(order["folder"]))
     timed(step, device)
     first = time.perf_counter() - start
@@ -71,7 +73,8 @@ def measure(order: dict[str, Any]) -> dict[str, Any]:
         laps.append(timed(step, device))
     speeds = [units / seconds for units, seconds in laps]
     fifths = statistics.quantiles(speeds, n=5, method="inclusive") if len(speeds) > 1 else speeds
-    speed, peak = statistics.median(speeds), peak_flops(Hardware.of(device))
+    speed = statistics.median(speeds)
+    peak = peak_flops(Hardware.of(device))
     return {
         "machine": machine(device),
         "speed": speed,

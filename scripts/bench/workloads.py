@@ -55,9 +55,11 @@ def _product(name: str, m: int, n: int, k: int, add: bool, mx: bool) -> Workload
 
 def products(tiny: bool, mx: bool = False) -> Iterator[Workload]:
     """A layer's twelve products in the 2.39B model."""
-    tokens, layers = 16384, {"qkv": (3840, 2560), "out": (2560, 2560), "up": (13824, 2560), "down": (2560, 6912)}
+    tokens = 16384
+    layers = {"qkv": (3840, 2560), "out": (2560, 2560), "up": (13824, 2560), "down": (2560, 6912)}
     if tiny:
-        tokens, layers = 32, {"qkv": (48, 16)}
+        tokens = 32
+        layers = {"qkv": (48, 16)}
     for name, (n, k) in layers.items():
         yield _product(f"{name}, output", tokens, n, k, False, mx)
         yield _product(f"{name}, input gradient", tokens, k, n, False, mx)
@@ -66,7 +68,8 @@ def products(tiny: bool, mx: bool = False) -> Iterator[Workload]:
 
 def _attention(count: int, length: int, heads: int, kv_heads: int, size: int) -> Workload:
     qkv = torch.randn(count * length, (heads + 2 * kv_heads) * size, dtype=BF16, requires_grad=True)
-    rows, pull = Rows.uniform(count, length, qkv.device), torch.randn(count * length, heads * size, dtype=BF16)
+    rows = Rows.uniform(count, length, qkv.device)
+    pull = torch.randn(count * length, heads * size, dtype=BF16)
 
     def torchs(backend: SDPBackend) -> Any:
         with sdpa_kernel(backend):
@@ -93,12 +96,19 @@ def attentions(tiny: bool) -> Iterator[Workload]:
 def row_kernels(tiny: bool, fp8: str | None) -> Iterator[Workload]:
     """Each beside a plain copy that moves as many bytes, so the ratio is the share of a copy's bandwidth."""
     n, d, f, classes = (4, 160, 48, 64) if tiny else (16384, 2560, 6912, 64000)
-    x, dx, weight, angles = torch.randn(n, d), torch.randn(n, d), torch.ones(d), torch.randn(n, 40)
+    x = torch.randn(n, d)
+    dx = torch.randn(n, d)
+    weight = torch.ones(d)
+    angles = torch.randn(n, 40)
     y, act, gate_up = (torch.randn(n, width, dtype=BF16) for width in (d, f, 2 * f))
     rope = Rope(angles.cos(), angles.sin(), d // 80, max(1, d // 320))
-    turned, to, mx = d + 80 * rope.kv_heads, Plan(BF16, True, fp8).forms, fp8 == "mx"
-    w, g = 1 if fp8 else 2, 1 if fp8 == "rows" else 2  # bytes of an input's value, and of a gradient's
-    qkv, logits = torch.randn(n, turned + 80 * rope.kv_heads, dtype=BF16), torch.randn(n // 2, classes, dtype=BF16)
+    turned = d + 80 * rope.kv_heads
+    to = Plan(BF16, True, fp8).forms
+    mx = fp8 == "mx"
+    w = 1 if fp8 else 2
+    g = 1 if fp8 == "rows" else 2  # bytes of an input's value, and of a gradient's
+    qkv = torch.randn(n, turned + 80 * rope.kv_heads, dtype=BF16)
+    logits = torch.randn(n // 2, classes, dtype=BF16)
     targets = torch.zeros(n // 2, dtype=torch.long)
     kernels: dict[str, tuple[Call, int]] = {  # each with the bytes that a token must read and write
         "residual + norm": (lambda: gpu.add_norm(x, y, weight, 1e-6, to.input), (10 + w) * d),
@@ -115,4 +125,4 @@ def row_kernels(tiny: bool, fp8: str | None) -> Iterator[Workload]:
         kernels["transpose"] = (partial(gpu.transpose, act.to(FP8)), 2 * f)
     for name, (call, size) in kernels.items():
         source, target = torch.empty(2, n * size // 8)
-        yield Workload("MXFP8 " * mx + name, {"ours": call, "a copy": partial(target.copy_, source)})
+        yield Workload(f"MXFP8 {name}" if mx else name, {"ours": call, "a copy": partial(target.copy_, source)})

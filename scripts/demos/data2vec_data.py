@@ -31,9 +31,13 @@ class Settings:
 def draw(shape: str, rng: Random) -> Image.Image:
     paper, ink = (tuple(rng.randrange(low, low + 80) for _ in range(3)) for low in (0, 170))
     image = Image.new("RGB", (SIDE, SIDE), paper)
-    pen, radius = ImageDraw.Draw(image), rng.randint(15, 22)
+    pen = ImageDraw.Draw(image)
+    radius = rng.randint(15, 22)
     x, y = (rng.randint(radius, SIDE - radius) for _ in range(2))
-    left, top, right, bottom = x - radius, y - radius, x + radius, y + radius
+    left = x - radius
+    top = y - radius
+    right = x + radius
+    bottom = y + radius
     if shape == "triangle":
         pen.polygon([(x, top), (right, bottom), (left, bottom)], ink)
     elif shape in ("disc", "ring"):
@@ -62,7 +66,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     settings = parse(Settings, "scripts.demos.data2vec_data", __doc__, argv)
     for split in ("train", "val"):
         for number, (name, image) in enumerate(labelled(settings, split)):
-            (folder := settings.out / split / name).mkdir(parents=True, exist_ok=True)
+            folder = settings.out / split / name
+            folder.mkdir(parents=True, exist_ok=True)
             image.save(folder / f"{number:05}.png")
 
 

@@ -51,7 +51,8 @@ def write_songs(path: Path, songs: Iterable[Mapping[str, Any]]) -> None:
 def write_stock_model(folder: Path, sizes: Mapping[str, Any] = TINY) -> None:
     """A Qwen3 with random weights, and a byte-level tokenizer that knows the songs' words."""
     tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False)
     tokenizer.train_from_iterator([*MOVES, *FIRST_CODES, "user", "assistant", "desc", "][", "\n\n"], trainer)
     tokenizer.add_special_tokens(CONTROLS)
@@ -66,22 +67,23 @@ def write_stock_model(folder: Path, sizes: Mapping[str, Any] = TINY) -> None:
         "eos_token_id": tokenizer.token_to_id("<|im_end|>"),
         **sizes,
     }
-    decoder, dtype = hf.decoder_config(config, folder), getattr(torch, config["torch_dtype"])
+    decoder = hf.decoder_config(config, folder)
+    dtype = getattr(torch, config["torch_dtype"])
     torch.manual_seed(0)
-    with files.atomic(folder, folder=True) as aside:
-        hf.write_weights(aside, decoder, {name: x.to(dtype) for name, x in LanguageModel(decoder).state_dict().items()})
-        tokenizer.save(str(aside / "tokenizer.json"))
-        files.write_json(aside / "config.json", config)
-        files.write_json(aside / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast"})
+    with files.atomic(folder, folder=True) as temporary:
+        hf.write_weights(
+            temporary, decoder, {name: x.to(dtype) for name, x in LanguageModel(decoder).state_dict().items()}
+        )
+        tokenizer.save(str(temporary / "tokenizer.json"))
+        files.write_json(temporary / "config.json", config)
+        files.write_json(temporary / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast"})
 
 
 def main(folder: Path) -> None:
-    dice = random.Random(0)
+    rng = random.Random(0)
     sections = [(name, move) for name in FIRST_CODES for move in MOVES]
     for name, count in (("train", 400), ("val", 20)):
-        write_songs(
-            folder / f"{name}.jsonl", [song(dice.choices(sections, k=dice.randint(1, 3))) for _ in range(count)]
-        )
+        write_songs(folder / f"{name}.jsonl", [song(rng.choices(sections, k=rng.randint(1, 3))) for _ in range(count)])
     write_songs(folder / "requests.jsonl", [song(sections[start::4][:3], sung=False) for start in range(2)])
     write_stock_model(folder / "stock")
 

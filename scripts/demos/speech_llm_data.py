@@ -15,7 +15,9 @@ from common.cli.errors import run_command
 from common.cli.flags import REQUIRED, option, parse
 from common.io import files
 
-LETTERS, PITCHES, RATE = "abcdefgh", {"low": 140, "high": 520}, 24000
+LETTERS = "abcdefgh"
+PITCHES = {"low": 140, "high": 520}
+RATE = 24000
 TINY = {
     "vocab_size": 320,
     "hidden_size": 64,
@@ -53,15 +55,16 @@ def write_qwen(folder: Path, sizes: Mapping[str, Any]) -> None:
 
 
 def tokens_of(text: str, voice: str) -> list[int]:
-    return [32 * (voice == "high") + 2 * LETTERS.index(letter) + half for letter in text for half in (0, 1)]
+    first = 32 if voice == "high" else 0
+    return [first + 2 * LETTERS.index(letter) + half for letter in text for half in (0, 1)]
 
 
 def sentences(count: int) -> list[str]:
     """Different ones, of four to six letters; a longer list starts with a shorter one."""
-    dice = random.Random(0)
+    rng = random.Random(0)
     found: dict[str, None] = {}
     while len(found) < count:
-        found["".join(dice.choices(LETTERS, k=dice.randint(4, 6)))] = None
+        found["".join(rng.choices(LETTERS, k=rng.randint(4, 6)))] = None
     return list(found)
 
 
@@ -69,11 +72,12 @@ def write_hum(path: Path, voice: str, seconds: float, seed: int, rate: int = RAT
     import numpy as np
     import soundfile
 
-    dice, time = np.random.default_rng(seed), np.arange(int(seconds * rate)) / rate
-    pitch = PITCHES[voice] * dice.uniform(0.95, 1.05)
-    wave = sum(np.sin(2 * np.pi * n * pitch * time + dice.uniform(0, 6)) / n for n in range(1, 5))
+    rng = np.random.default_rng(seed)
+    time = np.arange(int(seconds * rate)) / rate
+    pitch = PITCHES[voice] * rng.uniform(0.95, 1.05)
+    wave = sum(np.sin(2 * np.pi * n * pitch * time + rng.uniform(0, 6)) / n for n in range(1, 5))
     path.parent.mkdir(parents=True, exist_ok=True)
-    soundfile.write(path, 0.3 * wave + dice.normal(0, 0.01, len(time)), rate)
+    soundfile.write(path, 0.3 * wave + rng.normal(0, 0.01, len(time)), rate)
 
 
 def write_utterance(path: Path, text: str, tokens: Sequence[int], voice: str, seed: int) -> None:

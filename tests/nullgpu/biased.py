@@ -8,7 +8,7 @@ import os
 import runpy
 import sys
 
-from quintet_kernels.race import process, trials
+from quintet_kernels.race import process, referee, trials
 
 
 def run_biased(self, trial, seconds):
@@ -23,4 +23,5 @@ if __name__ == "__main__":
     winners = sys.argv[1].split(",")
     del sys.argv[:2]
     process.TrialProcess.run = run_biased
+    referee.SECONDS = 3600  # so that every candidate is tried, on however slow a machine
     runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)

@@ -85,6 +85,22 @@ def test_the_main_job_compiles_and_launches_for_real(null, cold, gpu):
     assert result.of("step", step=2)[0]["tma_maps"] > 1000
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("gpu", ["L40S", "H100", "B200"])
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("korean_llm", "--grad_accum 1 --batch_size 1"),
+        ("muse_sft", ""),
+        ("modelw", ""),
+        ("data2vec", "--precision fp8"),
+    ],
+)
+def test_every_candidate_compiles_and_fits(null, cold, name, flags, gpu):
+    result = null(f"{BIASED} none {COMMANDS[name]} {flags}", gpu, env=cold(), STEPS=1, COMPILE=1, MIB=81000)
+    assert "(raced in" in result.out and "Dropped" not in result.out and "no time" not in result.out
+
+
 @pytest.mark.exhaustive
 def test_kernels_that_fault_are_dropped_and_the_run_goes_on(null, cold):
     command = f"{COMMANDS['data2vec']} model.depth=2 model.average_top_k_layers=2"

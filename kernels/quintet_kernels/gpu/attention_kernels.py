@@ -81,10 +81,12 @@ def forward(
     m = (tl.num_programs(1) - 1 - tl.program_id(1)) * BM  # the queries with the most keys go first
     if m >= length:
         return
-    rows, k_col = m + tl.arange(0, BM), (H + head // (H // G)) * (D1 + D2)
+    rows = m + tl.arange(0, BM)
+    k_col = (H + head // (H // G)) * (D1 + D2)
     q1, q2 = _load(Q1, Q2, base + m, head * (D1 + D2), D1, D2)
     o1, o2 = _zeros(BM, D1, D2)
-    total, peak = tl.zeros((BM,), tl.float32), tl.full((BM,), -1e30, tl.float32)
+    total = tl.zeros((BM,), tl.float32)
+    peak = tl.full((BM,), -1e30, tl.float32)
     clear, end, last = _key_spans(m, length, CAUSAL, BM, BN)
     for masked in tl.static_range(2):
         for n in tl.range(clear if masked else 0, end if masked else clear, BN):
@@ -94,8 +96,10 @@ def forward(
             if masked:
                 s = tl.where(keys <= last[:, None], s, -1e30)
             top = tl.maximum(peak, tl.max(s, 1) * scale)
-            p, shrink = tl.exp2(s * scale - top[:, None]), tl.exp2(peak - top)
-            total, peak = total * shrink + tl.sum(p, 1), top
+            p = tl.exp2(s * scale - top[:, None])
+            shrink = tl.exp2(peak - top)
+            total = total * shrink + tl.sum(p, 1)
+            peak = top
             if DROP:
                 p = tl.where(_kept(_salt(seed, head, base + rows)[:, None], keys, DROP), p, 0.0)
             v1, v2 = _load(KV1, KV2, base + n, k_col + G * (D1 + D2), D1, D2)
@@ -120,7 +124,9 @@ def backward_q(
     m = (tl.num_programs(1) - 1 - tl.program_id(1)) * BM
     if m >= length:
         return
-    rows, q_col, k_col = m + tl.arange(0, BM), head * (D1 + D2), (H + head // (H // G)) * (D1 + D2)
+    rows = m + tl.arange(0, BM)
+    q_col = head * (D1 + D2)
+    k_col = (H + head // (H // G)) * (D1 + D2)
     q1, q2 = _load(Q1, Q2, base + m, q_col, D1, D2)
     do1, do2 = _load(DO1, DO2, base + m, q_col, D1, D2)
     o1, o2 = _load(O1, O2, base + m, q_col, D1, D2)
@@ -137,7 +143,8 @@ def backward_q(
             keys = n + tl.arange(0, BN)[None, :]
             k1, k2 = _load(KV1, KV2, base + n, k_col, D1, D2)
             v1, v2 = _load(KV1, KV2, base + n, k_col + G * (D1 + D2), D1, D2)
-            s, dp = _scores(q1, q2, k1, k2, D2), _scores(do1, do2, v1, v2, D2)
+            s = _scores(q1, q2, k1, k2, D2)
+            dp = _scores(do1, do2, v1, v2, D2)
             p = tl.exp2(s * scale - lse[:, None])
             if masked:
                 p = tl.where(keys <= last[:, None], p, 0.0)
@@ -160,11 +167,14 @@ def backward_kv(
 ):
     """Sums over the queries of all heads in the group. Past a row's end the log-sum-exp is infinite, so p is 0."""
     tl.static_assert(BN % BM == 0)
-    group, n = tl.program_id(0), tl.program_id(2) * BN
+    group = tl.program_id(0)
+    n = tl.program_id(2) * BN
     base, length, slot = _row(Starts, tl.program_id(1))
     if n >= length:
         return
-    keys, k_col, v_col = n + tl.arange(0, BN), (H + group) * (D1 + D2), (H + G + group) * (D1 + D2)
+    keys = n + tl.arange(0, BN)
+    k_col = (H + group) * (D1 + D2)
+    v_col = (H + G + group) * (D1 + D2)
     k1, k2 = _load(KV1, KV2, base + n, k_col, D1, D2)
     v1, v2 = _load(KV1, KV2, base + n, v_col, D1, D2)
     dk1, dk2 = _zeros(BN, D1, D2)
@@ -178,18 +188,23 @@ def backward_kv(
                 rows = m + tl.arange(0, BM)
                 q1, q2 = _load(Q1, Q2, base + m, head * (D1 + D2), D1, D2)
                 do1, do2 = _load(DO1, DO2, base + m, head * (D1 + D2), D1, D2)
-                s, dp = _scores(k1, k2, q1, q2, D2), _scores(v1, v2, do1, do2, D2)
+                s = _scores(k1, k2, q1, q2, D2)
+                dp = _scores(v1, v2, do1, do2, D2)
                 p = tl.exp2(s * scale - tl.load(Lse + at + rows)[None, :])
                 if masked:
                     p = tl.where(rows[None, :] >= keys[:, None], p, 0.0)
                 used = p
                 if DROP:
                     kept = _kept(_salt(seed, head, base + rows)[None, :], keys[:, None], DROP)
-                    used, dp = tl.where(kept, p, 0.0), tl.where(kept, dp * (1 / (1 - DROP / 2**24)), 0.0)
-                ds, weights = (p * (dp - tl.load(Delta + at + rows)[None, :])).to(k1.dtype), used.to(k1.dtype)
-                dv1, dk1 = tl.dot(weights, do1, dv1), tl.dot(ds, q1, dk1)
+                    used = tl.where(kept, p, 0.0)
+                    dp = tl.where(kept, dp * (1 / (1 - DROP / 2**24)), 0.0)
+                ds = (p * (dp - tl.load(Delta + at + rows)[None, :])).to(k1.dtype)
+                weights = used.to(k1.dtype)
+                dv1 = tl.dot(weights, do1, dv1)
+                dk1 = tl.dot(ds, q1, dk1)
                 if D2 > 0:
-                    dv2, dk2 = tl.dot(weights, do2, dv2), tl.dot(ds, q2, dk2)
+                    dv2 = tl.dot(weights, do2, dv2)
+                    dk2 = tl.dot(ds, q2, dk2)
     width: tl.constexpr = (H + 2 * G) * (D1 + D2)
     boost: tl.constexpr = 1 / (1 - DROP / 2**24)
     _store(DQkv + k_col, base + keys, keys < length, dk1 * (scale * LN2), dk2 * (scale * LN2), width, D1, D2)

@@ -19,14 +19,17 @@ from quintet_kernels.gpu.tma import aligned_empty
 from quintet_kernels.operand import Blocks, Operand
 
 # A program is one warp, so that a column's peak needs no barrier. Of such tiles, this compiles to the least work.
-TILE_ROWS, TILE_COLS = tl.constexpr(32), tl.constexpr(64)
+TILE_ROWS = tl.constexpr(32)
+TILE_COLS = tl.constexpr(64)
 
 
 @triton.jit
 def store_blocks(Out, Exponents, stride, x, top, left, height, width):
     """Writes the fp32 tile x, which is zero outside the matrix, at (top, left)."""
-    rows, cols = top + tl.arange(0, x.shape[0])[:, None], left + tl.arange(0, x.shape[1])[None, :]
-    blocks, across = left // 32 + tl.arange(0, x.shape[1] // 32)[None, :], tl.cdiv(width, 128)
+    rows = top + tl.arange(0, x.shape[0])[:, None]
+    cols = left + tl.arange(0, x.shape[1])[None, :]
+    blocks = left // 32 + tl.arange(0, x.shape[1] // 32)[None, :]
+    across = tl.cdiv(width, 128)
     split = tl.reshape(x, (x.shape[0], x.shape[1] // 32, 32))
     # The least e with peak <= 448 x 2^e, where 448 is 1.75 x 2^8: a mantissa over 1.75 carries into the exponent.
     bits = tl.max(tl.abs(split), 2).to(tl.int32, bitcast=True)
@@ -72,14 +75,16 @@ def tile_grid(height: int, width: int) -> tuple[int, int]:
 @triton.jit
 def _mx_quantize(X, ways, height, width):
     top, left = tile_corner()
-    rows, cols = top + tl.arange(0, TILE_ROWS)[:, None], left + tl.arange(0, TILE_COLS)[None, :]
+    rows = top + tl.arange(0, TILE_ROWS)[:, None]
+    cols = left + tl.arange(0, TILE_COLS)[None, :]
     x = tl.load(X + rows * width + cols, (rows < height) & (cols < width), 0.0).to(tl.float32)
     store_both_ways(ways, x, top, left, height, width)
 
 
 def mx_quantize(x: Tensor, to: Blocks) -> Operand:
     """Reads x once, however many ways it is written."""
-    x, (height, width) = x.contiguous(), x.shape
+    x = x.contiguous()
+    height, width = x.shape
     out, ways = new_blocks(height, width, to, x.device)
     _mx_quantize[tile_grid(height, width)](x, ways, height, width, num_warps=1)
     return out

@@ -17,9 +17,13 @@ def _cross_entropy(
 ):
     """V classes in W columns. Masks on memory use W, which is aligned when V is odd."""
     row = tl.program_id(0).to(tl.int64)
-    Row, target = Logits + row * stride, tl.load(Targets + row)
+    Row = Logits + row * stride
+    target = tl.load(Targets + row)
     chosen = tl.load(Row + tl.maximum(target, 0)).to(tl.float32)
-    peak, total, logit_sum, best = tl.full((), -1e30, tl.float32), 0.0, 0.0, 0
+    peak = tl.full((), -1e30, tl.float32)
+    total = 0.0
+    logit_sum = 0.0
+    best = 0
     for start in range(0, V, BLOCK):
         cols = start + tl.arange(0, BLOCK)
         x = tl.load(Row + cols, cols < W, 0.0).to(tl.float32)
@@ -28,8 +32,10 @@ def _cross_entropy(
         top, where = tl.max(x, 0, return_indices=True)
         best = tl.where(top > peak, start + where, best)
         top = tl.maximum(peak, top)
-        total, peak = total * tl.exp(peak - top) + tl.sum(tl.exp(x - top)), top
-    lse, other = peak + tl.log(total), smoothing / max(V - 1, 1)
+        total = total * tl.exp(peak - top) + tl.sum(tl.exp(x - top))
+        peak = top
+    lse = peak + tl.log(total)
+    other = smoothing / max(V - 1, 1)
     loss = lse - (1 - smoothing - other) * chosen - other * logit_sum
     tl.store(Losses + row, tl.where(target >= 0, loss, 0.0))
     tl.store(Right + row, tl.where(best == target, 1.0, 0.0))

@@ -45,7 +45,8 @@ def _transpose(X, Out, Factor, height, width, row_stride, col_stride, out_stride
 
 def transpose(x: Tensor, factor: Tensor | None = None) -> Tensor:
     height, width = x.shape
-    out, factor = aligned_empty(width, height, FP8, x.device), None if factor is None else factor.contiguous()
+    out = aligned_empty(width, height, FP8, x.device)
+    factor = None if factor is None else factor.contiguous()
     grid = (triton.cdiv(width, TILE), triton.cdiv(height, TILE))
     _transpose[grid](x, out, factor, height, width, *x.stride(), out.stride(0), TILE, num_warps=8)
     return out

@@ -34,9 +34,11 @@ def add_layer_norm(
     x: Tensor, branch: Tensor | None, weight: Tensor, bias: Tensor, eps: float, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor, Tensor]:
     """x + branch, and its norm in fp32 and as `dtype`."""
-    x, branch = x.contiguous(), None if branch is None else branch.contiguous()
+    x = x.contiguous()
+    branch = None if branch is None else branch.contiguous()
     total = x if branch is None else torch.empty_like(x)
-    wide, narrow = torch.empty_like(x), torch.empty_like(x, dtype=dtype)
+    wide = torch.empty_like(x)
+    narrow = torch.empty_like(x, dtype=dtype)
     _add_layer_norm[(len(x),)](x, branch, weight, bias, total, wide, narrow, eps, **sizes(x.shape[1]))
     return total, wide, narrow
 
@@ -46,7 +48,8 @@ def _layer_norm_backward(
     DWide, DNarrow, Total, Weight, DX, DBranch, Partial, count, eps, W: tl.constexpr, BLOCK: tl.constexpr
 ):
     weight = load_row(Weight, 0, W, BLOCK)
-    dweight, dbias = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
+    dweight = tl.zeros((BLOCK,), tl.float32)
+    dbias = tl.zeros((BLOCK,), tl.float32)
     for index in range(tl.program_id(0), count, tl.num_programs(0)):
         row = tl.cast(index, tl.int64)
         unit, rstd = _standardise(load_row(Total, row * W, W, BLOCK), eps, W, BLOCK)
@@ -66,7 +69,8 @@ def layer_norm_backward(
 ) -> tuple[Tensor, ...]:
     """Gradients of x, the branch, the weight and the bias."""
     count, width = total.shape
-    dx, dbranch = torch.empty_like(total), torch.empty_like(total, dtype=dnarrow.dtype)
+    dx = torch.empty_like(total)
+    dbranch = torch.empty_like(total, dtype=dnarrow.dtype)
     partial = total.new_empty(summing_programs(total), 2, width)
     inputs = (dwide.contiguous(), dnarrow.contiguous(), total, weight)
     _layer_norm_backward[(len(partial),)](*inputs, dx, dbranch, partial, count, eps, **sizes(width))

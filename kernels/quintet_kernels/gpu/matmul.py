@@ -20,7 +20,8 @@ from quintet_kernels.operand import Operand
 
 BAND = tl.constexpr(8)
 # Estimates: a tile's epilogue takes as long as this many steps of its sum, and a smaller gain than a tenth is doubtful.
-EPILOGUE_STEPS, WORTH_SPLITTING = 6, 0.9
+EPILOGUE_STEPS = 6
+WORTH_SPLITTING = 0.9
 
 
 @triton.jit
@@ -35,19 +36,23 @@ def _corner(tile, M, N, BM: tl.constexpr, BN: tl.constexpr):
 @triton.jit
 def shares(M, N, K, splits, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, ADD: tl.constexpr):
     """How many shares of work there are, and the steps of each. Steps past K read zeros."""
-    count, steps = tl.cdiv(M, BM) * tl.cdiv(N, BN), tl.cdiv(K, BK)
+    count = tl.cdiv(M, BM) * tl.cdiv(N, BN)
+    steps = tl.cdiv(K, BK)
     if ADD:
-        count, steps = count * splits, tl.cdiv(steps, splits)
+        count = count * splits
+        steps = tl.cdiv(steps, splits)
     return count, steps
 
 
 @triton.jit
 def share(index, steps, M, N, BM: tl.constexpr, BN: tl.constexpr, ADD: tl.constexpr):
     """A share's first row, column and step."""
-    tile, first = index, 0
+    tile = index
+    first = 0
     if ADD:
         count = tl.cdiv(M, BM) * tl.cdiv(N, BN)
-        tile, first = index % count, index // count * steps
+        tile = index % count
+        first = index // count * steps
     row, col = _corner(tile, M, N, BM, BN)
     return row, col, first
 

@@ -38,8 +38,10 @@ def _mx_gemm(
         total = tl.zeros((BM, BN), tl.float32)
         for step in range(steps):
             k = first + step
-            a, a_scales = A.load([row, k * BK]), _exponents(ExponentsA, row, k, BM)
-            b, b_scales = B.load([col, k * BK]), _exponents(ExponentsB, col, k, BN)
+            a = A.load([row, k * BK])
+            a_scales = _exponents(ExponentsA, row, k, BM)
+            b = B.load([col, k * BK])
+            b_scales = _exponents(ExponentsB, col, k, BN)
             total = tl.dot_scaled(a, a_scales, "e4m3", b.T, b_scales, "e4m3", total)
         finish(C, Bias, row, col, N, total, PIECES, ADD)
 

@@ -23,8 +23,10 @@ def _add_norm(X, Branch, Total, Weight, Out, Scales, stride, eps, W: tl.constexp
 
 
 def add_norm(x: Tensor, branch: Tensor | None, weight: Tensor, eps: float, to: Form) -> tuple[Tensor, Operand]:
-    x, branch = x.contiguous(), None if branch is None else branch.contiguous()
-    total, out = x if branch is None else torch.empty_like(x), new_operand(x, x.shape[1], to)
+    x = x.contiguous()
+    branch = None if branch is None else branch.contiguous()
+    total = x if branch is None else torch.empty_like(x)
+    out = new_operand(x, x.shape[1], to)
     _add_norm[(len(x),)](x, branch, total, weight.contiguous(), *arguments(out), eps, **sizes(x.shape[1]))
     return total, finished(out, to)
 
@@ -34,10 +36,12 @@ def _norm_backward(
     DNormed, DTotal, Total, Weight, DX, Partial, DBranch, BranchScales, branch_stride, Normed, Scales, stride,
     count, eps, W: tl.constexpr, BLOCK: tl.constexpr,
 ):
-    weight, dweight = load_row(Weight, 0, W, BLOCK), tl.zeros((BLOCK,), tl.float32)
+    weight = load_row(Weight, 0, W, BLOCK)
+    dweight = tl.zeros((BLOCK,), tl.float32)
     for index in range(tl.program_id(0), count, tl.num_programs(0)):
         row = tl.cast(index, tl.int64)
-        x, dy = load_row(Total, row * W, W, BLOCK), load_row(DNormed, row * W, W, BLOCK)
+        x = load_row(Total, row * W, W, BLOCK)
+        dy = load_row(DNormed, row * W, W, BLOCK)
         rstd = tl.rsqrt(tl.sum(x * x) / W + eps)
         unit = x * rstd
         store_row(Normed, Scales, stride, row, unit * weight, W, BLOCK)
@@ -55,8 +59,10 @@ def norm_backward(
     to: Form, branch: Form,
 ) -> tuple[Tensor, Operand, Tensor, Operand]:
     count, width = total.shape
-    dx, partial = total.new_empty(count, width), total.new_empty(summing_programs(total), width)
-    dbranch, normed = new_operand(dnormed, width, branch), new_operand(dnormed, width, to)
+    dx = total.new_empty(count, width)
+    partial = total.new_empty(summing_programs(total), width)
+    dbranch = new_operand(dnormed, width, branch)
+    normed = new_operand(dnormed, width, to)
     inputs = (None if x is None else x.contiguous() for x in (dnormed, dtotal, total, weight))
     outputs = (dx, partial, *arguments(dbranch), *arguments(normed))
     _norm_backward[(len(partial),)](*inputs, *outputs, count, eps, **sizes(width))

@@ -38,15 +38,20 @@ def _rotate(
     X, Out, Cos, Sin, Gains, eps,
     H: tl.constexpr, G: tl.constexpr, HALF: tl.constexpr, HEADS: tl.constexpr, BLOCK: tl.constexpr,
 ):
-    row, head, i = tl.program_id(0).to(tl.int64), tl.arange(0, HEADS)[:, None], tl.arange(0, BLOCK)[None, :]
-    at, turned = (row * (H + 2 * G) + head) * 2 * HALF + i, (head < H + G) & (i < HALF)
+    row = tl.program_id(0).to(tl.int64)
+    head = tl.arange(0, HEADS)[:, None]
+    i = tl.arange(0, BLOCK)[None, :]
+    at = (row * (H + 2 * G) + head) * 2 * HALF + i
+    turned = (head < H + G) & (i < HALF)
     moved = turned if Gains is None else (head < H + 2 * G) & (i < HALF)  # in place, v can stay where it is
     raw_a, raw_b = _halves(X, at, moved, HALF)
-    a, b = raw_a, raw_b
+    a = raw_a
+    b = raw_b
     if Gains is not None:
         a, b, _ = _unit(a, b, eps, HALF)
         gain_a, gain_b = _halves(Gains, tl.where(head < H, 0, 2 * HALF) + i, turned, HALF)
-        a, b = a * gain_a, b * gain_b
+        a = a * gain_a
+        b = b * gain_b
     cos, sin = _angles(Cos, Sin, row, i, HALF)
     tl.store(Out + at, tl.where(turned, a * cos - b * sin, raw_a).to(Out.dtype.element_ty), moved)
     tl.store(Out + at + HALF, tl.where(turned, b * cos + a * sin, raw_b).to(Out.dtype.element_ty), moved)
@@ -57,28 +62,37 @@ def _rotate_backward(
     DOut, X, Cos, Sin, Gains, Partial, Grad, Scales, stride, count, eps,
     H: tl.constexpr, G: tl.constexpr, HALF: tl.constexpr, HEADS: tl.constexpr, BLOCK: tl.constexpr,
 ):
-    head, i = tl.arange(0, HEADS)[:, None], tl.arange(0, BLOCK)[None, :]
-    cols, turned, live = head * 2 * HALF + i, (head < H + G) & (i < HALF), (head < H + 2 * G) & (i < HALF)
-    dgain_a, dgain_b = tl.zeros((HEADS, BLOCK), tl.float32), tl.zeros((HEADS, BLOCK), tl.float32)
+    head = tl.arange(0, HEADS)[:, None]
+    i = tl.arange(0, BLOCK)[None, :]
+    cols = head * 2 * HALF + i
+    turned = (head < H + G) & (i < HALF)
+    live = (head < H + 2 * G) & (i < HALF)
+    dgain_a = tl.zeros((HEADS, BLOCK), tl.float32)
+    dgain_b = tl.zeros((HEADS, BLOCK), tl.float32)
     for index in range(tl.program_id(0), count, tl.num_programs(0)):
         row = tl.cast(index, tl.int64)
         at = row * (H + 2 * G) * 2 * HALF + cols
         raw_a, raw_b = _halves(DOut, at, live, HALF)
         cos, sin = _angles(Cos, Sin, row, i, HALF)
-        da, db = raw_a * cos + raw_b * sin, raw_b * cos - raw_a * sin
+        da = raw_a * cos + raw_b * sin
+        db = raw_b * cos - raw_a * sin
         if Gains is not None:
             a, b = _halves(X, at, turned, HALF)
             a, b, rstd = _unit(a, b, eps, HALF)
             dgain_a += da * a
             dgain_b += db * b
             gain_a, gain_b = _halves(Gains, tl.where(head < H, 0, 2 * HALF) + i, turned, HALF)
-            da, db = da * gain_a, db * gain_b
+            da = da * gain_a
+            db = db * gain_b
             along = tl.sum(da * a + db * b, 1, keep_dims=True) / (2 * HALF)
-            da, db = rstd * (da - a * along), rstd * (db - b * along)
-        da, db = tl.where(turned, da, raw_a), tl.where(turned, db, raw_b)
+            da = rstd * (da - a * along)
+            db = rstd * (db - b * along)
+        da = tl.where(turned, da, raw_a)
+        db = tl.where(turned, db, raw_b)
         if Scales is not None:
             shrink = shrink_for(Scales, row, tl.maximum(tl.abs(da), tl.abs(db)))
-            da, db = da * shrink, db * shrink
+            da = da * shrink
+            db = db * shrink
         tl.store(Grad + row * stride + cols, da.to(Grad.dtype.element_ty), live)
         tl.store(Grad + row * stride + cols + HALF, db.to(Grad.dtype.element_ty), live)
     if Gains is not None:
@@ -89,7 +103,8 @@ def _rotate_backward(
 
 def _sizes(rope: Rope) -> dict[str, Any]:
     half = rope.cos.shape[1]
-    heads, block = triton.next_power_of_2(rope.heads + 2 * rope.kv_heads), triton.next_power_of_2(half)
+    heads = triton.next_power_of_2(rope.heads + 2 * rope.kv_heads)
+    block = triton.next_power_of_2(half)
     counts = {"H": rope.heads, "G": rope.kv_heads, "HALF": half, "HEADS": heads, "BLOCK": block}
     return {**counts, "num_warps": 8 if heads * block >= 2048 else 4}
 
@@ -104,7 +119,8 @@ def rotate(qkv: Tensor, rope: Rope, gains: Tensor | None, eps: float) -> Tensor:
 def rotate_backward(
     dout: Tensor, qkv: Tensor | None, rope: Rope, gains: Tensor | None, eps: float, to: Form
 ) -> tuple[Operand, Tensor | None]:
-    grad, programs = new_operand(dout, dout.shape[1], to), len(dout) if gains is None else summing_programs(dout)
+    grad = new_operand(dout, dout.shape[1], to)
+    programs = len(dout) if gains is None else summing_programs(dout)
     partial = None if gains is None else gains.new_empty(programs, rope.heads + rope.kv_heads, gains.shape[1])
     inputs = (None if x is None else x.contiguous() for x in (dout, qkv, rope.cos, rope.sin, gains))
     _rotate_backward[(programs,)](*inputs, partial, *arguments(grad), len(dout), eps, **_sizes(rope))

@@ -15,7 +15,8 @@ from quintet_kernels.gpu.blocks import empty_blocks, mx_quantize, store_blocks
 from quintet_kernels.gpu.tma import aligned_empty
 from quintet_kernels.operand import Blocks, Form, Operand
 
-FP8_MAX, SMALLEST_PEAK = tl.constexpr(operand.FP8_MAX), tl.constexpr(operand.SMALLEST_PEAK)
+FP8_MAX = tl.constexpr(operand.FP8_MAX)
+SMALLEST_PEAK = tl.constexpr(operand.SMALLEST_PEAK)
 
 
 @triton.jit
@@ -48,8 +49,10 @@ def new_operand(like: Tensor, width: int, to: Form) -> Operand:
     """Room for a result with as many rows as `like`. Blocks down a column span programs: those wait in its type."""
     if to == Blocks.ROWS:
         return empty_blocks(len(like), width, like.device)
-    if isinstance(to, Blocks) or to != operand.FP8:
-        return Operand(like.new_empty(len(like), width, dtype=like.dtype if isinstance(to, Blocks) else to))
+    if isinstance(to, Blocks):
+        return Operand(like.new_empty(len(like), width))
+    if to != operand.FP8:
+        return Operand(like.new_empty(len(like), width, dtype=to))
     return Operand(aligned_empty(len(like), width, to, like.device), like.new_empty(len(like), dtype=torch.float32))
 
 
@@ -65,7 +68,13 @@ def arguments(x: Operand) -> tuple[Tensor, Tensor | None, int]:
 
 def sizes(width: int) -> dict[str, Any]:
     block = max(128, triton.next_power_of_2(width))  # MXFP8 fills whole tiles of 128
-    return {"W": width, "BLOCK": block, "num_warps": 16 if block > 8192 else 8 if block > 2048 else 4}
+    if block > 8192:
+        warps = 16
+    elif block > 2048:
+        warps = 8
+    else:
+        warps = 4
+    return {"W": width, "BLOCK": block, "num_warps": warps}
 
 
 def summing_programs(x: Tensor) -> int:

@@ -14,7 +14,8 @@ from quintet_kernels.operand import Blocks, Form, Operand
 @triton.jit
 def _swiglu(GateUp, Out, Scales, stride, W: tl.constexpr, BLOCK: tl.constexpr):
     row = tl.program_id(0).to(tl.int64)
-    gate, up = load_row(GateUp, row * 2 * W, W, BLOCK), load_row(GateUp, row * 2 * W + W, W, BLOCK)
+    gate = load_row(GateUp, row * 2 * W, W, BLOCK)
+    up = load_row(GateUp, row * 2 * W + W, W, BLOCK)
     store_row(Out, Scales, stride, row, gate * tl.sigmoid(gate) * up, W, BLOCK)
 
 
@@ -38,12 +39,14 @@ def _swiglu_backward(
     DAct, GateUp, Grad, GradScales, grad_stride, Act, Scales, stride, W: tl.constexpr, BLOCK: tl.constexpr
 ):
     row = tl.program_id(0).to(tl.int64)
-    gate, up = load_row(GateUp, row * 2 * W, W, BLOCK), load_row(GateUp, row * 2 * W + W, W, BLOCK)
+    gate = load_row(GateUp, row * 2 * W, W, BLOCK)
+    up = load_row(GateUp, row * 2 * W + W, W, BLOCK)
     dgate, dup, act = _gradients(load_row(DAct, row * W, W, BLOCK), gate, up)
     store_row(Act, Scales, stride, row, act, W, BLOCK)
     if GradScales is not None:
         shrink = shrink_for(GradScales, row, tl.maximum(tl.abs(dgate), tl.abs(dup)))
-        dgate, dup = dgate * shrink, dup * shrink
+        dgate = dgate * shrink
+        dup = dup * shrink
     store_row(Grad, None, grad_stride, row, dgate, W, BLOCK)
     store_row(Grad + W, None, grad_stride, row, dup, W, BLOCK)
 
@@ -52,7 +55,8 @@ def _swiglu_backward(
 def _mx_swiglu_backward(DAct, GateUp, grad, act, count, W: tl.constexpr):
     """MXFP8 needs no whole row, so a program takes a tile and also writes the transposes."""
     top, left = tile_corner()
-    rows, cols = top + tl.arange(0, TILE_ROWS)[:, None], left + tl.arange(0, TILE_COLS)[None, :]
+    rows = top + tl.arange(0, TILE_ROWS)[:, None]
+    cols = left + tl.arange(0, TILE_COLS)[None, :]
     gate = tl.load(GateUp + rows * 2 * W + cols, rows < count, 0.0).to(tl.float32)
     up = tl.load(GateUp + rows * 2 * W + W + cols, rows < count, 0.0).to(tl.float32)
     dgate, dup, again = _gradients(tl.load(DAct + rows * W + cols, rows < count, 0.0).to(tl.float32), gate, up)
@@ -62,12 +66,14 @@ def _mx_swiglu_backward(DAct, GateUp, grad, act, count, W: tl.constexpr):
 
 
 def swiglu_backward(dact: Tensor, gate_up: Tensor, to: Form, again: Form) -> tuple[Operand, Operand]:
-    (count, width), inputs = dact.shape, (dact.contiguous(), gate_up.contiguous())
+    count, width = dact.shape
+    inputs = (dact.contiguous(), gate_up.contiguous())
     if isinstance(to, Blocks) and isinstance(again, Blocks) and width % 128 == 0:
         grad, grad_ways = new_blocks(count, 2 * width, to, dact.device)
         act, act_ways = new_blocks(count, width, again, dact.device)
         _mx_swiglu_backward[tile_grid(count, width)](*inputs, grad_ways, act_ways, count, width, num_warps=1)
         return grad, act
-    grad, act = new_operand(dact, 2 * width, to), new_operand(dact, width, again)
+    grad = new_operand(dact, 2 * width, to)
+    act = new_operand(dact, width, again)
     _swiglu_backward[(count,)](*inputs, *arguments(grad), *arguments(act), **sizes(width))
     return finished(grad, to), finished(act, again)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
@@ -12,7 +14,7 @@ ALIGNMENT = 16
 def aligned_empty(rows: int, width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """A view of a matrix whose rows are padded. The padding is never read: TMA gives zeros outside the view."""
     step = ALIGNMENT // dtype.itemsize
-    return torch.empty(rows, -(-width // step) * step, dtype=dtype, device=device)[:, :width]
+    return torch.empty(rows, math.ceil(width / step) * step, dtype=dtype, device=device)[:, :width]
 
 
 def is_aligned(x: Tensor) -> bool:
