@@ -25,7 +25,9 @@ if [[ ! -d $packages ]]; then
 fi
 if ! cmp -s "$source/device.cpp" "$lib/device.cpp"; then
     mkdir -p "$lib"
-    "${CXX:-g++}" -O1 -std=c++17 -shared -fPIC -I"$packages/triton/backends/nvidia/include" "$source/device.cpp" \
+    # The runtime's own headers go first: Triton's may be of another CUDA, whose structs differ.
+    "${CXX:-g++}" -O1 -std=c++17 -shared -fPIC "$source/device.cpp" \
+        -I"$packages"/{nvidia/cu13,nvidia/cuda_runtime,triton/backends/nvidia}/include \
         -o "$lib/new.$$" -Wl,-soname,libcuda.so.1 -ldl -lpthread
     mv "$lib/new.$$" "$lib/libcuda.so.1"
     for name in libcuda.so libnvidia-ml.so.1; do ln -sf libcuda.so.1 "$lib/$name"; done

@@ -19,8 +19,10 @@ STORED_AS_BITS = {"bf16": (torch.bfloat16, torch.uint16), "fp8e4nv": (torch.floa
 
 @functools.cache
 def mend():
+    import triton
     import triton.language as tl
     from triton.language.semantic import TritonSemantic
+    from triton.runtime import interpreter
     from triton.runtime.interpreter import InterpreterBuilder, TensorHandle, _get_np_dtype
 
     from quintet_kernels.gpu import tiles
@@ -59,9 +61,17 @@ def mend():
         product = (decoded(a.handle).data * a_factor) @ (decoded(b.handle).data * b_factor.T)
         return tl.tensor(TensorHandle((total.handle.data + product).astype(np.float32), tl.float32), total.type)
 
+    def validate_in_bytes(descriptor):
+        """Triton 3.5's interpreter asks that 16 divide a stride's elements, where the hardware asks it of its bytes."""
+        size = descriptor.base.get_element_ty().primitive_bitwidth // 8
+        *outer, last = (stride.data.item() for stride in descriptor.strides)
+        assert descriptor.base.data.item() % 16 == 0 and last == 1 and all(size * stride % 16 == 0 for stride in outer)
+
     InterpreterBuilder.cast_impl = InterpreterBuilder.create_fp_to_fp = cast
     InterpreterBuilder.binary_op, InterpreterBuilder.create_dot = binary, dot
     TritonSemantic.descriptor_atomic_add, TritonSemantic.dot_scaled = descriptor_add, dot_scaled
+    if triton.__version__.startswith("3.5."):
+        interpreter.TensorDescHandle.validate = validate_in_bytes
     torch._scaled_mm = cublas.scaled_mm
     tiles.describe = lambda device: (90, 2)  # so few processors that a persistent program takes several tiles
 

@@ -39,7 +39,7 @@ def recall(key: str) -> Report | None:
 
 
 def remember(report: Report) -> None:
-    """So does a cache that cannot be written. A crash or a lack of memory may not happen again, and is not kept."""
+    """So does a cache that cannot be written. A report that the next start may better is not kept."""
     if not report.repeatable:
         return
     path = _path(report.key)

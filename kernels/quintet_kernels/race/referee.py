@@ -92,6 +92,16 @@ class _Heat:
         self.outcomes[entry.op, kernel] = outcome
         return not outcome.failure
 
+    def is_repeatable(self, ops: Sequence[Entry]) -> bool:
+        """Whether another start would find the same. One with the binaries of this one gets further in its time."""
+        if any(outcome.transient for outcome in self.outcomes.values()):
+            return False
+        for entry in ops:
+            for kernel in entry.candidates:
+                if self.timed and _rival_number(entry, kernel) == 0 and (entry.op, kernel) not in self.outcomes:
+                    return False
+        return True
+
     def result(self, entry: Entry) -> OpResult:
         candidates = []
         for kernel in entry.candidates:
@@ -125,7 +135,7 @@ def race(
             runner = run_here
             continue
         results = {entry.op: heat.result(entry) for entry in ops}
-        if any(outcome.transient for outcome in heat.outcomes.values()):
+        if not heat.is_repeatable(ops):
             repeatable = False
 
         # A row kernel's twin costs a little. An FP8 product's would be far slower than the next recipe.

@@ -51,7 +51,7 @@ class Report:
     fp8: str | None  # the recipe that runs
     timed: bool
     seconds: float
-    repeatable: bool  # no trial crashed or ran out of memory
+    repeatable: bool  # no trial crashed or ran out of memory, and time sufficed for all but rival tiles
     notices: list[str]
     ops: dict[str, OpResult]
     key: str = ""  # a digest of all that the choice depends on
