@@ -11,7 +11,7 @@ train/     The training loop, and what it is made of
 cluster/   The ranks, their devices and their signals
 models/    The decoder of the language models
 data/      From a position in the data to batches on the device
-infer/     A trained model at work
+infer/     Inference with a trained model
 formats/   What a run saves, and how it finds that again
 cli/       Flags, messages and exit statuses
 io/        Reading and writing files safely

@@ -24,6 +24,8 @@ class UserError(Halt):
 
 
 class Diverged(Halt):
+    """Too many steps in a row had a loss or gradient norm that was not finite."""
+
     status = 3
 
 
@@ -33,11 +35,19 @@ class Stopped(Halt):
     status = 75
 
 
+class DryRunDone(SystemExit):
+    """A dry run has checked everything, and stops before training. It is raised with the status 0.
+
+    It is a `SystemExit`, so that a program which does not catch it ends quietly and successfully.
+    """
+
+
 def nearest(word: str, known: Iterable[str]) -> str:
     """A sentence that suggests the closest known word, or lists a short choice; it starts with a space."""
     choices = sorted(map(str, known))
-    if close := difflib.get_close_matches(str(word), choices, 1):
-        return f" Did you mean {close[0]}?"
+    closest = difflib.get_close_matches(str(word), choices, n=1)
+    if closest:
+        return f" Did you mean {closest[0]}?"
     return f" Use one of {', '.join(choices)}." if 0 < len(choices) <= 20 else ""
 
 
@@ -54,8 +64,11 @@ def run_command(main: Callable[[], object]) -> NoReturn:
         log.silence(sys.stdout)
         sys.exit(141)
     except OSError as error:
-        log.say(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}", sys.stderr)
-        sys.exit(UserError.status if error.filename else Halt.status)
+        if error.filename:
+            log.say(f"error: {error.filename}: {error.strerror}", sys.stderr)
+            sys.exit(UserError.status)
+        log.say(f"error: {error}", sys.stderr)
+        sys.exit(Halt.status)
     except KeyboardInterrupt:
         log.say("Interrupted.", sys.stderr)
         sys.exit(130)

@@ -16,9 +16,9 @@ PLAIN_PROGRESS_SECONDS = 10
 
 
 def silence(stream: TextIO) -> None:
-    """Points a dead stream at nothing, so that later writes and the flush at exit succeed."""
-    with open(os.devnull, "w") as nothing:
-        os.dup2(nothing.fileno(), stream.fileno())
+    """Redirects a broken stream to /dev/null, so that later writes and the flush at exit succeed."""
+    with open(os.devnull, "w") as devnull:
+        os.dup2(devnull.fileno(), stream.fileno())
 
 
 def say(line: str, stream: TextIO | None = None) -> None:
@@ -39,21 +39,23 @@ def note(line: str) -> None:
 def progress(items: Iterable[T], what: str, total: int | None = None) -> Iterator[T]:
     """`items`, with a bar on a terminal, and elsewhere a plain line on stderr now and then."""
     if sys.stderr.isatty():
-        yield from tqdm(items, what, total, leave=False)
+        yield from tqdm(items, desc=what, total=total, leave=False)
         return
     last = time.monotonic()
     for count, item in enumerate(items, 1):
         yield item
         if time.monotonic() - last > PLAIN_PROGRESS_SECONDS:
             last = time.monotonic()
-            note(f"{what}: {count:,}" + (f" of {total:,}" if total else ""))
+            of_total = f" of {total:,}" if total else ""
+            note(f"{what}: {count:,}{of_total}")
 
 
 class Log:
     """A run's log, with a time and a level on each line. On ranks that are not `active` it does nothing."""
 
     def __init__(self, active: bool = True, path: Path | None = None) -> None:
-        self.active, self.path = active, path if active else None
+        self.active = active
+        self.path = path if active else None
         if self.path:
             self.path.parent.mkdir(parents=True, exist_ok=True)
 

@@ -1,4 +1,4 @@
-"""The process group. Small agreements go over gloo on the host, so that they never make a GPU wait."""
+"""The process group. Small collectives go over gloo on the host, so that they never make a GPU wait."""
 
 from __future__ import annotations
 
@@ -41,12 +41,12 @@ class Group:
 
     def gather_numbers(self, *numbers: float) -> list[list[float]]:
         """For each number, its values on all ranks. One small collective."""
-        mine = torch.tensor(numbers, dtype=torch.float64, device="cpu")
+        local = torch.tensor(numbers, dtype=torch.float64, device="cpu")
         if self.host is None:
-            return mine[:, None].tolist()
-        everyone = [torch.empty_like(mine) for _ in range(self.world.size)]
-        td.all_gather(everyone, mine, group=self.host)
-        return torch.stack(everyone, 1).tolist()
+            return local[:, None].tolist()
+        gathered = [torch.empty_like(local) for _ in range(self.world.size)]
+        td.all_gather(gathered, local, group=self.host)
+        return torch.stack(gathered, 1).tolist()
 
     def on_main(self, work: Callable[[], T]) -> T:
         """Runs `work` on rank 0 while the others wait. All get its result, or its error."""
@@ -71,7 +71,8 @@ def pick_device(world: World, cpu: bool = False) -> torch.device:
     require_driver()
     if visible == 1 and world.launcher == "srun":  # Slurm may bind each task to one device
         return torch.device("cuda", 0)
-    if world.local_rank >= visible or ("LOCAL_WORLD_SIZE" in os.environ and world.local_size > visible):
+    too_many_ranks = "LOCAL_WORLD_SIZE" in os.environ and world.local_size > visible
+    if world.local_rank >= visible or too_many_ranks:
         raise UserError(
             f"{world.local_size} ranks run on this node, but it shows {visible} GPUs. "
             "Start fewer, or check CUDA_VISIBLE_DEVICES and HIP_VISIBLE_DEVICES."
@@ -79,18 +80,24 @@ def pick_device(world: World, cpu: bool = False) -> torch.device:
     return torch.device("cuda", world.local_rank)
 
 
-def _meet(world: World, seconds: float) -> Any:
+def _rendezvous(world: World, seconds: float) -> Any:
     """A store that all ranks have reached, or an error that names those who did not."""
-    patience = timedelta(seconds=seconds)
-    serves = world.main and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"  # else torchrun holds the port
+    timeout = timedelta(seconds=seconds)
+    torchrun_holds_port = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    is_server = world.main and not torchrun_holds_port
     try:
-        store: Any = td.TCPStore(world.host, world.port, world.size, serves, patience, wait_for_workers=False)
+        store: Any = td.TCPStore(
+            world.host, world.port, world_size=world.size, is_master=is_server, timeout=timeout, wait_for_workers=False
+        )
     except (RuntimeError, TimeoutError) as error:
-        problem = "cannot listen on" if serves else f"waited {seconds:g} s (--join_seconds) for rank 0 at"
+        problem = "cannot listen on" if is_server else f"waited {seconds:g} s (--join_seconds) for rank 0 at"
         raise UserError(f"rank {world.rank} {problem} {world.address}: {str(error).splitlines()[0]}") from None
     store = td.PrefixStore(f"quintet-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+
+    # Rank 0 checks every rank's world size, and the others check rank 0's.
     store.set(f"size-{world.rank}", str(world.size))
-    for rank in range(world.size) if world.main else [0]:
+    ranks_to_check = range(world.size) if world.main else [0]
+    for rank in ranks_to_check:
         try:
             size = int(store.get(f"size-{rank}"))
         except RuntimeError:
@@ -103,9 +110,9 @@ def _meet(world: World, seconds: float) -> Any:
     return store
 
 
-def _host_group(world: World, patience: timedelta) -> Any:
+def _host_group(world: World, timeout: timedelta) -> Any:
     try:
-        return td.new_group(backend="gloo", timeout=patience)
+        return td.new_group(backend="gloo", timeout=timeout)
     except RuntimeError as error:
         raise _gloo_failure(world, error) from None
 
@@ -119,7 +126,7 @@ def _gloo_failure(world: World, error: RuntimeError) -> Halt:
 
 
 def _explained(world: World, error: RuntimeError) -> Halt | None:
-    """A failed exchange in the user's terms, or None for any other error."""
+    """A failed collective in the user's terms, or None for any other error."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [""]
     if LOST_PEER.search(str(error)):
         return Halt(
@@ -150,17 +157,19 @@ def joined(world: World, options: RunOptions, cpu: bool = False) -> Iterator[Gro
     if world.size == 1:
         yield Group(world, device)
         return
-    store, patience = _meet(world, options.join_seconds), timedelta(seconds=options.peer_seconds)
-    store.set_timeout(patience)
+
+    store = _rendezvous(world, options.join_seconds)
+    timeout = timedelta(seconds=options.peer_seconds)
+    store.set_timeout(timeout)
     backend = "nccl" if device.type == "cuda" else "gloo"
     try:
         try:
-            td.init_process_group(backend, store=store, rank=world.rank, world_size=world.size, timeout=patience)
+            td.init_process_group(backend, store=store, rank=world.rank, world_size=world.size, timeout=timeout)
         except RuntimeError as error:
             if backend == "gloo":
                 raise _gloo_failure(world, error) from None
             raise
-        yield Group(world, device, _host_group(world, patience))
+        yield Group(world, device, _host_group(world, timeout))
     except RuntimeError as error:
         halt = _explained(world, error)
         if halt is None:

@@ -16,15 +16,15 @@ from quintet_kernels.race import cache, referee
 
 GIB = 2**30
 KNOWN = {
-    "B200": Hardware("cuda", "B200", 100, True, 178 * GIB, True),
-    "H200": Hardware("cuda", "H200", 90, True, 139 * GIB, True),
-    "H100": Hardware("cuda", "H100", 90, True, 79 * GIB, True),
-    "A100": Hardware("cuda", "A100", 80, True, 79 * GIB, True),
-    "A100-40GB": Hardware("cuda", "A100-40GB", 80, True, 39 * GIB, True),
-    "L40S": Hardware("cuda", "L40S", 89, True, 44 * GIB, True),
-    "4090": Hardware("cuda", "4090", 89, True, 23 * GIB, True),
-    "T4": Hardware("cuda", "T4", 75, False, 14 * GIB),
-    "DCU": Hardware("hip", "DCU", 0, False, 32 * GIB),
+    "B200": Hardware("cuda", "B200", arch=100, bf16=True, memory=178 * GIB, triton=True),
+    "H200": Hardware("cuda", "H200", arch=90, bf16=True, memory=139 * GIB, triton=True),
+    "H100": Hardware("cuda", "H100", arch=90, bf16=True, memory=79 * GIB, triton=True),
+    "A100": Hardware("cuda", "A100", arch=80, bf16=True, memory=79 * GIB, triton=True),
+    "A100-40GB": Hardware("cuda", "A100-40GB", arch=80, bf16=True, memory=39 * GIB, triton=True),
+    "L40S": Hardware("cuda", "L40S", arch=89, bf16=True, memory=44 * GIB, triton=True),
+    "4090": Hardware("cuda", "4090", arch=89, bf16=True, memory=23 * GIB, triton=True),
+    "T4": Hardware("cuda", "T4", arch=75, bf16=False, memory=14 * GIB),
+    "DCU": Hardware("hip", "DCU", arch=0, bf16=False, memory=32 * GIB),
     "CPU": Hardware(),
 }
 # Dense bf16 FLOP/s from NVIDIA's data sheets. MFU is counted against these in every precision.
@@ -55,13 +55,14 @@ def imagined(text: str) -> tuple[int, Hardware]:
     """The count and kind of devices in `--plan_for 8xH100`, as the installed software would run them."""
     match = re.fullmatch(r"(?:([1-9]\d{0,5})X)?(.*)", text.upper(), re.DOTALL)
     assert match
-    if match[2] not in KNOWN:
-        raise UserError(f"--plan_for {text}: unknown device.{nearest(match[2], KNOWN)}")
-    hardware = KNOWN[match[2]]
+    count, name = match.groups()
+    if name not in KNOWN:
+        raise UserError(f"--plan_for {text}: unknown device.{nearest(name, KNOWN)}")
+    hardware = KNOWN[name]
     if hardware.triton and not plans_for_other_torch():
         problem = toolchain.triton_problem()
         hardware = replace(hardware, triton=not problem, triton_problem=problem)
-    return int(match[1] or 1), hardware
+    return int(count or 1), hardware
 
 
 def table_plan(hardware: Hardware, *options: str | bool) -> Plan:
@@ -73,7 +74,7 @@ def table_plan(hardware: Hardware, *options: str | bool) -> Plan:
 
 
 def checked_plan(hardware: Hardware, device: torch.device, *wishes: str | bool, shapes: Shapes | None = None) -> Plan:
-    """`choose_plan` with the options `wishes`, after which each kernel is tried against its twin, but not raced."""
+    """`choose_plan` with the options `wishes`. Each kernel is then checked against its reference op, but not timed."""
     plan = table_plan(hardware, *wishes)
     if device.type != "cuda" or not referee.is_needed(plan, hardware, timed=False):
         return plan

@@ -10,13 +10,14 @@ from common.cli.errors import Halt
 
 class Saver:
     def __init__(self) -> None:
-        self._thread = ThreadPoolExecutor(1, "saver")
+        self._thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="saver")
         self._saving: Future[None] | None = None
         self._step = 0
 
     def start(self, step: int, save: Callable[[], None]) -> None:
         self.wait()
-        self._step, self._saving = step, self._thread.submit(save)
+        self._step = step
+        self._saving = self._thread.submit(save)
 
     @property
     def failed(self) -> bool:
@@ -24,8 +25,12 @@ class Saver:
 
     def wait(self) -> None:
         """Returns once the last save is safe, and raises if it failed."""
-        saving, self._saving = self._saving, None
-        if saving is not None and (error := saving.exception()):
+        saving = self._saving
+        if saving is None:
+            return
+        self._saving = None
+        error = saving.exception()  # blocks until the save has ended
+        if error:
             raise Halt(
                 f"saving step {self._step} failed: {type(error).__name__}: {error}. What was saved before is whole. "
                 "Mend the cause (a full disk?) and run the same command to go on."

@@ -1,4 +1,4 @@
-"""Where a run starts: its newest whole state, a checkpoint, or nothing; and setting aside what came after that."""
+"""Finding what a run resumes from, and moving what came after that into `superseded/`."""
 
 from __future__ import annotations
 
@@ -26,11 +26,13 @@ class Checkpoints:
 
 @dataclass(frozen=True)
 class Origin:
+    """What a run resumes from."""
+
     state: Path | None = None  # a resume state, with its JSON as `record`
     record: Mapping[str, Any] | None = None
     checkpoint: Path | None = None  # else a trainer's checkpoint; else the run is new
     given: str | None = None  # the --resume that the run has followed, which a rerun does not go back to
-    damaged: tuple[tuple[Path, str], ...] = ()
+    damaged: tuple[tuple[Path, str], ...] = ()  # what was passed over, each with the reason
 
     @property
     def given_path(self) -> Path | None:
@@ -39,33 +41,41 @@ class Origin:
 
 
 def find_origin(folder: Path, checkpoints: Checkpoints, fresh: bool) -> Origin:
-    """Decides, and changes nothing."""
+    """Chooses among the newest whole resume state, the user's --resume and the checkpoints. It changes no file."""
     given = str(checkpoints.given.resolve()) if checkpoints.given else None
     damaged: list[tuple[Path, str]] = []
-    newest = Origin()
-    for path in () if fresh else reversed(saved_states(folder)):
+
+    # The newest whole resume state, unless --resume names something that it does not descend from.
+    states = {} if fresh else saved_states(folder)
+    for path in reversed(states):
         try:
             record = read_record(path, verify=True)
         except Damaged as error:
             damaged.append((path, str(error)))
             continue
-        newest = Origin(path, record, None, record["run"]["given"], tuple(damaged))
+        followed = record["run"]["given"]
+        if given is None or given == followed:
+            return Origin(state=path, record=record, given=followed, damaged=tuple(damaged))
         break
-    if newest.state and given in (None, newest.given):
-        return newest
+
+    # The user's --resume.
     if checkpoints.given:
         if not checkpoints.given.exists():
             raise UserError(f"the checkpoint {checkpoints.given} does not exist.")
-        if (exact := _exact_state(folder, checkpoints, dict(damaged))) and not fresh:
-            return Origin(exact, read_record(exact, verify=True), None, given, tuple(damaged))
-        return Origin(None, None, checkpoints.given, given, tuple(damaged))
+        exact = _exact_state(folder, checkpoints, dict(damaged))
+        if exact and not fresh:
+            return Origin(state=exact, record=read_record(exact, verify=True), given=given, damaged=tuple(damaged))
+        return Origin(checkpoint=checkpoints.given, given=given, damaged=tuple(damaged))
+
     if (folder / NONE_YET).exists() and not damaged:  # its first checkpoint alone may not be enough to go on exactly
         return Origin()
+
     # No state, but checkpoints: the folder of the original trainer, or one whose states are lost.
-    for path, _ in [] if fresh else sorted(checkpoints.found().items(), key=lambda item: -item[1]):
+    steps = {} if fresh else checkpoints.found()
+    for path in sorted(steps, key=lambda path: steps[path], reverse=True):
         try:
             checkpoints.read(path)
-            return Origin(None, None, path, None, tuple(damaged))
+            return Origin(checkpoint=path, damaged=tuple(damaged))
         except Damaged as error:
             damaged.append((path, str(error)))
     if damaged:
@@ -80,8 +90,9 @@ def _exact_state(folder: Path, checkpoints: Checkpoints, damaged: Mapping[Path, 
     if (checkpoints.given / "state.json").is_file():
         return checkpoints.given
     steps = {path.resolve(): step for path, step in checkpoints.found().items()}
-    twin = folder / "resume" / f"step-{steps.get(checkpoints.given.resolve())}"
-    return twin if twin.is_dir() and twin not in damaged else None
+    step = steps.get(checkpoints.given.resolve())
+    state = folder / "resume" / f"step-{step}"
+    return state if state.is_dir() and state not in damaged else None
 
 
 class Shelf:
@@ -92,27 +103,38 @@ class Shelf:
         self.path: Path | None = None
 
     def place(self, path: Path) -> Path:
-        """Where `path` belongs on the shelf."""
+        """The destination of `path` in that folder."""
         if self.path is None:
-            (root := self.folder / "superseded").mkdir(exist_ok=True)
+            root = self.folder / "superseded"
+            root.mkdir(exist_ok=True)
             self.path = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=root))
             self.path.chmod(root.stat().st_mode)
-        place = self.path / (path.relative_to(self.folder) if path.is_relative_to(self.folder) else path.name)
-        place.parent.mkdir(parents=True, exist_ok=True)
-        return place
+        relative = path.relative_to(self.folder) if path.is_relative_to(self.folder) else path.name
+        destination = self.path / relative
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        return destination
 
 
 def supersede(shelf: Shelf, checkpoints: Checkpoints, origin: Origin, step: int, fresh: bool) -> None:
-    """Moves what is damaged or later than `step` to the shelf. --fresh from elsewhere moves all."""
+    """Moves damaged checkpoints and resume states, and those after `step`, into `superseded/`.
+
+    With --fresh it moves all, unless the run starts from one of them.
+    """
     found = checkpoints.found()
-    start = (origin.state or origin.checkpoint or shelf.folder).resolve()
     states = saved_states(shelf.folder)
-    foreign = start not in {path.resolve() for path in [*found, *states]}
-    broken = dict(origin.damaged)
+    start = (origin.state or origin.checkpoint or shelf.folder).resolve()
+    starts_from_one = start in {path.resolve() for path in [*found, *states]}
+    move_all = fresh and not starts_from_one
+    damaged = dict(origin.damaged)
+
     # States go last and the newest very last: a kill in between then leaves the old run able to go on.
-    for path, at in [*found.items(), *states.items()]:
-        replaced = origin.state is None and path in states and at == step
-        if path.resolve() != start and (at > step or replaced or path in broken or (fresh and foreign)):
-            for one in [path, *(checkpoints.companions(path) if path in found else ())]:
-                if one.exists():
-                    one.rename(shelf.place(one))
+    for path, saved_step in [*found.items(), *states.items()]:
+        if path.resolve() == start:
+            continue
+        # A run that does not start from a resume state would overwrite the one of its first step.
+        replaced = origin.state is None and path in states and saved_step == step
+        if move_all or saved_step > step or replaced or path in damaged:
+            companions = checkpoints.companions(path) if path in found else ()
+            for moved in [path, *companions]:
+                if moved.exists():
+                    moved.rename(shelf.place(moved))

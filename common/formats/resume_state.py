@@ -16,7 +16,7 @@ from common.io.files import atomic
 from common.io.tensors import Damaged, load_safetensors, save_safetensors, shards
 
 FORMAT = 1
-KEPT = 2
+KEPT = 2  # how many states stay on disk
 SHARD_BYTES = 2**31  # bounds the copy that saving makes
 NONE_YET = Path("resume", "none-yet")  # marks a new run until its first state is whole
 PARTS = ("weights", "exp_avg", "exp_avg_sq")
@@ -40,7 +40,7 @@ def saved_states(folder: Path) -> dict[Path, int]:
     return numbered_paths(folder / "resume", r"step-(\d+)")
 
 
-def _checksum(path: Path) -> int:
+def _file_checksum(path: Path) -> int:
     total = 0
     with open(path, "rb") as file:
         while block := file.read(2**24):
@@ -48,21 +48,34 @@ def _checksum(path: Path) -> int:
     return total
 
 
-def _seal(record: dict[str, Any]) -> int:
+def _record_checksum(record: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(record).encode())
 
 
 def write_state(folder: Path, state: State, run: dict[str, Any]) -> None:
     """Saves the state and the core's own record `run`; only then drops all but the newest states."""
-    tensors = {f"{part}/{name}": x for part in PARTS for name, x in getattr(state, part).items()}
-    with atomic(folder / "resume" / f"step-{state.step}", folder=True) as aside:
-        files = {}
+    tensors = {}
+    for part in PARTS:
+        for name, tensor in getattr(state, part).items():
+            tensors[f"{part}/{name}"] = tensor
+
+    with atomic(folder / "resume" / f"step-{state.step}", folder=True) as temporary:
+        checksums = {}
         for number, shard in enumerate(shards(tensors, SHARD_BYTES)):
-            save_safetensors(path := aside / f"tensors-{number:03}.safetensors", shard)
-            files[path.name] = _checksum(path)
-        counts = {"step": state.step, "updates": state.updates, "position": state.position}
-        record = {"format": FORMAT, **counts, "notes": state.notes, "run": run, "files": files}
-        (aside / "state.json").write_text(json.dumps({**record, "crc32": _seal(record)}, indent=1), encoding="utf-8")
+            path = temporary / f"tensors-{number:03}.safetensors"
+            save_safetensors(path, shard)
+            checksums[path.name] = _file_checksum(path)
+        record = {
+            "format": FORMAT,
+            "step": state.step,
+            "updates": state.updates,
+            "position": state.position,
+            "notes": state.notes,
+            "run": run,
+            "files": checksums,
+        }
+        record["crc32"] = _record_checksum(record)
+        (temporary / "state.json").write_text(json.dumps(record, indent=1), encoding="utf-8")
     (folder / NONE_YET).unlink(missing_ok=True)
     prune(saved_states(folder), keep=KEPT, spare=())
 
@@ -73,11 +86,13 @@ def read_record(path: Path, verify: bool = False) -> dict[str, Any]:
         record = json.loads((path / "state.json").read_bytes())
         if record["format"] > FORMAT:
             raise UserError(f"{path} has format {record['format']}, from a newer Quintet. Upgrade to resume it.")
-        if record.pop("crc32") != _seal(record):
+        saved_checksum = record.pop("crc32")
+        if saved_checksum != _record_checksum(record):
             raise ValueError("state.json does not match its checksum")
-        for name, checksum in record["files"].items() if verify else ():
-            if _checksum(path / name) != checksum:
-                raise ValueError(f"{name} does not match its checksum")
+        if verify:
+            for name, checksum in record["files"].items():
+                if _file_checksum(path / name) != checksum:
+                    raise ValueError(f"{name} does not match its checksum")
     except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError) as error:
         raise Damaged(f"{path} is damaged: {error}.") from None
     return record
@@ -85,7 +100,9 @@ def read_record(path: Path, verify: bool = False) -> dict[str, Any]:
 
 def read_state(path: Path) -> State:
     record = read_record(path)
-    state = State({}, {}, {}, record["step"], record["updates"], record["position"], record["notes"])
+    state = State(
+        weights={}, step=record["step"], updates=record["updates"], position=record["position"], notes=record["notes"]
+    )
     for file in record["files"]:
         for key, tensor in load_safetensors(path / file).items():
             part, name = key.split("/", 1)

@@ -1,7 +1,8 @@
-"""Decoding with a KV cache. B rows, each at its own length; G key/value heads, K head size."""
+"""Decoding with a KV cache. B rows, each at its own length; H query heads, G key/value heads, K head size."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,17 +12,24 @@ from torch import Tensor
 from common.models.decoder import Decoder
 from quintet_kernels import cached_weights, sdpa
 
-SPAN_STEP = 256  # a step attends to a multiple of this many places, so that few shapes occur
+SPAN_STEP = 256  # a step attends to a multiple of this many positions, so that few shapes occur
+
+
+def _padded_span(length: int) -> int:
+    return math.ceil(length / SPAN_STEP) * SPAN_STEP
 
 
 class Cache:
-    """The keys and values of `rows` sequences of up to `capacity` tokens. The decoder's weights must stand still."""
+    """The keys and values of `rows` sequences of up to `capacity` tokens. The decoder's weights must not change."""
 
     def __init__(self, decoder: Decoder, rows: int, capacity: int) -> None:
-        c, self.device = decoder.config, decoder.norm.weight.device
-        self.decoder, self.capacity, self.lengths = decoder, capacity, [0] * rows
-        # One place more, for the rows that are full and only pass through a step.
-        shape = (c.layers, 2, rows, c.kv_heads, -(-(capacity + 1) // SPAN_STEP) * SPAN_STEP, c.head_size)
+        config = decoder.config
+        self.decoder = decoder
+        self.device = decoder.norm.weight.device
+        self.capacity = capacity
+        self.lengths = [0] * rows
+        # One position more, for the rows that are full and only pass through a step.
+        shape = (config.layers, 2, rows, config.kv_heads, _padded_span(capacity + 1), config.head_size)
         self.store = torch.zeros(shape, dtype=decoder.plan.dtype, device=self.device)
         self._rows = torch.arange(rows, device=self.device)
         self._weights: dict[Any, Any] = {}
@@ -47,22 +55,27 @@ class Cache:
         self.lengths[row] += count
 
     def _split(self, qkv: Tensor) -> tuple[Tensor, ...]:
-        c = self.decoder.config
-        return qkv.unflatten(1, (-1, c.head_size)).split([c.heads, c.kv_heads, c.kv_heads], 1)
+        """[N, (H + 2G) K] to q [N, H, K], k [N, G, K] and v [N, G, K]."""
+        config = self.decoder.config
+        heads = qkv.unflatten(1, (-1, config.head_size))
+        return heads.split([config.heads, config.kv_heads, config.kv_heads], dim=1)
 
     @torch.no_grad()
     def extend(self, row: int, x: Tensor) -> Tensor:
-        """Appends ids [T] or embeddings [T, D] to one row. Returns their hidden states [T, D]."""
+        """Prefill: appends ids [T] or embeddings [T, D] to one row. Returns their hidden states [T, D]."""
         start = self.lengths[row]
         self._grow(row, len(x))
         end = self.lengths[row]
         positions = torch.arange(start, end, device=self.device)
-        mask = positions[:, None] >= torch.arange(end, device=self.device) if start else None
+        mask = None  # an empty row needs only plain causal attention
+        if start:
+            mask = positions[:, None] >= torch.arange(end, device=self.device)
 
         def attend(layer: int, qkv: Tensor) -> Tensor:
             q, k, v = (part.transpose(0, 1)[None] for part in self._split(qkv))
             keys, values = self.store[layer, :, row : row + 1, :, :end]
-            keys[:, :, start:], values[:, :, start:] = k, v
+            keys[:, :, start:] = k
+            values[:, :, start:] = v
             y = sdpa(q, keys, values, mask, causal=mask is None)
             return y[0].transpose(0, 1).flatten(1)
 
@@ -75,48 +88,57 @@ class Cache:
 
         On an NVIDIA GPU the step is replayed as a CUDA graph: one token a row leaves the device waiting for launches.
         """
-        positions, longest = torch.tensor(self.lengths).to(self.device), max(self.lengths) + 1
+        positions = torch.tensor(self.lengths).to(self.device)
+        longest = max(self.lengths) + 1
         for row in range(len(self.lengths)):
-            self._grow(row, 1 if active is None or active[row] else 0)
+            if active is None or active[row]:
+                self._grow(row, 1)
         x = x.to(self.device)
         with cached_weights(self._weights):
             if self.device.type != "cuda" or torch.version.hip:
                 return self._step(x, positions, longest)
-            span = -(-longest // SPAN_STEP) * SPAN_STEP
-            if (span, x.dtype) not in self._graphs:
+            span = _padded_span(longest)
+            key = (span, x.dtype)
+            if key not in self._graphs:
                 self._graphs.clear()  # rows mostly grow, so an earlier span's memory is better freed
-                self._graphs[span, x.dtype] = _graphed(lambda x, at: self._step(x, at, span), x, positions)
-            return self._graphs[span, x.dtype](x, positions)
+                self._graphs[key] = _graphed(lambda x, positions: self._step(x, positions, span), x, positions)
+            return self._graphs[key](x, positions)
 
     def _step(self, x: Tensor, positions: Tensor, span: int) -> Tensor:
         mask = (positions[:, None] >= torch.arange(span, device=self.device))[:, None, None]
 
         def attend(layer: int, qkv: Tensor) -> Tensor:
-            (q, k, v), (keys, values) = self._split(qkv), self.store[layer]
-            keys[self._rows, :, positions], values[self._rows, :, positions] = k, v
+            q, k, v = self._split(qkv)
+            keys, values = self.store[layer]  # each [B, G, positions, K]
+            keys[self._rows, :, positions] = k
+            values[self._rows, :, positions] = v
             q = q.unflatten(1, (k.shape[1], -1))  # [B, G, H / G, K]: a group's heads are the queries of its key head
             return sdpa(q, keys[:, :, :span], values[:, :, :span], mask).flatten(1)
 
         return self.decoder.hidden(x, positions, attend)
 
     def still_weights(self) -> Any:
-        """A context in which the caller's own ops, such as the head, also convert their weights only once."""
+        """The weight cache, as a context: in it the caller's own ops, such as the head, also cast weights once."""
         return cached_weights(self._weights)
 
 
 def _graphed(step: Callable[[Tensor, Tensor], Tensor], *example: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
     """`step` as a CUDA graph. It runs once first, to compile its kernels; repeating a step changes nothing."""
-    inputs, graph, side = [x.clone() for x in example], torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        step(*inputs)
-    torch.cuda.current_stream().wait_stream(side)
+    static_inputs = [x.clone() for x in example]
+    graph = torch.cuda.CUDAGraph()
+
+    # Warm up on a side stream, then capture.
+    side_stream = torch.cuda.Stream()
+    side_stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side_stream):
+        step(*static_inputs)
+    torch.cuda.current_stream().wait_stream(side_stream)
     with torch.cuda.graph(graph):
-        output = step(*inputs)
+        output = step(*static_inputs)
 
     def replay(*values: Tensor) -> Tensor:
-        for place, value in zip(inputs, values):
-            place.copy_(value)
+        for static_input, value in zip(static_inputs, values):
+            static_input.copy_(value)
         graph.replay()
         return output.clone()
 

@@ -17,7 +17,8 @@ from typing import Any
 from common.cli import log
 from common.cli.errors import UserError
 
-PARTIAL, REPLACED = ".partial-", ".replaced-"
+PARTIAL = ".partial-"  # the prefix of what is being written or deleted
+REPLACED = ".replaced-"  # the prefix of an old folder while a new one takes its name
 
 
 def user_path(text: str | os.PathLike[str]) -> Path:
@@ -29,7 +30,8 @@ def walk(root: str | Path, onerror: Callable[[OSError], object]) -> Iterator[tup
     """`os.walk`, sorted. Linked folders are followed, but each folder comes once, so links may lead in a circle."""
     seen = set()
     for folder, folders, names in os.walk(root, onerror=onerror, followlinks=True):
-        if (real := os.path.realpath(folder)) in seen:
+        real = os.path.realpath(folder)
+        if real in seen:
             folders.clear()
             continue
         seen.add(real)
@@ -38,18 +40,18 @@ def walk(root: str | Path, onerror: Callable[[OSError], object]) -> Iterator[tup
 
 
 def remove(path: Path) -> None:
-    """Deletes a file or folder. A folder first loses its name, so that no half of it is left under that."""
+    """Deletes a file or folder. A folder is renamed first, so that a kill leaves no half of it under its name."""
     if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path.rename(_aside(path)))
+        shutil.rmtree(path.rename(_temporary_path(path)))
     else:
         path.unlink(missing_ok=True)
 
 
-def _aside(path: Path) -> Path:
+def _temporary_path(path: Path) -> Path:
     return path.with_name(f"{PARTIAL}{uuid.uuid4().hex[:8]}-{path.name[-50:]}")
 
 
-def _sync(path: Path) -> None:
+def _fsync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -59,34 +61,38 @@ def _sync(path: Path) -> None:
 
 @contextmanager
 def atomic(path: Path, folder: bool = False) -> Iterator[Path]:
-    """Yields a path beside `path` to write (an empty `folder`, if asked), which is then synced and renamed."""
+    """An atomic write. Yields a temporary path (an empty `folder`, if asked), then syncs and renames it to `path`."""
     if not folder and path.is_dir():
         raise UserError(f"{path} is a folder, but a file is to be written there.")
     path.parent.mkdir(parents=True, exist_ok=True)
-    aside = _aside(path)
+    temporary = _temporary_path(path)
     try:
         if folder:
-            aside.mkdir()
-        yield aside
-        for written in [*aside.rglob("*"), aside] if folder else [aside]:
-            _sync(written)
+            temporary.mkdir()
+        yield temporary
+
+        if folder:
+            for written in list(temporary.rglob("*")):
+                _fsync(written)
+        _fsync(temporary)
         old = path.with_name(REPLACED + path.name)
         if folder and path.exists():  # a rename cannot replace a full folder; `tidy` mends a kill in between
             remove(old)
             path.rename(old)
-        aside.replace(path)
-        _sync(path.parent)
+        temporary.replace(path)
+        _fsync(path.parent)
         if folder:
             remove(old)
     finally:
-        if aside.exists():
-            remove(aside)
+        if temporary.exists():
+            remove(temporary)
 
 
 def tidy(folder: Path) -> None:
     """Clears what a killed `atomic` left in a folder that nothing else is writing to."""
     for old in folder.glob(REPLACED + "*"):
-        if (path := old.with_name(old.name.removeprefix(REPLACED))).exists():
+        path = old.with_name(old.name.removeprefix(REPLACED))
+        if path.exists():
             remove(old)
         else:
             old.rename(path)
@@ -95,8 +101,8 @@ def tidy(folder: Path) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
-    with atomic(path) as aside:
-        aside.write_text(text, encoding="utf-8", errors="backslashreplace")
+    with atomic(path) as temporary:
+        temporary.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -110,9 +116,10 @@ def locked(folder: Path, wait: bool = False, name: str = ".lock") -> Iterator[No
     A POSIX record lock works over NFS, and loader processes that outlive a killed run do not inherit it.
     """
     folder.mkdir(parents=True, exist_ok=True)
+    mode = fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB
     with open(folder / name, "a+", encoding="utf-8") as file:
         try:
-            fcntl.lockf(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            fcntl.lockf(file, mode)
         except OSError as error:
             if error.errno in (errno.EACCES, errno.EAGAIN):
                 file.seek(0)

@@ -34,7 +34,8 @@ def load_pt(path: Path, allow: Sequence[Any] = ()) -> Any:
         with torch.serialization.safe_globals(list(allow)):
             return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except pickle.UnpicklingError as error:
-        cause = next((line.strip() for line in str(error).splitlines() if "Unsupported" in line), "not a torch file")
+        unsupported = [line.strip() for line in str(error).splitlines() if "Unsupported" in line]
+        cause = unsupported[0] if unsupported else "not a torch file"
         raise Damaged(f"{path} holds more than tensors and plain data, and is not loaded: {cause[:200]}") from None
     except Exception as error:  # a broken archive surfaces as nearly any type
         cause = getattr(error, "strerror", None) or f"damaged, or not a torch file ({str(error)[:120]})"
@@ -50,11 +51,11 @@ def load_safetensors(path: Path) -> dict[str, Tensor]:
 
 def save_safetensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
     """Writes in place; wrap it in `atomic`. Views, such as the q of a packed qkv, are saved as their own values."""
-    own = {
-        name: x if x.is_contiguous() and x.untyped_storage().nbytes() == x.nbytes else x.contiguous().clone()
-        for name, x in tensors.items()
-    }
-    safetensors.torch.save_file(own, path, {"format": "pt"})
+    standalone = {}
+    for name, tensor in tensors.items():
+        owns_storage = tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.nbytes
+        standalone[name] = tensor if owns_storage else tensor.contiguous().clone()
+    safetensors.torch.save_file(standalone, path, metadata={"format": "pt"})
     path.chmod(path.parent.stat().st_mode & 0o666)  # the library's file is private, whatever the umask
 
 
@@ -77,7 +78,9 @@ def unwrapped(tensors: Any, source: Path) -> dict[str, Any]:
         raise UserError(f"{source}: expected a state dict, found {type(tensors).__name__}.")
 
     def bare(name: str) -> str:
-        return bare(name.split(".", 1)[1]) if name.startswith(WRAPPERS) else name.replace("._orig_mod.", ".")
+        while name.startswith(WRAPPERS):
+            name = name.split(".", 1)[1]
+        return name.replace("._orig_mod.", ".")
 
     return {bare(name): value for name, value in tensors.items()}
 

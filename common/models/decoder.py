@@ -21,7 +21,7 @@ from quintet_kernels.head import head_bytes
 from quintet_kernels.layers import ALIGNMENT
 
 Attend = Callable[[int, Tensor], Tensor]  # (layer, qkv [N, (H + 2G) K]) -> [N, H K]
-TWINS = Plan()
+TWINS = Plan()  # the reference ops: plain PyTorch in fp32
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class DecoderConfig:
     heads: int
     kv_heads: int
     head_size: int
-    hidden: int
+    hidden: int  # the feed-forward (FFN) width
     rope_theta: float = 10000.0
     rope_scaling: tuple[float, ...] | None = None  # Llama 3's factor, low and high frequency factors, first length
     eps: float = 1e-6
@@ -41,7 +41,7 @@ class DecoderConfig:
     out_bias: bool = False
     ffn_bias: bool = False
     qk_norm: bool = False
-    tied: bool = True
+    tied: bool = True  # the output head is the embedding
     embedding_dropout: float = 0.0
     attention_dropout: float = 0.0
     ffn_dropout: float = 0.0
@@ -49,12 +49,17 @@ class DecoderConfig:
 
     @property
     def qkv_rows(self) -> tuple[int, int, int]:
-        return self.heads * self.head_size, self.kv_heads * self.head_size, self.kv_heads * self.head_size
+        """The output widths of q, k and v, which are the rows of the fused qkv weight."""
+        kv_width = self.kv_heads * self.head_size
+        return self.heads * self.head_size, kv_width, kv_width
 
     def flops(self, length: float, classes: int | None = None) -> float:
         """Forward and backward for one token in a row of `length`, with causal attention counted as half."""
-        block = self.width * (sum(self.qkv_rows) + self.qkv_rows[0] + 3 * self.hidden) + length * self.qkv_rows[0]
-        return 6 * (self.layers * block + self.width * (classes or self.vocab_size))
+        q_width = self.qkv_rows[0]
+        linears = self.width * (sum(self.qkv_rows) + q_width + 3 * self.hidden)
+        attention = length * q_width
+        head = self.width * (classes or self.vocab_size)
+        return 6 * (self.layers * (linears + attention) + head)
 
     def shapes(
         self, rows: int, length: int, ragged: bool = True, classes: int | None = None, training: bool = True
@@ -77,7 +82,14 @@ class DecoderConfig:
             dropout=self.attention_dropout if training else 0.0,
             backward=training,
         )
-        return qk.Shapes(self.width, linears, (attention,), hidden, self.qk_norm, classes or self.vocab_size)
+        return qk.Shapes(
+            width=self.width,
+            linears=linears,
+            attentions=(attention,),
+            hidden=hidden,
+            qk_norm=self.qk_norm,
+            classes=classes or self.vocab_size,
+        )
 
     def activations(
         self, tokens: int, plan: Plan, recompute: bool, classes: int | None = None, ragged: bool = False
@@ -97,15 +109,18 @@ class DecoderConfig:
         if not (plan.triton or plan.dtype == torch.bfloat16) and self.kv_heads < self.heads:
             block += 2 * size * queries  # without flash attention, k and v are repeated for each query head
         if ragged and not (plan.triton or plan.vendor):
-            block += size * queries  # the twin saves each row's output, and all of them joined
+            block += size * queries  # the reference op saves each row's output, and all of them joined
         if self.ffn_dropout:
             block += self.width
         saved = self.layers * (4 + size) * self.width if recompute else self.layers * block
 
-        # The peak comes in the head, or in the last block's backward pass, where the twins work in fp32.
+        # The peak comes in the head, or in the last block's backward pass, where the reference ops work in fp32.
         head = tokens * (4 + 3 * size) * self.width + head_bytes(tokens, classes or self.vocab_size, self.width, plan)
-        swiglu = 4 * size if plan.triton and plan.chosen("swiglu_backward") != TWIN else 28 + 2 * size
-        backward = tokens * ((4 + 2 * size) * self.width + swiglu * self.hidden + (block if recompute else 0))
+        fused_swiglu = plan.triton and plan.chosen("swiglu_backward") != TWIN
+        swiglu = 4 * size if fused_swiglu else 28 + 2 * size
+        backward = tokens * ((4 + 2 * size) * self.width + swiglu * self.hidden)
+        if recompute:
+            backward += tokens * block
         return tokens * saved + max(head, backward)
 
 
@@ -114,7 +129,10 @@ class Weights(nn.Module):
 
     def __init__(self, *shape: int, std: float = 0.0, bias: bool = False) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.empty(shape).normal_(std=std) if len(shape) == 2 else torch.ones(shape))
+        if len(shape) == 2:
+            self.weight = nn.Parameter(torch.empty(shape).normal_(std=std))
+        else:  # a norm's gain
+            self.weight = nn.Parameter(torch.ones(shape))
         self.bias = nn.Parameter(torch.zeros(shape[0])) if bias else None
 
     @property
@@ -123,13 +141,17 @@ class Weights(nn.Module):
 
 
 class Block(nn.Module):
+    """A pre-norm transformer block: attention, then a SwiGLU feed-forward."""
+
     def __init__(self, c: DecoderConfig, index: int) -> None:
         super().__init__()
-        self.config, self.index = c, index
+        self.config = c
+        self.index = index
         self.attn_norm = Weights(c.width)
         self.qkv = Weights(sum(c.qkv_rows), c.width, std=c.init_std, bias=c.qkv_bias)
         if c.qk_norm:
-            self.q_norm, self.k_norm = Weights(c.head_size), Weights(c.head_size)
+            self.q_norm = Weights(c.head_size)
+            self.k_norm = Weights(c.head_size)
         self.out = Weights(c.width, c.qkv_rows[0], std=c.init_std, bias=c.out_bias)
         self.ffn_norm = Weights(c.width)
         self.gate_up = Weights(2 * c.hidden, c.width, std=c.init_std, bias=c.ffn_bias)
@@ -138,32 +160,48 @@ class Block(nn.Module):
     def forward(
         self, x: Tensor, branch: Tensor | None, rope: Rope, attend: Attend, plan: Plan
     ) -> tuple[Tensor, Tensor]:
-        """The stream is x + branch: each norm's kernel makes the addition that the step before it left open."""
-        c = self.config
-        gains = torch.stack([self.q_norm.weight, self.k_norm.weight]) if c.qk_norm else None
-        x, qkv = qk.norm_qkv(x, branch, qk.Norm(self.attn_norm.weight, c.eps), self.qkv.linear, rope, gains, plan)
-        mixed, norm = attend(self.index, qkv), qk.Norm(self.ffn_norm.weight, c.ffn_eps or c.eps)
-        x, branch = qk.block_tail(x, mixed, self.out.linear, norm, self.gate_up.linear, self.down.linear, plan)
-        return x, F.dropout(branch, c.ffn_dropout, self.training)
+        """The residual add is fused into the next RMSNorm, so this returns `(residual, ffn_output)` without adding.
+
+        `x` and `branch` are that pair from the block before, each [N, D]. The first block has no `branch`.
+        """
+        config = self.config
+        attn_norm = qk.Norm(self.attn_norm.weight, config.eps)
+        ffn_norm = qk.Norm(self.ffn_norm.weight, config.ffn_eps or config.eps)
+        qk_gains = torch.stack([self.q_norm.weight, self.k_norm.weight]) if config.qk_norm else None
+
+        # x += branch; qkv = RoPE(QK-norm(qkv(norm(x))))
+        x, qkv = qk.norm_qkv(x, branch, attn_norm, self.qkv.linear, rope, qk_gains, plan)  # qkv is [N, (H + 2G) K]
+        attended = attend(self.index, qkv)  # [N, H K]
+        # x += out(attended); branch = down(SwiGLU(gate_up(norm(x))))
+        x, branch = qk.block_tail(x, attended, self.out.linear, ffn_norm, self.gate_up.linear, self.down.linear, plan)
+        return x, F.dropout(branch, config.ffn_dropout, self.training)
 
 
 def rope_frequencies(c: DecoderConfig) -> Tensor:
-    frequencies = 1 / c.rope_theta ** (torch.arange(0, c.head_size, 2, device="cpu").float() / c.head_size)
-    if c.rope_scaling:  # slow waves are stretched by `factor`, fast ones are kept, and those between are blended
-        factor, low, high, first_length = c.rope_scaling
-        kept = ((first_length * frequencies / (2 * math.pi) - low) / (high - low)).clamp(0, 1)
+    """RoPE's inverse frequencies, [K / 2], with Llama 3's scaling if the config has it."""
+    exponents = torch.arange(0, c.head_size, 2, device="cpu").float() / c.head_size
+    frequencies = 1 / c.rope_theta**exponents
+    if c.rope_scaling:  # low frequencies are divided by `factor`, high ones are kept, and those between are blended
+        factor, low, high, original_length = c.rope_scaling
+        turns = original_length * frequencies / (2 * math.pi)
+        kept = ((turns - low) / (high - low)).clamp(0, 1)
         frequencies = frequencies * (kept + (1 - kept) / factor)
     return frequencies
 
 
 class Decoder(nn.Module):
-    """Ids [N] or embeddings [N, D] to normed hidden states [N, D]. `plan` may be replaced at any time."""
+    """Ids [N] or embeddings [N, D] to normed hidden states [N, D].
+
+    `plan` says which kernels run, and may be replaced at any time. `recompute` is activation checkpointing.
+    """
 
     frequencies: Tensor
 
     def __init__(self, config: DecoderConfig, plan: Plan = TWINS, recompute: bool = False) -> None:
         super().__init__()
-        self.config, self.plan, self.recompute = config, plan, recompute
+        self.config = config
+        self.plan = plan
+        self.recompute = recompute
         self.embedding = Weights(config.vocab_size, config.width, std=config.init_std)
         self.layers = nn.ModuleList(Block(config, index) for index in range(config.layers))
         self.norm = Weights(config.width)
@@ -173,22 +211,30 @@ class Decoder(nn.Module):
         return F.embedding(ids, self.embedding.weight)
 
     def hidden(self, x: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        c, plan = self.config, self.plan
-        x = F.dropout(x.float() if x.is_floating_point() else self.embed(x), c.embedding_dropout, self.training)
+        """The final hidden states. `attend` computes a layer's attention: within packed rows, or over a KV cache."""
+        config = self.config
+        plan = self.plan
+        x = x.float() if x.is_floating_point() else self.embed(x)  # [N, D]
+        x = F.dropout(x, config.embedding_dropout, self.training)
         angles = positions[:, None] * self.frequencies  # [N, K / 2]
-        rope, branch = Rope(angles.cos(), angles.sin(), c.heads, c.kv_heads), None
+        rope = Rope(angles.cos(), angles.sin(), config.heads, config.kv_heads)
+        branch = None
         for block in self.layers:
             if self.recompute and torch.is_grad_enabled():
                 x, branch = checkpoint(block, x, branch, rope, attend, plan, use_reentrant=False)
             else:
                 x, branch = block(x, branch, rope, attend, plan)
-        return qk.add_norm(x, branch, qk.Norm(self.norm.weight, c.eps), plan)
+        return qk.add_norm(x, branch, qk.Norm(self.norm.weight, config.eps), plan)
 
     def run_rows(self, x: Tensor, rows: Rows) -> Tensor:
-        c, dropout = self.config, self.config.attention_dropout * self.training
-        return self.hidden(
-            x, rows.positions, lambda _, qkv: qk.attention(qkv, rows, c.heads, c.kv_heads, self.plan, dropout=dropout)
-        )
+        """Hidden states of packed `rows`, with causal attention within each row."""
+        config = self.config
+        dropout = config.attention_dropout if self.training else 0.0
+
+        def attend(layer: int, qkv: Tensor) -> Tensor:
+            return qk.attention(qkv, rows, config.heads, config.kv_heads, self.plan, dropout=dropout)
+
+        return self.hidden(x, rows.positions, attend)
 
     def forward(self, x: Tensor, rows: Rows) -> Tensor:
         return self.run_rows(x, rows)
@@ -209,13 +255,13 @@ class LanguageModel(Decoder):
         """An fp32 model in eval mode, without the time that random weights would take."""
         with torch.device("meta"):
             model = LanguageModel(config)
-        model.load_state_dict(
-            {name: x.to(device, torch.float32, copy=True) for name, x in weights.items()}, assign=True
-        )
+        copies = {name: weight.to(device, torch.float32, copy=True) for name, weight in weights.items()}
+        model.load_state_dict(copies, assign=True)
         return model.to(device).eval()
 
     @property
     def table(self) -> Tensor:
+        """The output head's weight, [V, D]."""
         return self.embedding.weight if self.config.tied else self.head.weight
 
     def logits(self, h: Tensor) -> Tensor:
@@ -235,10 +281,16 @@ class LanguageModel(Decoder):
         `labels` holds just theirs and the head skips the rest. The sums are `right`, the count of correct arg-maxes,
         and, given a share for each label, `shared_loss`.
         """
-        h = self.run_rows(ids.flatten(), rows or Rows.uniform(ids.shape[0], ids.shape[1], ids.device))
-        h = h if at is None else h.index_select(0, at)
+        rows = rows or Rows.uniform(ids.shape[0], ids.shape[1], ids.device)
+        h = self.run_rows(ids.flatten(), rows)  # [N, D]
+        if at is not None:
+            h = h.index_select(0, at)
         if labels is None:
-            return self.logits(h).view(*(ids if at is None else at).shape, -1)
+            shape = ids.shape if at is None else at.shape
+            return self.logits(h).view(*shape, -1)
+
         loss = qk.head_loss(h, labels.flatten(), self.table, self.plan)
-        shared = {} if shares is None else {"shared_loss": (loss.each * shares.flatten()).sum()}
-        return loss.total, {"right": loss.right.sum(), **shared}
+        sums = {"right": loss.right.sum()}
+        if shares is not None:
+            sums["shared_loss"] = (loss.each * shares.flatten()).sum()
+        return loss.total, sums

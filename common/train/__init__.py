@@ -2,12 +2,13 @@
 
 best_score       The best validation score so far, which picks a run's best checkpoint
 engine           A model and its optimiser spread over the ranks, by PyTorch's DDP or FSDP2
+evaluation       Validation during training: forward passes shared among the ranks, and their sums
 job              What a trainer hands the loop
 kernel_choice    Which kernels a run uses: the device's table, then the start-up race, whose result the run keeps
 loop             The training loop
-memory           How much memory a rank needs, by calculation
-meter            Speed, memory and time left, and the progress bar that shows them on a terminal
-metrics          Numbers for programs: `metrics.jsonl` and TensorBoard
+memory           An estimate of the GPU memory that a rank needs
+meter            Throughput, MFU, peak memory and time left, and the progress bar
+metrics          Writing and reading metrics: `metrics.jsonl` and TensorBoard
 optim            Adam with clipping, and fp16's loss scale
 run              One run in one output folder: its ranks, its lock, its log, and where it starts
 schedules        Learning-rate schedules

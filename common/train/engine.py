@@ -52,13 +52,14 @@ class Engine:
     def _replicate(self) -> None:
         device = self.group.device
         renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters  # in torch 2.13
-        buffers_stay: Any = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
+        sync_buffers = "forward_sync_buffers" if renamed else "broadcast_buffers"
+        no_buffer_sync: Any = {sync_buffers: False}
         self.wrapped = DistributedDataParallel(
             self.model,
             device_ids=[device.index] if device.type == "cuda" else None,
             bucket_cap_mb=BUCKET_MB,
             gradient_as_bucket_view=True,
-            **buffers_stay,
+            **no_buffer_sync,
         )
         # A lambda, because DDP refuses a hook whose annotations are strings.
         self.wrapped.register_comm_hook(None, lambda _, bucket: self._average(bucket.buffer()))
@@ -88,14 +89,20 @@ class Engine:
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard
 
-        copies = self.group.world.size // self.shards
-        shape, names = ((copies, self.shards), ("replicate", "shard")) if copies > 1 else ((self.shards,), ("shard",))
-        mesh = init_device_mesh(self.group.device.type, shape, mesh_dim_names=names)
+        device_type = self.group.device.type
+        replicas = self.group.world.size // self.shards
+        if replicas > 1:
+            mesh = init_device_mesh(device_type, (replicas, self.shards), mesh_dim_names=("replicate", "shard"))
+        else:
+            mesh = init_device_mesh(device_type, (self.shards,), mesh_dim_names=("shard",))
         for module in [*blocks, self.model]:
             fully_shard(module, mesh=mesh)
 
     def still_weights(self) -> AbstractContextManager[None]:
-        """Around passes between two updates. A cache of whole weights would undo sharding."""
+        """The weight cache: inside it, each weight is cast or quantised once. Use it between two updates.
+
+        A sharded model has none, because a cache of whole weights would undo the sharding.
+        """
         return nullcontext() if self.sharded else cached_weights()
 
     @contextmanager
@@ -118,8 +125,9 @@ class Engine:
     def totals(self, sums: Tensor) -> tuple[list[float], float]:
         """`sums` over all ranks, and the gradient's norm. This is the step's one wait for the device."""
         self._release_buckets()
-        square = self.optimizer.square_norm() * (self.shards / self.group.world.size)
-        values = torch.cat([sums.double(), square[None]])
+        # Every replica holds the same gradients, so each adds only its share of their squared norm.
+        local_square_norm = self.optimizer.square_norm() * (self.shards / self.group.world.size)
+        values = torch.cat([sums.double(), local_square_norm[None]])
         if self.group.world.size > 1:
             td.all_reduce(values)
         *totals, square_norm = values.tolist()
@@ -131,24 +139,29 @@ class Engine:
             self.wrapped.reshard()
 
     def restore_moments(self, state: State) -> None:
+        """Loads Adam's state from a resume state or checkpoint."""
         for name, param in self.optimizer.params.items():
             if name in state.exp_avg:
-                moments = (self._like(part[name], param) for part in (state.exp_avg, state.exp_avg_sq))
-                self.optimizer.restore(name, next(moments), next(moments), state.updates)
+                exp_avg = self._placed_like(state.exp_avg[name], param)
+                exp_avg_sq = self._placed_like(state.exp_avg_sq[name], param)
+                self.optimizer.restore(name, exp_avg, exp_avg_sq, state.updates)
 
-    def _like(self, whole: Tensor, param: Any) -> Tensor:
-        x = whole.to(self.group.device, torch.float32, copy=True).contiguous()
+    def _placed_like(self, whole: Tensor, param: Any) -> Tensor:
+        """An fp32 copy of `whole` on the device, sharded as `param` is."""
+        copy = whole.to(self.group.device, torch.float32, copy=True).contiguous()
         if not self.sharded:
-            return x
+            return copy
         from torch.distributed.tensor import distribute_tensor
 
-        return distribute_tensor(x, param.device_mesh, param.placements, src_data_rank=None).clone()
+        return distribute_tensor(copy, param.device_mesh, param.placements, src_data_rank=None).clone()
 
     def on_host(self, tensors: Mapping[str, Any]) -> dict[str, Tensor]:
         """Whole copies in rank 0's host memory, gathered one at a time; nothing on the other ranks. All must call."""
         copies = {}
         for name, tensor in tensors.items():
-            whole = tensor.detach().full_tensor() if hasattr(tensor, "full_tensor") else tensor.detach()
+            whole = tensor.detach()
+            if hasattr(whole, "full_tensor"):  # a DTensor
+                whole = whole.full_tensor()
             if self.group.world.main:
                 copies[name] = whole.to("cpu", copy=True)
         return copies

@@ -17,11 +17,13 @@ from quintet_kernels import Plan, Shapes
 
 @dataclass(frozen=True)
 class Job:
+    """A model, its data and its optimiser. `recompute` below means activation checkpointing."""
+
     # build(plan, recompute) makes a model with fresh fp32 weights on the default device, which may be `meta`.
     # Its forward(**batch.inputs) returns the loss summed over the batch, and a dict of other scalar sums to log.
     build: Callable[[Plan, bool], nn.Module]
     blocks: Callable[[Any], list[nn.Module]]  # the modules that FSDP2 gathers one at a time
-    feed: Feed
+    feed: Feed  # the data: its order, and how a micro-batch is loaded
     adam: Adam
     steps: int
     seed: int

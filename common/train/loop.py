@@ -16,23 +16,22 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
+from torch import Tensor
 
 from common.cli.errors import Diverged, Stopped
-from common.cli.report_to import Service
 from common.cluster.signals import requeue
 from common.data import feed
 from common.data.feed import Batch, Draw
 from common.formats.resume_state import State, write_state
-from common.io import files
-from common.train import metrics, trackers
+from common.train import evaluation, metrics, trackers
 from common.train.job import Job
 from common.train.meter import Meter
 from common.train.optim import LossScale
 from common.train.run import Run
-from common.train.start import start
+from common.train.start import start, start_trackers
 
 
 @dataclass(frozen=True)
@@ -40,136 +39,186 @@ class Step:
     """A finished step. Its values are the same on all ranks, except for the timings."""
 
     number: int  # from 1
-    draw: Draw
-    loss: float  # the mean over the whole step's weight
+    draw: Draw  # which samples the step used, and its epoch
+    loss: float  # the summed loss of all ranks, divided by `weight`
     sums: Mapping[str, float]  # the model's other sums, over all ranks
-    weight: float
-    items: float
+    weight: float  # the loss's denominator, such as the labelled tokens of all ranks
+    items: float  # what throughput counts, such as all tokens
     lr: float  # the one applied
     grad_norm: float  # before clipping
     skipped: bool  # not finite, so no update was made
     last: bool
     stopping: bool  # a signal came: the run saves and ends after this step
-    figures: Mapping[str, float]  # seconds, seconds_left, <unit>_per_s; on a GPU also mfu and peak_memory_gib
+    figures: Mapping[str, float]  # metrics: seconds, seconds_left, <unit>_per_s; on a GPU also mfu and peak_memory_gib
 
 
 class Training:
-    """All ranks must make the same calls.
+    """Iterating over it trains, and yields each finished `Step`. All ranks must make the same calls.
 
-    `notes` is the trainer's own JSON, saved with each state. It starts as the given one, under what was resumed.
+    `notes` is the trainer's own JSON, saved with each resume state. Resumed values override the given ones.
     """
 
     def __init__(self, run: Run, job: Job, notes: Mapping[str, Any] | None = None) -> None:
         services = trackers.usable_services(job.services, run.log) if run.world.main else []
         run.log.info(trackers.describe(job.board, services))
-        begun = start(run, job)
-        self.run, self.job, self.plan, self.engine, self.shelf = run, job, begun.plan, begun.engine, begun.shelf
-        self.model, self.notes = self.engine.model, {**(notes or {}), **begun.state.notes}
-        self.step, self.updates, self.position = begun.state.step, begun.state.updates, begun.state.position or 0
-        self.skipped, self._bad_in_a_row = run.recorded.get("skipped", 0), 0
+        started = start(run, job)  # a dry run ends here, with DryRunDone
+        self.run = run
+        self.job = job
+        self.plan = started.plan
+        self.engine = started.engine
+        self.model = started.engine.model
+        self.shelf = started.shelf
+
+        # Progress, as resumed.
+        self.step = started.state.step
+        self.updates = started.state.updates
+        self.position = started.state.position or 0
+        self.notes = {**(notes or {}), **started.state.notes}
+        self.skipped = run.recorded.get("skipped", 0)
         self.loss_scale = None
         if self.plan.dtype == torch.float16:
             self.loss_scale = LossScale(**(run.recorded.get("loss_scale") or job.loss_scale))
+
+        self.board = start_trackers(run, job, services, self.step)  # TensorBoard and the other sinks behind `record`
+        self._bad_in_a_row = 0
         self._epoch: int | None = None  # of the last step
-        self.board = trackers.Trackers(run.log)  # TensorBoard and the other sinks behind `record`
-        run.cleanup.callback(self.board.close)
-        if run.world.main:
-            self._open_trackers(services)
-        self._writers: list[Callable[[State], None]] = []
+        self._writers: list[Callable[[State], None]] = []  # the checkpoints that the next save writes
         self._saved_at = time.monotonic()
-        self._pin = run.group.device.type == "cuda"
+        self._pin_memory = run.group.device.type == "cuda"
         run.launch.signals.listen()
         # A start from a checkpoint is recorded at once, so that a rerun finds this run and not an older one.
         if run.origin.checkpoint or run.origin.given != run.recorded.get("given"):
             self._save()
 
-    def _open_trackers(self, services: Sequence[Service]) -> None:
-        run = self.run
-        if self.job.board:
-            self.board.add_tensorboard(self.job.board, self.step)
-        resumed = self.step > 0 and not run.options.fresh
-        if not resumed:
-            files.remove(run.folder / trackers.RUN_FILE)  # even without a service, as a rerun may name one
-        if services:
-            run_id = trackers.run_id_in(run.folder, run.log)
-            self.board.add_services(services, folder=run.folder, run_id=run_id, config=self.job.settings)
-
     def __iter__(self) -> Iterator[Step]:
-        run, job = self.run, self.job
+        run = self.run
+        job = self.job
         if self.step >= job.steps:
             run.log.info(f"Nothing is left to do: the run is at step {self.step} of {job.steps}.")
         meter = Meter(run, job, self.step)
-        with closing(feed.steps(job.feed, self.position, run.world, job.loader_workers, self._pin)) as data:
+        with closing(feed.steps(job.feed, self.position, run.world, job.loader_workers, self._pin_memory)) as loader:
             while self.step < job.steps:
-                draw, batches = next(data)
+                draw, batches = next(loader)
                 self._epoch = draw.epoch
-                weight, items, due = self._agree(batches)
-                step, stop = self._step(draw, batches, weight, items, meter)
-                yield step
-                if self._writers or step.last or stop or (due and not step.skipped):
+                weight, items, save_is_due = self._sync_before_step(batches)
+                step, stop_signal = self._step(draw, batches, weight, items, meter)
+                yield step  # the trainer logs, validates and asks for checkpoints
+                if self._writers or step.last or step.stopping or (save_is_due and not step.skipped):
                     self._save()
-                if stop and not step.last:
-                    self.finish()
-                    how = run.group.on_main(lambda: requeue(stop))  # noqa: B023
-                    raise Stopped(f"Stopped by {signal.Signals(stop).name}; step {self.step} is saved. {how}")
+                if step.stopping and not step.last:
+                    self._stop(stop_signal)
         self.finish()
 
-    def _agree(self, batches: list[tuple[Batch, bool]]) -> tuple[float, float, bool]:
-        """The whole step's weight and items, and whether the timer asks for a state."""
-        due = time.monotonic() - self._saved_at >= 60 * self.run.options.state_minutes
-        weight, items = sum(batch.weight for batch, _ in batches), sum(batch.items for batch, _ in batches)
-        weights, counts, dues, failed = self.run.group.gather_numbers(weight, items, due, self.run.saver.failed)
+    def _sync_before_step(self, batches: list[tuple[Batch, bool]]) -> tuple[float, float, bool]:
+        """The step's weight and items over all ranks, and whether a resume state is due by rank 0's clock."""
+        run = self.run
+        weight = sum(batch.weight for batch, _ in batches)
+        items = sum(batch.items for batch, _ in batches)
+        save_is_due = time.monotonic() - self._saved_at >= 60 * run.options.state_minutes
+        all_weights, all_items, due, failed = run.group.gather_numbers(weight, items, save_is_due, run.saver.failed)
         if any(failed):
-            self.run.group.on_main(self.run.saver.wait)
-        return sum(weights), sum(counts), bool(dues[0])
+            run.group.on_main(run.saver.wait)  # raises the background save's error on every rank
+        return sum(all_weights), sum(all_items), bool(due[0])
 
     def _step(
         self, draw: Draw, batches: list[tuple[Batch, bool]], weight: float, items: float, meter: Meter
     ) -> tuple[Step, int]:
-        job, engine, world, device = self.job, self.engine, self.run.world, self.run.group.device
-        torch.manual_seed(feed.seed_of(job.seed, self.position, world.rank))  # so no generator has to be saved
-        scale = self.loss_scale.value if self.loss_scale else 1.0
-        share = scale * world.size / (weight or 1)  # the engines average over ranks
+        """One optimiser step. Returns it with the signal that stops the run, or 0."""
+        job = self.job
+        loss_scale = self.loss_scale.value if self.loss_scale else 1.0
+        denominator = weight or 1
+
+        # Accumulate gradients. Each step seeds the rng anew, so that no rng state has to be saved.
+        torch.manual_seed(feed.seed_of(job.seed, self.position, self.run.world.rank))
+        loss_factor = loss_scale * self.run.world.size / denominator  # DDP and FSDP2 average over ranks
+        local_sums, sum_names = self._forward_backward(batches, loss_factor)
+
+        # All-reduce the loss and the gradient norm: the step's one wait for the device.
+        (loss_sum, *other_sums), scaled_grad_norm = self.engine.totals(local_sums)
+        loss = loss_sum / denominator
+        grad_norm = scaled_grad_norm / loss_scale
+
+        # Clip and update, unless the step is not finite.
+        lr = job.adam.rate(self.step)
+        finite = math.isfinite(loss) and math.isfinite(grad_norm)
+        if finite:
+            self.engine.optimizer.step(self.step, grad_norm, loss_scale)
+        self.engine.optimizer.clear()
+        self._count_step(finite, loss, grad_norm)
+        self.position = draw.position
+
+        # Asked after the passes, so that a signal costs the rest of this step and not the next one too.
+        stop_signal = self._stop_signal()
+        step = Step(
+            number=self.step,
+            draw=draw,
+            loss=loss,
+            sums=dict(zip(sum_names, other_sums)),
+            weight=weight,
+            items=items,
+            lr=lr,
+            grad_norm=grad_norm,
+            skipped=not finite,
+            last=self.step == job.steps,
+            stopping=bool(stop_signal),
+            figures=meter.lap(self.step, items, loss),
+        )
+        if finite or job.skips_count:
+            self._record_step(step)
+        return step, stop_signal
+
+    def _forward_backward(self, batches: list[tuple[Batch, bool]], loss_factor: float) -> tuple[Tensor, list[str]]:
+        """Gradient accumulation. Returns this rank's [loss, *other sums] on the device, and the other sums' names."""
+        engine = self.engine
         rows = []
         with engine.still_weights():
-            for index, (batch, counts) in enumerate(batches, 1):
-                with engine.micro_batch(last=index == len(batches)):
-                    loss, sums = engine.wrapped(**feed.to_device(batch, device))
-                    (loss * (share * counts)).backward()
-                rows.append(torch.stack([x.detach().double() for x in (loss, *sums.values())]) * counts)
-        (total, *totals), norm = engine.totals(torch.stack(rows).sum(0))
-        norm, lr, loss = norm / scale, job.adam.rate(self.step), total / (weight or 1)
-        finite = math.isfinite(loss) and math.isfinite(norm)
-        if finite:
-            engine.optimizer.step(self.step, norm, scale)
-        engine.optimizer.clear()
-        self._count(finite, loss, norm)
-        self.position = draw.position
-        # Asked after the passes, so that a signal costs the rest of this step and not the next one too.
-        received = self.run.group.gather_numbers(self.run.launch.signals.received)[0]
-        stop = signal.SIGUSR1 if signal.SIGUSR1 in received else int(max(received))
-        figures = meter.lap(self.step, items, loss)
-        if finite or job.skips_count:
-            flag = {} if finite else {"skipped": self.skipped}
-            self.record({"loss": loss, "lr": lr, "grad_norm": norm, **figures, "epoch": draw.epoch, **flag})
-        results = (loss, dict(zip(sums, totals)), weight, items, lr, norm)
-        return Step(self.step, draw, *results, not finite, self.step == job.steps, bool(stop), figures), stop
+            for number, (batch, is_real) in enumerate(batches, 1):
+                # A rank that is out of micro-batches runs a filler, to take part in the collectives.
+                mask = 1.0 if is_real else 0.0
+                with engine.micro_batch(last=number == len(batches)):
+                    loss, sums = engine.wrapped(**feed.to_device(batch, self.run.group.device))
+                    (loss * (loss_factor * mask)).backward()
+                rows.append(torch.stack([value.detach().double() for value in (loss, *sums.values())]) * mask)
+        return torch.stack(rows).sum(0), list(sums)
 
-    def _count(self, finite: bool, loss: float, norm: float) -> None:
+    def _count_step(self, finite: bool, loss: float, grad_norm: float) -> None:
+        """Advances the counters and fp16's loss scale, and ends a run that has diverged."""
         backed_off = self.loss_scale is not None and self.loss_scale.update(finite)
-        self.updates, self.skipped = self.updates + finite, self.skipped + (not finite)
-        self._bad_in_a_row = 0 if finite else self._bad_in_a_row + (not backed_off)
-        if not finite:
-            scale = f"; the loss scale is now {self.loss_scale.value:g}" if self.loss_scale else ""
-            what = f"loss {loss:.4g}, gradient norm {norm:.4g}{scale}"
-            self.run.log.warn(f"Update {self.step + 1} is skipped ({what}); {self.skipped} skipped so far.")
+        if finite:
+            self.updates += 1
+            self._bad_in_a_row = 0
+        else:
+            self.skipped += 1
+            if not backed_off:  # fp16 lowering its loss scale is no sign of divergence
+                self._bad_in_a_row += 1
+            details = f"loss {loss:.4g}, gradient norm {grad_norm:.4g}"
+            if self.loss_scale:
+                details += f"; the loss scale is now {self.loss_scale.value:g}"
+            self.run.log.warn(f"Update {self.step + 1} is skipped ({details}); {self.skipped} skipped so far.")
         if self._bad_in_a_row >= self.run.options.max_bad_steps:
             self.finish()
             raise Diverged(
                 f"{self._bad_in_a_row} steps in a row were not finite, up to step {self.step + 1}. What was saved in "
                 f"{self.run.folder} is intact: run the same command with a lower rate or a wider --precision."
             )
-        self.step += finite or self.job.skips_count
+        if finite or self.job.skips_count:
+            self.step += 1
+
+    def _stop_signal(self) -> int:
+        """The signal that any rank has received, or 0. SIGUSR1 wins, because it asks for a requeue."""
+        (received,) = self.run.group.gather_numbers(self.run.launch.signals.received)
+        return signal.SIGUSR1 if signal.SIGUSR1 in received else int(max(received))
+
+    def _stop(self, stop_signal: int) -> NoReturn:
+        self.finish()
+        how_to_go_on = self.run.group.on_main(lambda: requeue(stop_signal))
+        raise Stopped(f"Stopped by {signal.Signals(stop_signal).name}; step {self.step} is saved. {how_to_go_on}")
+
+    def _record_step(self, step: Step) -> None:
+        row = {"loss": step.loss, "lr": step.lr, "grad_norm": step.grad_norm, **step.figures, "epoch": step.draw.epoch}
+        if step.skipped:
+            row["skipped"] = self.skipped
+        self.record(row)
 
     def record(self, values: Mapping[str, Any] | None = None, *, scalars: Mapping[str, float] | None = None) -> None:
         """Logs metrics of this step, on rank 0.
@@ -184,30 +233,11 @@ class Training:
 
     def outputs(self, parts: Sequence[Any], load: Callable[[Any], Batch]) -> list[tuple[Batch, Any]]:
         """This rank's share of `parts` through the model, in eval mode without gradients. Inputs are not kept."""
-        results, shares = [], feed.deal(parts, self.run.world)
-        self.model.eval()
-        with torch.no_grad(), self.engine.still_weights():
-            for batch, counts in feed.loaded(load, shares, min(self.job.loader_workers, len(shares) // 8), self._pin):
-                output = self.engine.wrapped(**feed.to_device(batch, self.run.group.device))
-                if counts:
-                    results.append((Batch({}, batch.weight, batch.items), output))
-        self.engine.reshard()
-        self.model.train()
-        return results
+        return evaluation.forward_passes(self.engine, parts, load, self.job.loader_workers, self._pin_memory)
 
     def evaluate(self, parts: Sequence[Any], load: Callable[[Any], Batch]) -> dict[str, float]:
-        """Sums over all `parts` and ranks: `loss`, `weight`, `items`, and the model's other sums."""
-        rows = [
-            {
-                "loss": float(loss),
-                "weight": batch.weight,
-                "items": batch.items,
-                **{k: float(x) for k, x in sums.items()},
-            }
-            for batch, (loss, sums) in self.outputs(parts, load)
-        ]
-        rows = [row for rank in self.run.group.gather(rows) for row in rank]
-        return {key: math.fsum(row[key] for row in rows) for key in (rows[0] if rows else ())}
+        """Validation. Sums over all `parts` and ranks: `loss`, `weight`, `items`, and the model's other sums."""
+        return evaluation.sum_over_ranks(self.outputs(parts, load), self.run.group)
 
     def checkpoint(self, write: Callable[[State], None]) -> None:
         """Has rank 0 call `write` in the background, with a copy of the run as it is when this step's body ends."""
@@ -216,18 +246,34 @@ class Training:
     def snapshot(self) -> State:
         """A copy of the run in rank 0's host memory. The other ranks get it without tensors."""
         engine = self.engine
-        parts = (self.model.state_dict(), engine.optimizer.moments("exp_avg"), engine.optimizer.moments("exp_avg_sq"))
-        weights, exp_avg, exp_avg_sq = map(engine.on_host, parts)
-        return State(weights, exp_avg, exp_avg_sq, self.step, self.updates, self.position, copy.deepcopy(self.notes))
+        return State(
+            weights=engine.on_host(self.model.state_dict()),
+            exp_avg=engine.on_host(engine.optimizer.moments("exp_avg")),
+            exp_avg_sq=engine.on_host(engine.optimizer.moments("exp_avg_sq")),
+            step=self.step,
+            updates=self.updates,
+            position=self.position,
+            notes=copy.deepcopy(self.notes),
+        )
 
     def _save(self) -> None:
-        run, job = self.run, self.job
+        """Takes a snapshot, from which rank 0 writes the pending checkpoints and a resume state in the background."""
+        run = self.run
         run.group.on_main(run.saver.wait)  # so that the host holds one copy, not two
-        state, writers, self._writers, self._saved_at = self.snapshot(), self._writers, [], time.monotonic()
-        scale = dataclasses.asdict(self.loss_scale) if self.loss_scale else None
-        record = {"given": run.origin.given, "split": run.split, "skipped": self.skipped, "loss_scale": scale}
-        record |= {"identity": dict(job.identity), "settings": dict(job.settings), "kernels": str(self.plan)}
-        record["race"] = run.race
+        state = self.snapshot()
+        writers = self._writers
+        self._writers = []
+        self._saved_at = time.monotonic()
+        record = {
+            "given": run.origin.given,
+            "split": run.split,
+            "skipped": self.skipped,
+            "loss_scale": dataclasses.asdict(self.loss_scale) if self.loss_scale else None,
+            "identity": dict(self.job.identity),
+            "settings": dict(self.job.settings),
+            "kernels": str(self.plan),
+            "race": run.race,
+        }
 
         def save() -> None:
             # The state goes last: were it first, a kill in between would lose the checkpoint for good.

@@ -1,4 +1,4 @@
-"""How much memory a rank needs, by calculation."""
+"""An estimate of the GPU memory that a rank needs."""
 
 from __future__ import annotations
 
@@ -27,39 +27,45 @@ class Memory:
         return self.state + self.copies + self.activations
 
 
-def _count(module: nn.Module) -> int:
+def _param_count(module: nn.Module) -> int:
     return sum(param.numel() for param in module.parameters())
 
 
-def _only_looked_up(model: nn.Module) -> int:
+def _lookup_only_params(model: nn.Module) -> int:
     """Parameters of embeddings that are not also a head. They enter no product, and so get no working copy."""
     total = 0
     for module in model.modules():
         is_head = isinstance(module, LanguageModel) and module.config.tied
         if isinstance(module, Decoder) and not is_head:
-            total += _count(module.embedding)
+            total += _param_count(module.embedding)
     return total
 
 
 def estimate(job: Job, model: nn.Module, plan: Plan, recompute: bool, shards: int) -> Memory:
-    state = sum(param.numel() * (16 if param.requires_grad else 4) for param in model.parameters())
-    blocks = [_count(block) for block in job.blocks(model)]
+    """`recompute` is activation checkpointing. `shards` is the number of ranks that share one copy of the model."""
+    state = 0
+    for param in model.parameters():
+        bytes_each = 16 if param.requires_grad else 4  # in fp32: the weight, its gradient and two moments
+        state += param.numel() * bytes_each
+    blocks = [_param_count(block) for block in job.blocks(model)]
     if shards > 1:  # the root and two blocks are whole at a time, with their gradients
-        copies = 8 * (_count(model) - sum(blocks) + 2 * max(blocks, default=0))
+        copies = 8 * (_param_count(model) - sum(blocks) + 2 * max(blocks, default=0))
     elif plan.fp8 or plan.dtype != torch.float32:  # one in 16 bits, or two in 8
-        copies = 2 * (_count(model) - _only_looked_up(model))
+        copies = 2 * (_param_count(model) - _lookup_only_params(model))
     else:
         copies = 0
-    return Memory(state // shards, copies, job.activations(plan, recompute))
+    return Memory(state=state // shards, copies=copies, activations=job.activations(plan, recompute))
 
 
 def advice(job: Job, recompute: bool, engine: str, ranks: int) -> str:
     """The flags that lower memory and leave the result alone."""
-    ways = [
-        job.smaller_batch,
-        "" if recompute else "--recompute true",
-        "--engine fsdp" * (engine != "fsdp" and ranks > 1),
-    ]
-    if not any(ways):
+    flags = []
+    if job.smaller_batch:
+        flags.append(job.smaller_batch)
+    if not recompute:
+        flags.append("--recompute true")
+    if engine != "fsdp" and ranks > 1:
+        flags.append("--engine fsdp")
+    if not flags:
         return "Use more GPUs with --engine fsdp, or shorter sequences."
-    return f"These keep the global batch and need less: {'; or '.join(filter(None, ways))}."
+    return f"These keep the global batch and need less: {'; or '.join(flags)}."

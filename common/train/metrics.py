@@ -1,7 +1,8 @@
-"""Numbers for programs: `metrics.jsonl` and TensorBoard."""
+"""Writing and reading metrics: `metrics.jsonl` and TensorBoard."""
 
 from __future__ import annotations
 
+import itertools
 import json
 import math
 import shutil
@@ -15,28 +16,40 @@ from common.io.text import parse_json, read_lines
 
 def read_metrics(path: Path) -> list[dict[str, Any]]:
     """The whole rows of a metrics file. A live or killed run may have left half of one at the end."""
-    return [parse_json(line, path, number) for number, line in read_lines(path) if line.endswith("\n") and line.strip()]
+    rows = []
+    for number, line in read_lines(path):
+        if line.endswith("\n") and line.strip():
+            rows.append(parse_json(line, path, number))
+    return rows
 
 
 def append_row(path: Path, row: Mapping[str, Any]) -> None:
     """Adds a line of JSON. JSON has no NaN, so a non-finite number is null."""
-    clean = {key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in row.items()}
+    clean = dict(row)
+    for key, value in row.items():
+        if isinstance(value, float) and not math.isfinite(value):
+            clean[key] = None
     with open(path, "a", encoding="utf-8") as file:
         file.write(json.dumps(clean, ensure_ascii=False) + "\n")
 
 
 def rewind(path: Path, keep: Callable[[dict[str, Any]], bool], shelve: Callable[[Path], Path]) -> None:
-    """Cuts a file of JSON rows before the first that is torn or not to `keep`; a copy goes to `shelve(path)`."""
-    lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
-    for count, line in enumerate(lines):
+    """Truncates a file of JSON rows at the first that is incomplete or that `keep` rejects.
+
+    The whole file is first copied to `shelve(path)`.
+    """
+
+    def is_kept(line: bytes) -> bool:
         try:
-            if line.endswith(b"\n") and keep(json.loads(line)):
-                continue
+            return line.endswith(b"\n") and keep(json.loads(line))
         except ValueError:
-            pass
+            return False
+
+    lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
+    kept = list(itertools.takewhile(is_kept, lines))
+    if len(kept) < len(lines):
         shutil.copyfile(path, shelve(path))
-        write_text(path, b"".join(lines[:count]).decode())
-        return
+        write_text(path, b"".join(kept).decode())
 
 
 class Board:
@@ -50,7 +63,9 @@ class Board:
             self._writer = SummaryWriter(str(folder), purge_step=step + 1, flush_secs=30)
 
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
-        for tag, value in values.items() if self._writer else ():
+        if not self._writer:
+            return
+        for tag, value in values.items():
             self._writer.add_scalar(tag, value, step)
 
     def close(self) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 import signal
@@ -42,13 +43,14 @@ class Launch:
 @contextmanager
 def launched(options: RunOptions, address: str | None = None, cpu: bool = False) -> Iterator[Launch]:
     """Joins the ranks that the environment describes. `address` is a tcp:// flag; `cpu` leaves the GPUs alone."""
-    world, hardware = find_world(os.environ, address), None
+    world = find_world(os.environ, address)
     if options.plan_for and not options.dry_run:
         raise UserError("--plan_for has a meaning only with --dry_run.")
     if options.dry_run and not world.main:
         sys.exit(0)
     if any(os.environ.get(f"{launcher}_RESTART_COUNT", "0") != "0" for launcher in ("SLURM", "TORCHELASTIC")):
         options = replace(options, fresh=False)  # the job's first start already started over
+    hardware = None
     if options.plan_for:
         count, hardware = imagined(options.plan_for)
         world = World("planned", size=count, local_size=min(count, 8))
@@ -64,15 +66,17 @@ def launched(options: RunOptions, address: str | None = None, cpu: bool = False)
 
 @dataclass
 class Run:
+    """The ranks with their output folder, which `open_run` has locked."""
+
     launch: Launch
     folder: Path
     log: Log
     checkpoints: Checkpoints
-    origin: Origin
+    origin: Origin  # what the run resumes from
     cleanup: ExitStack  # closed when the run ends, however it ends
     saver: Saver = field(default_factory=Saver)
-    split: dict[str, int] = field(default_factory=dict)
-    out_of_memory: str = ""
+    split: dict[str, int] = field(default_factory=dict)  # of the global batch, as `micro_batches` chose it
+    out_of_memory: str = ""  # the advice to give if that happens
     race: dict[str, Any] | None = None  # how the kernels were chosen on this GPU, as in kernels.json
 
     @property
@@ -102,39 +106,47 @@ class Run:
 
         That is ranks x accumulation, except that a resumed run keeps its global batch on another number of ranks.
         """
-        ranks, before = self.world.size, self.recorded.get("split")
+        ranks = self.world.size
         count = ranks * accumulation
-        if before and before["batch_size"] * before["accumulation"] == batch_size * accumulation:
-            kept, rest = divmod(before["count"] * before["batch_size"], batch_size)
-            if kept != count and not rest:
-                count = kept
-                idle = f" {-count % ranks} ranks idle in the last round." if count % ranks else ""
-                self.log.info(f"Keeping the global batch on {ranks} ranks: accumulation is {-(-count // ranks)}.{idle}")
-        if before and (old := before["count"] * before["batch_size"]) != count * batch_size:
-            self.log.warn(f"The flags change the global batch from {old} to {count * batch_size}.")
+        saved = self.recorded.get("split")
+        if saved:
+            saved_global_batch = saved["count"] * saved["batch_size"]
+            same_batch_per_rank = saved["batch_size"] * saved["accumulation"] == batch_size * accumulation
+            count_to_keep, remainder = divmod(saved_global_batch, batch_size)
+            if same_batch_per_rank and count_to_keep != count and not remainder:
+                count = count_to_keep
+                message = f"Keeping the global batch on {ranks} ranks: accumulation is {math.ceil(count / ranks)}."
+                if count % ranks:
+                    message += f" {ranks - count % ranks} ranks idle in the last round."
+                self.log.info(message)
+            if saved_global_batch != count * batch_size:
+                self.log.warn(f"The flags change the global batch from {saved_global_batch} to {count * batch_size}.")
         self.split = {"batch_size": batch_size, "accumulation": accumulation, "count": count}
         return count
 
 
 @contextmanager
 def open_run(launch: Launch, folder: Path, checkpoints: Checkpoints, log_file: Path | None = None) -> Iterator[Run]:
-    """Takes the output folder and finds the origin. Nothing that the folder holds moves until training starts."""
-    options, group = launch.options, launch.group
+    """Locks the output folder and finds what to resume from. No checkpoint moves until training starts."""
+    options = launch.options
+    group = launch.group
     with ExitStack() as cleanup:
 
-        def take() -> Origin:
+        def lock_and_find_origin() -> Origin:
             if not options.dry_run:
                 cleanup.enter_context(files.locked(folder))
-                for place in (folder, folder / "resume"):
-                    files.tidy(place)
+                files.tidy(folder)
+                files.tidy(folder / "resume")
             return find_origin(folder, checkpoints, options.fresh)
 
-        origin = group.on_main(take)
-        log = Log(group.world.main, None if options.dry_run else log_file)
+        origin = group.on_main(lock_and_find_origin)
+        log = Log(active=group.world.main, path=None if options.dry_run else log_file)
         for _, cause in origin.damaged:
             log.warn(f"{cause} An earlier one is used.")
-        run = Run(launch, folder, log, checkpoints, origin, cleanup)
+        run = Run(launch=launch, folder=folder, log=log, checkpoints=checkpoints, origin=origin, cleanup=cleanup)
         cleanup.callback(run.saver.wait)  # the lock outlives the last save
+
+        # A GPU's failures become messages that say what to do.
         try:
             yield run
         except torch.cuda.OutOfMemoryError:

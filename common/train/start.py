@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import json
-import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
-from common.cli.errors import UserError
+from common.cli.errors import DryRunDone, UserError
 from common.cli.flags import as_data
+from common.cli.report_to import Service
 from common.cluster.hardware import GIB, plans_for_other_torch
 from common.data.feed import draws
 from common.formats.resume_search import Shelf, supersede
 from common.formats.resume_state import NONE_YET, State, read_state
 from common.io import files
 from common.io.tensors import check_shapes
-from common.train import memory, metrics
+from common.train import memory, metrics, trackers
 from common.train.engine import Engine, shard_count
 from common.train.job import Job
 from common.train.kernel_choice import agreed_plan, raced_plan
@@ -29,6 +29,8 @@ from quintet_kernels import Plan
 
 @dataclass(frozen=True)
 class Start:
+    """What `start` has set up for the loop."""
+
     plan: Plan
     engine: Engine
     state: State  # its tensors are in the engine, and no longer here
@@ -36,10 +38,13 @@ class Start:
 
 
 def _changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    now = json.loads(json.dumps(now))
-    return [
-        f"{key} was {before[key]} and is now {now[key]}" for key in now if key in before and before[key] != now[key]
-    ]
+    """A phrase for each key whose value differs from the saved one."""
+    now = json.loads(json.dumps(now))  # as it would be saved: tuples become lists
+    changes = []
+    for key, value in now.items():
+        if key in before and before[key] != value:
+            changes.append(f"{key} was {before[key]} and is now {value}")
+    return changes
 
 
 def _require_same_run(run: Run, job: Job) -> None:
@@ -51,19 +56,23 @@ def _require_same_run(run: Run, job: Job) -> None:
         )
 
 
-def _starting_state(run: Run, job: Job, outline: nn.Module) -> State:
+def _starting_state(run: Run, job: Job, meta_model: nn.Module) -> State:
+    """The resume state or checkpoint that the run goes on from, or a new run's pretrained weights, if any."""
     origin = run.origin
-    shapes = {name: x.shape for name, x in outline.state_dict().items()}
+    shapes = {name: tensor.shape for name, tensor in meta_model.state_dict().items()}
     source = origin.state or origin.checkpoint
     if source is None:
         weights = dict(job.pretrained()) if job.pretrained else {}
-        check_shapes(weights, {name: shapes[name] for name in shapes if name in weights}, "The pretrained model")
+        pretrained_shapes = {name: shape for name, shape in shapes.items() if name in weights}
+        check_shapes(weights, pretrained_shapes, "The pretrained model")
         return State(weights, position=0)
+
     state = read_state(source) if origin.state else run.checkpoints.read(source)
     check_shapes(state.weights, shapes, source)
+    moment_shapes = {name: shape for name, shape in shapes.items() if name in state.exp_avg}
     for moments in (state.exp_avg, state.exp_avg_sq):
-        check_shapes(moments, {name: shapes[name] for name in shapes if name in state.exp_avg}, f"{source}'s optimiser")
-    if state.position is None:
+        check_shapes(moments, moment_shapes, f"{source}'s optimiser")
+    if state.position is None:  # an original trainer's checkpoint: replay the data order up to its step
         state.position = 0
         for _, draw in zip(range(state.step), draws(job.feed, 0)):
             state.position = draw.position
@@ -73,21 +82,34 @@ def _starting_state(run: Run, job: Job, outline: nn.Module) -> State:
     return state
 
 
-def _announce(run: Run, job: Job, plan: Plan, choice: str, outline: nn.Module) -> bool:
-    """Prints the banner. Returns whether to recompute activations."""
-    options, world, hardware, log = run.options, run.world, run.launch.hardware, run.log
-    shards = shard_count(options.engine, world.size, world.local_size)
-    limit = hardware.memory * memory.USABLE_SHARE or float("inf")
-    recompute = options.recompute
+def _fit_memory(run: Run, job: Job, plan: Plan, meta_model: nn.Module) -> tuple[bool, memory.Memory]:
+    """Whether to use activation checkpointing, and the memory that a rank then needs."""
+    shards = shard_count(run.options.engine, run.world.size, run.world.local_size)
+    recompute = run.options.recompute
     if recompute is None:
-        recompute = memory.estimate(job, outline, plan, False, shards).total > limit
-    need = memory.estimate(job, outline, plan, recompute, shards)
-    run.out_of_memory = memory.advice(job, recompute, options.engine, world.size)
-    trained = sum(param.numel() for param in outline.parameters() if param.requires_grad)
+        without = memory.estimate(job, meta_model, plan, recompute=False, shards=shards)
+        recompute = without.total > _usable_memory(run)
+    return recompute, memory.estimate(job, meta_model, plan, recompute, shards)
+
+
+def _usable_memory(run: Run) -> float:
+    """Bytes on one device. A CPU reports none, and has no limit."""
+    device_memory = run.launch.hardware.memory
+    return device_memory * memory.USABLE_SHARE if device_memory else float("inf")
+
+
+def _print_banner(
+    run: Run, job: Job, plan: Plan, *, choice: str, meta_model: nn.Module, recompute: bool, need: memory.Memory
+) -> None:
+    options = run.options
+    world = run.world
+    hardware = run.launch.hardware
+    log = run.log
+    trained = sum(param.numel() for param in meta_model.parameters() if param.requires_grad)
 
     log.info("Settings: " + ", ".join(f"{key}={value}" for key, value in job.settings.items()))
-    meeting = f", at {world.address}" if world.size > 1 and not options.plan_for else ""
-    log.info(f"Launcher: {world.launcher}; {world.size} x {hardware.name}{meeting}; engine {options.engine}")
+    rendezvous = f", at {world.address}" if world.size > 1 and not options.plan_for else ""
+    log.info(f"Launcher: {world.launcher}; {world.size} x {hardware.name}{rendezvous}; engine {options.engine}")
     log.info(f"Kernels: {plan}{'; activations are recomputed' if recompute else ''}")
     if choice:
         log.info(f"Kernel choice: {choice}")
@@ -102,12 +124,12 @@ def _announce(run: Run, job: Job, plan: Plan, choice: str, outline: nn.Module) -
         f"Estimated memory a device: {need.total / GIB:.1f} GiB (state {need.state / GIB:.1f}, "
         f"working weights {need.copies / GIB:.1f}, activations {need.activations / GIB:.1f})"
     )
-    if need.total > limit:
+    if need.total > _usable_memory(run):
         log.warn(f"That may not fit in {hardware.memory / GIB:.0f} GiB. {run.out_of_memory}")
-    return recompute
 
 
-def _clear_the_way(run: Run, job: Job, step: int, shelf: Shelf) -> None:
+def _prepare_folder(run: Run, job: Job, step: int, shelf: Shelf) -> None:
+    """Moves checkpoints and metrics from after `step` into `superseded/`, and writes this start's settings."""
     supersede(shelf, run.checkpoints, run.origin, step, run.options.fresh)
     if not (run.origin.state or run.origin.checkpoint):
         files.write_text(run.folder / NONE_YET, "")
@@ -122,26 +144,57 @@ def _clear_the_way(run: Run, job: Job, step: int, shelf: Shelf) -> None:
 
 
 def start(run: Run, job: Job) -> Start:
-    """A dry run exits here, before any weight is allocated or any file written."""
-    options = run.options
+    """Builds the model and its optimiser, with the weights and moments that the run starts from.
+
+    A dry run raises `DryRunDone` instead, before any weight is allocated or any file written.
+    """
     device = run.group.device
     _require_same_run(run, job)
+
+    # Choose kernels and activation checkpointing, from a model that has only shapes.
     plan, choice = raced_plan(run, job, agreed_plan(run, job))
     with torch.device("meta"):
-        outline = job.build(plan, False)
-    recompute = _announce(run, job, plan, choice, outline)
-    state = _starting_state(run, job, outline)
-    if options.dry_run:
-        job.feed.load(job.feed.draw(state.position or 0).parts[0])
-        run.log.info("Dry run: all is in order, and nothing was trained.")
-        sys.exit(0)
+        meta_model = job.build(plan, False)
+    recompute, need = _fit_memory(run, job, plan, meta_model)
+    run.out_of_memory = memory.advice(job, recompute, run.options.engine, run.world.size)
+    _print_banner(run, job, plan, choice=choice, meta_model=meta_model, recompute=recompute, need=need)
 
+    state = _starting_state(run, job, meta_model)
+    if run.options.dry_run:
+        first_draw = job.feed.draw(state.position or 0)
+        job.feed.load(first_draw.parts[0])
+        run.log.info("Dry run: all is in order, and nothing was trained.")
+        raise DryRunDone(0)
+
+    # Build the real model, and spread it over the ranks.
     torch.manual_seed(job.seed)
     with torch.device(device):
         model = job.build(plan, recompute)
-    model.to(device).load_state_dict(state.weights, strict=False)
-    engine = Engine(model.train(), job.blocks(model), job.adam, run.group, options.engine)
+    model.to(device)
+    model.load_state_dict(state.weights, strict=False)
+    model.train()
+    engine = Engine(model, job.blocks(model), job.adam, run.group, run.options.engine)
     engine.restore_moments(state)
+
+    # The output folder changes last, so that a start which fails above leaves it as it was.
     shelf = Shelf(run.folder)
-    run.group.on_main(lambda: _clear_the_way(run, job, state.step, shelf))
-    return Start(plan, engine, State({}, {}, {}, state.step, state.updates, state.position, state.notes), shelf)
+    run.group.on_main(lambda: _prepare_folder(run, job, state.step, shelf))
+    progress = State(weights={}, step=state.step, updates=state.updates, position=state.position, notes=state.notes)
+    return Start(plan=plan, engine=engine, state=progress, shelf=shelf)
+
+
+def start_trackers(run: Run, job: Job, services: Sequence[Service], step: int) -> trackers.Trackers:
+    """Opens TensorBoard and the `services` on rank 0, until the run ends. The other ranks get no sinks."""
+    sinks = trackers.Trackers(run.log)
+    run.cleanup.callback(sinks.close)
+    if not run.world.main:
+        return sinks
+    if job.board:
+        sinks.add_tensorboard(job.board, step)
+    resumed = step > 0 and not run.options.fresh
+    if not resumed:
+        files.remove(run.folder / trackers.RUN_FILE)  # even without a service, as a rerun may name one
+    if services:
+        run_id = trackers.run_id_in(run.folder, run.log)
+        sinks.add_services(services, folder=run.folder, run_id=run_id, config=job.settings)
+    return sinks

@@ -11,9 +11,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from common.cli import flags as config
 from common.cli.errors import UserError
-from common.cli.flags import Parser, build, option
+from common.cli.flags import Parser, build, keys_of, option, refuse_unknown
 from common.cli.yaml_file import parse_yaml
 from common.io import files, text
 from common.io.tensors import load_pt, unwrapped
@@ -33,7 +32,7 @@ class Settings:
 
 def settings(flags="", yaml="{}"):
     section = parse_yaml(yaml, "a.yaml")
-    config.refuse_unknown(section, config.keys_of(Settings))
+    refuse_unknown(section, keys_of(Settings))
     return build(Settings, Parser("x", "", Settings).read(flags.split()), section)
 
 

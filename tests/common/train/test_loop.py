@@ -8,7 +8,7 @@ from PIL import Image
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from common import plot
-from common.cli.errors import Halt, UserError
+from common.cli.errors import DryRunDone, Halt, UserError
 from common.io.process_map import ordered_map
 from common.models.decoder import DecoderConfig, LanguageModel
 from common.train.engine import Engine
@@ -87,3 +87,11 @@ def test_ordered_map_keeps_order_and_reads_only_a_little_ahead():
     results = ordered_map(lambda x: x * x, source, 2, chunk=3)
     assert [next(results) for _ in range(4)] == [0, 1, 4, 9] and next(source) < 30
     results.close()
+
+
+def test_a_dry_run_raises_a_system_exit_of_its_own_with_status_0(tmp_path, monkeypatch):
+    with pytest.raises(SystemExit) as raised:
+        train(monkeypatch, "--out", tmp_path / "run", "--dry_run")
+    assert raised.type is DryRunDone
+    assert raised.value.code == 0
+    assert not (tmp_path / "run").exists()
