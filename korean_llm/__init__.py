@@ -10,11 +10,13 @@ pretrain   Pretrains a Korean language model on a token file, alone or under tor
 tokenizer  Trains a SentencePiece unigram tokenizer that keeps newlines, indents, jamo and emoji
 
 The rest:
+job       What the loop is handed: the model, the token windows, and the optimiser with its lr schedule
+report    The original's log lines, and the same metrics for the trackers
 settings  The flags and YAML of `pretrain`
-training  The pretraining run: its job, and its schedule of logging, validation and checkpoints
+training  The pretraining run: its schedule of logging, validation and checkpoints
 data/     From the user's files to batches
 formats/  The original's checkpoints, configs and run folders
-infer/    A trained model at work
+infer/    Inference with a trained model
 """
 
 from __future__ import annotations

@@ -16,6 +16,7 @@ from common.cli.flags import REQUIRED, option, parse
 from common.cli.options import device_option, precision_option
 from korean_llm.data.token_file import open_tokens, stray_id
 from korean_llm.data.tokenizer import Vocabulary, open_vocabulary
+from korean_llm.settings import MAX_VOCABULARY
 
 
 @dataclass(frozen=True)
@@ -35,28 +36,42 @@ class Settings:
 def scored_bytes(tokens: np.ndarray, vocabulary: Vocabulary) -> int:
     """The UTF-8 size of the documents, less that of the first token, which nothing predicts."""
     documents = np.split(tokens, np.flatnonzero(tokens == vocabulary.eos) + 1)
-    sizes = [len(vocabulary.decode(ids.tolist()).encode()) for ids in (tokens[:1], *documents)]
-    return sum(sizes[1:]) - sizes[0]
+
+    def utf8_size(ids: np.ndarray) -> int:
+        return len(vocabulary.decode(ids.tolist()).encode())
+
+    return sum(utf8_size(document) for document in documents) - utf8_size(tokens[:1])
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    s = parse(Settings, "korean_llm.evaluate", __doc__, argv)
-    tokens, vocabulary = open_tokens(s.data, 2), open_vocabulary(s.tokenizer) if s.tokenizer else None
+    settings = parse(Settings, "korean_llm.evaluate", __doc__, argv)
+    tokens = open_tokens(settings.data, 2)
+    vocabulary = open_vocabulary(settings.tokenizer) if settings.tokenizer else None
     from korean_llm.infer.decoding import open_model, total_loss
 
-    model, context = open_model(s.checkpoint, s.device, s.precision)
-    length = s.seq_len or min(2048, context)
-    if (stride := s.stride or max(1, length // 4)) > length:
-        raise UserError(f"--stride is {stride}, which would skip tokens: the window is {length}.")
-    if length > context:
-        log.note(f"--seq_len {length} is longer than the {context} tokens that the model was trained on.")
-    if fault := stray_id(s.data, tokens, min(model.config.vocab_size, vocabulary.size if vocabulary else 2**16)):
-        raise UserError(fault)
-    nats, count = total_loss(model, tokens, length, stride, s.batch_size), len(tokens) - 1
-    result = {"loss": nats / count, "perplexity": math.exp(nats / count), "tokens": count}
-    if vocabulary and (size := scored_bytes(tokens, vocabulary)) > 0:
-        result |= {"bits_per_byte": nats / math.log(2) / size, "bytes": size}
-    log.say(json.dumps({**result, "seq_len": length, "stride": stride}))
+    # Check the window and the ids against the model.
+    model, context = open_model(settings.checkpoint, settings.device, settings.precision)
+    seq_len = settings.seq_len or min(2048, context)
+    stride = settings.stride or max(1, seq_len // 4)
+    if stride > seq_len:
+        raise UserError(f"--stride is {stride}, which would skip tokens: the window is {seq_len}.")
+    if seq_len > context:
+        log.note(f"--seq_len {seq_len} is longer than the {context} tokens that the model was trained on.")
+    tokenizer_size = vocabulary.size if vocabulary else MAX_VOCABULARY
+    error = stray_id(settings.data, tokens, min(model.config.vocab_size, tokenizer_size))
+    if error:
+        raise UserError(error)
+
+    # Score every token but the first.
+    nats = total_loss(model, tokens, seq_len, stride, settings.batch_size)
+    scored_tokens = len(tokens) - 1
+    loss = nats / scored_tokens
+    result = {"loss": loss, "perplexity": math.exp(loss), "tokens": scored_tokens}
+    byte_count = scored_bytes(tokens, vocabulary) if vocabulary else 0
+    if byte_count > 0:
+        result["bits_per_byte"] = nats / math.log(2) / byte_count
+        result["bytes"] = byte_count
+    log.say(json.dumps({**result, "seq_len": seq_len, "stride": stride}))
 
 
 if __name__ == "__main__":

@@ -32,23 +32,30 @@ class Settings:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    s = parse(Settings, "korean_llm.generate", __doc__, argv)
-    vocabulary = open_vocabulary(s.tokenizer, s.checkpoint)
+    settings = parse(Settings, "korean_llm.generate", __doc__, argv)
+    vocabulary = open_vocabulary(settings.tokenizer, settings.checkpoint)
     from common.infer.sampling import Sampling
     from korean_llm.infer.decoding import continuation, open_model
 
-    model, length = open_model(s.checkpoint, s.device, s.precision)
+    model, context = open_model(settings.checkpoint, settings.device, settings.precision)
     if vocabulary.size > model.config.vocab_size:
         raise UserError(f"{vocabulary.path} has {vocabulary.size} ids, but the model has {model.config.vocab_size}.")
-    prompt = vocabulary.encode(s.prompt) or [vocabulary.eos]
-    if len(prompt) >= length:
-        raise UserError(f"--prompt has {len(prompt)} tokens, which leaves no room in the model's context of {length}.")
-    count, seed = min(s.max_new_tokens, length - len(prompt)), secrets.randbits(62) if s.seed is None else s.seed
-    sampling = Sampling(s.temperature, s.top_k, s.top_p, s.repetition_penalty)
-    ids = list(continuation(model, vocabulary, prompt, count, sampling, seed))
+    prompt = vocabulary.encode(settings.prompt) or [vocabulary.eos]
+    if len(prompt) >= context:
+        raise UserError(f"--prompt has {len(prompt)} tokens, which leaves no room in the model's context of {context}.")
+
+    max_tokens = min(settings.max_new_tokens, context - len(prompt))
+    seed = secrets.randbits(62) if settings.seed is None else settings.seed
+    sampling = Sampling(
+        temperature=settings.temperature,
+        top_k=settings.top_k,
+        top_p=settings.top_p,
+        repetition_penalty=settings.repetition_penalty,
+    )
+    ids = list(continuation(model, vocabulary, prompt, max_tokens, sampling, seed))
     log.say(vocabulary.decode(prompt + ids))
-    if len(ids) == count < s.max_new_tokens:
-        log.note(f"Stopped at the model's context of {length} tokens.")
+    if len(ids) == max_tokens and max_tokens < settings.max_new_tokens:
+        log.note(f"Stopped at the model's context of {context} tokens.")
 
 
 if __name__ == "__main__":

@@ -21,6 +21,8 @@ from korean_llm.data.tokenizer import fingerprint, open_vocabulary
 from korean_llm.settings import MAX_VOCABULARY
 
 BUNDLE = 2**18  # characters that a worker gets at a time
+_TRAIN = 0  # indices of the two splits
+_VAL = 1
 
 
 @dataclass(frozen=True)
@@ -43,48 +45,68 @@ class Settings:
 
 
 def bundles(documents: Iterable[str]) -> Iterator[list[str]]:
-    bundle, size = [], 0
+    """The documents in lists of about `BUNDLE` characters."""
+    bundle = []
+    size = 0
     for document in documents:
         bundle.append(document)
-        if (size := size + len(document)) >= BUNDLE:
+        size += len(document)
+        if size >= BUNDLE:
             yield bundle
-            bundle, size = [], 0
+            bundle = []
+            size = 0
     if bundle:
         yield bundle
 
 
 def prepare(corpus: Corpus, s: Settings) -> None:
-    vocabulary = open_vocabulary(
-        s.tokenizer or (usual if (usual := Path("tokenizer/tokenizer.json")).exists() else None)
-    )
+    """Tokenizes the corpus into the training and validation files that the settings `s` name."""
+    tokenizer_path = s.tokenizer
+    usual_path = Path("tokenizer/tokenizer.json")
+    if not tokenizer_path and usual_path.exists():
+        tokenizer_path = usual_path
+    vocabulary = open_vocabulary(tokenizer_path)
     if vocabulary.size > MAX_VOCABULARY:
         raise UserError(f"{vocabulary.path} has {vocabulary.size:,} ids, but a token file holds {MAX_VOCABULARY:,}.")
-    paths, inputs = [s.output, s.validation], {path.resolve() for path in corpus.files()}
-    if len({path.resolve() for path in paths} - inputs) < 2:
+    paths = [s.output, s.validation]
+    inputs = {path.resolve() for path in corpus.files()}
+    outputs = {path.resolve() for path in paths}
+    if len(outputs) < 2 or outputs & inputs:
         raise UserError("--output, --val_output and the inputs must all be different files.")
 
     def encode(bundle: list[str]) -> list[bytes]:
         return [np.array([*vocabulary.encode(text), vocabulary.eos], TOKEN).tobytes() for text in bundle]
 
-    documents, tokens, owed = [0, 0], [0, 0], random.Random(s.seed).random()
+    # Each document adds `val_split` to a credit, and a whole credit sends one to validation: an even spread.
+    val_credit = random.Random(s.seed).random()
+    documents = [0, 0]
+    tokens = [0, 0]
     with ExitStack() as stack:
         files = {}
-        for bundle in ordered_map(encode, bundles(log.progress(corpus.read(), "documents")), s.workers):
-            for ids in bundle:
-                owed += s.val_split
-                side = int(owed >= 1 and documents[0] > 0)
-                owed -= side
-                if side not in files:
-                    files[side] = stack.enter_context(writing_tokens(paths[side], fingerprint(vocabulary)))
-                files[side].write(ids)
-                documents[side] += 1
-                tokens[side] += len(ids) // TOKEN.itemsize
+        texts = log.progress(corpus.read(), "documents")
+        for bundle in ordered_map(encode, bundles(texts), s.workers):
+            for encoded in bundle:
+                val_credit += s.val_split
+                if val_credit >= 1 and documents[_TRAIN] > 0:
+                    split = _VAL
+                    val_credit -= 1
+                else:
+                    split = _TRAIN
+                if split not in files:  # a split without documents gets no file
+                    files[split] = stack.enter_context(writing_tokens(paths[split], fingerprint(vocabulary)))
+                files[split].write(encoded)
+                documents[split] += 1
+                tokens[split] += len(encoded) // TOKEN.itemsize
+
     if not files:
         raise UserError("--input holds no text.")
-    for side in files:
-        log.say(f"Wrote {paths[side]}: {documents[side]:,} documents, {tokens[side]:,} tokens, by {vocabulary.path}.")
-    if s.val_split and not documents[1]:
-        log.note(f"{documents[0]:,} documents are too few for --val_split {s.val_split}: {paths[1]} was not written.")
+    for split in files:
+        counts = f"{documents[split]:,} documents, {tokens[split]:,} tokens"
+        log.say(f"Wrote {paths[split]}: {counts}, by {vocabulary.path}.")
+    if s.val_split and not documents[_VAL]:
+        log.note(
+            f"{documents[_TRAIN]:,} documents are too few for --val_split {s.val_split}: {paths[_VAL]} was not written."
+        )
 
 
 def main(argv: Sequence[str] | None = None) -> None:

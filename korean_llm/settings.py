@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -97,32 +98,40 @@ def read_model(section: Section) -> Model:
     if section.get("use_hybrid"):
         raise UserError(f"{section.where('use_hybrid')}: use_hybrid (Mamba layers) is not implemented.")
     model = build(Model, None, section)
-    hidden = -(-int(8 / 3 * model.d_model) // 256) * 256
-    model = replace(model, n_kv_heads=model.n_kv_heads or model.n_heads, d_ffn=model.d_ffn or hidden)
-    for part, whole in (("n_heads", "d_model"), ("n_kv_heads", "n_heads")):
-        count, total = getattr(model, part), getattr(model, whole)
-        if total % count:
-            choices = ", ".join(str(n) for n in range(1, min(total, 128) + 1) if total % n == 0)
-            fault = f"{part} is {count}, which does not divide {whole} ({total})"
-            raise UserError(f"{section.where(part)}: {fault}. Use one of {choices}.")
-    if (size := model.d_model // model.n_heads) % 2:
+    default_d_ffn = math.ceil(int(8 / 3 * model.d_model) / 256) * 256
+    n_kv_heads = model.n_kv_heads or model.n_heads
+    _require_divides(section, "n_heads", model.n_heads, "d_model", model.d_model)
+    _require_divides(section, "n_kv_heads", n_kv_heads, "n_heads", model.n_heads)
+    head_size = model.d_model // model.n_heads
+    if head_size % 2:
         raise UserError(
-            f"{section.where('n_heads')}: heads of {size} cannot be rotated; d_model / n_heads must be even."
+            f"{section.where('n_heads')}: heads of {head_size} cannot be rotated; d_model / n_heads must be even."
         )
-    return model
+    return replace(model, n_kv_heads=n_kv_heads, d_ffn=model.d_ffn or default_d_ffn)
+
+
+def _require_divides(section: Section, key: str, value: int, total_key: str, total: int) -> None:
+    if total % value:
+        divisors = ", ".join(str(n) for n in range(1, min(total, 128) + 1) if total % n == 0)
+        raise UserError(
+            f"{section.where(key)}: {key} is {value}, which does not divide {total_key} ({total}). "
+            f"Use one of {divisors}."
+        )
 
 
 def _read_config(name: str | None) -> tuple[Model, Section, list[str]]:
-    default = Path("configs/small.yaml")  # the original's, when run in its repository
-    top = read_yaml(find_config(name or (default if default.exists() else "small"), PRESETS))
-    if not top.keys() & {"model", "train", "tokenizer"}:
+    """The model, the `train` section, and remarks about keys that have no effect."""
+    original_default = Path("configs/small.yaml")  # exists when run in the original's repository
+    default = original_default if original_default.exists() else "small"
+    top = read_yaml(find_config(name or default, PRESETS))
+    sections = ("model", "train", "tokenizer")
+    if not any(key in top for key in sections):  # a bare `model` section, as in a checkpoint
         return read_model(top), Section(), []
-    refuse_unknown(top, ("model", "train", "tokenizer"))
-    model, train, tokenizer = (
-        read_model(subsection(top, "model")),
-        subsection(top, "train"),
-        subsection(top, "tokenizer"),
-    )
+
+    refuse_unknown(top, sections)
+    model = read_model(subsection(top, "model"))
+    train = subsection(top, "train")
+    tokenizer = subsection(top, "tokenizer")
     refuse_unknown(train, keys_of(Train) | IDLE_TRAIN_KEYS.keys())
     refuse_unknown(tokenizer, ("vocab_size", "type"))
     remarks = [f"train.{key} has no effect: {why}." for key, why in IDLE_TRAIN_KEYS.items() if key in train]
@@ -138,4 +147,10 @@ def read_settings(argv: Sequence[str] | None, description: str | None = None) ->
     files = build(Files, flags)
     model, train, remarks = _read_config(files.config)
     model = replace(model, use_fp8=model.use_fp8 or files.use_fp8)
-    return Settings(files, model, build(Train, flags, train), build(RunOptions, flags), tuple(remarks))
+    return Settings(
+        files=files,
+        model=model,
+        train=build(Train, flags, train),
+        options=build(RunOptions, flags),
+        remarks=tuple(remarks),
+    )

@@ -27,19 +27,28 @@ class Corpus:
 
     def files(self) -> list[Path]:
         """Each file once. A name that is not itself a file may be several, joined by commas."""
-        names = [part for name in self.input for part in ([name] if user_path(name).exists() else name.split(","))]
-        return list(
-            {path.resolve(): path for name in names if name.strip() for path in _matches(name.strip())}.values()
-        )
+        names = []
+        for name in self.input:
+            if user_path(name).exists():
+                names.append(name)
+            else:
+                names.extend(name.split(","))
+        by_real_path = {}
+        for name in names:
+            if name.strip():
+                for path in _matches(name.strip()):
+                    by_real_path[path.resolve()] = path
+        return list(by_real_path.values())
 
     def read(self) -> Iterator[str]:
         for path in self.files():
             documents = self._json_documents(path) if suffix(path) == ".jsonl" else self._text_documents(path)
             empty = 0
             for text in documents:
-                empty += not text.strip()
                 if text.strip():
                     yield text
+                else:
+                    empty += 1
             if empty:
                 log.note(f"{path}: {empty:,} empty documents are left out.")
 
@@ -64,9 +73,11 @@ class Corpus:
                     f"{path}:{number}: this document is over the limit of {MAX_LINE:,} characters. "
                     "Put blank lines between documents, or pass --documents line."
                 )
-            if lines and (self.documents == "line" or (self.documents == "blank_line" and not line.strip())):
+            ends_document = self.documents == "line" or (self.documents == "blank_line" and not line.strip())
+            if lines and ends_document:
                 yield "".join(lines).rstrip("\n")
-                lines, size = [], 0
+                lines = []
+                size = 0
         if lines:
             yield "".join(lines).rstrip("\n")
 
@@ -98,14 +109,17 @@ def _files_below(root: Path) -> list[Path]:
 
 
 def _matches(name: str) -> list[Path]:
+    """The corpus files that a folder, a file's name or a glob stands for."""
     path = user_path(name)
     if path.is_dir():
         found = _files_below(path)
+    elif path.exists():
+        found = [path]
     else:
-        found = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))
+        found = sorted(map(Path, glob.glob(str(path), recursive=True)))
     if not found:
         raise UserError(f"--input {name} matches no .txt or .jsonl file.")
-    for one in found:
-        if suffix(one) not in KINDS:
-            raise UserError(f"{one}: only .txt and .jsonl files are read, plain or as .gz, .xz or .bz2.")
+    for file in found:
+        if suffix(file) not in KINDS:
+            raise UserError(f"{file}: only .txt and .jsonl files are read, plain or as .gz, .xz or .bz2.")
     return found

@@ -21,15 +21,20 @@ from common.io.tensors import Damaged, load_pt, unwrapped
 from common.models import hf
 from common.models.decoder import DecoderConfig
 from korean_llm import settings
-from korean_llm.formats import names as layouts
+from korean_llm.formats import names
 from korean_llm.settings import Model, Train
 
 BEST = "checkpoint-best"
-BETAS, EPS = (0.9, 0.95), 1e-8
+BETAS = (0.9, 0.95)
+EPS = 1e-8
 _rebuild_array = np.zeros(1).__reduce__()[0]
 # train_state.pt holds NumPy's generator state, under the module name of NumPy 1 or 2.
-NUMPY_STATE = [np.ndarray, np.dtype, np.dtypes.UInt32DType] + [
-    (_rebuild_array, f"numpy.{core}.multiarray._reconstruct") for core in ("core", "_core")
+NUMPY_STATE = [
+    np.ndarray,
+    np.dtype,
+    np.dtypes.UInt32DType,
+    (_rebuild_array, "numpy.core.multiarray._reconstruct"),
+    (_rebuild_array, "numpy._core.multiarray._reconstruct"),
 ]
 
 
@@ -43,29 +48,38 @@ def numbered(folder: Path) -> dict[Path, int]:
 
 
 def found(folder: Path) -> dict[Path, int]:
+    """The numbered checkpoints and the best one, with their steps."""
     try:
-        return {**numbered(folder), folder / BEST: _progress(folder / BEST)["step"]}
+        return {**numbered(folder), folder / BEST: _read_train_state(folder / BEST)["step"]}
     except Damaged:
         return numbered(folder)
 
 
-def _progress(path: Path) -> dict[str, Any]:
-    progress = load_pt(path / "train_state.pt", NUMPY_STATE)
-    if not isinstance(progress, dict) or not isinstance(progress.get("step"), int):
+def _read_train_state(path: Path) -> dict[str, Any]:
+    train_state = load_pt(path / "train_state.pt", NUMPY_STATE)
+    if not isinstance(train_state, dict) or not isinstance(train_state.get("step"), int):
         raise Damaged(f"{path / 'train_state.pt'} holds no step.")
-    return progress
+    return train_state
 
 
 def _tensors(path: Path) -> tuple[Model, dict[str, Tensor], Layout]:
+    """A checkpoint's model config, its weights under the original's names, and the mapping to our names."""
     if not (path / "config.yaml").is_file():
         raise Damaged(f"{path} is not a checkpoint folder: it has no config.yaml.")
-    model, theirs = settings.read_model(read_yaml(path / "config.yaml")), unwrapped(load_pt(path / "model.pt"), path)
-    theirs = {name: x for name, x in theirs.items() if not name.endswith("_extra_state") and name != "lm_head.weight"}
-    return model, theirs, layouts.layout(model, layouts.is_te(theirs), "layers.0.attn.q_proj.weight" in theirs)
+    model = settings.read_model(read_yaml(path / "config.yaml"))
+    theirs = {}
+    for name, tensor in unwrapped(load_pt(path / "model.pt"), path).items():
+        # Left out: TransformerEngine's FP8 state, and the head, which is the embedding.
+        if not name.endswith("_extra_state") and name != "lm_head.weight":
+            theirs[name] = tensor
+    layout = names.layout(model, te=names.is_te(theirs), separate_qkv="layers.0.attn.q_proj.weight" in theirs)
+    return model, theirs, layout
 
 
 def has_te_layout(path: Path) -> bool:
-    return layouts.is_te(_tensors(path)[1])
+    """Whether a checkpoint's weights have the names of TransformerEngine's modules."""
+    _, theirs, _ = _tensors(path)
+    return names.is_te(theirs)
 
 
 def read_model(path: Path) -> tuple[DecoderConfig, dict[str, Tensor], int]:
@@ -77,53 +91,64 @@ def read_model(path: Path) -> tuple[DecoderConfig, dict[str, Tensor], int]:
         path = path.parent
     path = checkpoint_list.newest(numbered(path)) or path
     model, theirs, layout = _tensors(path)
-    config = layouts.decoder_config(model, layouts.is_te(theirs))
+    config = names.decoder_config(model, names.is_te(theirs))
     return config, layout.to_ours(theirs, path / "model.pt"), model.max_seq_len
 
 
 def read(path: Path, wanted: Model) -> State:
     """A checkpoint to resume. The original's have no data position: theirs follows from the step."""
     model, theirs, layout = _tensors(path)
-    changes = [
-        f"{key} is {x} there and {wanted.shape[key]} here" for key, x in model.shape.items() if x != wanted.shape[key]
-    ]
+    changes = []
+    for key, value in model.shape.items():
+        if value != wanted.shape[key]:
+            changes.append(f"{key} is {value} there and {wanted.shape[key]} here")
     if changes:
         raise UserError(f"{path} holds another model than --config describes: {'; '.join(changes)}.")
-    progress = _progress(path)
-    ours = progress.get("quintet", {})
-    state = State(layout.to_ours(theirs, path / "model.pt"), step=progress["step"], position=ours.get("position"))
-    state.notes = ours.get("notes", {})
-    order = [name for group in layouts.optimizer_groups(layout) for name in group]
+    train_state = _read_train_state(path)
+    ours = train_state.get("quintet", {})
+    state = State(
+        weights=layout.to_ours(theirs, path / "model.pt"),
+        step=train_state["step"],
+        position=ours.get("position"),
+        notes=ours.get("notes", {}),
+    )
+    order = [name for group in names.optimizer_groups(layout) for name in group]
     layout.adam_to_ours(load_pt(path / "optimizer.pt"), order, state, path / "optimizer.pt")
     return state
 
 
 def write(path: Path, state: State, model: Model, train: Train, next_rate: float) -> None:
-    """A folder that the original loads. There `use_fp8` selects TransformerEngine's layout, so it records only that."""
+    """Writes a folder that the original loads. `next_rate` is the lr of the next update.
+
+    In the original, `use_fp8` selects TransformerEngine's layout, so the saved config's `use_fp8` records only that.
+    """
     te = state.notes["te"]
-    layout = layouts.layout(model, te)
+    layout = names.layout(model, te)
     weights = layout.to_theirs(state.weights)
     weights["lm_head.weight"] = weights["embedding.weight"]
-    for layer in range(model.n_layers if te else 0):  # empty is TransformerEngine's "no FP8 state"
-        weights |= {
-            f"layers.{layer}.{name}._extra_state": torch.empty(0, dtype=torch.uint8) for name in layouts.TE_MODULES
-        }
+    if te:  # an empty tensor is TransformerEngine's "no FP8 state"
+        for layer in range(model.n_layers):
+            for module in names.TE_MODULES:
+                weights[f"layers.{layer}.{module}._extra_state"] = torch.empty(0, dtype=torch.uint8)
+
     adam = {"lr": next_rate, "initial_lr": train.lr, "betas": BETAS, "eps": EPS, "decoupled_weight_decay": True}
+    decayed, not_decayed = names.optimizer_groups(layout)
     groups = [
-        (names, {**adam, "weight_decay": decay})
-        for names, decay in zip(layouts.optimizer_groups(layout), (train.weight_decay, 0.0))
+        (decayed, {**adam, "weight_decay": train.weight_decay}),
+        (not_decayed, {**adam, "weight_decay": 0.0}),
     ]
-    progress = {
+    train_state = {
         "step": state.step,
         "loss": state.notes["loss"],
         "quintet": {"position": state.position, "notes": state.notes},
     }
-    with atomic(path, folder=True) as aside:
-        torch.save(weights, aside / "model.pt")
-        torch.save(layout.adam_to_theirs(state, groups), aside / "optimizer.pt")
-        torch.save(lambda_scheduler(state.step, train.lr, next_rate), aside / "scheduler.pt")
-        torch.save(progress, aside / "train_state.pt")
-        (aside / "config.yaml").write_text(yaml.safe_dump(asdict(replace(model, use_fp8=te)), sort_keys=False))
+    config = asdict(replace(model, use_fp8=te))
+    with atomic(path, folder=True) as temporary:
+        torch.save(weights, temporary / "model.pt")
+        torch.save(layout.adam_to_theirs(state, groups), temporary / "optimizer.pt")
+        torch.save(lambda_scheduler(state.step, train.lr, next_rate), temporary / "scheduler.pt")
+        torch.save(train_state, temporary / "train_state.pt")
+        (temporary / "config.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
 
 
 def prune(folder: Path, keep: int, spare: Path | None) -> None:

@@ -1,4 +1,4 @@
-"""A trained model at work.
+"""Inference with a trained model.
 
-decoding  A trained model at work: continuing a text, and scoring a token file
+decoding  Continuing a text, and scoring a token file
 """

@@ -1,4 +1,4 @@
-"""A trained model at work: continuing a text, and scoring a token file."""
+"""Continuing a text, and scoring a token file."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ def continuation(
 
 
 def total_loss(model: LanguageModel, tokens: np.ndarray, length: int, stride: int, batch_size: int) -> float:
-    """Nats of all tokens but the first. Windows move by `stride`, and each scores only the targets that are new."""
+    """The summed loss of all tokens but the first. A window slides by `stride`, and scores only its new targets."""
 
     def load(starts: Sequence[int]) -> Batch:
         rows = [torch.from_numpy(tokens[start : start + length + 1].astype(np.int64)) for start in starts]
@@ -55,5 +55,6 @@ def total_loss(model: LanguageModel, tokens: np.ndarray, length: int, stride: in
                 row[: length - stride] = -1
         return pack([row[:-1] for row in rows], labels)
 
-    parts = chunks(range(0, max(1, len(tokens) - 1 - length + stride), stride), batch_size)
+    window_starts = range(0, max(1, len(tokens) - 1 - length + stride), stride)
+    parts = chunks(window_starts, batch_size)
     return sum_losses(model, map(load, parts), len(parts), "batches")["loss"]

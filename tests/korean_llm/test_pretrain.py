@@ -19,7 +19,7 @@ from common.models.decoder import LanguageModel
 from korean_llm import evaluate, generate, settings
 from korean_llm.data.feed import Windows
 from korean_llm.formats import checkpoint
-from korean_llm.formats import names as layouts
+from korean_llm.formats.names import decoder_config, layout
 from tests.support import ROOT, free_port, losses, rows, run, wait_for
 from tests.trackers import StandIns, comet_points, wandb_points
 
@@ -44,7 +44,7 @@ def flags(corpus, tmp_path):
 def test_presets_have_the_published_sizes(preset, count):
     model = settings.read_settings(["--train_data", "x", "--config", preset]).model
     with torch.device("meta"):
-        assert sum(x.numel() for x in LanguageModel(layouts.decoder_config(model, False)).parameters()) == count
+        assert sum(x.numel() for x in LanguageModel(decoder_config(model, False)).parameters()) == count
 
 
 def test_the_order_is_the_same_for_any_split():
@@ -99,7 +99,7 @@ def test_older_checkpoints_with_separate_projections_and_wrapper_prefixes_load(c
     source = next(iter(checkpoint.numbered(case)))
     model, text = korean_llm.load(source), (source / "config.yaml").read_text()
     (tmp_path / "config.yaml").write_text(text)
-    old = layouts.layout(checkpoint._tensors(source)[0], False, separate_qkv=True).to_theirs(model.state_dict())
+    old = layout(checkpoint._tensors(source)[0], False, separate_qkv=True).to_theirs(model.state_dict())
     torch.save({f"_orig_mod.{name}": x for name, x in old.items()}, tmp_path / "model.pt")
     ids = torch.arange(5)[None]
     assert any("q_proj" in name for name in old) and torch.equal(korean_llm.load(tmp_path)(ids), model(ids))
