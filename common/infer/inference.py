@@ -1,4 +1,4 @@
-"""A trained model at work: opening it on a device, and summing its loss over batches."""
+"""Opening a trained model on a device, and summing its loss over batches."""
 
 from __future__ import annotations
 
