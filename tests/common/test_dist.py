@@ -92,6 +92,7 @@ def test_contradictions_are_named(call, message):
 
 
 def test_devices(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     assert pick_device(World("srun", 1, 2, 1, 2)) == torch.device("cuda", 1)
     with pytest.raises(UserError, match="4 ranks run on this node, but it shows 2 GPUs"):
