@@ -20,7 +20,7 @@ class Sampling:
 
 def require_finite(logits: Tensor) -> None:
     """Refuses NaN and infinity, from which sampling would pick token 0 as if the model had chosen it."""
-    if not logits.isfinite().all():
+    if logits.isfinite().logical_not().any():
         raise UserError("the model's outputs are not finite. Use an earlier checkpoint or a wider --precision.")
 
 
