@@ -9,16 +9,16 @@ train     Pretrains or fine-tunes data2vec 2.0 on images, from fairseq's command
 
 The rest:
 floor            The minimum versions of Python and torch
-job              What pretraining and fine-tuning have in common: the order of the data, the rates, and the loop's job
+job              Builds the Job for the core's loop: the data order, the lr schedule and Adam, as both tasks share them
 job_finetuning   The fine-tuning task: labelled images, and a classifier on the pretrained encoder
 job_pretraining  The pretraining task: its images, its model, the teacher's updates and the k-NN probe
 report           fairseq's log lines, and the same numbers for the trackers
 settings         The keys that this trainer reads, under fairseq's names and with fairseq's defaults
-training         One job from start to end
+training         The schedule of logging, validating and saving, and of the teacher's updates
 data/            From the user's files to batches
-models/          What the shared decoder does not cover
+models/          The ViT encoder, and the pretraining and classification models around it
 formats/         The original's checkpoints, configs and run folders
-infer/           A trained model at work
+infer/           Feature extraction, and the probes that score features
 """
 
 from __future__ import annotations

@@ -6,12 +6,18 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from common.cli.errors import UserError, run_command
 from common.cli.flags import REQUIRED, Parser, build, option
 from data2vec.floor import require_torch
 from data2vec.settings import POOLS, Inference
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from data2vec.data.sources import Folder
+    from data2vec.infer.features import Viewed, Viewer
 
 
 @dataclass(frozen=True)
@@ -32,67 +38,119 @@ class Settings:
     seed: int = option(1, "Seeds those weights, and the choice of images.", least=0, most=2**32)
 
 
-def evaluate(settings: Settings, inference: Inference) -> dict[str, Any]:
-    require_torch()
+def _accuracies(scores: Tensor, labels: Tensor) -> dict[str, float]:
+    from data2vec.infer import probes
+
+    return {f"top{k}": round(probes.accuracy(scores, labels, k), 3) for k in (1, 5)}
+
+
+def _score_head(viewer: Viewer, val: Folder, settings: Settings) -> tuple[dict[str, Any], Viewed]:
+    """The scores of a fine-tuned model's own head, and its logits for the validation images."""
     import torch
     import torch.nn.functional as F
 
     from data2vec.data.sources import scan
+    from data2vec.models.classifier import Classifier
+
+    model = viewer.model
+    assert isinstance(model, Classifier)
+    classes = viewer.saved.ours("classes")
+    if not classes:
+        # fairseq's files do not name their classes: those are the sorted folders of train, or else of val.
+        train_path = settings.data / settings.train_subset
+        classes = scan(train_path).classes if train_path.is_dir() else val.classes
+    if len(classes) != model.head.out_features:
+        raise UserError(f"{settings.data} has {len(classes)} classes, but the model has {model.head.out_features}.")
+    viewed = viewer.view(val.labelled(classes), model.classify)
+    labels = torch.from_numpy(viewed.folder.labels)
+    scores = _accuracies(viewed.values, labels)
+    scores["loss"] = F.cross_entropy(viewed.values, labels).item()
+    return {"head": scores}, viewed
+
+
+def _score_probes(
+    viewer: Viewer, val: Folder, settings: Settings, methods: Sequence[str]
+) -> tuple[dict[str, Any], Viewed]:
+    """The scores of the probes on frozen features, and the features of the validation images."""
+    import torch
+
+    from data2vec.data.sources import scan
     from data2vec.infer import probes
+    from data2vec.models.encoder import pool
+
+    def pooled(tokens: Tensor) -> Tensor:
+        return pool(tokens, settings.pool)
+
+    def on_device(viewed: Viewed) -> probes.Labelled:
+        labels = torch.from_numpy(viewed.folder.labels)
+        return probes.Labelled(viewed.values.to(viewer.device), labels.to(viewer.device))
+
+    train = scan(settings.data / settings.train_subset).labelled()
+    if settings.train_images:
+        train = train.sample(settings.train_images, settings.seed)
+    val = val.labelled(train.classes)
+    train_viewed = viewer.view(train, pooled)
+    val_viewed = viewer.view(val, pooled)
+    bank = on_device(train_viewed)
+    queries = on_device(val_viewed)
+
+    class_count = len(train.classes)
+    result: dict[str, Any] = {}
+    if "knn" in methods:
+        votes = probes.knn_votes(bank, queries.features, class_count, settings.neighbours)
+        result["knn"] = _accuracies(votes, queries.labels)
+        del votes  # [images, classes] on the device
+    if "linear" in methods:
+        logits = probes.linear_logits(bank, queries.features, class_count)
+        result["linear"] = _accuracies(logits, queries.labels)
+    result["train_images"] = len(train_viewed.folder)
+    result["train_unreadable"] = train_viewed.unreadable
+    return result, val_viewed
+
+
+def evaluate(settings: Settings, inference: Inference) -> dict[str, Any]:
+    require_torch()
+    import torch
+
+    from data2vec.data.sources import scan
     from data2vec.infer.features import Viewer
     from data2vec.models.classifier import Classifier
-    from data2vec.models.encoder import NO_DROPOUT, Encoder, pool
+    from data2vec.models.encoder import NO_DROPOUT, Encoder
 
+    # Open the model, and choose the methods that suit it.
     viewer = Viewer(settings.checkpoint, inference)
-    model, device = viewer.model, viewer.device
-    tuned = isinstance(model, Classifier) and not settings.untrained
-    methods = settings.methods or (("head",) if tuned else ("knn", "linear"))
+    tuned = isinstance(viewer.model, Classifier) and not settings.untrained
+    default_methods = ("head",) if tuned else ("knn", "linear")
+    methods = settings.methods or default_methods
     if "head" in methods and not tuned:
         raise UserError(
             f"--methods head needs a fine-tuned model, but {settings.checkpoint} is not, or is --untrained."
         )
     if settings.untrained:
         torch.manual_seed(settings.seed)
-        viewer.encoder = Encoder(viewer.saved.net, NO_DROPOUT, viewer.plan).to(device).eval()
-    val, train_path = scan(settings.data / settings.valid_subset), settings.data / settings.train_subset
+        viewer.encoder = Encoder(viewer.saved.net, NO_DROPOUT, viewer.plan).to(viewer.device).eval()
+
+    # Score the validation images.
+    val = scan(settings.data / settings.valid_subset)
     result: dict[str, Any] = {
         "checkpoint": str(viewer.saved.path),
-        "updates": viewer.saved.updates * (not settings.untrained),
+        "updates": 0 if settings.untrained else viewer.saved.updates,
     }
-
-    def tops(scores: torch.Tensor, labels: torch.Tensor) -> dict[str, float]:
-        return {f"top{top}": round(probes.accuracy(scores, labels, top), 3) for top in (1, 5)}
-
-    if "head" in methods and isinstance(model, Classifier):
-        # fairseq's files do not name their classes: those are the sorted folders of train, or else of val.
-        classes = viewer.saved.ours("classes") or (scan(train_path) if train_path.is_dir() else val).classes
-        if len(classes) != model.head.out_features:
-            raise UserError(f"{settings.data} has {len(classes)} classes, but the model has {model.head.out_features}.")
-        viewed = viewer.view(val.labelled(classes), model.classify)
-        labels = torch.from_numpy(viewed.folder.labels)
-        result["head"] = {**tops(viewed.values, labels), "loss": F.cross_entropy(viewed.values, labels).item()}
-    if {"knn", "linear"} & set(methods):
-        train = scan(train_path).labelled()
-        train = train.sample(settings.train_images, settings.seed) if settings.train_images else train
-        learnt, viewed = (
-            viewer.view(folder, lambda x: pool(x, settings.pool)) for folder in (train, val.labelled(train.classes))
-        )
-        bank, asked = (
-            probes.Labelled(one.values.to(device), torch.from_numpy(one.folder.labels).to(device))
-            for one in (learnt, viewed)
-        )
-        count = len(train.classes)
-        if "knn" in methods:
-            result["knn"] = tops(probes.knn_votes(bank, asked.features, count, settings.neighbours), asked.labels)
-        if "linear" in methods:
-            result["linear"] = tops(probes.linear_logits(bank, asked.features, count), asked.labels)
-        result |= {"train_images": len(learnt.folder), "train_unreadable": learnt.unreadable}
-    return result | {"val_images": len(viewed.folder), "val_unreadable": viewed.unreadable}
+    if "head" in methods:
+        scores, viewed = _score_head(viewer, val, settings)
+        result.update(scores)
+    if "knn" in methods or "linear" in methods:
+        scores, viewed = _score_probes(viewer, val, settings, methods)
+        result.update(scores)
+    result["val_images"] = len(viewed.folder)
+    result["val_unreadable"] = viewed.unreadable
+    return result
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     flags = Parser("data2vec.evaluate", __doc__, Settings, Inference).read(argv)
-    print(json.dumps(evaluate(build(Settings, flags), build(Inference, flags)), indent=2, ensure_ascii=False))
+    result = evaluate(build(Settings, flags), build(Inference, flags))
+    print(json.dumps(result, indent=2, ensure_ascii=False))
 
 
 if __name__ == "__main__":

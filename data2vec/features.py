@@ -28,23 +28,32 @@ class Settings:
 
 def main(argv: Sequence[str] | None = None) -> None:
     flags = Parser("data2vec.features", __doc__, Settings, Inference).read(argv)
-    settings, inference = build(Settings, flags), build(Inference, flags)
+    settings = build(Settings, flags)
+    inference = build(Inference, flags)
     if settings.out.suffix != ".npz":
         raise UserError(f"--out {settings.out} must end in .npz.")
     require_torch()
     import numpy as np
+    from torch import Tensor
 
     from data2vec.data.sources import scan
     from data2vec.infer.features import Viewer
     from data2vec.models.encoder import pool
 
+    def pooled(tokens: Tensor) -> Tensor:
+        return tokens if settings.pool == "none" else pool(tokens, settings.pool)
+
     viewer = Viewer(settings.checkpoint, inference)
-    with files.atomic(settings.out) as aside, open(aside, "wb") as file:
-        viewed = viewer.view(scan(settings.data), lambda x: x if settings.pool == "none" else pool(x, settings.pool))
+    with files.atomic(settings.out) as temporary, open(temporary, "wb") as file:
+        viewed = viewer.view(scan(settings.data), pooled)
         folder = viewed.folder
-        paths, classes = [folder.name(index) for index in range(len(folder))], np.array(folder.classes, str)
         np.savez(
-            file, features=viewed.values.numpy(), paths=paths, labels=folder.labels, classes=classes, format=FORMAT
+            file,
+            features=viewed.values.numpy(),
+            paths=[folder.name(index) for index in range(len(folder))],
+            labels=folder.labels,
+            classes=np.array(folder.classes, str),
+            format=FORMAT,
         )
     log.say(f"Wrote features {list(viewed.values.shape)} to {settings.out}; {viewed.unreadable} unreadable.")
 

@@ -1,4 +1,4 @@
-"""What pretraining and fine-tuning have in common: the order of the data, the rates, and the loop's job."""
+"""Builds the Job for the core's loop. This is what both tasks share: the data order, the lr schedule and Adam."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ BATCH_KEYS = ("dataset.batch_size", "distributed_training.distributed_world_size
 
 
 class Task(ABC):
-    """A subclass sets `net` and the folders, and then calls `prepare`."""
+    """The base of pretraining and fine-tuning. A subclass sets `net` and the folders, and then calls `prepare`."""
 
     net: Network
     images: Folder
@@ -47,14 +47,16 @@ class Task(ABC):
     weight_each = 1  # what an image adds to a batch's weight
 
     def __init__(self, config: Config, run: Run) -> None:
-        self.config, self.run = config, run
+        self.config = config
+        self.run = run
         self.kept: dict[str, Any] = {"val_crop": config[Views].val_crop}  # for checkpoints, beside fairseq's keys
         self.notes: dict[str, Any] = {}  # for resume states
-        # Any rank's loader may meet an unreadable file.
-        self.reader = Reader(None if run.options.dry_run else cache_folder(config[Data].cache), self._warn)
+        cache = None if run.options.dry_run else cache_folder(config[Data].cache)
+        self.reader = Reader(cache, self._warn)
 
     @abstractmethod
-    def build(self, plan: Plan, recompute: bool) -> nn.Module: ...
+    def build(self, plan: Plan, recompute: bool) -> nn.Module:
+        """The model. `recompute` turns activation checkpointing on."""
 
     @abstractmethod
     def load(self, part: Part) -> Batch: ...
@@ -63,10 +65,12 @@ class Task(ABC):
     def load_validation(self, part: Part) -> Batch: ...
 
     @abstractmethod
-    def activations(self, plan: Plan, recompute: bool) -> int: ...
+    def activations(self, plan: Plan, recompute: bool) -> int:
+        """The bytes that a micro-batch keeps for backward."""
 
     @abstractmethod
-    def flops(self) -> float: ...
+    def flops(self) -> float:
+        """The FLOPs of training on one image."""
 
     def shapes(self) -> Shapes | None:
         """The sizes at which kernels race on a GPU."""
@@ -77,16 +81,23 @@ class Task(ABC):
         """The values of fairseq's keys that the config left open."""
 
     def identity(self) -> dict[str, Any]:
-        shape = ("size", "patch", "width", "heads", "prenet_depth", "depth", "hidden")
-        data = {"the number of images": len(self.images), "the digest of the images' names": self.images.digest}
-        return {"model._name": self.config.kind, **{name: getattr(self.net, name) for name in shape}, **data}
+        """What must not change when a run is resumed."""
+        sizes = ("size", "patch", "width", "heads", "prenet_depth", "depth", "hidden")
+        return {
+            "model._name": self.config.kind,
+            **{name: getattr(self.net, name) for name in sizes},
+            "the number of images": len(self.images),
+            "the digest of the images' names": self.images.digest,
+        }
 
     def _warn(self, message: str) -> None:
+        """Logs from any rank, as any rank's loader may meet an unreadable file."""
         log_file = None if self.run.options.dry_run else self.run.folder / LOG_FILE
         Log(True, log_file).warn(message)
 
     def subset(self, name: str) -> Path:
-        if (root := self.config[Data].root) is None:
+        root = self.config[Data].root
+        if root is None:
             raise UserError("task.data is not set. Add task.data=FOLDER, the folder that holds train/.")
         if not root.is_dir():
             raise UserError(f"{self.config.given.where('task.data')}: task.data is {root}, which is not a folder.")
@@ -100,7 +111,8 @@ class Task(ABC):
     def scan_validation(self) -> Folder | None:
         if self.config[Data].no_validation:
             return None
-        if not (path := self.subset(self.config[Data].valid_subset)).is_dir():
+        path = self.subset(self.config[Data].valid_subset)
+        if not path.is_dir():
             raise UserError(f"{path} is not a folder. Set dataset.valid_subset, or dataset.disable_validation=true.")
         return self.scan(path)
 
@@ -108,23 +120,33 @@ class Task(ABC):
         return Batches(folder, self.reader, self.net, self.config[Views], self.config[Data].seed)
 
     def prepare(self) -> None:
-        data, settings = self.config[Data], self.config[Optimization]
+        data = self.config[Data]
+        settings = self.config[Optimization]
+
+        # The order of the data.
         self.run.group.on_main(self._find_one_readable)
-        count = self.run.micro_batches(data.batch_size, settings.update_freq[0])
-        self.feed = Epochs(len(self.images), data.batch_size, count, data.seed, data.reshuffle, self.load)
-        self.steps = min(filter(None, (settings.max_update, settings.max_epoch * self.feed.steps)))
+        micro_batches = self.run.micro_batches(data.batch_size, settings.update_freq[0])
+        self.feed = Epochs(len(self.images), data.batch_size, micro_batches, data.seed, data.reshuffle, self.load)
+
+        # The run ends at the first limit that is set. The lr schedule may be longer: it follows max_update.
+        limits = (settings.max_update, settings.max_epoch * self.feed.steps)
+        self.steps = min(limit for limit in limits if limit)
         self.schedule = settings.max_update or self.steps
         if settings.warmup >= self.schedule:
             self.run.log.warn(f"The run ends within its {settings.warmup} warm-up updates: lower warmup_updates.")
-        if advice := batch_advice(self.config.recipe, data.batch_size, self.run.world.size, self.feed.step_size):
+        advice = batch_advice(self.config.recipe, data.batch_size, self.run.world.size, self.feed.step_size)
+        if advice:
             self.run.log.warn(advice)
+
+        # A model without storage gives the names and shapes that checkpoints need.
         with torch.device("meta"):
-            self.outline = self.build(Plan(), False)
+            self.outline = self.build(Plan(), recompute=False)
         self.trained = {name: param for name, param in self.outline.named_parameters() if param.requires_grad}
-        self.rate = functools.cache(self._rate)  # one object for each scale, so that its tensors share a group
+        self.rate = functools.cache(self._lr_schedule)  # one object for each scale, so that its tensors share a group
 
     def _find_one_readable(self) -> None:
-        for index in range(tried := min(len(self.images), UNREADABLE_LIMIT)):
+        tried = min(len(self.images), UNREADABLE_LIMIT)
+        for index in range(tried):
             try:
                 Reader().read(self.images.path(index))
                 return
@@ -132,9 +154,11 @@ class Task(ABC):
                 cause = f"{self.images.path(index)}: {error}"
         raise UserError(f"none of the first {tried} images can be read. The last is {cause}.")
 
-    def _rate(self, scale: float) -> Rate:
-        s = self.config[Optimization]
-        return lambda done: s.min_lr + (s.peak * scale - s.min_lr) * warmup_cosine(done, s.warmup, self.schedule)
+    def _lr_schedule(self, scale: float) -> Rate:
+        """Linear warm-up and cosine decay, between min_lr and `scale` times the peak lr."""
+        settings = self.config[Optimization]
+        lr_range = settings.peak * scale - settings.min_lr
+        return lambda step: settings.min_lr + lr_range * warmup_cosine(step, settings.warmup, self.schedule)
 
     def weight_decay(self, undecayed: bool) -> float:
         settings = self.config[Optimization]
@@ -143,35 +167,53 @@ class Task(ABC):
     @property
     def scale_unit(self) -> float:
         """Our loss scale over fairseq's: it scales a rank's summed loss, where the loop scales the step's mean."""
-        return 2.0 ** (self.feed.step_size * self.weight_each // self.run.world.size or 1).bit_length() / 2
+        weight_per_rank = max(1, self.feed.step_size * self.weight_each // self.run.world.size)
+        return 2.0 ** math.floor(math.log2(weight_per_rank))  # a power of two, so that scaling rounds nothing
 
     def cfg(self) -> dict[str, Any]:
-        sizes = {"distributed_training.distributed_world_size": self.run.world.size}
-        return self.config.as_cfg({**sizes, "optimization.max_update": self.schedule, **self.resolved()})
+        """The `cfg` entry of a checkpoint."""
+        resolved = {
+            "distributed_training.distributed_world_size": self.run.world.size,
+            "optimization.max_update": self.schedule,
+            **self.resolved(),
+        }
+        return self.config.as_cfg(resolved)
 
-    def job(self, start: Callable[[], Mapping[str, Tensor]] | None, sweep: str) -> Job:
-        data, settings, world = self.config[Data], self.config[Optimization], self.run.world
-        rounds = math.ceil(self.feed.micro_batches / world.size)
-        output = self.config[Output]
-        trackers = _trackers(output)
-        adam = Adam(
+    def _adam(self) -> Adam:
+        settings = self.config[Optimization]
+
+        def layerwise_lr(name: str) -> Rate | None:
+            if self.head is None:
+                return None
+            return self.rate(rate_scale(name, self.net, self.head))
+
+        return Adam(
             rate=self.rate(1.0),
-            decay=lambda name, x: self.weight_decay(is_undecayed(name, x, self.head)),
+            decay=lambda name, param: self.weight_decay(is_undecayed(name, param, self.head)),
             betas=settings.betas,
             eps=settings.eps,
             clip=settings.clip,
-            own_rate=lambda name: self.rate(rate_scale(name, self.net, self.head)) if self.head else None,
+            own_rate=layerwise_lr,
         )
+
+    def job(self, start: Callable[[], Mapping[str, Tensor]] | None, sweep: str) -> Job:
+        """`start` gives the initial weights of a new run, and `sweep` labels the job within its sweep."""
+        data = self.config[Data]
+        settings = self.config[Optimization]
+        output = self.config[Output]
+        ranks = self.run.world.size
+        update_freq = math.ceil(self.feed.micro_batches / ranks)
+        trackers = _trackers(output)
         return Job(
             build=self.build,
             blocks=lambda model: [module for module in model.modules() if isinstance(module, Block)],
             feed=self.feed,
-            adam=adam,
+            adam=self._adam(),
             steps=self.steps,
             seed=data.seed,
             identity={**self.identity(), "the sweep's job": sweep},
             settings={**self.config.values, **self.shown(), **as_data(self.run.options)},
-            batch=f"{self.feed.step_size} images ({data.batch_size} x {world.size} ranks x update_freq {rounds})",
+            batch=f"{self.feed.step_size} images ({data.batch_size} x {ranks} ranks x update_freq {update_freq})",
             epochs=self.steps / self.feed.steps,
             activations=self.activations,
             smaller_batch=self.smaller_batch() if data.batch_size % 2 == 0 else "",
@@ -192,11 +234,13 @@ class Task(ABC):
 
     @abstractmethod
     def shown(self) -> dict[str, Any]:
-        """The same for the banner and settings.json, with keys of our own."""
+        """Like `resolved`, but for the banner and settings.json, so it may hold keys of our own."""
 
     def smaller_batch(self) -> str:
-        size, times = self.config[Data].batch_size, self.config[Optimization].update_freq[0]
-        return f"dataset.batch_size={size // 2} optimization.update_freq=[{2 * times}]"
+        """The overrides that halve the micro-batch and keep the global batch."""
+        batch_size = self.config[Data].batch_size
+        update_freq = self.config[Optimization].update_freq[0]
+        return f"dataset.batch_size={batch_size // 2} optimization.update_freq=[{2 * update_freq}]"
 
 
 def _trackers(output: Output) -> list[str]:
@@ -205,21 +249,35 @@ def _trackers(output: Output) -> list[str]:
     return chosen_trackers(output.report_to, default=[name for name, place in places.items() if place])
 
 
-def batch_advice(recipe: Keys, batch_size: int, ranks: int, effective: int) -> str:
-    """A warning if the effective batch is not the one that the config file's rates were chosen for."""
+def _recipe_batch(recipe: Keys) -> int | None:
+    """The effective batch of the config file, or None if the file leaves it open."""
     sizes = Keys(recipe.source)
     for key in BATCH_KEYS:
-        if key not in recipe and key != "optimization.update_freq" or "${" in str(recipe.get(key)):
-            return ""
         if key in recipe:
+            if "${" in str(recipe[key]):
+                return None
             sizes.put(key, recipe[key], recipe.where(key))
-    meant = build(Data, None, sizes).batch_size * build(Cluster, None, sizes).size
-    meant *= build(Optimization, None, sizes).update_freq[0]
-    if effective == meant:
+        elif key != "optimization.update_freq":
+            return None
+    batch_size = build(Data, None, sizes).batch_size
+    ranks = build(Cluster, None, sizes).size
+    update_freq = build(Optimization, None, sizes).update_freq[0]
+    return batch_size * ranks * update_freq
+
+
+def batch_advice(recipe: Keys, batch_size: int, ranks: int, effective: int) -> str:
+    """A warning if the effective batch is not the one that the config file's lr was chosen for."""
+    intended = _recipe_batch(recipe)
+    if intended is None or intended == effective:
         return ""
-    opening = f"The effective batch is {effective} images, but the recipe's is {meant}, and the rate is not rescaled."
-    if meant % ranks:
-        return f"{opening} It does not divide among {ranks} ranks."
-    size = max(size for size in range(1, batch_size + 1) if meant // ranks % size == 0)
-    smaller = f"dataset.batch_size={size} " * (size != batch_size)
-    return f"{opening} {smaller}optimization.update_freq=[{meant // ranks // size}] restores it."
+    warning = (
+        f"The effective batch is {effective} images, but the recipe's is {intended}, and the rate is not rescaled."
+    )
+    if intended % ranks:
+        return f"{warning} It does not divide among {ranks} ranks."
+    per_rank = intended // ranks
+    fitting_size = max(size for size in range(1, batch_size + 1) if per_rank % size == 0)
+    overrides = f"optimization.update_freq=[{per_rank // fitting_size}]"
+    if fitting_size != batch_size:
+        overrides = f"dataset.batch_size={fitting_size} {overrides}"
+    return f"{warning} {overrides} restores it."

@@ -27,19 +27,25 @@ class Finetuning(Task):
 
     def __init__(self, config: Config, run: Run) -> None:
         super().__init__(config, run)
+        settings = config[Classifying]
+
+        # The images and their classes.
         self.images = self.scan(self.subset(config[Data].train_subset)).labelled()
-        if (validation := self.scan_validation()) is not None:
+        validation = self.scan_validation()
+        if validation is not None:
             self.validation = validation.labelled(self.images.classes)
-        wanted, count = config[Classifying], len(self.images.classes)
-        if wanted.classes not in (None, count):
+        class_count = len(self.images.classes)
+        if settings.classes not in (None, class_count):
             raise UserError(
-                f"{config.given.where('model.num_classes')}: model.num_classes is {wanted.classes}, but "
-                f"{self.images.root} has {count} class folders with images. Leave it out."
+                f"{config.given.where('model.num_classes')}: model.num_classes is {settings.classes}, but "
+                f"{self.images.root} has {class_count} class folders with images. Leave it out."
             )
+
+        # The model: the pretrained architecture, with a head for those classes.
         pretrained, self.pretraining_cfg = self._architecture()
-        self.net = tuned_network(pretrained, wanted)
+        self.net = tuned_network(pretrained, settings)
         check_network(self.net, config.given.where("task.input_size"))
-        self.head = replace(wanted, classes=count, size=self.net.size)
+        self.head = replace(settings, classes=class_count, size=self.net.size)
         self.kept["classes"] = list(self.images.classes)
         # A resume state holds the architecture too, so that the pretrained file may be gone by then.
         self.notes = {"network": as_data(pretrained), "pretraining_cfg": self.pretraining_cfg}
@@ -57,7 +63,8 @@ class Finetuning(Task):
     def first_weights(self) -> dict[str, Tensor]:
         if self.head.scratch or not self.head.pretrained:
             return {}
-        if (saved := Saved.read(self.head.pretrained)).tuned:
+        saved = Saved.read(self.head.pretrained)
+        if saved.tuned:
             self.run.log.info(f"{saved.path} is fine-tuned: its head is replaced. finetune_from_model would keep it.")
         return saved.encoder_weights()
 
@@ -87,14 +94,22 @@ class Finetuning(Task):
         return encoder_shapes(self.net, attention)
 
     def flops(self) -> float:
-        return (1 if self.head.frozen else 3) * encoder_flops(self.net, 1 + self.net.patches)
+        forward = encoder_flops(self.net, 1 + self.net.patches)
+        return forward if self.head.frozen else 3 * forward  # backward costs two forward passes
 
     def shown(self) -> dict[str, Any]:
         return values_of(self.head)
 
     def resolved(self) -> dict[str, Any]:
-        """fairseq builds the encoder from `pretrained_model_args`, so that states the sizes of this run."""
-        sizes = {IMAGE + "input_size": self.net.size, "task.input_size": self.net.size, "model.norm_eps": self.net.eps}
-        sizes |= {"model.num_heads": self.net.heads, "model.drop_path_rate": self.head.drop_path}
-        pretraining = nest({**flatten(self.pretraining_cfg, ""), **sizes}) | {"criterion": None, "lr_scheduler": None}
+        """fairseq builds the encoder from `pretrained_model_args`, so that entry must state the sizes of this run."""
+        changed = {
+            IMAGE + "input_size": self.net.size,
+            "task.input_size": self.net.size,
+            "model.norm_eps": self.net.eps,
+            "model.num_heads": self.net.heads,
+            "model.drop_path_rate": self.head.drop_path,
+        }
+        pretraining = nest({**flatten(self.pretraining_cfg, ""), **changed})
+        pretraining["criterion"] = None
+        pretraining["lr_scheduler"] = None
         return {**self.shown(), "model.pretrained_model_args": pretraining}

@@ -30,45 +30,68 @@ QUERY_SHARE = 0.2
 
 def pretraining_flops(config: Config) -> float:
     """For one image: the teacher's forward pass, and each clone's forward and backward."""
-    net, masking, decoding = config[Network], config[Masking], config[Decoding]
-    visible, inputs = masking.visible(net.patches), net.width + (decoding.layers - 1) * decoding.width
-    convolutions = 2 * net.patches * inputs * decoding.width // decoding.groups * decoding.kernel**2
+    net = config[Network]
+    masking = config[Masking]
+    decoding = config[Decoding]
+    visible = masking.visible(net.patches)
+    in_channels = net.width + (decoding.layers - 1) * decoding.width  # of all the decoder's layers together
+    convolutions = 2 * net.patches * in_channels * decoding.width // decoding.groups * decoding.kernel**2
     projection = 2 * (net.patches - visible) * decoding.width * net.width
-    row = encoder_flops(net, 1 + visible) + convolutions + projection
-    return encoder_flops(net, 1 + net.patches) + 3 * masking.clones * row
+    student = encoder_flops(net, 1 + visible) + convolutions + projection
+    teacher = encoder_flops(net, 1 + net.patches)
+    return teacher + 3 * masking.clones * student
+
+
+def _squared_norm(module: torch.nn.Module) -> float:
+    """The sum of squares of this rank's shard of the weights."""
+    shards = [local(param.detach()) for param in module.parameters()]
+    norms = torch.stack(torch._foreach_norm(shards))
+    return norms.double().square().sum().item()
 
 
 class Pretraining(Task):
     def __init__(self, config: Config, run: Run) -> None:
         super().__init__(config, run)
-        self.net, self.masking, self.switches = config[Network], config[Masking], config[Unlabelled]
+        self.net = config[Network]
+        self.masking = config[Masking]
+        self.switches = config[Unlabelled]
         self.visible = self.masking.visible(self.net.patches)
         self.weight_each = self.masking.clones * (self.net.patches - self.visible)
-        self.kept["cls_rows"] = self.notes["cls_rows"] = self._cls_rows()
-        self.objective = replace(config[Objective], cls_rows=self.kept["cls_rows"])
-        self.images, self.validation = self._training_images(), self.scan_validation()
+        cls_rows = self._cls_rows()
+        self.kept["cls_rows"] = cls_rows
+        self.notes["cls_rows"] = cls_rows
+        self.objective = replace(config[Objective], cls_rows=cls_rows)
+        self.images = self._training_images()
+        self.validation = self.scan_validation()
         self.probed = self._probe_images()
         self.prepare()
 
     def _cls_rows(self) -> int:
-        origin = self.run.origin
-        before = Saved.read(origin.checkpoint).ours("cls_rows") if origin.checkpoint else self.run.notes.get("cls_rows")
-        return self.config[Objective].cls_rows or before or self.config[Data].batch_size * self.masking.clones
+        """The CLS loss's factor: as configured, else as in the run that is resumed, else a micro-batch's rows."""
+        if self.run.origin.checkpoint:
+            resumed = Saved.read(self.run.origin.checkpoint).ours("cls_rows")
+        else:
+            resumed = self.run.notes.get("cls_rows")
+        return self.config[Objective].cls_rows or resumed or self.config[Data].batch_size * self.masking.clones
 
     def _training_images(self) -> Folder:
-        data, switches = self.config[Data], self.switches
+        data = self.config[Data]
+        switches = self.switches
         if switches.roots and switches.layout == "path":
             roots = list(switches.roots)
         elif switches.roots:
             roots = [root / data.train_subset for root in switches.roots]
         else:
             subset = self.subset(data.train_subset)
-            bare = not subset.exists() and "dataset.train_subset" not in self.config.given
-            roots = [self.subset("") if bare or switches.layout == "path" else subset]
+            no_subfolder = not subset.exists() and "dataset.train_subset" not in self.config.given
+            if no_subfolder or switches.layout == "path":
+                subset = self.subset("")
+            roots = [subset]
         folder = self.scan(*roots)
         if switches.subsample == 1:
             return folder
-        if not (count := int(len(folder) * switches.subsample)):
+        count = int(len(folder) * switches.subsample)
+        if not count:
             raise UserError(f"task.subsample {switches.subsample} leaves none of the {len(folder)} images.")
         return folder.sample(count, data.seed)
 
@@ -76,15 +99,23 @@ class Pretraining(Task):
         if not self.switches.probe_images:
             return None
         folder = self.scan(self.switches.probe_data).labelled() if self.switches.probe_data else self.images
-        folder = folder.select(np.flatnonzero(folder.labels >= 0)).sample(self.switches.probe_images, 0)
+        labelled = folder.select(np.flatnonzero(folder.labels >= 0))
+        folder = labelled.sample(self.switches.probe_images, seed=0)
         if len(np.unique(folder.labels)) > 1 and len(folder) * QUERY_SHARE >= 1:
             return folder
         self.run.log.info("The k-NN probe is off, for lack of labelled images. probe.data=FOLDER gives it some.")
         return None
 
     def build(self, plan: Plan, recompute: bool) -> Pretrainer:
-        config = self.config
-        return Pretrainer(self.net, config[Dropouts], self.masking, config[Decoding], self.objective, plan, recompute)
+        return Pretrainer(
+            net=self.net,
+            dropouts=self.config[Dropouts],
+            masking=self.masking,
+            decoding=self.config[Decoding],
+            objective=self.objective,
+            plan=plan,
+            recompute=recompute,
+        )
 
     def load(self, part: Part) -> Batch:
         return self.batches(self.images).masked(part, self.masking, self.switches)
@@ -94,11 +125,15 @@ class Pretraining(Task):
         return self.batches(self.validation).masked(part, self.masking, self.switches, training=False)
 
     def activations(self, plan: Plan, recompute: bool) -> int:
-        net, decoding, size = self.net, self.config[Decoding], torch.finfo(plan.dtype).bits // 8
+        net = self.net
+        decoding = self.config[Decoding]
+        itemsize = torch.finfo(plan.dtype).bits // 8
         rows = self.config[Data].batch_size * self.masking.clones
-        cell = size * decoding.width * (decoding.layers + 3 if recompute else 3 * decoding.layers)
-        loss = (net.patches - self.visible) * net.width * (12 + 2 * size)
-        return encoder_activations(net, rows * (1 + self.visible), plan, recompute) + rows * (net.patches * cell + loss)
+        encoder = encoder_activations(net, rows * (1 + self.visible), plan, recompute)
+        decoder_tensors = decoding.layers + 3 if recompute else 3 * decoding.layers
+        decoder = rows * net.patches * decoding.width * decoder_tensors * itemsize
+        loss = rows * (net.patches - self.visible) * net.width * (12 + 2 * itemsize)
+        return encoder + decoder + loss
 
     def shapes(self) -> Shapes:
         net = self.net
@@ -122,34 +157,45 @@ class Pretraining(Task):
         return f"{super().smaller_batch()} model.cls_rows={self.objective.cls_rows}"
 
     def decay(self, update: int) -> float:
+        """The teacher's EMA decay after `update`."""
         return ema_decay(self.objective, update, self.schedule)
 
     def norms(self, training: Training) -> dict[str, float]:
-        """Of the student's and the teacher's averaged tensors. All ranks must call."""
+        """The L2 norms of the student encoder's weights and of the teacher's. All ranks must call."""
         model: Any = training.model
-        sides = ([local(x.detach()) for x in side.parameters()] for side in (model.encoder, model.teacher))
-        squares = [torch.stack(torch._foreach_norm(side)).double().square().sum().item() for side in sides]
-        copies = self.run.world.size / training.engine.shards
-        student, teacher = ((sum(parts) / copies) ** 0.5 for parts in self.run.group.gather_numbers(*squares))
-        return {"model_norm": student, "ema_norm": teacher}
+        student, teacher = self.run.group.gather_numbers(_squared_norm(model.encoder), _squared_norm(model.teacher))
+        replicas = self.run.world.size / training.engine.shards
+        return {"model_norm": (sum(student) / replicas) ** 0.5, "ema_norm": (sum(teacher) / replicas) ** 0.5}
 
     def probe(self, training: Training) -> float | None:
         """The k-NN accuracy of a fifth of the probe's images against the rest. All ranks must call."""
         if self.probed is None:
             return None
-        count = int(len(self.probed) * QUERY_SHARE)
-        queries, bank = (self._features(training, part) for part in np.split(np.arange(len(self.probed)), [count]))
+        indices = np.arange(len(self.probed))
+        query_count = int(len(self.probed) * QUERY_SHARE)
+        queries = self._features(training, indices[:query_count])
+        bank = self._features(training, indices[query_count:])
         if queries is None or bank is None:
             return None
         classes = len(self.probed.classes)
         neighbours = min(probes.NEIGHBOURS, max(1, len(bank.labels) // classes))  # more would be of other classes
-        return probes.accuracy(probes.knn_votes(bank, queries.features, classes, neighbours), queries.labels)
+        votes = probes.knn_votes(bank, queries.features, classes, neighbours)
+        return probes.accuracy(votes, queries.labels)
 
     def _features(self, training: Training, indices: np.ndarray) -> probes.Labelled | None:
+        """The pooled features and labels of some probe images, from all ranks. None if none can be read."""
         assert self.probed
-        folder, data = self.probed.select(indices), self.config[Data]
+        data = self.config[Data]
+        folder = self.probed.select(indices)
+        parts = parts_of(folder, data.valid_batch_size or data.batch_size)
         load = functools.partial(self.batches(folder).centred, labels="labels")
-        outputs = training.outputs(parts_of(folder, data.valid_batch_size or data.batch_size), load)
-        mine = [[x.cpu().numpy() for x in output] for batch, output in outputs if batch.items]
-        pairs = [pair for rank in self.run.group.gather(mine) for pair in rank]
-        return probes.Labelled(*(torch.from_numpy(np.concatenate(part)) for part in zip(*pairs))) if pairs else None
+        local_pairs = []
+        for batch, output in training.outputs(parts, load):
+            if batch.items:
+                local_pairs.append([tensor.cpu().numpy() for tensor in output])
+
+        pairs = [pair for rank_pairs in self.run.group.gather(local_pairs) for pair in rank_pairs]
+        if not pairs:
+            return None
+        features, labels = zip(*pairs)
+        return probes.Labelled(torch.from_numpy(np.concatenate(features)), torch.from_numpy(np.concatenate(labels)))

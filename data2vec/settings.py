@@ -12,15 +12,19 @@ from common.cli.report_to import report_to_option
 
 IMAGE = "model.modalities.image."
 GROUP = "optimizer.groups.default."
-PRETRAINING, FINETUNING = "data2vec_multi", "mae_image_classification"
+# The values of model._name.
+PRETRAINING = "data2vec_multi"
+FINETUNING = "mae_image_classification"
 POOLS = ("mean", "cls")
 
 
 def key(name: str, default: Any, help: str, **rules: Any) -> Any:
+    """A setting that is read from the dotted config key `name`."""
     return option(default, help, key=name, **rules)
 
 
 def share(name: str, default: float | None, help: str) -> Any:
+    """A setting from 0 to 1."""
     return key(name, default, help, least=0, most=1)
 
 
@@ -149,6 +153,7 @@ class Network:
 
     @property
     def side(self) -> int:
+        """Patches along one side of an image."""
         return self.size // self.patch
 
     @property
@@ -161,6 +166,7 @@ class Network:
 
     @property
     def hidden(self) -> int:
+        """The MLP's width."""
         return int(self.width * self.mlp_ratio)
 
 
@@ -177,9 +183,11 @@ class Masking:
 
     @property
     def covered_share(self) -> float:
+        """The share of the patches that the drawn squares cover."""
         return 1 - self.prob if self.inverse else self.prob
 
     def visible(self, patches: int) -> int:
+        """How many of an image's patches the student sees."""
         covered = int(patches * self.covered_share)
         return covered if self.inverse else patches - covered
 

@@ -17,24 +17,25 @@ from common.cli import log
 from common.cli.errors import UserError
 from common.io.files import atomic
 
-MAX_PIXELS, MAX_BYTES = 100_000_000, 2**30
+MAX_PIXELS = 100_000_000
+MAX_BYTES = 2**30
 FORMATS = ("JPEG", "PNG", "PPM", "BMP", "TIFF", "WEBP", "GIF")  # told by content: ImageNet has PNGs named .JPEG
 
 
 class Unreadable(UserError):
-    """Says why, without the file's name."""
+    """An image cannot be read. The message says why, without the file's name."""
 
 
 def _checked_stat(path: Path) -> os.stat_result:
     try:
-        facts = path.stat()
+        status = path.stat()
     except OSError as error:
         raise Unreadable(error.strerror) from None
-    if not stat.S_ISREG(facts.st_mode):
+    if not stat.S_ISREG(status.st_mode):
         raise Unreadable("not a regular file")
-    if facts.st_size > MAX_BYTES:
+    if status.st_size > MAX_BYTES:
         raise Unreadable(f"over the limit of {MAX_BYTES:,} bytes")
-    return facts
+    return status
 
 
 def decode(path: Path) -> Image.Image:
@@ -73,7 +74,10 @@ def cache_folder(setting: Path | None) -> Path | None:
 
 @dataclass
 class Reader:
-    """A copy is renamed into place, so ranks that share a cache never see half of one."""
+    """Reads images, through copies on a node-local disk if there is a cache.
+
+    A copy is renamed into place, so ranks that share a cache never see half of one.
+    """
 
     cache: Path | None = None
     warn: Callable[[str], None] = log.note
@@ -81,12 +85,13 @@ class Reader:
 
     def read(self, path: Path) -> Image.Image:
         """Raises Unreadable. A copy that cannot be read is made again; the third try reads the original."""
-        facts = _checked_stat(path)
-        for again in (False, True) if self.cache else ():
-            try:
-                return decode(self._copy(path, facts, again))
-            except Unreadable:
-                pass
+        status = _checked_stat(path)
+        if self.cache:
+            for refresh in (False, True):
+                try:
+                    return decode(self._copy(path, status, refresh))
+                except Unreadable:
+                    pass
         return decode(path)
 
     def read_or_skip(self, path: Path) -> Image.Image | None:
@@ -96,19 +101,20 @@ class Reader:
             self.warn(f"Skipping the unreadable {path}: {error}.")
             return None
 
-    def _copy(self, path: Path, facts: os.stat_result, again: bool) -> Path:
+    def _copy(self, path: Path, original: os.stat_result, refresh: bool) -> Path:
         """The cached file, or the original if it cannot be cached."""
         assert self.cache
         copy = self.cache / os.path.abspath(path).lstrip(os.sep)
         try:
-            held = copy.stat() if copy.exists() else None
-            current = held and (held.st_size, held.st_mtime_ns) == (facts.st_size, facts.st_mtime_ns)
-            if current and not again:
+            cached = copy.stat() if copy.exists() else None
+            up_to_date = cached and cached.st_size == original.st_size and cached.st_mtime_ns == original.st_mtime_ns
+            if up_to_date and not refresh:
                 return copy
-            if self.copying and os.access(path, os.R_OK) and not (held and os.path.samestat(held, facts)):
-                with atomic(copy) as aside:
-                    shutil.copyfile(path, aside)
-                    os.utime(aside, ns=(facts.st_atime_ns, facts.st_mtime_ns))
+            same_file = cached and os.path.samestat(cached, original)
+            if self.copying and os.access(path, os.R_OK) and not same_file:
+                with atomic(copy) as temporary:
+                    shutil.copyfile(path, temporary)
+                    os.utime(temporary, ns=(original.st_atime_ns, original.st_mtime_ns))
                 return copy
         except OSError as error:
             if self.copying:

@@ -22,7 +22,10 @@ SIZES_SAMPLED = 64
 
 @dataclass(frozen=True)
 class Folder:
-    """Names lie end to end in one buffer: forked loaders would each copy a list of a million strings."""
+    """The images of a data set, with their labels.
+
+    Names lie end to end in one buffer: forked loaders would each copy a list of a million strings.
+    """
 
     root: Path
     names: bytes
@@ -53,7 +56,7 @@ class Folder:
         return hashlib.blake2b(self.names + self.spans.tobytes(), digest_size=8).hexdigest()
 
     def fingerprint(self) -> str:
-        """Of the names and of some files' sizes, as two data sets may number their images alike."""
+        """A hash of the names and of some files' sizes, as two data sets may number their images alike."""
         digest = hashlib.blake2b(self.digest.encode(), digest_size=8)
         for index in range(0, len(self), max(1, len(self) // SIZES_SAMPLED)):
             with suppress(OSError):  # the loader names an unreadable file
@@ -61,14 +64,20 @@ class Folder:
         return f"{len(self):,} images ({digest.hexdigest()})"
 
     def __str__(self) -> str:
-        classes = f" in {len(self.classes):,} classes" if self.classes else ""
-        others = f"; left out as hidden or not images: {self.others[0]:,}, such as {self.others[1]}"
-        return f"{self.root}: {len(self):,} images{classes}{others if self.others[0] else ''}"
+        text = f"{self.root}: {len(self):,} images"
+        if self.classes:
+            text += f" in {len(self.classes):,} classes"
+        left_out, example = self.others
+        if left_out:
+            text += f"; left out as hidden or not images: {left_out:,}, such as {example}"
+        return text
 
     def labelled(self, classes: Sequence[str] | None = None) -> Folder:
         """Checks that each image is in a class. `classes` numbers them as another folder does."""
-        if (loose := np.flatnonzero(self.labels < 0)).size:
-            raise UserError(f"{self.path(loose[0])} is in no class folder. Labelled images go in {self.root}/CLASS/.")
+        unlabelled = np.flatnonzero(self.labels < 0)
+        if unlabelled.size:
+            path = self.path(unlabelled[0])
+            raise UserError(f"{path} is in no class folder. Labelled images go in {self.root}/CLASS/.")
         if classes is None:
             return self
         numbers = {name: number for number, name in enumerate(classes)}
@@ -88,19 +97,34 @@ def scan(*roots: Path) -> Folder:
     for root in roots:
         if not root.is_dir():
             raise UserError(f"{root} is not a folder.")
-    places = [os.path.abspath(root) for root in roots]
-    top, names, kinds = os.path.commonpath(places), [], []
+    folders = [os.path.abspath(root) for root in roots]
+    common_root = os.path.commonpath(folders)
+    common_prefix = os.path.join(common_root, "")
+
+    # An image's name is relative to the common root, and its class is the first folder below its own root.
+    names = []
+    labels = []
     others: list[str] = []
     classes: dict[str, int] = {}
-    for place in places:
-        inside, skipped = len(os.path.join(place, "")), len(os.path.join(top, ""))
+    for folder in folders:
+        prefix = os.path.join(folder, "")
         # Two classes may link to one folder, so it is read for each of them.
-        for path in folder_walk.find_files(place, _is_image, hidden=HIDDEN, repeats=True, left_out=others.append):
-            names.append(os.fsencode(path[skipped:]))
-            first, slash, _ = path[inside:].partition(os.sep)
-            kinds.append(classes.setdefault(first, len(classes)) if slash else -1)
+        for path in folder_walk.find_files(folder, _is_image, hidden=HIDDEN, repeats=True, left_out=others.append):
+            names.append(os.fsencode(path[len(common_prefix) :]))
+            subfolder, separator, _ = path[len(prefix) :].partition(os.sep)
+            if separator:
+                labels.append(classes.setdefault(subfolder, len(classes)))
+            else:
+                labels.append(-1)
     if not names:
         raise UserError(f"{', '.join(map(str, roots))} holds no images ({' '.join(SUFFIXES)}).")
-    ends = np.cumsum([0, *map(len, names)])
-    spans, left_out = np.stack([ends[:-1], ends[1:]], 1), (len(others), others[0] if others else "")
-    return Folder(Path(top), b"".join(names), spans, np.array(kinds), tuple(classes), left_out)
+
+    offsets = np.cumsum([0, *map(len, names)])
+    return Folder(
+        root=Path(common_root),
+        names=b"".join(names),
+        spans=np.stack([offsets[:-1], offsets[1:]], 1),
+        labels=np.array(labels),
+        classes=tuple(classes),
+        others=(len(others), others[0] if others else ""),
+    )

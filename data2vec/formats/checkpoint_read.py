@@ -35,6 +35,7 @@ POOLING_NUMBERS = {1: "MEAN_POOLING", 2: "CLS_TOKEN", 3: "LIN_SOFTMAX"}
 
 
 def dig(tree: Any, *path: str | int, default: Any = None) -> Any:
+    """`tree[a][b]...`, or `default` if that is missing or None."""
     try:
         for key in path:
             tree = tree[key]
@@ -45,6 +46,8 @@ def dig(tree: Any, *path: str | int, default: Any = None) -> Any:
 
 @dataclass(frozen=True)
 class Saved:
+    """A loaded checkpoint file."""
+
     path: Path
     data: Mapping[str, Any]
 
@@ -52,12 +55,14 @@ class Saved:
     def read(path: Path) -> Saved:
         """From a file, or from an output folder's last checkpoint."""
         if path.is_dir():
-            path = path / "checkpoints" / LAST if (path / "checkpoints" / LAST).exists() else path / LAST
+            nested = path / "checkpoints" / LAST
+            path = nested if nested.exists() else path / LAST
         data = pt_file.read(path)
         model = data.get("model") if isinstance(data, dict) else None
         if not isinstance(model, dict) or not any(f"{MODALITY}local_encoder." in str(name) for name in model):
             raise UserError(f"{path} is not a checkpoint of data2vec 2.0 for images: it has no {MODALITY}* tensors.")
-        if (version := dig(data, "extra_state", "quintet", "format", default=0)) > FORMAT:
+        version = dig(data, "extra_state", "quintet", "format", default=0)
+        if version > FORMAT:
             raise UserError(f"{path} has format {version}, from a newer Quintet. Upgrade to read it.")
         return Saved(path, data)
 
@@ -70,12 +75,14 @@ class Saved:
         return int(dig(self.data, "optimizer_history", -1, "num_updates", default=0))
 
     def ours(self, key: str, default: Any = None) -> Any:
-        """What only our own files hold."""
+        """An entry of `extra_state.quintet`, which only our own files have."""
         return dig(self.data, "extra_state", "quintet", key, default=default)
 
     @property
     def pretraining_cfg(self) -> dict[str, Any]:
-        return dig(self.data, "cfg", *(("model", "pretrained_model_args") if self.tuned else ()), default={})
+        if self.tuned:
+            return dig(self.data, "cfg", "model", "pretrained_model_args", default={})
+        return dig(self.data, "cfg", default={})
 
     def _keys(self, cfg: Any) -> Keys:
         return flatten(cfg if isinstance(cfg, dict) else {}, str(self.path))
@@ -83,38 +90,48 @@ class Saved:
     @cached_property
     def _tensors(self) -> dict[str, Any]:
         """The model's entries in one flat mapping, the teacher's included, as today's fairseq names them."""
-        found = {str(name): x for name, x in self.data["model"].items() if name != "_ema"}
-        found |= {TEACHER + name: x for name, x in dig(self.data, "model", "_ema", default={}).items()}
-        for old in OLD_POSITIONS:
-            found = {name.replace(old, POSITIONS): x for name, x in found.items()}
-        return {name: x for name, x in found.items() if not name.endswith(OLD_MASK)}
+        tensors = {str(name): tensor for name, tensor in self.data["model"].items() if name != "_ema"}
+        for name, tensor in dig(self.data, "model", "_ema", default={}).items():
+            tensors[TEACHER + name] = tensor
+        for old_name in OLD_POSITIONS:
+            tensors = {name.replace(old_name, POSITIONS): tensor for name, tensor in tensors.items()}
+        return {name: tensor for name, tensor in tensors.items() if not name.endswith(OLD_MASK)}
 
     @cached_property
     def net(self) -> Network:
-        """Sizes are read from the tensors, as the configs of older files differ."""
-        keys, prefix = self._keys(self.pretraining_cfg), TUNED * self.tuned
-        refuse_unimplemented(keys, {key: fairseq_keys(PRETRAINING, "fixed")[key] for key in SILENT_KEYS})
+        """The encoder's architecture. Sizes are read from the tensors, as the configs of older files differ."""
+        keys = self._keys(self.pretraining_cfg)
+        fixed = fairseq_keys(PRETRAINING, "fixed")
+        refuse_unimplemented(keys, {key: fixed[key] for key in SILENT_KEYS})
+        prefix = TUNED if self.tuned else ""
 
         def shape(name: str, axes: int) -> torch.Size:
-            if not isinstance(x := self._tensors.get(prefix + name), Tensor) or x.ndim != axes:
+            tensor = self._tensors.get(prefix + name)
+            if not isinstance(tensor, Tensor) or tensor.ndim != axes:
                 raise UserError(f"{self.path}: {prefix + name} is missing, or is not a tensor of {axes} axes.")
-            return x.shape
+            return tensor.shape
 
-        def count(blocks: str) -> int:
-            return sum(bool(re.fullmatch(rf"{prefix}{blocks}\.\d+\.norm1\.weight", name)) for name in self._tensors)
+        def count_blocks(stack: str) -> int:
+            pattern = rf"{prefix}{stack}\.\d+\.norm1\.weight"
+            return len([name for name in self._tensors if re.fullmatch(pattern, name)])
 
         width, _, patch, _ = shape(MODALITY + "local_encoder.proj.weight", 4)
+        patches = shape(POSITIONS, 3)[1]
         sizes = {
-            IMAGE + "input_size": math.isqrt(shape(POSITIONS, 3)[1]) * patch,
+            IMAGE + "input_size": math.isqrt(patches) * patch,
             IMAGE + "patch_size": patch,
-            IMAGE + "prenet_depth": count(MODALITY + "context_encoder.blocks"),
+            IMAGE + "prenet_depth": count_blocks(MODALITY + "context_encoder.blocks"),
             "model.embed_dim": width,
-            "model.depth": count("blocks"),
+            "model.depth": count_blocks("blocks"),
         }
-        net = build(Network, None, sizes, keys, {"model.num_heads": 12 if width == 768 else 16})
-        if net.hidden != (hidden := shape("blocks.0.mlp.fc1.weight", 2)[0]):
-            net = replace(net, mlp_ratio=(hidden + 0.25) / width)
+        fallback = {"model.num_heads": 12 if width == 768 else 16}  # no tensor shows the heads
+        net = build(Network, None, sizes, keys, fallback)
+        mlp_width = shape("blocks.0.mlp.fc1.weight", 2)[0]
+        if net.hidden != mlp_width:
+            net = replace(net, mlp_ratio=(mlp_width + 0.25) / width)  # the 0.25 survives rounding down
         check_network(net, str(self.path))
+
+        # We compute the position table and never load it, so the stored one must be the same.
         stored = self._tensors[prefix + POSITIONS][0].float()
         if stored.shape != (net.patches, width) or (stored - position_table(net.side, width)).abs().max() > 0.01:
             raise UserError(f"{self.path}: its positions are not the fixed sines and cosines, so it is not supported.")
@@ -125,10 +142,15 @@ class Saved:
         if not self.tuned:
             return None
         keys = self._keys({"model": dig(self.data, "cfg", "model", default={})})
-        if (pooling := keys.get("model.prediction_mode")) in POOLING_NUMBERS:
+        pooling = keys.get("model.prediction_mode")
+        if pooling in POOLING_NUMBERS:
             keys["model.prediction_mode"] = POOLING_NUMBERS[pooling]
-        facts = {"model.num_classes": len(self._tensors["head.weight"]), "model.model_path": None}
-        return build(Classifying, None, {**facts, "model.use_fc_norm": "fc_norm.weight" in self._tensors}, keys)
+        overrides = {
+            "model.num_classes": len(self._tensors["head.weight"]),
+            "model.model_path": None,
+            "model.use_fc_norm": "fc_norm.weight" in self._tensors,
+        }
+        return build(Classifying, None, overrides, keys)
 
     @property
     def views(self) -> Views:
@@ -136,51 +158,59 @@ class Saved:
 
     def weights(self, outline: Mapping[str, Tensor], leave: tuple[str, ...] = ()) -> dict[str, Tensor]:
         """The tensors of `outline` by our names. The file may hold no others, but for those that start with `leave`."""
-        found = {name: x for name, x in self._tensors.items() if not name.startswith(leave)}
-        if "teacher.cls" in outline and "_ema" not in self.data["model"]:
-            found |= {TEACHER + name: x for name, x in found.items()}
+        theirs = {name: tensor for name, tensor in self._tensors.items() if not name.startswith(leave)}
+        if "teacher.cls" in outline and "_ema" not in self.data["model"]:  # the teacher starts as the student
+            theirs |= {TEACHER + name: tensor for name, tensor in theirs.items()}
         unused = (TEACHER + MODALITY + "decoder.", POSITIONS, TEACHER + POSITIONS, TUNED + POSITIONS)
-        found = {name: x for name, x in found.items() if not name.startswith(unused)}
-        ours = layout_of(outline, self.net, self.tuned).to_ours(found, self.path)
-        return {name: x.float() for name, x in ours.items()}
+        theirs = {name: tensor for name, tensor in theirs.items() if not name.startswith(unused)}
+        ours = layout_of(outline, self.net, self.tuned).to_ours(theirs, self.path)
+        return {name: tensor.float() for name, tensor in ours.items()}
 
     def encoder_weights(self) -> dict[str, Tensor]:
         net = self.net
         with torch.device("meta"):
             outline = Encoder(net, NO_DROPOUT, Plan()).state_dict(prefix="encoder.")
-        return self.weights(outline, (TEACHER, MODALITY + "decoder.", "fc_norm.", "head."))
+        return self.weights(outline, leave=(TEACHER, MODALITY + "decoder.", "fc_norm.", "head."))
 
     def model(self, plan: Plan | None = None) -> nn.Module:
         """The classifier, or else the student's encoder, in eval mode."""
-        with torch.random.fork_rng([]):
+        plan = plan or Plan()
+        with torch.random.fork_rng([]):  # the random initialisation must not move the caller's rng
             if self.head:
-                model: nn.Module = Classifier(self.net, NO_DROPOUT, replace(self.head, frozen=False), plan or Plan())
+                model: nn.Module = Classifier(self.net, NO_DROPOUT, replace(self.head, frozen=False), plan)
                 model.load_state_dict(self.weights(model.state_dict()))
             else:
-                model = Encoder(self.net, NO_DROPOUT, plan or Plan())
-                model.load_state_dict({name.removeprefix("encoder."): x for name, x in self.encoder_weights().items()})
+                model = Encoder(self.net, NO_DROPOUT, plan)
+                weights = self.encoder_weights()
+                model.load_state_dict({name.removeprefix("encoder."): tensor for name, tensor in weights.items()})
         return model.eval()
 
     def read_adam(self, trained: Mapping[str, Tensor], state: State) -> None:
-        """Fills in the moments, if the file has any."""
-        if not (saved := self.data.get("last_optimizer_state")):
+        """Fills in Adam's moments, if the file has any."""
+        optimizer = self.data.get("last_optimizer_state")
+        if not optimizer:
             return
+        # Each of fairseq's groups numbers its tensors from 0. Join them into one numbering.
         order: list[str] = []
         entries: dict[int, Any] = {}
         layout = layout_of(trained, self.net, self.tuned)
         for title, group in optimizer_groups(trained, self.net, self.head).items():
-            if not isinstance(own := dig(saved, title, "state"), dict):
+            group_state = dig(optimizer, title, "state")
+            if not isinstance(group_state, dict):
                 raise UserError(f"{self.path} lacks the optimiser group {title}. Set checkpoint.reset_optimizer=true.")
-            entries |= {len(order) + int(index): entry for index, entry in own.items()}
-            order += [theirs for name in group.names for theirs in layout.pieces[name]]
+            for index, entry in group_state.items():
+                entries[len(order) + int(index)] = entry
+            for name in group.names:
+                order.extend(layout.pieces[name])
         layout.adam_to_ours({"state": entries}, order, state, f"{self.path}'s optimiser")
 
     def position(self, images: int) -> int:
         """Our place in the data, from fairseq's epoch and its count of micro-batches a rank."""
         if self.ours("images") == images:
             return self.ours("position")
-        iterator, cfg = dig(self.data, "extra_state", "train_iterator"), self.data.get("cfg")
-        each = dig(cfg, "dataset", "batch_size", default=1)
-        each *= dig(cfg, "distributed_training", "distributed_world_size", default=1)
-        done = min(images, dig(iterator, "iterations_in_epoch", default=0) * each)
-        return (dig(iterator, "epoch", default=1) - 1) * images + done
+        batch_size = dig(self.data, "cfg", "dataset", "batch_size", default=1)
+        ranks = dig(self.data, "cfg", "distributed_training", "distributed_world_size", default=1)
+        iterator = dig(self.data, "extra_state", "train_iterator")
+        epochs_done = dig(iterator, "epoch", default=1) - 1
+        iterations = dig(iterator, "iterations_in_epoch", default=0)
+        return epochs_done * images + min(images, iterations * batch_size * ranks)

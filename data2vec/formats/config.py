@@ -73,12 +73,12 @@ def fairseq_keys(kind: str, role: str) -> dict[str, Any]:
 
 
 def values_of(*groups: Any) -> dict[str, Any]:
-    """Some settings as plain data, by dotted key."""
-    return {
-        field.metadata["key"]: value
-        for group in groups
-        for field, value in zip(dataclasses.fields(group), as_data(group).values())
-    }
+    """Some groups of settings as plain data, by dotted key."""
+    values = {}
+    for group in groups:
+        for field, value in zip(dataclasses.fields(group), as_data(group).values()):
+            values[field.metadata["key"]] = value
+    return values
 
 
 @dataclass(frozen=True)
@@ -112,27 +112,34 @@ class Config:
 
 
 def _plain(tree: Any) -> Any:
+    """A copy that holds only JSON's types."""
     return json.loads(json.dumps(tree, default=str))
 
 
 def read_recipe(folder: str | None, name: str) -> tuple[Keys, list[str]]:
     """The keys of a config, and notices. The presets stand in for fairseq's own folders where those are absent."""
     notices = []
-    if folder is None:
+    config_dir = None if folder is None else user_path(folder)
+    if config_dir is None:
         path = find_config(name, HERE / "presets")
-    elif (place := user_path(folder)).is_dir():
-        path = place / name if (place / name).is_file() else place / f"{name}.yaml"
+    elif config_dir.is_dir():
+        path = config_dir / name
         if not path.is_file():
-            raise UserError(f"{path} does not exist.{nearest(path.stem, [one.stem for one in place.glob('*.yaml')])}")
-    elif place.as_posix().endswith(FAIRSEQ_FOLDERS):
+            path = config_dir / f"{name}.yaml"
+        if not path.is_file():
+            available = [file.stem for file in config_dir.glob("*.yaml")]
+            raise UserError(f"{path} does not exist.{nearest(path.stem, available)}")
+    elif config_dir.as_posix().endswith(FAIRSEQ_FOLDERS):
         path = find_config(name, HERE / "presets")
-        notices.append(f"There is no folder {place}, so the built-in {path.stem} is used.")
+        notices.append(f"There is no folder {config_dir}, so the built-in {path.stem} is used.")
     else:
         raise UserError(f"--config-dir {folder} is not a folder. Leave it out to use a preset.")
     return flatten(read_yaml(path), str(path)), notices
 
 
 def compose(recipe: Keys, overrides: Sequence[Override] = (), notices: Sequence[str] = ()) -> Config:
+    """One job's checked config, from the file's keys and the command line's overrides."""
+    # Apply the overrides to a copy of the file's keys.
     keys = Keys(recipe.source)
     for key, value in recipe.items():
         keys.put(key, value, recipe.where(key))
@@ -142,15 +149,23 @@ def compose(recipe: Keys, overrides: Sequence[Override] = (), notices: Sequence[
     if kind not in (PRETRAINING, FINETUNING):
         where = keys.where("model._name")
         raise UserError(f"{where}: model._name is {kind}, but must be {PRETRAINING} or {FINETUNING}.")
+
+    # Resolve ${...} in the keys that are read.
     _normalise(keys, kind)
-    unused = _sort_out(keys, kind)
-    defaults = {**fairseq_keys(kind, "unused"), **values_of(*(group() for group in GROUPS[kind]))}
+    unused = _unused_keys(keys, kind)
+    default_groups = [group() for group in GROUPS[kind]]
+    defaults = {**fairseq_keys(kind, "unused"), **values_of(*default_groups)}
     interpolation = Interpolation(keys, defaults)
     keys.update({key: interpolation.value(key) for key in keys if key not in unused})
+
+    # Refuse what is not implemented, and tell of what is ignored.
     refuse_unimplemented(keys, fairseq_keys(kind, "fixed"))
     notices = [*notices, *_merge_copies(keys, kind)]
-    if idle := [key for key in unused if key not in defaults or not _same(keys[key], defaults[key])]:
-        notices.append(f"These keys have no meaning here: {', '.join(idle)}.")
+    ignored = [key for key in unused if key not in defaults or not _same(keys[key], defaults[key])]
+    if ignored:
+        notices.append(f"These keys have no meaning here: {', '.join(ignored)}.")
+
+    # Build and check the settings.
     no_dropout = dict.fromkeys(keys_of(Dropouts), 0.0) if kind == FINETUNING else {}
     groups: dict[type, Any] = {group: build(group, None, keys, no_dropout) for group in GROUPS[kind]}
     config = Config(kind, groups, keys, recipe, tuple(notices))
@@ -163,11 +178,13 @@ def _normalise(keys: Keys, kind: str) -> None:
     known = _known(kind)
     if isinstance(keys.get("lr_scheduler"), str):
         keys.put("lr_scheduler._name", keys.pop("lr_scheduler"), keys.where("lr_scheduler"))
-    if isinstance(betas := keys.get(GROUP + "optimizer.adam_betas"), str):
+    betas = keys.get(GROUP + "optimizer.adam_betas")
+    if isinstance(betas, str):
         keys[GROUP + "optimizer.adam_betas"] = [beta.strip() for beta in betas.strip("()[]").split(",")]
     for key, value in list(keys.items()):
         empty_group = value in (None, {}) and any(name.startswith(key + ".") for name in known)
-        if value == "???" or empty_group or (key == GROUP + "lr_float" and value is None):
+        unset_lr = key == GROUP + "lr_float" and value is None
+        if value == "???" or empty_group or unset_lr:
             del keys[key]
 
 
@@ -175,15 +192,18 @@ def _known(kind: str) -> set[str]:
     return {*keys_of(*GROUPS[kind]), *COPIES[kind], *fairseq_keys(kind, "fixed")}
 
 
-def _sort_out(keys: Keys, kind: str) -> list[str]:
-    """Refuses unknown keys, and returns those that mean nothing here."""
-    known, meaningless = _known(kind), fairseq_keys(kind, "unused")
+def _unused_keys(keys: Keys, kind: str) -> list[str]:
+    """Refuses unknown keys, and returns those of fairseq's that mean nothing here."""
+    known = _known(kind)
+    meaningless = fairseq_keys(kind, "unused")
     unused = [key for key in keys if key not in known]
     for key in unused:
-        if key not in meaningless and not key.startswith(ALSO_UNUSED):
-            if inner := sorted(name for name in known if name.startswith(key + ".")):
-                raise UserError(f"{keys.where(key)}: {key} is {keys[key]!r}, but must hold keys, such as {inner[-1]}.")
-            raise UserError(f"{keys.where(key)}: unknown key {key}.{nearest(key, [*known, *meaningless])}")
+        if key in meaningless or key.startswith(ALSO_UNUSED):
+            continue
+        children = sorted(name for name in known if name.startswith(key + "."))
+        if children:
+            raise UserError(f"{keys.where(key)}: {key} is {keys[key]!r}, but must hold keys, such as {children[-1]}.")
+        raise UserError(f"{keys.where(key)}: unknown key {key}.{nearest(key, [*known, *meaningless])}")
     return unused
 
 
@@ -209,13 +229,14 @@ def _merge_copies(keys: Keys, kind: str) -> list[str]:
     for copy, source in COPIES[kind].items():
         if copy not in keys:
             continue
-        value, rate = keys[copy], copy == "optimization.lr"
-        if rate:
+        value = keys[copy]
+        is_lr = copy == "optimization.lr"
+        if is_lr:
             value = convert(value, tuple[float], f"{keys.where(copy)}: {copy}")[0]
-        if source not in keys or keys.typed(copy) > keys.typed(source):
+        if source not in keys or (keys.typed(copy) and not keys.typed(source)):
             keys.put(source, value, keys.where(copy))
         elif keys.typed(copy) == keys.typed(source) and not _same(value, keys[source]):
-            if not rate:
+            if not is_lr:
                 raise UserError(f"{keys.where(copy)}: {copy} is {value}, but {source} is {keys[source]}. Set just one.")
             notices.append(f"{source} is {keys[source]}, and wins over {copy}.")
         del keys[copy]
@@ -230,22 +251,27 @@ def check_network(net: Network, where: str) -> None:
 
 
 def _check(config: Config) -> None:
-    where, optimization = config.given.where, config[Optimization]
+    where = config.given.where
+    optimization = config[Optimization]
     if not (optimization.max_update or optimization.max_epoch):
         raise UserError(f"{config.given.source}: set optimization.max_update or optimization.max_epoch.")
     if config.kind == FINETUNING:
         return
-    net, masking, decoding = config[Network], config[Masking], config[Decoding]
+    net = config[Network]
+    masking = config[Masking]
+    decoding = config[Decoding]
     check_network(net, config.given.source)
-    if (top := config[Objective].top_layers) > net.depth:
+    top_layers = config[Objective].top_layers
+    if top_layers > net.depth:
         key = "model.average_top_k_layers"
-        raise UserError(f"{where(key)}: {key} is {top}, but model.depth is only {net.depth}.")
+        raise UserError(f"{where(key)}: {key} is {top_layers}, but model.depth is only {net.depth}.")
     if net.width % decoding.groups or decoding.width % decoding.groups:
         raise UserError(
             f"{where(IMAGE + 'decoder.decoder_groups')}: decoder_groups is {decoding.groups}, but must divide both "
             f"embed_dim ({net.width}) and decoder_dim ({decoding.width})."
         )
-    if not 0 < (visible := masking.visible(net.patches)) < net.patches:
+    visible = masking.visible(net.patches)
+    if not 0 < visible < net.patches:
         raise UserError(
             f"{where(IMAGE + 'mask_prob')}: mask_prob {masking.prob} leaves {visible} of {net.patches} patches "
             "visible, but some must be visible and some hidden."

@@ -1,4 +1,4 @@
-"""A checkpoint's model over a folder of images, for `features` and `evaluate`."""
+"""Runs a checkpoint's model over a folder of images, for `features` and `evaluate`."""
 
 from __future__ import annotations
 
@@ -25,12 +25,16 @@ from data2vec.settings import Inference
 
 @dataclass(frozen=True)
 class Viewed:
+    """A model's features or logits for a folder."""
+
     folder: Folder  # the images that could be read
     values: Tensor  # a row for each
     unreadable: int
 
 
 class Viewer:
+    """A feature extractor: a checkpoint's model, opened for inference."""
+
     def __init__(self, path: Path, settings: Inference) -> None:
         self.saved = Saved.read(path)
         self.settings = settings
@@ -45,20 +49,28 @@ class Viewer:
         self.encoder = self.model.encoder if isinstance(self.model, Classifier) else self.model
 
     def view(self, folder: Folder, reduce: Callable[[Tensor], Tensor]) -> Viewed:
-        """`reduce` of the encoder's tokens [B, 1 + L, D], for validation's view of each image."""
+        """Encodes each image's centre crop, and applies `reduce` to the encoder's tokens [B, 1 + L, D]."""
         log.note(str(folder))
         load = Batches(folder, Reader(), self.saved.net, self.saved.views).numbered
         shares = [(part, True) for part in parts_of(folder, self.settings.batch_size)]
-        batches = feed.loaded(load, shares, min(self.settings.workers, len(shares) // 8), self.device.type == "cuda")
-        numbers: list[int] = []
+        workers = min(self.settings.workers, len(shares) // 8)
+        batches = feed.loaded(load, shares, workers, self.device.type == "cuda")
+        readable: list[int] = []
         values = None
         with frozen_weights():
             for batch, _ in log.progress(batches, "Batches", len(shares)):
-                if batch.items:
-                    rows = reduce(self.encoder(batch.inputs["images"].to(self.device)))
-                    values = torch.empty(len(folder), *rows.shape[1:]) if values is None else values
-                    values[len(numbers) : len(numbers) + len(rows)] = rows
-                    numbers += batch.inputs["numbers"]
+                if not batch.items:
+                    continue
+                rows = reduce(self.encoder(batch.inputs["images"].to(self.device)))
+                if values is None:  # the first batch shows a row's shape
+                    values = torch.empty(len(folder), *rows.shape[1:])
+                start = len(readable)
+                values[start : start + len(rows)] = rows
+                readable += batch.inputs["numbers"]
         if values is None:
             raise UserError(f"none of the images in {folder.root} can be read.")
-        return Viewed(folder.select(np.array(numbers)), values[: len(numbers)], len(folder) - len(numbers))
+        return Viewed(
+            folder=folder.select(np.array(readable)),
+            values=values[: len(readable)],
+            unreadable=len(folder) - len(readable),
+        )

@@ -14,26 +14,36 @@ from torch.utils.checkpoint import checkpoint
 from data2vec.settings import Dropouts, Network
 from quintet_kernels import AttentionShape, LinearShape, Plan, Rows, Shapes, add_layer_norm, attention, linear
 
-MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+# ImageNet's statistics, by RGB channel.
+MEAN = (0.485, 0.456, 0.406)
+STD = (0.229, 0.224, 0.225)
 NO_DROPOUT = Dropouts(0.0, 0.0, 0.0, 0.0)
 
 
 def position_table(side: int, width: int) -> Tensor:
-    """[L, D]: sines and cosines of the column, then of the row."""
-    speeds = 10000.0 ** -(np.arange(width // 4) / (width // 4))
-    row, column = (np.outer(place, speeds) for place in np.divmod(np.arange(side * side), side))
-    return torch.tensor(np.hstack([np.sin(column), np.cos(column), np.sin(row), np.cos(row)]), dtype=torch.float32)
+    """Fixed 2D sinusoidal position embeddings [L, D]: sines and cosines of the column, then of the row."""
+    quarter = width // 4
+    frequencies = 10000.0 ** -(np.arange(quarter) / quarter)
+    rows, columns = np.divmod(np.arange(side * side), side)
+    row_angles = np.outer(rows, frequencies)
+    column_angles = np.outer(columns, frequencies)
+    table = np.hstack([np.sin(column_angles), np.cos(column_angles), np.sin(row_angles), np.cos(row_angles)])
+    return torch.tensor(table, dtype=torch.float32)
 
 
 def drop_path_rates(net: Network) -> list[float]:
+    """Each block's drop path (stochastic depth) probability. The prenet has a ramp of its own."""
     prenet = np.linspace(net.prenet_first_drop, net.prenet_last_drop, net.prenet_depth)
-    return [*prenet.tolist(), *np.linspace(net.first_drop, net.last_drop, net.depth).tolist()]
+    rest = np.linspace(net.first_drop, net.last_drop, net.depth)
+    return [*prenet.tolist(), *rest.tolist()]
 
 
 def take(x: Tensor, cells: Tensor) -> Tensor:
-    """The rows `cells` [N, K] of x [M, L, D], as [N K, D]. Each of x's M grids serves N / M adjacent rows."""
-    starts = torch.arange(0, x.shape[0] * x.shape[1], x.shape[1], device=x.device)
-    return x.flatten(0, 1).index_select(0, (cells.reshape(len(x), -1) + starts[:, None]).flatten())
+    """Gathers the patches `cells` [N, K] from x [M, L, D], as [N K, D]. Each grid of x serves N / M adjacent rows."""
+    grids, patches = x.shape[:2]
+    starts = torch.arange(0, grids * patches, patches, device=x.device)
+    indices = cells.reshape(grids, -1) + starts[:, None]
+    return x.flatten(0, 1).index_select(0, indices.flatten())
 
 
 def pool(tokens: Tensor, how: str) -> Tensor:
@@ -44,36 +54,49 @@ def pool(tokens: Tensor, how: str) -> Tensor:
 class Block(nn.Module):
     def __init__(self, net: Network, dropouts: Dropouts, drop_path: float, plan: Plan, recompute: bool) -> None:
         super().__init__()
-        self.heads, self.dropouts, self.drop_path = net.heads, dropouts, drop_path
-        self.plan, self.recompute = plan, recompute
+        self.heads = net.heads
+        self.dropouts = dropouts
+        self.drop_path = drop_path
+        self.plan = plan
+        self.recompute = recompute  # activation checkpointing
         self.norm1 = nn.LayerNorm(net.width, net.eps)
-        self.qkv, self.proj = nn.Linear(net.width, 3 * net.width), nn.Linear(net.width, net.width)
+        self.qkv = nn.Linear(net.width, 3 * net.width)
+        self.proj = nn.Linear(net.width, net.width)
         self.norm2 = nn.LayerNorm(net.width, net.eps)
-        self.fc1, self.fc2 = nn.Linear(net.width, net.hidden), nn.Linear(net.hidden, net.width)
+        self.fc1 = nn.Linear(net.width, net.hidden)
+        self.fc2 = nn.Linear(net.hidden, net.width)
         for layer in (self.qkv, self.proj, self.fc1, self.fc2):
             nn.init.normal_(layer.weight, std=0.02)
             nn.init.zeros_(layer.bias)
 
     def forward(self, x: Tensor, narrow: Tensor, rows: Rows) -> tuple[Tensor, Tensor, Tensor]:
-        """x is fp32 [N T, D], and `narrow` the same in the plan's type. Returns the next pair, and the MLP's output."""
+        """x is the fp32 residual stream [N T, D], and `narrow` its copy in the compute dtype.
+
+        Returns both for the next block, and the MLP's output, which the teacher's targets are made of.
+        """
         if self.recompute and torch.is_grad_enabled():
             return checkpoint(self._forward, x, narrow, rows, use_reentrant=False)
         return self._forward(x, narrow, rows)
 
     def _forward(self, x: Tensor, narrow: Tensor, rows: Rows) -> tuple[Tensor, Tensor, Tensor]:
-        rates = self.dropouts if self.training else NO_DROPOUT
+        dropouts = self.dropouts if self.training else NO_DROPOUT
+
         qkv = self._linear(self.qkv, narrow)
-        mixed = attention(qkv, rows, self.heads, self.heads, self.plan, causal=False, dropout=rates.attention)
-        x, narrow = self._add_norm(self.norm1, x, self._linear(self.proj, mixed, rates.projection), rows)
-        hidden = F.dropout(F.gelu(self._linear(self.fc1, narrow)), rates.activation)
-        mlp = self._linear(self.fc2, hidden, rates.activation)
-        return *self._add_norm(self.norm2, x, F.dropout(mlp, rates.post_mlp), rows), mlp
+        attended = attention(qkv, rows, self.heads, self.heads, self.plan, causal=False, dropout=dropouts.attention)
+        x, narrow = self._add_norm(self.norm1, x, self._linear(self.proj, attended, dropouts.projection), rows)
+
+        hidden = F.gelu(self._linear(self.fc1, narrow))
+        hidden = F.dropout(hidden, dropouts.activation)
+        mlp = self._linear(self.fc2, hidden, dropouts.activation)
+        x, narrow = self._add_norm(self.norm2, x, F.dropout(mlp, dropouts.post_mlp), rows)
+        return x, narrow, mlp
 
     def _linear(self, layer: nn.Linear, x: Tensor, dropout: float = 0.0) -> Tensor:
         y = linear(x, layer.weight, layer.bias, self.plan)
         return F.dropout(y, dropout) if dropout else y
 
     def _add_norm(self, norm: nn.LayerNorm, x: Tensor, branch: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
+        """LayerNorm(x + branch), in fp32 and in the compute dtype. Drop path zeroes the branch of whole rows."""
         if self.training and self.drop_path:
             kept = F.dropout(branch.new_ones(len(rows.lengths), 1, 1), self.drop_path)
             branch = (branch.unflatten(0, (len(kept), -1)) * kept).flatten(0, 1)
@@ -87,12 +110,16 @@ class Encoder(nn.Module):
 
     def __init__(self, net: Network, dropouts: Dropouts, plan: Plan, recompute: bool = False) -> None:
         super().__init__()
-        self.net, self.plan = net, plan
-        self.cls = nn.Parameter(torch.zeros(1, 1, net.width) if net.zero_cls else torch.randn(1, 1, net.width))
+        self.net = net
+        self.plan = plan
+        init_cls = torch.zeros if net.zero_cls else torch.randn
+        self.cls = nn.Parameter(init_cls(1, 1, net.width))
         self.patches = nn.Conv2d(3, net.width, net.patch, net.patch)
         nn.init.xavier_uniform_(self.patches.weight.view(net.width, -1))
         self.norm = nn.LayerNorm(net.width, net.eps)
-        self.blocks = nn.ModuleList(Block(net, dropouts, rate, plan, recompute) for rate in drop_path_rates(net))
+        self.blocks = nn.ModuleList(
+            Block(net, dropouts, drop_path, plan, recompute) for drop_path in drop_path_rates(net)
+        )
         self.register_buffer("positions", position_table(net.side, net.width), persistent=False)
         self.register_buffer("mean", 255 * torch.tensor(MEAN).view(3, 1, 1), persistent=False)
         self.register_buffer("std", 255 * torch.tensor(STD).view(3, 1, 1), persistent=False)
@@ -108,7 +135,8 @@ class Encoder(nn.Module):
         if visible is not None:
             x = take(x, visible).view(*visible.shape, -1)
         x = torch.cat([self.cls.expand(len(x), -1, -1), x], 1)
-        shape, rows = x.shape, Rows.uniform(x.shape[0], x.shape[1], x.device)
+        shape = x.shape  # [N, T, D]; the blocks see [N T, D]
+        rows = Rows.uniform(shape[0], shape[1], x.device)
         x, narrow = add_layer_norm(x.flatten(0, 1), None, self.norm.weight, self.norm.bias, self.norm.eps, self.plan)
         for number, block in enumerate(self.blocks):
             x, narrow, mlp = block(x, narrow, rows)
@@ -125,31 +153,45 @@ class Encoder(nn.Module):
             images = (images - self.mean) / self.std
         grid = images.to(self.plan.dtype).reshape(-1, 3, net.side, net.patch, net.side, net.patch)
         patches = grid.permute(0, 2, 4, 1, 3, 5).reshape(len(images), net.patches, -1)
-        weight, bias = self.patches.weight.flatten(1), self.patches.bias
-        return linear(patches, weight, bias, replace(self.plan, fp8=None)) + self.positions
+        weight = self.patches.weight.flatten(1)
+        return linear(patches, weight, self.patches.bias, replace(self.plan, fp8=None)) + self.positions
 
 
 def encoder_flops(net: Network, tokens: int) -> float:
-    """Of one forward pass over a row of `tokens`."""
+    """The FLOPs of one forward pass over a row of `tokens`."""
     return 2.0 * net.blocks * tokens * net.width * (4 * net.width + 2 * net.hidden + 2 * tokens)
 
 
 def encoder_attention(net: Network, rows: int, length: int, dropout: float, backward: bool) -> AttentionShape:
     head_size = net.width // net.heads
     return AttentionShape(
-        rows, length, net.heads, net.heads, head_size, causal=False, dropout=dropout, backward=backward
+        rows=rows,
+        length=length,
+        heads=net.heads,
+        kv_heads=net.heads,
+        head_size=head_size,
+        causal=False,
+        dropout=dropout,
+        backward=backward,
     )
 
 
 def encoder_shapes(net: Network, *attentions: AttentionShape) -> Shapes:
     """The sizes at which the blocks call the ops."""
-    sizes = ((3 * net.width, net.width), (net.width, net.width), (net.hidden, net.width), (net.width, net.hidden))
-    linears = tuple(LinearShape(outputs, inputs, bias=True) for outputs, inputs in sizes)
+    linears = (
+        LinearShape(3 * net.width, net.width, bias=True),  # qkv
+        LinearShape(net.width, net.width, bias=True),  # proj
+        LinearShape(net.hidden, net.width, bias=True),  # fc1
+        LinearShape(net.width, net.hidden, bias=True),  # fc2
+    )
     return Shapes(net.width, linears, attentions)
 
 
 def encoder_activations(net: Network, tokens: int, plan: Plan, recompute: bool) -> int:
     """The bytes that backward keeps for `tokens` in all."""
-    size = torch.finfo(plan.dtype).bits // 8
-    block = 2 * 4 * net.width + size * (6 * net.width + 2 * net.hidden)
-    return tokens * (net.blocks * (4 + size) * net.width + block if recompute else net.blocks * block)
+    itemsize = torch.finfo(plan.dtype).bits // 8
+    per_block = 2 * 4 * net.width + itemsize * (6 * net.width + 2 * net.hidden)
+    if recompute:  # every block's two inputs, and all of the one block that is being recomputed
+        block_inputs = (4 + itemsize) * net.width
+        return tokens * (net.blocks * block_inputs + per_block)
+    return tokens * net.blocks * per_block
