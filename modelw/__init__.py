@@ -2,18 +2,19 @@
 
 Commands:
 api       Writes one song
-evaluate  Prints JSON
+evaluate  Prints a checkpoint's validation loss, or the quality scores of MIDI files, as JSON
 generate  Writes many songs that pass a quality filter
 prepare   Tokenises a folder ahead of training, and prints what it holds as JSON. Give it the trainer's size or config
 trainer   Trains the MIDI transformer
 
 The rest:
-report    Weights & Biases for a program with a loop of its own
+job       Builds the Job for the core's loop: the settings in force, the data, the model and the optimiser
+report    The trainer's log lines, and a Weights & Biases tracker for a program with a loop of its own
 settings  The trainer's flags
-training  The run: data and model handed to the core's loop, with MODEL-W's logging, validation and checkpoints
+training  The schedule of logging, validating, saving and stopping early
 data/     From the user's files to batches
-formats/  The original's checkpoints, configs and run folders
-infer/    A trained model at work
+formats/  MODEL-W's checkpoints
+infer/    Sampling songs from a trained model, and scoring them
 """
 
 from __future__ import annotations

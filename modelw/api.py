@@ -26,7 +26,7 @@ class Output:
 
 
 def compose(checkpoint: Path, prompt: Prompt, decoding: Decoding) -> Song:
-    """One song, which `modelw.midi_write.write_midi` saves."""
+    """One song, which `modelw.data.midi_write.write_midi` saves."""
     from modelw.infer.decoding import Composer, Request
 
     composer = Composer.load(checkpoint, decoding)
@@ -34,13 +34,16 @@ def compose(checkpoint: Path, prompt: Prompt, decoding: Decoding) -> Song:
     opening, labels = prompt.opening(composer.encoding) or (None, DEFAULT_LABELS)
     seed = secrets.randbits(32) if decoding.seed is None else decoding.seed
     log.note(f"Seed: {seed}")
-    [piece] = composer.compose([Request(prompt.over(labels), seed, opening)])
+    request = Request(prompt.over(labels), seed, opening)
+    [piece] = composer.compose([request])
     return composer.encoding.decode(piece.ids)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     checkpoint, flags = read_with_model(Parser("modelw.api", __doc__, Output, Prompt, Decoding), argv)
-    output, prompt, decoding = build(Output, flags).output, build(Prompt, flags), build(Decoding, flags)
+    output = build(Output, flags).output
+    prompt = build(Prompt, flags)
+    decoding = build(Decoding, flags)
     if prompt.continue_from and output.resolve() == prompt.continue_from.resolve():
         raise UserError(f"--output {output} would replace the file that is continued. Choose another.")
     song = compose(checkpoint, prompt, decoding)

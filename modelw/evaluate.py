@@ -49,54 +49,76 @@ class HeldOut:
 
 
 def _prompt(entry: Any, source: str) -> dict[str, Any]:
-    if not isinstance(entry, dict) or not isinstance(prompt := entry.get("prompt") or {}, dict):
+    """The checked prompt of a sample's JSON entry. `source` names the entry in errors."""
+    prompt = None
+    if isinstance(entry, dict):
+        prompt = entry.get("prompt") or {}
+    if not isinstance(prompt, dict):
         raise UserError(f"{source} must be an object whose prompt is an object.")
-    if (tempo := convert(prompt.get("tempo"), float | None, f"{source}: tempo")) is None:
+    tempo = convert(prompt.get("tempo"), float | None, f"{source}: tempo")
+    if tempo is None:
         return prompt
     return {**prompt, "tempo": int(tempo) if tempo.is_integer() else tempo}
 
 
+def _first_file(*paths: Path) -> Path | None:
+    return next((path for path in paths if path.is_file()), None)
+
+
 def _listed_prompts(folder: Path, given: Path | None) -> dict[str, dict[str, Any]]:
     """The prompts of a metadata.json, by file stem."""
-    near = (place / "metadata.json" for place in (folder, folder.resolve().parent))
-    if not (path := given or next((path for path in near if path.is_file()), None)):
+    path = given or _first_file(folder / "metadata.json", folder.resolve().parent / "metadata.json")
+    if not path:
         return {}
-    if not isinstance(samples := read_json_object(path).get("samples"), list):
+    samples = read_json_object(path).get("samples")
+    if not isinstance(samples, list):
         raise UserError(f"{path} has no list of samples.")
     prompts = {}
     for index, entry in enumerate(samples):
-        prompt = _prompt(entry, where := f"{path}: samples[{index}]")
-        prompts[f"gen_{convert(entry.get('id'), int, f'{where}.id'):08}"] = prompt
+        where = f"{path}: samples[{index}]"
+        prompt = _prompt(entry, where)
+        number = convert(entry.get("id"), int, f"{where}.id")
+        prompts[f"gen_{number:08}"] = prompt
     return prompts
 
 
 def _record(path: Path, prompt: dict[str, Any] | None, limits: Limits) -> dict[str, Any]:
-    near = (place / "tokens" / f"{path.stem}.json" for place in (path.parent, path.absolute().parent.parent))
-    if prompt is None and (own := next((path for path in near if path.is_file()), None)):
-        prompt = _prompt(read_json_object(own), str(own))
+    """One MIDI file's scores. Without a `prompt`, it is read from the song's file in tokens/, if there is one."""
+    if prompt is None:
+        name = Path("tokens", f"{path.stem}.json")
+        tokens_file = _first_file(path.parent / name, path.absolute().parent.parent / name)
+        if tokens_file:
+            prompt = _prompt(read_json_object(tokens_file), str(tokens_file))
     record = {"path": str(path), "valid": False, "error": "empty_midi", "prompt": prompt}
     try:
-        if (song := read_midi(path)).notes:
+        song = read_midi(path)
+        if song.notes:
             return {**record, "valid": True, "error": None, **score(song, prompt or {}, limits)}
     except Unusable as reason:
         log.note(f"{path}: {reason}")
-        record |= {"error": "parse_error", "reason": str(reason)}
+        record["error"] = "parse_error"
+        record["reason"] = str(reason)
     return {**record, "accepted": False, "hard_failures": [record["error"]]}
 
 
 def folder_scores(folder: Path, scoring: Scoring, limits: Limits) -> dict[str, Any]:
-    names, prompts = find_files(folder, SUFFIXES, "the folder"), _listed_prompts(folder, scoring.metadata)
-    records = [
-        _record(folder / name, prompts.get(Path(name).stem), limits)
-        for name in log.progress(names, "Scoring", len(names))
-    ]
+    """The quality scores of each MIDI file in a folder, and their summary."""
+    names = find_files(folder, SUFFIXES, "the folder")
+    prompts = _listed_prompts(folder, scoring.metadata)
+    records = []
+    for name in log.progress(names, "Scoring", len(names)):
+        prompt = prompts.get(Path(name).stem)
+        records.append(_record(folder / name, prompt, limits))
+
     valid = [record for record in records if record["valid"]]
+    without_failures = [record for record in records if not record["hard_failures"]]
+    accepted = [record for record in valid if record["accepted"]]
     summary = {
         "total_files": len(records),
         "valid_files": len(valid),
         "invalid_files": len(records) - len(valid),
-        "hard_validity_rate": round(sum(not record["hard_failures"] for record in records) / len(records), 4),
-        "acceptance_rate": round(sum(record["accepted"] for record in valid) / max(1, len(valid)), 4),
+        "hard_validity_rate": round(len(without_failures) / len(records), 4),
+        "acceptance_rate": round(len(accepted) / max(1, len(valid)), 4),
         "hard_failure_counts": Counter(failure for record in records for failure in record["hard_failures"]),
     }
     for name in ("composite_score", *list(WEIGHTS)[1:]):
@@ -106,6 +128,7 @@ def folder_scores(folder: Path, scoring: Scoring, limits: Limits) -> dict[str, A
 
 
 def held_out_loss(path: Path, wishes: HeldOut) -> dict[str, Any]:
+    """A checkpoint's loss on the validation windows. `wishes` holds the command's options."""
     import torch
 
     from common.data.feed import Batch
@@ -116,17 +139,23 @@ def held_out_loss(path: Path, wishes: HeldOut) -> dict[str, Any]:
 
     saved = Checkpoint(path, wishes.tokenizer_path)
     model = open_language_model(saved.model, wishes.device, wishes.precision)
-    beside = saved.path.with_name("settings.json")
-    trained = read_json_object(beside) if beside.is_file() else {}
-    given = {key: value for key in DATA_KEYS if (value := getattr(wishes, key)) is not None}
-    data, sources = build(Data, None, given, trained), []
+
+    # Make the split that the run made, unless flags say otherwise.
+    settings_file = saved.path.with_name("settings.json")
+    run_settings = read_json_object(settings_file) if settings_file.is_file() else {}
+    given = {key: getattr(wishes, key) for key in DATA_KEYS if getattr(wishes, key) is not None}
+    data = build(Data, None, given, run_settings)
+    sources = []
     for kind, folder in data.folders.items():
-        recipe = Recipe(kind, saved.encoding, saved.max_seq_len, data.min_seq_len)
+        recipe = Recipe(kind, saved.encoding, longest=saved.max_seq_len, shortest=data.min_seq_len)
         corpus = Corpus(cached(folder, recipe, data.cache_dir, data.num_workers))
         corpus.tell_remarks(log.note)
         sources.append(Source(corpus, *corpus.split(data.train_split)))
-    if not (parts := held_out(sources, wishes.batch_size)):
+    parts = held_out(sources, wishes.batch_size)
+    if not parts:
         raise UserError(f"--train_split {data.train_split} holds no usable file out. 0 scores all files.")
+
+    # Sum the loss, and count each token for the unigram baseline.
     counts = torch.zeros(len(saved.encoding), dtype=torch.float64)
 
     def load_and_count(part: Sequence[Pick]) -> Batch:
@@ -154,19 +183,24 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.usage = "%(prog)s CHECKPOINT|MIDI_DIR [flags]"
     parser.add_argument("path", help="A .pt file or a run's folder; or a folder of MIDI files.")
     flags = parser.read(argv)
-    if not (path := files.user_path(flags.path)).exists():
+    path = files.user_path(flags.path)
+    if not path.exists():
         raise UserError(f"{path} does not exist.")
     if path.suffix.lower() in SUFFIXES and path.is_file():
         raise UserError(f"{path} is one MIDI file. Give the folder that holds it.")
     is_model = not path.is_dir() or any(path.glob("best_model.pt")) or any(path.glob("checkpoint_step*.pt"))
-    wishes, scoring, limits = build(HeldOut, flags), build(Scoring, flags), build(Limits, flags)
-    for name in as_data(scoring, limits) if is_model else as_data(wishes):
+    options = build(HeldOut, flags)
+    scoring = build(Scoring, flags)
+    limits = build(Limits, flags)
+    inapplicable = as_data(scoring, limits) if is_model else as_data(options)
+    for name in inapplicable:
         if name in flags:
             raise UserError(f"--{name} has no meaning for {path}, a {'checkpoint' if is_model else 'MIDI folder'}.")
     if is_model:
-        result = held_out_loss(path, wishes)
+        result = held_out_loss(path, options)
     else:
-        files.write_json(scoring.output, result := folder_scores(path, scoring, limits))
+        result = folder_scores(path, scoring, limits)
+        files.write_json(scoring.output, result)
     print(json.dumps(result, indent=2))
 
 

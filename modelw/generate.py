@@ -58,36 +58,43 @@ class Bulk:
         return next((flag for flag, fails in failed.items() if fails), None)
 
 
-def _earlier(folder: Path) -> tuple[int, list[dict[str, Any]]]:
-    """The next free number, and the entries of the songs that are there. Their own files outlive a killed run."""
-    numbers, entries = [-1], []
+def _existing_songs(folder: Path) -> tuple[int, list[dict[str, Any]]]:
+    """The next free number, and metadata entries from tokens/: a killed run may have left no metadata.json."""
+    next_number = 0
+    entries = []
     for path in sorted(folder.glob("*/gen_*.*")):
-        if match := re.fullmatch(r"gen_(\d+)", path.stem):
-            numbers.append(int(match[1]))
-            if (path.parent.name, path.suffix) == ("tokens", ".json"):
-                saved = read_json_object(path)
-                entries.append(
-                    {"id": numbers[-1], "prompt": saved.get("prompt"), "length": len(saved.get("tokens", ()))}
-                )
-    return max(numbers) + 1, entries
+        match = re.fullmatch(r"gen_(\d+)", path.stem)
+        if not match:
+            continue
+        number = int(match[1])
+        next_number = max(next_number, number + 1)
+        if path.parent.name == "tokens" and path.suffix == ".json":
+            saved = read_json_object(path)
+            entries.append({"id": number, "prompt": saved.get("prompt"), "length": len(saved.get("tokens", ()))})
+    return next_number, entries
 
 
 def _attempts(composer: Composer, prompt: Prompt, bulk: Bulk, rng: random.Random) -> Iterator[tuple[Labels, Piece]]:
+    """Samples songs a batch at a time, until the attempts are used up."""
     from modelw.infer.decoding import Request
 
-    opening, own = prompt.opening(composer.encoding) or (None, None)
-    left = bulk.max_attempts or ATTEMPTS_A_SONG * bulk.num_samples
-    while count := min(bulk.batch_size, bulk.num_samples, left):
+    opening, opening_labels = prompt.opening(composer.encoding) or (None, None)
+    attempts_left = bulk.max_attempts or ATTEMPTS_A_SONG * bulk.num_samples
+    while count := min(bulk.batch_size, bulk.num_samples, attempts_left):
         requests = []
         for _ in range(count):
-            drawn = Labels(rng.randint(*TEMPOS), rng.choice(INSTRUMENTS), rng.choice(MOODS))
-            requests.append(Request(prompt.over(own or drawn), rng.getrandbits(64), opening))
-        yield from zip((request.labels for request in requests), composer.compose(requests))
-        left -= count
+            random_labels = Labels(rng.randint(*TEMPOS), rng.choice(INSTRUMENTS), rng.choice(MOODS))
+            labels = prompt.over(opening_labels or random_labels)
+            requests.append(Request(labels, seed=rng.getrandbits(64), opening=opening))
+        for request, piece in zip(requests, composer.compose(requests)):
+            yield request.labels, piece
+        attempts_left -= count
 
 
 def _save(folder: Path, number: int, labels: Labels, piece: Piece, composer: Composer) -> dict[str, Any]:
-    name, song = f"gen_{number:08}", composer.encoding.decode(piece.ids)
+    """Writes a song's files, and returns its entry for metadata.json."""
+    name = f"gen_{number:08}"
+    song = composer.encoding.decode(piece.ids)
     prompt = {kind: value for kind, value in dataclasses.asdict(labels).items() if value is not None}
     write_midi(song, folder / "midi" / f"{name}.mid")
     files.write_json(folder / "tokens" / f"{name}.json", {"id": number, "tokens": piece.ids, "prompt": prompt})
@@ -99,33 +106,44 @@ def _save(folder: Path, number: int, labels: Labels, piece: Piece, composer: Com
 
 
 def generate(composer: Composer, prompt: Prompt, bulk: Bulk) -> None:
-    folder, seed = bulk.output_dir, composer.decoding.seed
-    seed = secrets.randbits(32) if seed is None else seed
-    (first, samples), rejected = _earlier(folder), dict[str, int]()
+    """Adds songs to the output folder until `bulk.num_samples` have passed the filter."""
+    folder = bulk.output_dir
+    seed = composer.decoding.seed
+    if seed is None:
+        seed = secrets.randbits(32)
+    first_number, samples = _existing_songs(folder)
+    rng = random.Random(f"{seed} {first_number}")  # a rerun with the same seed adds other songs
+    rejected: dict[str, int] = {}
     stats: dict[str, Any] = {"total_generated": 0, "passed_quality": 0, "failed_quality": 0, "save_errors": 0}
-    began, start_time = time.perf_counter(), datetime.now().isoformat()
+    began = time.perf_counter()
+    start_time = datetime.now().isoformat()
 
     def kept() -> Iterator[dict[str, Any]]:
-        for labels, piece in _attempts(composer, prompt, bulk, random.Random(f"{seed} {first}")):
+        for labels, piece in _attempts(composer, prompt, bulk, rng):
             stats["total_generated"] += 1
-            if fault := bulk.fault(composer.encoding, piece):
+            failed_flag = bulk.fault(composer.encoding, piece)
+            if failed_flag:
                 stats["failed_quality"] += 1
-                rejected[fault] = rejected.get(fault, 0) + 1
+                rejected[failed_flag] = rejected.get(failed_flag, 0) + 1
                 continue
-            yield _save(folder, first + stats["passed_quality"], labels, piece, composer)
+            yield _save(folder, first_number + stats["passed_quality"], labels, piece, composer)
             stats["passed_quality"] += 1
             if stats["passed_quality"] == bulk.num_samples:
                 return
 
+    # metadata.json is written even if the run is interrupted.
     try:
         for entry in log.progress(kept(), "Generating", bulk.num_samples):
             samples.append(entry)
     finally:
         seconds = time.perf_counter() - began
-        stats |= {"start_time": start_time, "end_time": datetime.now().isoformat(), "duration_seconds": seconds}
+        stats["start_time"] = start_time
+        stats["end_time"] = datetime.now().isoformat()
+        stats["duration_seconds"] = seconds
         stats["samples_per_second"] = stats["passed_quality"] / seconds
-        about = {"encoding": composer.encoding.name, "seed": seed}
-        files.write_json(folder / "metadata.json", {"stats": stats, "samples": samples, **about})
+        metadata = {"stats": stats, "samples": samples, "encoding": composer.encoding.name, "seed": seed}
+        files.write_json(folder / "metadata.json", metadata)
+
     causes = "".join(f"; {count} failed --{flag}" for flag, count in rejected.items())
     summary = f"{stats['passed_quality']} of {stats['total_generated']} songs are kept in {folder}{causes}."
     if stats["passed_quality"] < bulk.num_samples:
@@ -135,7 +153,9 @@ def generate(composer: Composer, prompt: Prompt, bulk: Bulk) -> None:
 
 def main(argv: Sequence[str] | None = None) -> None:
     checkpoint, flags = read_with_model(Parser("modelw.generate", __doc__, Bulk, Prompt, Decoding), argv)
-    bulk, prompt, decoding = build(Bulk, flags), build(Prompt, flags), build(Decoding, flags)
+    bulk = build(Bulk, flags)
+    prompt = build(Prompt, flags)
+    decoding = build(Decoding, flags)
     if bulk.min_notes > bulk.max_notes:
         raise UserError(f"--min_notes {bulk.min_notes} is above --max_notes {bulk.max_notes}.")
     from modelw.infer.decoding import Composer

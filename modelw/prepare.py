@@ -28,43 +28,51 @@ class Listening:
 
 
 def write_round_trips(data: Data, encoding: Encoding, into: Path) -> int:
-    """Returns how many files were written. The others are named when the folder is tokenised."""
+    """Encodes and decodes each MIDI file, and returns how many it wrote. Tokenising names the unusable ones."""
     from modelw.data.cache import find_files
     from modelw.data.midi_read import SUFFIXES, read_midi
     from modelw.data.midi_write import write_midi
     from modelw.data.song import Unusable
 
-    names, home = find_files(data.data_dir, SUFFIXES, "--data_dir"), data.data_dir.resolve()
+    names = find_files(data.data_dir, SUFFIXES, "--data_dir")
+    data_dir = data.data_dir.resolve()
     for name in names:
-        if (target := (into / name).resolve()).is_relative_to(home) or target == (home / name).resolve():
+        target = (into / name).resolve()
+        if target.is_relative_to(data_dir) or target == (data_dir / name).resolve():
             raise UserError(f"--roundtrip_dir {into} would write into --data_dir {data.data_dir}. Choose another.")
 
     def write(name: str) -> bool:
         try:
             song = read_midi(data.data_dir / name)
-            write_midi(encoding.decode(encoding.encode(song, encoding.labels(song, name))), into / name)
+            ids = encoding.encode(song, encoding.labels(song, name))
+            write_midi(encoding.decode(ids), into / name)
         except Unusable:
             return False
         return True
 
     workers = min(data.num_workers, os.cpu_count() or 1)
-    return sum(log.progress(ordered_map(write, names, workers, chunk=4), f"Writing {into}", len(names)))
+    results = ordered_map(write, names, workers, chunk=4)
+    written = list(log.progress(results, f"Writing {into}", len(names)))
+    return written.count(True)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     flags = Parser("modelw.prepare", __doc__, Presets, Data, Listening).read(argv)
-    settings, listening = Settings(flags), build(Listening, flags)
+    settings = Settings(flags)
+    listening = build(Listening, flags)
     from modelw.data.cache import Corpus, Recipe, cached
     from modelw.data.tokenizer import ENCODINGS
 
     for remark in settings.remarks:
         log.note(remark)
-    data, encoding = settings.data, ENCODINGS[settings.data.encoding]()
+    data = settings.data
+    encoding = ENCODINGS[data.encoding]()
     report: dict[str, Any] = {"encoding": encoding.name, "vocabulary": len(encoding)}
     if listening.roundtrip_dir:
         report["round_trips"] = write_round_trips(data, encoding, listening.roundtrip_dir)
     for kind, folder in data.folders.items():
-        began, recipe = time.perf_counter(), Recipe(kind, encoding, data.max_seq_len, data.min_seq_len)
+        began = time.perf_counter()
+        recipe = Recipe(kind, encoding, longest=data.max_seq_len, shortest=data.min_seq_len)
         corpus = Corpus(cached(folder, recipe, data.cache_dir, data.num_workers))
         corpus.tell_remarks(log.note)
         index = corpus.index

@@ -69,10 +69,14 @@ class Data:
 
     @property
     def folders(self) -> dict[str, Path]:
-        """The kinds of data that the blend uses."""
-        ratio = self.session_blend_ratio if self.session_dir else 0
-        midi = {"midi": self.data_dir} if ratio < 1 else {}
-        return midi | ({"session": self.session_dir} if self.session_dir and ratio else {})
+        """The folder of each kind of data that the blend uses."""
+        session_ratio = self.session_blend_ratio if self.session_dir else 0
+        folders = {}
+        if session_ratio < 1:
+            folders["midi"] = self.data_dir
+        if self.session_dir and session_ratio > 0:
+            folders["session"] = self.session_dir
+        return folders
 
 
 @dataclass(frozen=True)
@@ -127,16 +131,17 @@ def _sections(path: Path, remarks: list[str]) -> list[Section]:
     """A config's sections; a key counts in any of them. The data's max_seq_len comes before the model's."""
     root = read_yaml(path)
     named = {name: subsection(root, name) for name in SECTIONS}
-    sections = [named.pop("data"), *named.values(), root]
-    sections.insert(1, subsection(sections[0], "augmentation"))
+    data = named.pop("data")
+    sections = [data, subsection(data, "augmentation"), *named.values(), root]
+
+    # Tell the user of each key that does nothing.
     known = keys_of(*GROUPS) - {"config_file"}
     for section in sections:
         for key in section:
+            is_subsection = (section is root and key in SECTIONS) or (section is data and key == "augmentation")
             if key in WITHOUT_EFFECT:
                 remarks.append(f"{section.where(key)}: {key} has no effect here: {WITHOUT_EFFECT[key]}.")
-            elif key not in known and key not in (
-                SECTIONS if section is root else ["augmentation"] * (section is sections[0])
-            ):
+            elif key not in known and not is_subsection:
                 remarks.append(f"{section.where(key)}: {key} is not used.{nearest(key, [*known, *SECTIONS])}")
     return sections
 
@@ -147,16 +152,25 @@ class Settings:
     def __init__(self, flags: argparse.Namespace, inherited: Mapping[str, Any] | None = None) -> None:
         self.remarks: list[str] = []
         given = build(Presets, flags)
+
+        # Where to look for a value that no flag gives. An earlier layer wins.
         layers: list[Mapping[str, Any]] = []
         if given.config_file:
             layers += _sections(find_config(given.config_file, PRESETS), self.remarks)
-        if size := build(Presets, flags, *layers).model_size:
+        size = build(Presets, flags, *layers).model_size
+        if size:
             preset = _sections(PRESETS / f"{size}.yaml", self.remarks)
             if given.model_size:  # a flag, so its widths beat the YAML's
-                layers.insert(0, {key: section[key] for section in preset for key in WIDTHS if key in section})
+                widths = {}
+                for section in preset:
+                    widths.update({key: section[key] for key in WIDTHS if key in section})
+                layers.insert(0, widths)
             layers += preset
         layers.append(inherited or {})
         if "WANDB_PROJECT" in os.environ:
             layers.append({"wandb_project": os.environ["WANDB_PROJECT"]})
-        self.shape, self.data = build(Shape, flags, *layers), build(Data, flags, *layers)
-        self.augmentation, self.schedule = build(Augmentation, flags, *layers), build(Schedule, flags, *layers)
+
+        self.shape = build(Shape, flags, *layers)
+        self.data = build(Data, flags, *layers)
+        self.augmentation = build(Augmentation, flags, *layers)
+        self.schedule = build(Schedule, flags, *layers)

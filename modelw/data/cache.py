@@ -25,9 +25,10 @@ from common.io import files, folder_walk
 from common.io.process_map import ordered_map
 from common.io.text import read_json_object, read_lines
 from modelw.data.encoding import Encoding
+from modelw.data.labels import Labels
 from modelw.data.midi_read import SUFFIXES, read_midi
 from modelw.data.session import read_session
-from modelw.data.song import Unusable
+from modelw.data.song import Song, Unusable
 
 FORMAT = 1
 SPLIT_SEED = 42
@@ -61,37 +62,48 @@ class Recipe:
 
     kind: str  # of KINDS
     encoding: Encoding
-    longest: int  # window
-    shortest: int  # song
+    longest: int  # max_seq_len: the most tokens in a window
+    shortest: int  # min_seq_len: the fewest tokens in a song
 
     def tokenise(self, folder: Path, name: str) -> Tokenised:
-        windows, notes = [], 0
+        """One file's windows. An unusable file has none, and a remark that says why."""
         try:
-            if self.kind == "midi":
-                song = read_midi(folder / name)
-                samples, remarks = [(song, self.encoding.labels(song, name))], song.remarks
-            else:
-                samples, remarks = read_session(folder / name, self.encoding)
-            if not any(song.notes for song, _ in samples):
-                raise Unusable("; ".join(["it has no notes", *remarks]))
-            short = 0
-            for song, labels in samples:
-                cut = self.encoding.windows(song, labels, self.longest)
-                if cut and sum(map(len, cut)) >= self.shortest:
-                    windows += [np.array(window, np.uint16) for window in cut]
-                    notes += len(song.notes)
-                else:
-                    short += 1
-            if not windows:
-                raise Unusable(f"shorter than --min_seq_len, {self.shortest} tokens")
-            if short:
-                remarks.append(f"{short} of its {len(samples)} samples are under --min_seq_len and left out")
+            return self._tokenise(folder, name)
         except Unusable as reason:
-            return Tokenised([], 0, [f"skipped {name}: {reason}"])
+            return Tokenised(windows=[], notes=0, remarks=[f"skipped {name}: {reason}"])
+
+    def _read(self, folder: Path, name: str) -> tuple[list[tuple[Song, Labels]], list[str]]:
+        """A file's songs with their labels, and remarks for the user."""
+        if self.kind != "midi":
+            return read_session(folder / name, self.encoding)
+        song = read_midi(folder / name)
+        labels = self.encoding.labels(song, name)
+        return [(song, labels)], song.remarks
+
+    def _tokenise(self, folder: Path, name: str) -> Tokenised:
+        samples, remarks = self._read(folder, name)
+        if not any(song.notes for song, _ in samples):
+            raise Unusable("; ".join(["it has no notes", *remarks]))
+        windows = []
+        notes = 0
+        too_short = 0
+        for song, labels in samples:
+            song_windows = self.encoding.windows(song, labels, self.longest)
+            tokens = sum(len(window) for window in song_windows)
+            if song_windows and tokens >= self.shortest:
+                windows += [np.array(window, np.uint16) for window in song_windows]
+                notes += len(song.notes)
+            else:
+                too_short += 1
+        if not windows:
+            raise Unusable(f"shorter than --min_seq_len, {self.shortest} tokens")
+        if too_short:
+            remarks.append(f"{too_short} of its {len(samples)} samples are under --min_seq_len and left out")
         return Tokenised(windows, notes, [f"{name}: {remark}" for remark in remarks])
 
 
 def _key(folder: Path, names: list[str], recipe: Recipe) -> str:
+    """The cache's name: a hash of the recipe, and of each file's name, size, modification time and mode."""
     settings = [FORMAT, recipe.encoding.config, recipe.longest, recipe.shortest]
     digest = hashlib.blake2b(json.dumps(settings).encode(), digest_size=8)
     for name in names:
@@ -109,55 +121,66 @@ def _write(into: Path, folder: Path, names: list[str], recipe: Recipe, workers: 
     results = ordered_map(lambda name: recipe.tokenise(folder, name), names, workers, chunk=4)
     with (
         open(into / "ids.bin", "wb") as ids,
-        open(into / "windows.bin", "wb") as windows,
-        open(into / "files.bin", "wb") as firsts,
+        open(into / "windows.bin", "wb") as window_offsets,
+        open(into / "files.bin", "wb") as file_offsets,
         open(into / "remarks.txt", "w", encoding="utf-8", errors="backslashreplace") as remarks,
     ):
-        for offsets in (windows, firsts):
-            offsets.write(np.int64(0).tobytes())
+        window_offsets.write(np.int64(0).tobytes())
+        file_offsets.write(np.int64(0).tobytes())
         for result in log.progress(results, f"Tokenising {folder}", len(names)):
             for window in result.windows:
-                ids.write(data := window.tobytes())
+                data = window.tobytes()
+                ids.write(data)
                 digest.update(data)
                 counts["tokens"] += len(window)
-                windows.write(np.int64(counts["tokens"]).tobytes())
+                window_offsets.write(np.int64(counts["tokens"]).tobytes())
+            if not result.windows:
+                counts["skipped"] += 1
             counts["windows"] += len(result.windows)
-            counts["skipped"] += not result.windows
             counts["notes"] += result.notes
             counts["remarks"] += len(result.remarks)
-            firsts.write(end := np.int64(counts["windows"]).tobytes())
-            digest.update(end)
+            file_end = np.int64(counts["windows"]).tobytes()
+            file_offsets.write(file_end)
+            digest.update(file_end)
             remarks.writelines(remark + "\n" for remark in result.remarks)
-    files.write_json(
-        into / "index.json", {"format": FORMAT, "files": len(names), **counts, "digest": digest.hexdigest()}
-    )
+    index = {"format": FORMAT, "files": len(names), **counts, "digest": digest.hexdigest()}
+    files.write_json(into / "index.json", index)
 
 
-def _whole(cache: Path) -> bool:
+def _is_complete(cache: Path) -> bool:
+    """Whether a cache has all its files, at the sizes that its index implies."""
     try:
         index = read_json_object(cache / "index.json")
-        sizes = {"ids": 2 * index["tokens"], "windows": 8 * index["windows"] + 8, "files": 8 * index["files"] + 8}
-        return (cache / "remarks.txt").exists() and all(
-            (cache / f"{name}.bin").stat().st_size == size for name, size in sizes.items()
-        )
+        sizes = {
+            "ids.bin": 2 * index["tokens"],
+            "windows.bin": 8 * (index["windows"] + 1),
+            "files.bin": 8 * (index["files"] + 1),
+        }
+        if not (cache / "remarks.txt").exists():
+            return False
+        return all((cache / name).stat().st_size == size for name, size in sizes.items())
     except (UserError, OSError, KeyError):
         return False
 
 
 def cached(folder: Path, recipe: Recipe, cache_dir: Path, workers: int, scratch: Path | None = None) -> Path:
     """The cache of `folder`, made if the files or the recipe are new: in `scratch`, if that is given."""
-    names = find_files(folder, KINDS[recipe.kind], "--data_dir" if recipe.kind == "midi" else "--session_dir")
+    flag = "--data_dir" if recipe.kind == "midi" else "--session_dir"
+    names = find_files(folder, KINDS[recipe.kind], flag)
     workers = min(workers, os.cpu_count() or 1)
-    cache = DiskCache(cache_dir / "modelw", _whole, scratch)
+    cache = DiskCache(cache_dir / "modelw", _is_complete, scratch)
     return cache.get(_key(folder, names, recipe), lambda into: _write(into, folder, names, recipe, workers))
 
 
 class Corpus:
-    """A cache, mapped rather than read."""
+    """The windows of a cache. Its ids are memory-mapped."""
 
     def __init__(self, cache: Path) -> None:
-        self.cache, self.index = cache, read_json_object(cache / "index.json")
-        self.starts, self.firsts = (np.fromfile(cache / name, np.int64) for name in ("windows.bin", "files.bin"))
+        self.cache = cache
+        self.index = read_json_object(cache / "index.json")
+        self.starts = np.fromfile(cache / "windows.bin", np.int64)  # each window's first token
+        self.firsts = np.fromfile(cache / "files.bin", np.int64)  # each file's first window
+        # An empty file cannot be mapped.
         self.ids = np.memmap(cache / "ids.bin", np.uint16, "r") if self.index["tokens"] else np.empty(0, np.uint16)
 
     def window(self, number: int) -> np.ndarray:
@@ -167,14 +190,16 @@ class Corpus:
         """The windows of the training files and of the others. No song is on both sides."""
         order = list(range(self.index["files"]))
         random.Random(SPLIT_SEED).shuffle(order)
-        trains = np.zeros(len(order), bool)
-        trains[order[: max(1, int(share * len(order))) if share else 0]] = True
-        each = np.repeat(trains, np.diff(self.firsts))
-        return np.flatnonzero(each), np.flatnonzero(~each)
+        train_count = max(1, int(share * len(order))) if share else 0
+        is_train_file = np.zeros(len(order), bool)
+        is_train_file[order[:train_count]] = True
+        is_train_window = np.repeat(is_train_file, np.diff(self.firsts))
+        return np.flatnonzero(is_train_window), np.flatnonzero(~is_train_window)
 
     def tell_remarks(self, say: Callable[[str], None]) -> None:
         path = self.cache / "remarks.txt"
         for _, line in itertools.islice(read_lines(path), SHOWN_REMARKS):
             say(line.rstrip("\n"))
-        if (more := self.index["remarks"] - SHOWN_REMARKS) > 0:
+        more = self.index["remarks"] - SHOWN_REMARKS
+        if more > 0:
             say(f"{more:,} more remarks are in {path}")

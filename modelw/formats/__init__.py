@@ -1,4 +1,4 @@
-"""The original's checkpoints, configs and run folders.
+"""MODEL-W's checkpoints.
 
-checkpoint  MODEL-W's checkpoints, both ways: `checkpoint_stepN.pt`, `best_model.pt` and `tokenizer/`
+checkpoint  Reads and writes `checkpoint_stepN.pt`, `best_model.pt` and `tokenizer/`
 """

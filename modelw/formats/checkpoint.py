@@ -1,4 +1,4 @@
-"""MODEL-W's checkpoints, both ways: `checkpoint_stepN.pt`, `best_model.pt` and `tokenizer/`."""
+"""Reads and writes MODEL-W's checkpoints: `checkpoint_stepN.pt`, `best_model.pt` and `tokenizer/`."""
 
 from __future__ import annotations
 
@@ -70,7 +70,9 @@ def layout_of(config: DecoderConfig) -> Layout:
 
 def _groups(layout: Layout) -> list[list[str]]:
     """The optimiser's two groups: the matrices, then the norms."""
-    return [[name for name, shape in layout.shapes.items() if len(shape) == dimensions] for dimensions in (2, 1)]
+    matrices = [name for name, shape in layout.shapes.items() if len(shape) == 2]
+    norms = [name for name, shape in layout.shapes.items() if len(shape) == 1]
+    return [matrices, norms]
 
 
 def step_file(folder: Path, step: int) -> Path:
@@ -110,8 +112,10 @@ class Checkpoint:
     """A `.pt` file. Ours name their encoding; MODEL-W's is in `tokenizer`, by default the folder beside the file."""
 
     def __init__(self, path: Path, tokenizer: Path | None = None) -> None:
-        self.path = path = locate(path)
-        self.saved = saved = load_pt(path)
+        path = locate(path)
+        saved = load_pt(path)
+        self.path = path
+        self.saved = saved
         if not isinstance(saved, dict) or "model_state_dict" not in saved or not isinstance(saved.get("config"), dict):
             raise UserError(f"{path} is not a modelw checkpoint: it lacks model_state_dict or config.")
         try:
@@ -120,9 +124,10 @@ class Checkpoint:
             raise UserError(f"{path}: {error}") from None
         self.max_seq_len = max(MIN_WINDOW, int(saved["config"].get("max_seq_len", 2048)))
         self.encoding = self._encoding(tokenizer)
-        if (size := saved["config"].get("vocab_size")) != len(self.encoding):
+        vocab_size = saved["config"].get("vocab_size")
+        if vocab_size != len(self.encoding):
             raise UserError(
-                f"{path} has {size} tokens, but the encoding {self.encoding.name} has {len(self.encoding)}. "
+                f"{path} has {vocab_size} tokens, but the encoding {self.encoding.name} has {len(self.encoding)}. "
                 "Put the run's own tokenizer/ folder beside it."
             )
         self.config = decoder_config(self.shape, len(self.encoding))
@@ -140,48 +145,54 @@ class Checkpoint:
     def inherited(self) -> dict[str, Any]:
         """The settings that a run takes from here unless they are given."""
         values = {**dataclasses.asdict(self.shape), "max_seq_len": self.max_seq_len, "encoding": self.encoding.name}
-        rates = (self.saved.get("scheduler_state_dict") or {}).get("base_lrs")
-        return values | ({"learning_rate": rates[0]} if rates else {})
+        scheduler = self.saved.get("scheduler_state_dict") or {}
+        if scheduler.get("base_lrs"):
+            values["learning_rate"] = scheduler["base_lrs"][0]
+        return values
 
     def weights(self) -> dict[str, torch.Tensor]:
         theirs = unwrapped(self.saved["model_state_dict"], self.path)
-        derived = (".rope.inv_freq", *(["lm_head.weight"] if self.config.tied else []))
-        return self.layout.to_ours({name: x for name, x in theirs.items() if not name.endswith(derived)}, self.path)
+        derived = (".rope.inv_freq", "lm_head.weight") if self.config.tied else (".rope.inv_freq",)
+        learned = {name: tensor for name, tensor in theirs.items() if not name.endswith(derived)}
+        return self.layout.to_ours(learned, self.path)
 
     def model(self, device: torch.device | str = "cpu") -> LanguageModel:
         return LanguageModel.from_weights(self.config, self.weights(), device)
 
     def state(self) -> State:
         state = State(self.weights(), step=int(self.saved.get("global_step", 0)), position=self.saved.get("position"))
-        if optimizer := self.saved.get("optimizer_state_dict"):
-            self.layout.adam_to_ours(optimizer, sum(_groups(self.layout), []), state, self.path)
+        optimizer = self.saved.get("optimizer_state_dict")
+        if optimizer:
+            matrices, norms = _groups(self.layout)
+            self.layout.adam_to_ours(optimizer, matrices + norms, state, self.path)
         # A best loss compares only on the same validation windows, which MODEL-W's were not.
         state.notes = dict(self.saved.get("notes", {}))
         return state
 
 
 class Writer:
-    """Made on the main thread; called with each state to save."""
+    """Writes `checkpoint_stepN.pt`. It is made on the main thread, and called with each state to save."""
 
     def __init__(self, settings: Settings, encoding: Encoding, adam: Adam) -> None:
-        self.settings, self.encoding, self.adam = settings, encoding, adam
+        self.settings = settings
+        self.encoding = encoding
+        self.adam = adam
         self.config = decoder_config(settings.shape, len(encoding))
         self.layout = layout_of(self.config)
 
     def __call__(self, state: State) -> None:
-        schedule, config, adam = self.settings.schedule, self.config, self.adam
-        weights = self.layout.to_theirs(state.weights)
-        weights.setdefault("lm_head.weight", weights["embed_tokens.weight"])
-        weights |= {f"layers.{n}.attn.rope.inv_freq": rope_frequencies(config) for n in range(config.layers)}
-        rate, peak = adam.rate(state.step), schedule.learning_rate
-        group = {"lr": rate, "initial_lr": peak, "betas": adam.betas, "eps": adam.eps, "decoupled_weight_decay": True}
-        decays = [{**group, "weight_decay": decay} for decay in (schedule.weight_decay, 0.0)]
-        sizes = {"vocab_size": config.vocab_size, "max_seq_len": self.settings.data.max_seq_len}
+        schedule = self.settings.schedule
+        lr = self.adam.rate(state.step)
         saved = {
-            "model_state_dict": weights,
-            "optimizer_state_dict": self.layout.adam_to_theirs(state, list(zip(_groups(self.layout), decays))),
-            "scheduler_state_dict": lambda_scheduler(state.step, peak, rate),
-            "config": {**sizes, **dataclasses.asdict(self.settings.shape), **OTHER_CONFIG},
+            "model_state_dict": self._model_state_dict(state),
+            "optimizer_state_dict": self._optimizer_state_dict(state, lr),
+            "scheduler_state_dict": lambda_scheduler(state.step, schedule.learning_rate, lr),
+            "config": {
+                "vocab_size": self.config.vocab_size,
+                "max_seq_len": self.settings.data.max_seq_len,
+                **dataclasses.asdict(self.settings.shape),
+                **OTHER_CONFIG,
+            },
             "global_step": state.step,
             "best_val_loss": state.notes.get("best_val_loss", math.inf),
             "encoding": self.encoding.name,
@@ -189,12 +200,37 @@ class Writer:
             "position": state.position,
             "notes": state.notes,
         }
-        with files.atomic(path := step_file(schedule.checkpoint_dir, state.step)) as aside, open(aside, "wb") as file:
+        path = step_file(schedule.checkpoint_dir, state.step)
+        with files.atomic(path) as temporary, open(temporary, "wb") as file:
             torch.save(saved, file)
         if state.notes.get("best_step") == state.step:
             copy(path, path.with_name(BEST))
 
+    def _model_state_dict(self, state: State) -> dict[str, torch.Tensor]:
+        """MODEL-W also stores a tied head, and each layer's RoPE frequencies."""
+        weights = self.layout.to_theirs(state.weights)
+        weights.setdefault("lm_head.weight", weights["embed_tokens.weight"])
+        for layer in range(self.config.layers):
+            weights[f"layers.{layer}.attn.rope.inv_freq"] = rope_frequencies(self.config)
+        return weights
+
+    def _optimizer_state_dict(self, state: State, lr: float) -> dict[str, Any]:
+        schedule = self.settings.schedule
+        shared = {
+            "lr": lr,
+            "initial_lr": schedule.learning_rate,
+            "betas": self.adam.betas,
+            "eps": self.adam.eps,
+            "decoupled_weight_decay": True,
+        }
+        matrices, norms = _groups(self.layout)
+        groups = [
+            (matrices, {**shared, "weight_decay": schedule.weight_decay}),
+            (norms, {**shared, "weight_decay": 0.0}),
+        ]
+        return self.layout.adam_to_theirs(state, groups)
+
 
 def copy(source: Path, target: Path) -> None:
-    with files.atomic(target) as aside:
-        shutil.copyfile(source, aside)
+    with files.atomic(target) as temporary:
+        shutil.copyfile(source, temporary)

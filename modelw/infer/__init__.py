@@ -1,4 +1,4 @@
-"""A trained model at work.
+"""Sampling songs from a trained model, and scoring them.
 
 decoding    Sampling songs in batches, with a KV cache and the grammar
 grammar     Constrained decoding: a mask of the tokens that may come next, so that any sample is a well-formed song

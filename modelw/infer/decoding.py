@@ -40,28 +40,39 @@ class Piece:
 
 
 class _Row:
+    """One song of a batch, while it is being sampled."""
+
     def __init__(self, encoding: Encoding, request: Request, decoding: Decoding) -> None:
         if request.opening:
-            self.ids = [*encoding.encode(request.opening, request.labels)[:-1], encoding.bar]
+            prompt = encoding.encode(request.opening, request.labels)[:-1]  # without EOS
         else:
-            self.ids = [*encoding.header(request.labels), encoding.bar]
-        self.given, self.random = len(self.ids), random.Random(request.seed)
-        self.limit = decoding.max_length + (self.given if request.opening else 0)
+            prompt = encoding.header(request.labels)
+        self.ids = [*prompt, encoding.bar]
+        self.prompt_length = len(self.ids)
+        self.rng = random.Random(request.seed)
+        self.max_length = decoding.max_length
+        if request.opening:
+            self.max_length += self.prompt_length
         self.grammar = Grammar(encoding, self.ids, request.labels.instrument, decoding.instruments)
-        self.going = True
+        self.active = True
 
-    def add(self, number: int) -> None:
-        if number != EOS:
-            self.ids.append(number)
-            self.grammar.advance(number)
-        self.going = number != EOS and len(self.ids) < self.limit - 1
+    def add(self, token: int) -> None:
+        if token == EOS:
+            self.active = False
+            return
+        self.ids.append(token)
+        self.grammar.advance(token)
+        self.active = len(self.ids) < self.max_length - 1  # EOS needs a place too
 
 
 class Composer:
-    """`window` is the longest sequence that the model was trained on."""
+    """Samples songs from a model. `window` is the longest sequence that the model was trained on."""
 
     def __init__(self, model: LanguageModel, encoding: Encoding, window: int, decoding: Decoding) -> None:
-        self.model, self.encoding, self.window, self.decoding = model, encoding, window, decoding
+        self.model = model
+        self.encoding = encoding
+        self.window = window
+        self.decoding = decoding
         self.sampling = Sampling(decoding.temperature, decoding.top_k, decoding.top_p, decoding.repetition_penalty)
         self.penalised = np.array([kind in PENALISED for kind, _ in encoding.meanings])
         self._cache: Cache | None = None
@@ -74,10 +85,11 @@ class Composer:
         return Composer(model, saved.encoding, saved.max_seq_len, decoding)
 
     def _context(self, row: _Row, room: int) -> list[int]:
+        """The row's header and as many of its last bars as fit in `room` tokens."""
         return self.encoding.recent(row.ids, max(room, FRAME + LONGEST_EVENT))
 
     def _fill(self, cache: Cache, number: int, context: list[int]) -> None:
-        """Makes all of `context` but its last id, which the next step brings, a row's memory."""
+        """Prefills row `number` of the KV cache with `context`, except its last id, which the next step feeds."""
         cache.truncate(number)
         cache.extend(number, torch.tensor(context[:-1]))
 
@@ -85,32 +97,36 @@ class Composer:
     def compose(self, requests: Sequence[Request]) -> list[Piece]:
         """A song for each request. One that outgrows the window goes on from its header and last bars."""
         rows = [_Row(self.encoding, request, self.decoding) for request in requests]
-        capacity = min(self.window - 1, max(row.limit for row in rows))
-        if not self._cache or (len(self._cache.lengths), self._cache.capacity) != (len(rows), capacity):
+        capacity = min(self.window - 1, max(row.max_length for row in rows))
+        if not self._cache or len(self._cache.lengths) != len(rows) or self._cache.capacity != capacity:
             self._cache = Cache(self.model, len(rows), capacity)
         cache = self._cache
         loop = DecodingLoop(self.model, cache, self.sampling, penalised=torch.from_numpy(self.penalised), on_host=True)
+
+        # Prefill the prompts. A row that may outgrow the cache leaves a quarter of it free.
         for number, row in enumerate(rows):
-            self._fill(cache, number, self._context(row, capacity if row.limit <= capacity else capacity * 3 // 4))
+            room = capacity if row.max_length <= capacity else capacity * 3 // 4
+            self._fill(cache, number, self._context(row, room))
 
         allowed = np.ones((len(rows), len(self.encoding)), bool)
-        while any(row.going for row in rows):
+        while any(row.active for row in rows):
             # Feed each row's last id. A row that is full first drops its oldest bars.
             for number, row in enumerate(rows):
-                if row.going and cache.lengths[number] == capacity:
+                if row.active and cache.lengths[number] == capacity:
                     self._fill(cache, number, self._context(row, capacity // 2))
-            loop.feed(torch.tensor([row.ids[-1] for row in rows]), active=[row.going for row in rows])
+            loop.feed(torch.tensor([row.ids[-1] for row in rows]), active=[row.active for row in rows])
 
             # Ask the grammar what may follow, while a GPU is busy with that step.
             for number, row in enumerate(rows):
-                if row.going:
+                if row.active:
                     allowed[number] = row.grammar.allowed()
-                    if len(row.ids) - row.given < self.decoding.min_length:
+                    if len(row.ids) - row.prompt_length < self.decoding.min_length:
                         allowed[number, EOS] = False
 
-            uniforms = torch.tensor([row.random.random() for row in rows], dtype=torch.float64)
-            choices = loop.sample(uniforms, torch.from_numpy(allowed)).tolist()
-            for row, choice in zip(rows, choices):
-                if row.going:
-                    row.add(choice)
-        return [Piece(finished(self.encoding, row.ids), row.given) for row in rows]
+            # Sample, each row with its own rng.
+            uniforms = torch.tensor([row.rng.random() for row in rows], dtype=torch.float64)
+            tokens = loop.sample(uniforms, torch.from_numpy(allowed)).tolist()
+            for row, token in zip(rows, tokens):
+                if row.active:
+                    row.add(token)
+        return [Piece(finished(self.encoding, row.ids), row.prompt_length) for row in rows]

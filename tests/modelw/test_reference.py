@@ -12,6 +12,7 @@ from common.data.feed import Draw
 from common.data.packing import pack
 from common.infer.kv_cache import Cache
 from modelw import training
+from modelw.data.feed import Songs
 from modelw.data.labels import Labels, label
 from modelw.data.midi_read import read_midi
 from modelw.data.session import read_session
@@ -70,8 +71,8 @@ def test_greedy_decoding_with_the_cache(io):
 
 
 def test_resumed_steps_and_the_checkpoint_they_leave(io, expected, tmp_path, monkeypatch):
-    monkeypatch.setattr(training.Songs, "draw", lambda _, position: Draw([[0]], position + 1))
-    monkeypatch.setattr(training.Songs, "load", lambda *_: packed(io))
+    monkeypatch.setattr(Songs, "draw", lambda _, position: Draw([[0]], position + 1))
+    monkeypatch.setattr(Songs, "load", lambda *_: packed(io))
     wanted = dict(expected["resume"])
     steps, done = wanted.pop("next_steps"), wanted.pop("global_step")
     places = {"data_dir": CASE, "resume": CASE / "checkpoint", "checkpoint_dir": tmp_path, "cache_dir": tmp_path / "c"}
