@@ -9,13 +9,13 @@ inspect     Shows the rows of a data file as training sees them
 train       Fine-tunes every weight of a Qwen3, Qwen2 or Llama model, with the flags of `swift sft`
 
 The rest:
-job       What swift's flags mean here: the rate's curve, the precision, and the engine
-report    swift's logs: `logging.jsonl`, the same lines on the console, the trackers' tags, and a plot of each
+job       Builds the Job from swift's flags: data, model, optimiser, lr schedule, precision and engine
+report    swift's log lines, in `logging.jsonl`, on the console and in the trackers, and a plot of each metric
 settings  The flags of `swift sft`, with its defaults
-training  One rank of a training run: from flags to a job, and swift's schedule of logging, validating and saving
+training  One rank of a training run: swift's schedule of logging, validating and saving
 data/     From the user's files to batches
 formats/  The original's checkpoints, configs and run folders
-infer/    A trained model at work
+infer/    Generation with a trained model
 """
 
 from __future__ import annotations

@@ -34,6 +34,7 @@ class DeviceFlags:
 
 
 def measure(folder: ModelFolder, rows: Dataset, flags: DeviceFlags) -> dict[str, float]:
+    """The loss and token accuracy of the model in `folder` on `rows`."""
     from common.data.feed import chunks
     from common.infer.inference import open_language_model, sum_losses
     from muse_sft.data.feed import load_rows
@@ -41,7 +42,8 @@ def measure(folder: ModelFolder, rows: Dataset, flags: DeviceFlags) -> dict[str,
 
     model = open_language_model(lambda device: load_model(folder, device), flags.device, flags.precision)
     parts = chunks(range(len(rows)), flags.batch_size)
-    totals = sum_losses(model, (load_rows(rows, part, row_means=True) for part in parts), len(parts))
+    batches = (load_rows(rows, part, row_means=True) for part in parts)
+    totals = sum_losses(model, batches, len(parts))
     tokens = totals["weight"]
     return {
         "eval_loss": totals["shared_loss"] / rows.labelled_rows,
@@ -54,16 +56,22 @@ def measure(folder: ModelFolder, rows: Dataset, flags: DeviceFlags) -> dict[str,
 
 def main(argv: Sequence[str] | None = None) -> None:
     given = Parser("muse_sft.evaluate", __doc__, DataFlags, DeviceFlags).read(argv)
-    flags, computing = build(DataFlags, given), build(DeviceFlags, given)
-    named, model = sources(flags.dataset, "dataset"), ModelFolder.open(flags.model)
+    flags = build(DataFlags, given)
+    device_flags = build(DeviceFlags, given)
+    data_sources = sources(flags.dataset, "dataset")
+    model = ModelFolder.open(flags.model)
+
+    # Read the flags again, with the checkpoint's own as defaults.
     recorded = {key: value for key, value in model.recorded.items() if key in RECORDED and value is not None}
-    encoder, flags = open_encoder(replace(build(DataFlags, given, recorded), model=str(model.path)))
+    flags = build(DataFlags, given, recorded)
+    encoder, flags = open_encoder(replace(flags, model=str(model.path)))
+
     with tempfile.TemporaryDirectory() as scratch:
-        rows = read_dataset(named, flags.cache_dir or Path(scratch), encoder, flags)
+        rows = read_dataset(data_sources, flags.cache_dir or Path(scratch), encoder, flags)
         rows.require_labels("dataset")
         for remark in rows.report():
             log.note(remark)
-        print(json.dumps(measure(encoder.model, rows, computing)))
+        print(json.dumps(measure(encoder.model, rows, device_flags)))
 
 
 if __name__ == "__main__":

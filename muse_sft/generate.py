@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from muse_sft.infer.decoding import Dialogue
 
 FORMAT = 1
+# The flags that change the songs, so that a rerun must keep them.
 DECISIVE = ("repetition_penalty", "temperature", "top_p", "top_k", "seed", "max_new_tokens", "history")
 
 
@@ -57,34 +58,43 @@ class GenerateFlags:
 
 
 class Outcome(NamedTuple):
-    place: int
+    place: int  # the song's index in the input
     song: Song | None  # None if it failed
     remarks: list[str]
 
 
-def _sing(place: int, song: Song, prompter: Prompter, stops: set[int], flags: GenerateFlags) -> Dialogue[Outcome]:
+def _generate_song(
+    index: int, song: Song, prompter: Prompter, stop_ids: set[int], flags: GenerateFlags
+) -> Dialogue[Outcome]:
+    """Yields a request for each section in turn, and is sent the generated ids."""
     from common.data.feed import seed_of
     from muse_sft.infer.decoding import Request
 
     messages = list(song["messages"])
+    slots = [slot for slot, message in enumerate(messages) if is_slot(message)]
     remarks: list[str] = []
-    for section, at in enumerate([at for at, message in enumerate(messages) if is_slot(message)], 1):
-        prompt = prompter.prompt(song, messages[:at])
-        if (most := min(flags.max_new_tokens, flags.max_model_len - len(prompt))) < 1:
+    for section, slot in enumerate(slots, 1):
+        prompt = prompter.prompt(song, messages[:slot])
+        max_tokens = min(flags.max_new_tokens, flags.max_model_len - len(prompt))
+        if max_tokens < 1:
             cause = f"its context has {len(prompt):,} tokens, and --max_model_len is {flags.max_model_len:,}"
-            return Outcome(place, None, [*remarks, f"section {section} failed: {cause}"])
-        new = yield Request(prompt, most, seed_of(flags.seed, place, section))
-        messages[at] = messages[at] | {"content": prompter.encoder.decode(new).strip()}
-        faults = section_faults(messages[at]["content"])
-        if new[-1] not in stops:
-            faults.insert(0, f"it was cut at --{'max_new_tokens' if most == flags.max_new_tokens else 'max_model_len'}")
+            return Outcome(index, None, [*remarks, f"section {section} failed: {cause}"])
+
+        new_ids = yield Request(prompt, max_tokens, seed_of(flags.seed, index, section))
+        reply = prompter.encoder.decode(new_ids).strip()
+        messages[slot] = messages[slot] | {"content": reply}
+
+        faults = section_faults(reply)
+        if new_ids[-1] not in stop_ids:
+            limit = "max_new_tokens" if max_tokens == flags.max_new_tokens else "max_model_len"
+            faults.insert(0, f"it was cut at --{limit}")
         if faults:
             remarks.append(f"section {section} is malformed: {'; '.join(faults)}")
-    return Outcome(place, song | {"messages": messages}, remarks)
+    return Outcome(index, song | {"messages": messages}, remarks)
 
 
 def _outcomes(model: ModelFolder, songs: Mapping[int, Song], flags: GenerateFlags) -> Iterator[Outcome]:
-    """In the order of `songs`, so that the output file tells which of two equal requests is done."""
+    """Generates the songs, and yields them in input order, so that the output tells equal requests apart."""
     import torch
 
     from common.infer.inference import open_language_model
@@ -93,17 +103,24 @@ def _outcomes(model: ModelFolder, songs: Mapping[int, Song], flags: GenerateFlag
     from muse_sft.infer.decoding import Decoding
 
     prompter = Prompter.of(model, flags.history)
-    encoder, sampling = (
-        prompter.encoder,
-        Sampling(flags.temperature, flags.top_k, flags.top_p, flags.repetition_penalty),
-    )
-    stops = {*model.stop_ids, encoder.controls[encoder.template.format.closing[0]]}
-    waiting, ready = deque(songs), {}
+    encoder = prompter.encoder
+    sampling = Sampling(flags.temperature, flags.top_k, flags.top_p, flags.repetition_penalty)
+    end_of_turn = encoder.controls[encoder.template.format.closing[0]]
+    stop_ids = {*model.stop_ids, end_of_turn}
+    waiting = deque(songs)
+    ready: dict[int, Outcome] = {}  # finished before an earlier song
     try:
         decoder = open_language_model(lambda device: load_model(model, device), flags.device, flags.precision)
-        rows = min(flags.batch_size, len(songs))
-        decoding = Decoding[Outcome](decoder, rows, flags.max_model_len, sampling, stops, torch.tensor(encoder.known))
-        for outcome in decoding.run(_sing(place, song, prompter, stops, flags) for place, song in songs.items()):
+        decoding = Decoding[Outcome](
+            model=decoder,
+            rows=min(flags.batch_size, len(songs)),
+            longest=flags.max_model_len,
+            sampling=sampling,
+            stops=stop_ids,
+            allowed=torch.tensor(encoder.known),
+        )
+        dialogues = (_generate_song(index, song, prompter, stop_ids, flags) for index, song in songs.items())
+        for outcome in decoding.run(dialogues):
             ready[outcome.place] = outcome
             while waiting and waiting[0] in ready:
                 yield ready.pop(waiting.popleft())
@@ -111,17 +128,21 @@ def _outcomes(model: ModelFolder, songs: Mapping[int, Song], flags: GenerateFlag
         raise Halt("the GPU ran out of memory. Go on with a lower --batch_size, or with --precision bf16.") from None
 
 
-def _private(output: Path) -> Path:
+def _state_folder(output: Path) -> Path:
     """The folder for an output file's lock and settings."""
     return output.with_name(f".{output.stem}")
 
 
-def _hold_to_settings(output: Path, model: ModelFolder, flags: GenerateFlags, begun: bool) -> None:
+def _check_and_save_settings(output: Path, model: ModelFolder, flags: GenerateFlags, begun: bool) -> None:
     """One file must not mix the songs of two models or settings."""
-    path, values = _private(output) / "settings.json", as_data(flags)
-    now = {"format": FORMAT, "the model": model.fingerprint(), **{f"--{name}": values[name] for name in DECISIVE}}
+    path = _state_folder(output) / "settings.json"
+    values = as_data(flags)
+    now = {"format": FORMAT, "the model": model.fingerprint()}
+    for name in DECISIVE:
+        now[f"--{name}"] = values[name]
     before = read_json_object(path) if begun and path.exists() else now
-    if changed := [f"{key} was {before.get(key)}" for key in now if before.get(key) != now[key]]:
+    changed = [f"{key} was {before.get(key)}" for key in now if before.get(key) != now[key]]
+    if changed:
         raise UserError(f"{output} was begun with other settings ({'; '.join(changed)}). Choose another --output_dir.")
     files.write_json(path, now)
 
@@ -138,29 +159,42 @@ def _append(path: Path, text: str) -> None:
 
 def main(argv: Sequence[str] | None = None) -> None:
     flags = parse(GenerateFlags, "muse_sft.generate", __doc__, argv)
-    if not (numbered := list(read_songs(flags.input_path))):
+    numbered_songs = list(read_songs(flags.input_path))
+    if not numbered_songs:
         raise UserError(f"{flags.input_path} holds no song.")
-    wanted, model = [blank(song) for _, song in numbered], ModelFolder.open(flags.ckpt_dir)
+    line_numbers = [number for number, _ in numbered_songs]
+    wanted = [blank(song) for _, song in numbered_songs]
+    model = ModelFolder.open(flags.ckpt_dir)
     output = flags.output_dir / f"generate_multi_{Path(os.path.abspath(flags.ckpt_dir)).name}.jsonl"
     if output.exists() and output.samefile(flags.input_path):
         raise UserError(f"--input_path is {output}, where the result would go. Choose another --output_dir.")
-    with files.locked(_private(output)):
-        done, flawed = finished_songs(output, wanted), 0
-        _hold_to_settings(output, model, flags, bool(done))
+
+    with files.locked(_state_folder(output)):
+        # Keep the songs that an earlier start finished.
+        done = finished_songs(output, wanted)
+        _check_and_save_settings(output, model, flags, begun=bool(done))
         if done:
             log.note(f"{output} has {len(done)} of {len(wanted)} songs already.")
-        files.write_text(output, "".join(map(_line, done.values())))
-        missing = {place: song for place, song in enumerate(wanted) if place not in done}
+        files.write_text(output, "".join(_line(song) for song in done.values()))
+
+        # Generate the others, and append each at once.
+        missing = {index: song for index, song in enumerate(wanted) if index not in done}
         outcomes = _outcomes(model, missing, flags) if missing else iter(())
-        for place, song, remarks in log.progress(outcomes, "Songs", len(missing)):
+        malformed = 0
+        for index, song, remarks in log.progress(outcomes, "Songs", len(missing)):
             if song is not None:
-                done[place], flawed = song, flawed + len(remarks)
+                done[index] = song
+                malformed += len(remarks)
                 _append(output, _line(song))
             for remark in remarks:
-                log.note(message := f"{flags.input_path}:{numbered[place][0]}: {remark}.")
+                message = f"{flags.input_path}:{line_numbers[index]}: {remark}."
+                log.note(message)
                 _append(flags.log_path, message + "\n")
-        files.write_text(output, "".join(_line(done[place]) for place in sorted(done)))
-    log.say(f"{output}: {len(done)} of {len(wanted)} songs; {flawed} malformed sections among the new ones.")
+
+        # Put the file in input order.
+        files.write_text(output, "".join(_line(done[index]) for index in sorted(done)))
+
+    log.say(f"{output}: {len(done)} of {len(wanted)} songs; {malformed} malformed sections among the new ones.")
     if len(done) < len(wanted):
         raise Halt(f"{len(wanted) - len(done)} songs failed (see {flags.log_path}). A rerun tries only those again.")
 

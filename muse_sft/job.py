@@ -1,34 +1,195 @@
-"""What swift's flags mean here: the rate's curve, the precision, and the engine."""
+"""Builds the Job from swift's flags: the data, the model, the optimiser and its lr schedule, precision and engine."""
 
 from __future__ import annotations
 
 import math
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from pathlib import Path
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from common.cli.errors import UserError, nearest
-from common.cli.flags import convert
+from common.cli.flags import as_data, convert
 from common.cli.options import RunOptions
+from common.cli.report_to import chosen_trackers, services
 from common.io.files import user_path
 from common.io.text import read_json_object
 from common.models.decoder import DecoderConfig, LanguageModel
+from common.train.job import Job
 from common.train.optim import Adam, Rate
+from common.train.run import Launch, Run
 from common.train.schedules import warmup_constant, warmup_cosine, warmup_linear
-from muse_sft.settings import Flags, TrainFlags, json_flag
+from muse_sft.data.cache import cache_key, token_cache
+from muse_sft.data.feed import Songs
+from muse_sft.data.selection import Dataset, open_corpora, select
+from muse_sft.data.sources import sources
+from muse_sft.data.tokenizer import Encoder
+from muse_sft.formats.weights import decoder_config, read_weights
+from muse_sft.settings import DataFlags, Flags, TrainFlags, json_flag
+from quintet_kernels import Plan
 
-ZERO = {f"zero{stage}": (stage, False) for stage in range(4)} | {"zero2_offload": (2, True), "zero3_offload": (3, True)}
-STATE_BYTES = 18  # of a weight: fp32 value, gradient and two moments, and a 16-bit copy
-REPLICATED_SHARE = 0.5  # of a device that the state may fill before it is sharded
+DEFAULT_STEP_ROWS = 16  # the global batch, without --gradient_accumulation_steps
+MAX_LOADERS = 2  # a batch is a few reads from the cache, so more processes would only cost memory
+# The names that --deepspeed takes: the ZeRO stage, and whether it offloads.
+ZERO = {
+    "zero0": (0, False),
+    "zero1": (1, False),
+    "zero2": (2, False),
+    "zero3": (3, False),
+    "zero2_offload": (2, True),
+    "zero3_offload": (3, True),
+}
+STATE_BYTES = 18  # per parameter: fp32 value, gradient and two moments, and a 16-bit copy
+REPLICATED_SHARE = 0.5  # the fraction of a device's memory that this state may fill before it is sharded
+
+
+@contextmanager
+def open_datasets(
+    launch: Launch, encoder: Encoder, data: DataFlags, flags: TrainFlags
+) -> Iterator[tuple[Dataset, Dataset]]:
+    """The training and validation rows. A dry run uses the default cache, but adds nothing to it."""
+    assert flags.output_dir
+    train_sources = sources(data.dataset, "dataset")
+    val_sources = sources(flags.val_dataset, "val_dataset")
+    all_sources = [*train_sources, *val_sources]
+    with ExitStack() as cleanup:
+        scratch = None
+        if launch.options.dry_run and not data.cache_dir:
+            scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
+        cache = token_cache(data.cache_dir or flags.output_dir / "cache", scratch)
+
+        def tokenise() -> list[Path]:
+            entries = [cache.path(cache_key(source.path, encoder)) for source in all_sources]
+            open_corpora(all_sources, entries, encoder, data)
+            return entries
+
+        # Rank 0 fills the cache, and then every rank opens it.
+        entries = launch.group.on_main(tokenise)
+        corpora = open_corpora(all_sources, entries, encoder, data)
+        train_corpora = corpora[: len(train_sources)]
+        val_corpora = corpora[len(train_sources) :]
+
+        # The validation rows come from their own files, or else are split off.
+        train_rows, val_rows = select(
+            train_sources, train_corpora, data.data_seed, flags.dataset_shuffle, flags.split_dataset_ratio
+        )
+        if val_sources:
+            val_rows, _ = select(val_sources, val_corpora, data.data_seed)
+        train_rows.require_labels("dataset")
+        if val_sources:
+            val_rows.require_labels("val_dataset")
+        elif len(val_rows):
+            val_rows.require_labels("split_dataset_ratio")
+        yield train_rows, val_rows
+
+
+def _accumulation_steps(run: Run, flags: TrainFlags) -> int:
+    """The flag's value, else that of the resumed run, else enough for DEFAULT_STEP_ROWS rows a step."""
+    if flags.gradient_accumulation_steps:
+        return flags.gradient_accumulation_steps
+    batch_size = flags.per_device_train_batch_size
+    recorded = run.recorded.get("split", {})
+    if recorded.get("batch_size") == batch_size and recorded.get("accumulation"):
+        return recorded["accumulation"]
+    return math.ceil(DEFAULT_STEP_ROWS / batch_size / run.world.size)
+
+
+def make_feed(run: Run, rows: Dataset, encoder: Encoder, data: DataFlags, flags: TrainFlags) -> tuple[Songs, int]:
+    """The sampler of training batches, and the number of gradient accumulation steps in force."""
+    batch_size = flags.per_device_train_batch_size
+    accumulation = _accumulation_steps(run, flags)
+    step_rows = batch_size * run.micro_batches(batch_size, accumulation)
+    multiple = 1  # an epoch's rows are cut to a multiple of this
+    if flags.dataloader_drop_last:
+        multiple = max(1, step_rows // accumulation)
+    if len(rows) < multiple:
+        raise UserError(
+            f"--dataloader_drop_last leaves nothing: there are {len(rows)} rows, and a batch has {multiple}."
+        )
+    feed = Songs(
+        data=rows,
+        batch_size=batch_size,
+        step_rows=step_rows,
+        epoch_rows=len(rows) - len(rows) % multiple,
+        ranks=run.world.size,
+        seed=data.data_seed if flags.train_dataloader_shuffle else None,
+        flops=decoder_config(encoder.model).flops,
+    )
+    return feed, accumulation
+
+
+def make_job(run: Run, feed: Songs, encoder: Encoder, data: DataFlags, flags: TrainFlags) -> Job:
+    """Everything that the shared loop needs for this run."""
+    model = encoder.model
+    config = decoder_config(model)
+    settings = as_data(data, flags, run.options)
+    steps = flags.max_steps
+    if steps <= 0:
+        steps = math.ceil(flags.num_train_epochs * feed.steps_an_epoch)
+    optimizer = adam(flags, steps)
+
+    # What a resumed run must match.
+    identity = dict(as_data(config))
+    if not flags.resume_from_checkpoint:
+        identity["the checksum of --model"] = model.fingerprint()
+    identity["the checksum of tokenizer and template"] = encoder.fingerprint()
+    identity["the checksum of the tokenised --dataset"] = [corpus.folder.name for corpus in feed.data.corpora]
+    identity["the number of rows"] = len(feed.data.lengths)
+    for name in ("data_seed", "dataset_shuffle", "train_dataloader_shuffle", "max_length", "truncation_strategy"):
+        identity[name] = settings[name]
+
+    # Sizes for the estimates of memory and FLOPs.
+    batch_size = feed.batch_size
+    lengths = feed.data.lengths
+    typical_length = float(np.average(lengths, weights=lengths))  # of the row that the average token is in
+
+    def activation_bytes(plan: Plan, recompute: bool) -> int:
+        most_tokens = int(np.sort(lengths)[-batch_size:].sum())
+        return config.activations(most_tokens, plan, recompute, ragged=batch_size > 1)
+
+    smaller_batch = ""
+    if batch_size % 2 == 0:
+        doubled = 2 * (flags.gradient_accumulation_steps or 1)
+        smaller_batch = f"--per_device_train_batch_size {batch_size // 2} --gradient_accumulation_steps {doubled}"
+
+    trackers = chosen_trackers(flags.report_to)
+    tensorboard_dir = flags.logging_dir or run.folder / "runs"
+    return Job(
+        build=lambda plan, recompute: LanguageModel(config, plan, recompute),
+        blocks=lambda module: list(module.layers),
+        feed=feed,
+        adam=optimizer,
+        steps=steps,
+        seed=flags.seed,
+        identity=identity,
+        settings=settings,
+        batch=f"{feed.step_rows} rows, of {lengths.mean():,.0f} tokens on average",
+        epochs=steps / feed.steps_an_epoch,
+        activations=activation_bytes,
+        smaller_batch=smaller_batch,
+        flops=config.flops(typical_length),
+        pretrained=lambda: read_weights(model, flags.seed),
+        loader_workers=min(flags.dataloader_num_workers, MAX_LOADERS),
+        board=tensorboard_dir if "tensorboard" in trackers else None,
+        services=services(trackers),
+        shapes=config.shapes(batch_size, math.ceil(typical_length)),
+    )
 
 
 def interval(steps: float, total: int) -> int:
-    """A value below 1 is a share of all steps."""
-    return max(1, math.ceil(steps * total) if steps < 1 else int(steps))
+    """The steps between two logs, validations or saves. A value below 1 is a fraction of the `total` steps."""
+    if steps < 1:
+        return max(1, math.ceil(steps * total))
+    return int(steps)
 
 
 def rate_floor(t: TrainFlags) -> float:
-    """Where the curve ends, as a share of the peak."""
+    """The minimum lr, at which the schedule ends, as a fraction of the peak lr."""
     given = json_flag("lr_scheduler_kwargs", t.lr_scheduler_kwargs)
     if t.lr_scheduler_type != "cosine_with_min_lr":
         if given:
@@ -37,7 +198,9 @@ def rate_floor(t: TrainFlags) -> float:
     if list(given) not in (["min_lr"], ["min_lr_rate"]):
         raise UserError("""cosine_with_min_lr needs --lr_scheduler_kwargs '{"min_lr": X}' or '{"min_lr_rate": X}'.""")
     ((key, value),) = given.items()
-    floor = convert(value, float, f"--lr_scheduler_kwargs: {key}") / ((t.learning_rate or 1) if key == "min_lr" else 1)
+    floor = convert(value, float, f"--lr_scheduler_kwargs: {key}")
+    if key == "min_lr":
+        floor /= t.learning_rate or 1
     if not 0 <= floor <= 1:
         raise UserError(f"--lr_scheduler_kwargs: {key} is {value}, which is below 0 or above the peak rate.")
     return floor
@@ -62,48 +225,80 @@ def schedule(t: TrainFlags, total: int) -> Rate:
 
 
 def adam(t: TrainFlags, total: int) -> Adam:
+    """AdamW for a run of `total` steps. Matrices have weight decay; norms and biases have none."""
+
+    def weight_decay(name: str, param: Tensor) -> float:
+        return t.weight_decay if param.ndim > 1 else 0.0
+
     betas = (t.adam_beta1, t.adam_beta2)
-    return Adam(schedule(t, total), lambda _, x: t.weight_decay * (x.ndim > 1), betas, t.adam_epsilon, t.max_grad_norm)
+    return Adam(rate=schedule(t, total), decay=weight_decay, betas=betas, eps=t.adam_epsilon, clip=t.max_grad_norm)
+
+
+def _swift_precision(flags: TrainFlags, dtype: str) -> str:
+    if flags.bf16:
+        return "bf16"
+    if flags.fp16 or flags.torch_dtype == "float16":
+        return "fp16"
+    if dtype == "float32":
+        return "fp32"
+    return "auto"
 
 
 def run_options(flags: Flags, dtype: str) -> RunOptions:
-    """Quintet's own flags win over swift's."""
-    t, options = flags.train, flags.options
-    wishes = {"bf16": t.bf16, "fp16": t.fp16 or t.torch_dtype == "float16", "fp32": dtype == "float32", "auto": True}
-    return replace(
-        options,
-        precision=next(filter(wishes.get, wishes)) if options.precision == "auto" else options.precision,
-        recompute=t.gradient_checkpointing if options.recompute is None else options.recompute,
-    )
+    """Takes precision and activation checkpointing from swift's flags, unless Quintet's own flags set them."""
+    options = flags.options
+    if options.precision == "auto":
+        options = replace(options, precision=_swift_precision(flags.train, dtype))
+    if options.recompute is None:
+        options = replace(options, recompute=flags.train.gradient_checkpointing)
+    return options
 
 
 def zero_stage(name: str) -> tuple[int, bool]:
-    """The stage of a --deepspeed value, and whether it offloads."""
+    """The ZeRO stage of a --deepspeed value, and whether it offloads."""
     if name in ZERO:
         return ZERO[name]
-    if not (path := user_path(name)).is_file():
+    path = user_path(name)
+    if not path.is_file():
         raise UserError(f"--deepspeed {name} is neither a stage nor a file.{nearest(name, ZERO)}")
     zero = read_json_object(path, 2**20).get("zero_optimization") or {}
     if not isinstance(zero, dict) or zero.get("stage", 0) not in range(4):
         raise UserError(f"{path}: zero_optimization must be an object with a stage from 0 to 3.")
-    offloads = [zero.get(key) for key in ("offload_optimizer", "offload_param")]
-    return zero.get("stage", 0), any(isinstance(x, dict) and x.get("device", "none") != "none" for x in offloads)
+    offloads = False
+    for key in ("offload_optimizer", "offload_param"):
+        section = zero.get(key)
+        if isinstance(section, dict) and section.get("device", "none") != "none":
+            offloads = True
+    return zero.get("stage", 0), offloads
 
 
 def choose_engine(flags: Flags, config: DecoderConfig, memory: int) -> tuple[str, list[str]]:
-    """ZeRO changes memory and not results, so it is sharding only where replicas, which are faster, would not fit."""
-    if not (name := flags.train.deepspeed):
+    """The engine for --deepspeed on a device of `memory` bytes, and the log lines that say why.
+
+    ZeRO changes memory use and not results, so it becomes FSDP2 only where DDP, which is faster, would not fit.
+    """
+    name = flags.train.deepspeed
+    if not name:
         return flags.options.engine, []
     stage, offloads = zero_stage(name)
     with torch.device("meta"):
-        state = STATE_BYTES * sum(param.numel() for param in LanguageModel(config).parameters())
+        state_bytes = STATE_BYTES * sum(param.numel() for param in LanguageModel(config).parameters())
     if flags.engine_given:
-        engine, why = flags.options.engine, "--engine says so"
+        engine = flags.options.engine
+        reason = "--engine says so"
     elif offloads:
-        engine, why = "fsdp", "the state is sharded, but nothing is offloaded to the host"
-    elif stage and state > REPLICATED_SHARE * memory > 0:
-        engine, why = "fsdp", f"a replica's state, {state / 2**30:.1f} GiB, would fill over half of a device"
+        engine = "fsdp"
+        reason = "the state is sharded, but nothing is offloaded to the host"
+    elif not stage:
+        engine = "ddp"
+        reason = "nothing is to be sharded"
+    elif memory > 0 and state_bytes > REPLICATED_SHARE * memory:
+        engine = "fsdp"
+        reason = f"a replica's state, {state_bytes / 2**30:.1f} GiB, would fill over half of a device"
     else:
-        engine, why = "ddp", "the state fits; --engine fsdp shards it" if stage else "nothing is to be sharded"
-    rest = "" if name in ZERO else " Only zero_optimization is read from that file."
-    return engine, [f"--deepspeed {name} runs as --engine {engine}: {why}.{rest}"]
+        engine = "ddp"
+        reason = "the state fits; --engine fsdp shards it"
+    notice = f"--deepspeed {name} runs as --engine {engine}: {reason}."
+    if name not in ZERO:
+        notice += " Only zero_optimization is read from that file."
+    return engine, [notice]

@@ -24,15 +24,24 @@ EMPTY_WINDOW = {"loss": 0.0, "steps": 0, "right": 0.0, "tokens": 0.0}
 
 
 def duration(seconds: float) -> str:
-    """As `1m 5s`."""
-    whole = round(seconds)
-    parts = {"d": whole // 86400, "h": whole // 3600 % 24, "m": whole // 60 % 60, "s": whole % 60}
-    first = next((unit for unit, count in parts.items() if count), "s")
-    return " ".join(f"{parts[unit]}{unit}" for unit in "dhms"["dhms".index(first) :])
+    """Formats seconds as `1m 5s`, without leading zero units."""
+    minutes, whole_seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    if days:
+        return f"{days}d {hours}h {minutes}m {whole_seconds}s"
+    if hours:
+        return f"{hours}h {minutes}m {whole_seconds}s"
+    if minutes:
+        return f"{minutes}m {whole_seconds}s"
+    return f"{whole_seconds}s"
 
 
 def tag(key: str) -> str:
-    return f"eval/{key.removeprefix('eval_')}" if key.startswith("eval_") else f"train/{key}"
+    """A metric's name in TensorBoard and the other trackers."""
+    if key.startswith("eval_"):
+        return f"eval/{key.removeprefix('eval_')}"
+    return f"train/{key}"
 
 
 def best_score(notes: dict[str, Any]) -> BestScore:
@@ -41,35 +50,58 @@ def best_score(notes: dict[str, Any]) -> BestScore:
 
 
 class Report:
-    """Its sums live in the run's notes, so that a resumed run logs what an unbroken one would."""
+    """Writes swift's log lines. Running sums live in the run's notes, so a resumed run logs as an unbroken one."""
 
     def __init__(self, training: Training, epoch: float) -> None:
-        self.training, self.run, self.notes = training, training.run, training.notes
+        self.training = training
+        self.run = training.run
+        self.notes = training.notes
         self.path = self.run.folder / "logging.jsonl"
-        sums = dict.fromkeys(("loss_sum", "steps", "rows", "total_flos", "seconds"), 0)
-        best = dict.fromkeys(("best_metric", "best_global_step", "best_model_checkpoint"))
-        self.notes |= {**sums, **best, "epoch": epoch, "window": dict(EMPTY_WINDOW), "log_history": []} | self.notes
-        self.started, self.seconds_left = time.monotonic() - self.notes["seconds"], 0.0
-        self.run.group.on_main(lambda: metrics.rewind(self.path, self._stands, training.shelf.place))
+        defaults: dict[str, Any] = {
+            "loss_sum": 0,
+            "steps": 0,
+            "rows": 0,
+            "total_flos": 0,
+            "seconds": 0,
+            "best_metric": None,
+            "best_global_step": None,
+            "best_model_checkpoint": None,
+            "epoch": epoch,
+            "window": dict(EMPTY_WINDOW),  # the sums since the last log line
+            "log_history": [],
+        }
+        for key, value in defaults.items():
+            self.notes.setdefault(key, value)
+        self.started = time.monotonic() - self.notes["seconds"]
+        self.seconds_left = 0.0
+        self.run.group.on_main(lambda: metrics.rewind(self.path, self._keeps_row, training.shelf.place))
 
-    def _stands(self, row: dict[str, Any]) -> bool:
+    def _keeps_row(self, row: dict[str, Any]) -> bool:
+        """A resumed run drops the log's rows of later steps, and the final summary."""
         step = str(row.get(PROGRESS)).partition("/")[0]
         return step.isdecimal() and int(step) <= self.training.step and "train_runtime" not in row
 
     def count(self, step: Step, epoch: float) -> None:
-        notes, window, counts = self.notes, self.notes["window"], not step.skipped
-        if counts:
-            added = {"loss": step.loss, "steps": 1, "right": step.sums["right"], "tokens": step.weight}
-            window |= {key: window[key] + value for key, value in added.items()}
-            notes |= {"loss_sum": notes["loss_sum"] + step.loss, "steps": notes["steps"] + 1}
-        notes["rows"] += sum(map(len, step.draw.parts))
+        """Adds a step to the running sums."""
+        notes = self.notes
+        if not step.skipped:
+            window = notes["window"]
+            window["loss"] += step.loss
+            window["steps"] += 1
+            window["right"] += step.sums["right"]
+            window["tokens"] += step.weight
+            notes["loss_sum"] += step.loss
+            notes["steps"] += 1
+        notes["rows"] += sum(len(part) for part in step.draw.parts)
         notes["total_flos"] += step.items * self.training.job.flops
-        notes |= {"epoch": epoch, "seconds": time.monotonic() - self.started}
+        notes["epoch"] = epoch
+        notes["seconds"] = time.monotonic() - self.started
         self.seconds_left = step.figures["seconds_left"]
 
     def trained(self, step: Step) -> None:
-        """As in swift, the rate is the one that the next step uses."""
-        window, self.notes["window"] = self.notes["window"], dict(EMPTY_WINDOW)
+        """Logs the training metrics since the last such line. As in swift, the lr is that of the next step."""
+        window = self.notes["window"]
+        self.notes["window"] = dict(EMPTY_WINDOW)
         self.line(
             {
                 "loss": window["loss"] / window["steps"] if window["steps"] else math.nan,
@@ -81,8 +113,15 @@ class Report:
 
     def validated(self, loss: float, accuracy: float, seconds: float, rows: int, batches: int) -> None:
         self.training.record({"val_loss": loss, "val_token_acc": accuracy})
-        speeds = {"eval_samples_per_second": rows / seconds, "eval_steps_per_second": batches / seconds}
-        self.line({"eval_loss": loss, "eval_token_acc": accuracy, "eval_runtime": seconds, **speeds})
+        self.line(
+            {
+                "eval_loss": loss,
+                "eval_token_acc": accuracy,
+                "eval_runtime": seconds,
+                "eval_samples_per_second": rows / seconds,
+                "eval_steps_per_second": batches / seconds,
+            }
+        )
 
     def keep_if_best(self, loss: float, checkpoint: Path | None) -> None:
         if best_score(self.notes).update(loss):
@@ -90,30 +129,41 @@ class Report:
             self.notes["best_global_step"] = self.training.step
             self.notes["best_model_checkpoint"] = str(checkpoint) if checkpoint else None
 
-    def _memory(self) -> float:
+    def _peak_memory_gib(self) -> float:
         device = self.run.group.device
-        return round(torch.cuda.max_memory_reserved(device) / GIB, 2) if device.type == "cuda" else 0.0
+        if device.type != "cuda":
+            return 0.0
+        return round(torch.cuda.max_memory_reserved(device) / GIB, 2)
 
     def line(self, values: Mapping[str, float]) -> None:
-        step, total, elapsed = self.training.step, self.training.job.steps, time.monotonic() - self.started
+        """Sends metrics to the trackers, the log history, the console and logging.jsonl."""
+        step = self.training.step
+        total_steps = self.training.job.steps
+        elapsed = time.monotonic() - self.started
         values = {**values, "epoch": self.notes["epoch"]}
         self.training.record(scalars={tag(key): value for key, value in values.items()})
-        rounded = {key: round(value, 8) if math.isfinite(value) else None for key, value in values.items()}
-        self.notes["log_history"].append({**rounded, "step": step})
-        progress = {
-            PROGRESS: f"{step}/{total}",
-            "percentage": f"{step / total:.2%}",
-            "elapsed_time": duration(elapsed),
-            "remaining_time": duration(self.seconds_left),
-            **({"memory(GiB)": memory} if (memory := self._memory()) else {}),
-            "train_speed(s/it)": round(elapsed / max(1, self.notes["steps"]), 6),
-        }
-        self.run.log.plain(json.dumps(rounded | progress))
+
+        row: dict[str, Any] = {}
+        for key, value in values.items():
+            row[key] = round(value, 8) if math.isfinite(value) else None
+        self.notes["log_history"].append({**row, "step": step})
+
+        row[PROGRESS] = f"{step}/{total_steps}"
+        row["percentage"] = f"{step / total_steps:.2%}"
+        row["elapsed_time"] = duration(elapsed)
+        row["remaining_time"] = duration(self.seconds_left)
+        memory = self._peak_memory_gib()
+        if memory:
+            row["memory(GiB)"] = memory
+        row["train_speed(s/it)"] = round(elapsed / max(1, self.notes["steps"]), 6)
+        self.run.log.plain(json.dumps(row))
         if self.run.world.main:
-            metrics.append_row(self.path, rounded | progress)
+            metrics.append_row(self.path, row)
 
     def finish(self, datasets: Mapping[str, str]) -> None:
-        notes, seconds = self.notes, time.monotonic() - self.started
+        """Logs the run's totals, writes the summary row, and draws the plots."""
+        notes = self.notes
+        seconds = time.monotonic() - self.started
         self.line(
             {
                 "train_runtime": seconds,
@@ -127,34 +177,40 @@ class Report:
             return
         millions = sum(param.numel() for param in self.training.model.parameters()) / 1e6
         saved = [str(path) for path in checkpoints_in(self.run.folder.absolute())]
-        outcome = {
+        summary = {
+            **datasets,
             "model_parameter_info": f"{millions:.4f}M Params ({millions:.4f}M Trainable [100.0000%])",
             "last_model_checkpoint": saved[-1] if saved else None,
-            **{key: notes[key] for key in ("best_model_checkpoint", "best_metric")},
+            "best_model_checkpoint": notes["best_model_checkpoint"],
+            "best_metric": notes["best_metric"],
             "global_step": self.training.step,
+            "log_history": notes["log_history"],
+            "memory": self._peak_memory_gib(),
         }
-        history = {"log_history": notes["log_history"], "memory": self._memory()}
-        metrics.append_row(self.path, {**datasets, **outcome, **history})
+        metrics.append_row(self.path, summary)
         for key in ("last_model_checkpoint", "best_model_checkpoint"):
-            self.run.log.info(f"{key}: {outcome[key]}")
+            self.run.log.info(f"{key}: {summary[key]}")
         if self.training.job.board:
             plot(notes["log_history"], self.run.folder / "images")
 
 
 def plot(history: list[dict[str, Any]], folder: Path) -> None:
+    """Writes a PNG of each metric against the step."""
     from matplotlib.figure import Figure
 
     curves = defaultdict(list)
     for row in history:
-        for key in (key for key, value in row.items() if key != "step" and value is not None):
-            curves[tag(key)].append((row["step"], row[key]))
+        for key, value in row.items():
+            if key != "step" and value is not None:
+                curves[tag(key)].append((row["step"], value))
     figure = Figure()
     axes = figure.subplots()
     (curve,) = axes.plot([], marker=".", markersize=4)
     for name, points in curves.items():
-        curve.set_data(*zip(*points))
+        steps, values = zip(*points)
+        curve.set_data(steps, values)
         axes.set(title=name, xlabel="step")
         axes.relim()
         axes.autoscale_view()
-        with files.atomic(folder / f"{name.replace('/', '_')}.png") as aside:
-            figure.savefig(aside, format="png")
+        with files.atomic(folder / f"{name.replace('/', '_')}.png") as temporary:
+            figure.savefig(temporary, format="png")

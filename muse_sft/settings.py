@@ -127,22 +127,25 @@ class Flags:
 
     def notices(self) -> list[str]:
         """A line for each flag that was given and has no effect."""
-        given = [field for field in fields(self.idle) if getattr(self.idle, field.name) is not None]
-        unwritten = [name for name in self.train.report_to if name not in report_to.CHOICES]
-        return [
-            *(f"--{field.name} has no effect. {field.metadata['help']}" for field in given),
-            *(f"--report_to {name} has no effect. Use tensorboard, wandb or comet." for name in unwritten),
-        ]
+        lines = []
+        for field in fields(self.idle):
+            if getattr(self.idle, field.name) is not None:
+                lines.append(f"--{field.name} has no effect. {field.metadata['help']}")
+        for name in self.train.report_to:
+            if name not in report_to.CHOICES:
+                lines.append(f"--report_to {name} has no effect. Use tensorboard, wandb or comet.")
+        return lines
 
 
 def json_flag(name: str, text: str | None) -> dict[str, Any]:
+    """The JSON object that the flag `name` holds; empty if it is unset."""
     value = parse_json(text, Path(f"--{name}")) if text else {}
     if not isinstance(value, dict):
         raise UserError(f"--{name} is {text}, but must be a JSON object.")
     return value
 
 
-def _config(path: Path, known: set[str]) -> Section:
+def _read_config_file(path: Path, known: set[str]) -> Section:
     section = read_yaml(path)
     refuse_unknown(section, known)
     for key, value in section.items():
@@ -153,24 +156,38 @@ def _config(path: Path, known: set[str]) -> Section:
     return section
 
 
-def _refuse(t: TrainFlags) -> None:
-    faults = {
-        f"--train_type {t.train_type} is not implemented. Use --train_type full.": t.train_type != "full",
-        "--packing true changes what a step holds, and is not implemented. Rows run without padding anyway: "
-        "raise --per_device_train_batch_size to fill the device.": t.packing,
-        "--average_tokens_across_devices false is not implemented.": not t.average_tokens_across_devices,
-        "--bf16 and --fp16 are both true. Choose one.": t.bf16 and t.fp16,
-        "--num_train_epochs is 0, so nothing would be trained.": not t.num_train_epochs and t.max_steps <= 0,
-        "--resume_only_model needs --resume_from_checkpoint.": t.resume_only_model and not t.resume_from_checkpoint,
-        "--ignore_data_skip is implemented only with --resume_only_model.": t.ignore_data_skip > t.resume_only_model,
-    }
-    for fault in filter(faults.get, faults):
-        raise UserError(fault)
-    validates = (t.val_dataset or t.split_dataset_ratio) and t.eval_strategy == "steps"
-    intervals = {"logging_steps": True, "save_steps": t.save_strategy == "steps", "eval_steps": validates}
-    for name in filter(intervals.get, intervals):
-        if (value := getattr(t, name)) <= 0 or (value > 1 and value % 1):
-            raise UserError(f"--{name} is {value:g}, but must be a whole number of steps, or a share between 0 and 1.")
+def _check_interval(name: str, value: float) -> None:
+    if value <= 0 or (value > 1 and value % 1):
+        raise UserError(f"--{name} is {value:g}, but must be a whole number of steps, or a share between 0 and 1.")
+
+
+def _check_train_flags(flags: TrainFlags) -> None:
+    """Refuses what is not implemented, and flags that contradict each other."""
+    if flags.train_type != "full":
+        raise UserError(f"--train_type {flags.train_type} is not implemented. Use --train_type full.")
+    if flags.packing:
+        raise UserError(
+            "--packing true changes what a step holds, and is not implemented. Rows run without padding anyway: "
+            "raise --per_device_train_batch_size to fill the device."
+        )
+    if not flags.average_tokens_across_devices:
+        raise UserError("--average_tokens_across_devices false is not implemented.")
+    if flags.bf16 and flags.fp16:
+        raise UserError("--bf16 and --fp16 are both true. Choose one.")
+    if not flags.num_train_epochs and flags.max_steps <= 0:
+        raise UserError("--num_train_epochs is 0, so nothing would be trained.")
+    if flags.resume_only_model and not flags.resume_from_checkpoint:
+        raise UserError("--resume_only_model needs --resume_from_checkpoint.")
+    if flags.ignore_data_skip and not flags.resume_only_model:
+        raise UserError("--ignore_data_skip is implemented only with --resume_only_model.")
+
+    _check_interval("logging_steps", flags.logging_steps)
+    if flags.save_strategy == "steps":
+        _check_interval("save_steps", flags.save_steps)
+    has_val_data = flags.val_dataset or flags.split_dataset_ratio
+    if has_val_data and flags.eval_strategy == "steps":
+        assert flags.eval_steps is not None
+        _check_interval("eval_steps", flags.eval_steps)
 
 
 def read_flags(description: str | None, argv: Sequence[str] | None) -> Flags:
@@ -178,8 +195,12 @@ def read_flags(description: str | None, argv: Sequence[str] | None) -> Flags:
     parser = Parser("muse_sft.train", description, *classes)
     parser.add_argument("--config", metavar="FILE", help="A YAML file of these flags. The command line wins.")
     given = parser.read(argv)
-    section = _config(user_path(given.config), keys_of(*classes)) if given.config else Section()
-    data, train = build(DataFlags, given, section), build(TrainFlags, given, section)
+    section = Section()
+    if given.config:
+        section = _read_config_file(user_path(given.config), keys_of(*classes))
+    data = build(DataFlags, given, section)
+    train = build(TrainFlags, given, section)
+    # Fill in the defaults that depend on other flags.
     train = replace(
         train,
         output_dir=train.output_dir or Path("output", user_path(data.model).absolute().name),
@@ -187,6 +208,11 @@ def read_flags(description: str | None, argv: Sequence[str] | None) -> Flags:
         eval_steps=train.save_steps if train.eval_steps is None else train.eval_steps,
         split_dataset_ratio=0.0 if train.val_dataset else train.split_dataset_ratio,
     )
-    _refuse(train)
-    idle, options = build(IdleFlags, given, section), build(RunOptions, given, section)
-    return Flags(data, train, idle, options, "engine" in given or "engine" in section)
+    _check_train_flags(train)
+    return Flags(
+        data=data,
+        train=train,
+        idle=build(IdleFlags, given, section),
+        options=build(RunOptions, given, section),
+        engine_given="engine" in given or "engine" in section,
+    )

@@ -1,7 +1,7 @@
 """Fine-tunes every weight of a Qwen3, Qwen2 or Llama model, with the flags of `swift sft`.
 
-It starts its own workers if NPROC_PER_NODE, NNODES or their Arnold twins are set. The same command, run again, goes on
-with an unfinished run.
+It starts its own workers if NPROC_PER_NODE, NNODES or their Arnold equivalents are set. The same command, run again,
+goes on with an unfinished run.
 """
 
 from __future__ import annotations
@@ -20,9 +20,11 @@ from muse_sft.settings import read_flags
 def main(argv: Sequence[str] | None = None) -> int:
     argv = list(sys.argv[1:] if argv is None else argv)
     flags = read_flags(__doc__, argv)
-    sources(flags.data.dataset, "dataset")  # a wrong path is named once, and at once
+    # Check the paths before the workers start, so that a wrong one is reported only once.
+    sources(flags.data.dataset, "dataset")
     sources(flags.train.val_dataset, "val_dataset")
-    if (node := find_node(os.environ)) and node.workers * node.nodes > 1:
+    node = find_node(os.environ)
+    if node and node.workers * node.nodes > 1:
         return start_workers(node, "muse_sft.train", argv)
 
     from muse_sft.training import train

@@ -29,13 +29,16 @@ from muse_sft.data.tokenizer import Encoder, Row
 from muse_sft.settings import DataFlags
 
 FORMAT = 1
-# `first` and `last` are places of tokens with loss, 0 if there is none; `fault` counts from 1 in about.json.
+# `first` and `last` are the positions of tokens with loss, 0 if there is none.
+# `fault` is 0 for a good row, or else the number of its reason in about.json, counted from 1.
 INDEX = np.dtype([(name, "<i4") for name in ("line", "length", "first", "last", "controls", "unknown", "fault")])
 ROWS_A_TASK = 16
 LINES_SHOWN = 5
 
 
 class Outcome(NamedTuple):
+    """One tokenised row, or why it is malformed."""
+
     entry: tuple[int, ...]  # an INDEX record without its fault
     tokens: bytes
     reason: str = ""
@@ -44,14 +47,16 @@ class Outcome(NamedTuple):
 
 def _encode(encoder: Encoder, record: Record) -> Outcome:
     try:
-        talk = encoder.conversation(record)
+        conversation = encoder.conversation(record)
     except BadRow as bad:
-        return Outcome((record.line, 0, 0, 0, 0, 0), b"", bad.reason, str(bad))
-    row = encoder.row(talk)
+        return Outcome(entry=(record.line, 0, 0, 0, 0, 0), tokens=b"", reason=bad.reason, message=str(bad))
+    row = encoder.row(conversation)
     labelled = np.flatnonzero(row.labels >= 0)
-    first, last = (int(labelled[0]), int(labelled[-1])) if len(labelled) else (0, 0)
-    entry = (record.line, len(row.ids), first, last, *encoder.oddities(talk, row))
-    return Outcome(entry, np.where(row.loss, row.ids, ~row.ids).astype("<i4").tobytes())
+    first = int(labelled[0]) if len(labelled) else 0
+    last = int(labelled[-1]) if len(labelled) else 0
+    controls, unknown = encoder.oddities(conversation, row)
+    stored = np.where(row.loss, row.ids, ~row.ids).astype("<i4")
+    return Outcome(entry=(record.line, len(row.ids), first, last, controls, unknown), tokens=stored.tobytes())
 
 
 def _strict_error(path: Path, line: int, message: str) -> UserError:
@@ -60,15 +65,18 @@ def _strict_error(path: Path, line: int, message: str) -> UserError:
 
 def _write(folder: Path, path: Path, encoder: Encoder, flags: DataFlags) -> None:
     faults: dict[str, str] = {}  # each reason, with its first row's message
-    outcomes = ordered_map(lambda one: _encode(encoder, one), read_records(path), flags.dataset_num_proc, ROWS_A_TASK)
+    records = read_records(path)
+    outcomes = ordered_map(lambda record: _encode(encoder, record), records, flags.dataset_num_proc, ROWS_A_TASK)
     with open(folder / "tokens.bin", "wb") as tokens, open(folder / "rows.bin", "wb") as rows:
         for entry, data, reason, message in log.progress(outcomes, f"Rows of {path.name} tokenised"):
-            if reason and flags.strict:
-                raise _strict_error(path, entry[0], message)
+            fault = 0
             if reason:
+                if flags.strict:
+                    raise _strict_error(path, entry[0], message)
                 faults.setdefault(reason, message)
+                fault = list(faults).index(reason) + 1
             tokens.write(data)
-            rows.write(np.array((*entry, list(faults).index(reason) + 1 if reason else 0), INDEX).tobytes())
+            rows.write(np.array((*entry, fault), INDEX).tobytes())
     files.write_json(folder / "about.json", {"format": FORMAT, "source": path.name, "faults": faults})
 
 
@@ -81,6 +89,8 @@ def cache_key(path: Path, encoder: Encoder) -> str:
 
 
 class Finding(NamedTuple):
+    """A problem, with the line numbers of the rows that have it."""
+
     what: str
     lines: NDArray[np.int32]
     dropped: bool
@@ -108,45 +118,68 @@ class Corpus:
 
     @property
     def usable(self) -> NDArray[np.bool_]:
-        fits = (self.index["length"] <= self.limit) | (self.flags.truncation_strategy != "delete")
-        return fits & (self.index["fault"] == 0)
+        """A mask of the rows that are neither malformed nor dropped for their length."""
+        usable = self.index["fault"] == 0
+        if self.flags.truncation_strategy == "delete":
+            usable &= self.index["length"] <= self.limit
+        return usable
 
     @property
     def labelled(self) -> NDArray[np.bool_]:
+        """A mask of the rows that still have a token with loss after truncation."""
         if self.flags.truncation_strategy == "left":
             return self.index["last"] > self.index["length"] - self.lengths
         return (self.index["first"] > 0) & (self.index["first"] < self.limit)
 
     def row(self, number: int) -> Row:
-        offset, count = 4 * int(self.starts[number]), int(self.index["length"][number])
+        offset = 4 * int(self.starts[number])  # int32
+        count = int(self.index["length"][number])
         stored = np.fromfile(self.folder / "tokens.bin", "<i4", count, offset=offset)
-        return Row(np.where(stored < 0, ~stored, stored), stored >= 0).cut(self.limit, self.flags.truncation_strategy)
+        ids = np.where(stored < 0, ~stored, stored)
+        has_loss = stored >= 0
+        return Row(ids, has_loss).cut(self.limit, self.flags.truncation_strategy)
 
     def findings(self) -> Iterator[Finding]:
         """What was dropped or is unusual, by reason."""
-        index, usable, flags = self.index, self.usable, self.flags
+        index = self.index
+        usable = self.usable
+        lines = index["line"]
+
+        # Malformed rows.
         for number, message in enumerate(self.faults.values(), 1):
-            yield Finding(f"dropped: {message}", index["line"][index["fault"] == number], True)
-        drops, long = flags.truncation_strategy == "delete", index["length"] > self.limit
-        if long.any():
-            how = "dropped" if drops else f"cut on the {flags.truncation_strategy}"
+            yield Finding(f"dropped: {message}", lines[index["fault"] == number], dropped=True)
+
+        # Rows over the length limit.
+        too_long = index["length"] > self.limit
+        if too_long.any():
+            strategy = self.flags.truncation_strategy
+            dropped = strategy == "delete"
+            action = "dropped" if dropped else f"cut on the {strategy}"
             cause = f"longer than --max_length {self.limit} (up to {index['length'].max()} tokens)"
-            yield Finding(f"{how}: {cause}", index["line"][long], drops)
-        fate = "kept as text (see --control_tokens)" if flags.control_tokens == "text" else "read as tokens"
-        controls, unknown = index["controls"] * usable, index["unknown"] * usable
-        remarks = {
+            yield Finding(f"{action}: {cause}", lines[too_long], dropped=dropped)
+
+        # Rows that are kept, but may not be what the user meant.
+        treatment = "kept as text (see --control_tokens)" if self.flags.control_tokens == "text" else "read as tokens"
+        controls = np.where(usable, index["controls"], 0)
+        unknown = np.where(usable, index["unknown"], 0)
+        masks = {
             "without a labelled token, so adding nothing to the loss": usable & ~self.labelled,
-            f"with {controls.sum():,} control tokens inside messages, {fate}": controls > 0,
+            f"with {controls.sum():,} control tokens inside messages, {treatment}": controls > 0,
             f"with {unknown.sum():,} audio codes that the tokenizer lacks (see muse_sft.add_tokens)": unknown > 0,
         }
-        yield from (Finding(what, index["line"][rows], False) for what, rows in remarks.items() if rows.any())
+        for what, mask in masks.items():
+            if mask.any():
+                yield Finding(what, lines[mask], dropped=False)
 
     def report(self) -> list[str]:
-        lines = []
-        for what, where, _ in self.findings():
-            others = "".join(f", {line}" for line in where[1:LINES_SHOWN]) + ", ..." * (len(where) > LINES_SHOWN)
-            lines.append(f"{self.path}:{where[0]}{others}: {len(where):,} of {len(self.index):,} rows {what}.")
-        return lines
+        """A log line for each finding."""
+        messages = []
+        for what, lines, _ in self.findings():
+            shown = ", ".join(str(line) for line in lines[:LINES_SHOWN])
+            if len(lines) > LINES_SHOWN:
+                shown += ", ..."
+            messages.append(f"{self.path}:{shown}: {len(lines):,} of {len(self.index):,} rows {what}.")
+        return messages
 
 
 def _is_whole(folder: Path) -> bool:
@@ -164,11 +197,14 @@ def token_cache(folder: Path, scratch: Path | None = None) -> DiskCache:
 def open_corpus(path: Path, folder: Path, encoder: Encoder, flags: DataFlags) -> Corpus:
     """The file's rows from the cache entry `folder`, which is written first unless it is there and whole."""
     token_cache(folder.parent).get(folder.name, lambda into: _write(into, path, encoder, flags))
-    index, faults = np.fromfile(folder / "rows.bin", INDEX), read_json_object(folder / "about.json")["faults"]
+    index = np.fromfile(folder / "rows.bin", INDEX)
+    faults = read_json_object(folder / "about.json")["faults"]
     if faults and flags.strict:
-        raise _strict_error(path, index["line"][index["fault"] > 0][0], next(iter(faults.values())))
+        bad_lines = index["line"][index["fault"] > 0]
+        first_message = next(iter(faults.values()))
+        raise _strict_error(path, bad_lines[0], first_message)
     starts = np.cumsum(index["length"], dtype=np.int64) - index["length"]
-    corpus = Corpus(path, folder, index, starts, faults, flags)
+    corpus = Corpus(path=path, folder=folder, index=index, starts=starts, faults=faults, flags=flags)
     if not corpus.usable.any():
         raise UserError("\n".join([f"{path} has no row that can be used.", *corpus.report()]))
     return corpus

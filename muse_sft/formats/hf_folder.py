@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -20,8 +21,15 @@ from common.io.files import user_path
 from common.io.text import parse_json, read_json_object, read_text
 
 TEXT_FILES = (
-    *("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
-    *("added_tokens.json", "vocab.json", "merges.txt", "chat_template.jinja"),
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
 )
 SAMPLED_BYTES = 2**20
 
@@ -53,16 +61,21 @@ def _download(name: str) -> Path:
 
 
 def find_model(name: str) -> Path:
-    """A run folder, or an output folder of runs, stands for its newest checkpoint."""
+    """The folder of a path or hub id. A run folder, or an output folder of runs, stands for its newest checkpoint."""
     path = user_path(name)
-    if not path.exists() and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and not path.parent.exists():
+    looks_like_hub_id = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)
+    if not path.exists() and looks_like_hub_id and not path.parent.exists():
         return _download(name)
     if not path.is_dir():
         raise UserError(f"the model {name} is not a folder.")
-    saved = [checkpoint for run in (*versions_in(path), path) for checkpoint in checkpoints_in(run)]
-    if not (path / "config.json").exists() and not saved:
+    saved: list[Path] = []
+    for run in (*versions_in(path), path):
+        saved.extend(checkpoints_in(run))
+    if (path / "config.json").exists():
+        return path
+    if not saved:
         raise UserError(f"{path} has no config.json, and no checkpoint-N folder.")
-    return path if (path / "config.json").exists() else saved[-1]
+    return saved[-1]
 
 
 def _dump(value: Any) -> str:
@@ -79,10 +92,12 @@ class ModelFolder:
     @staticmethod
     def open(name: str) -> ModelFolder:
         path = find_model(name)
-        return ModelFolder(path, {file: read_text(path / file) for file in TEXT_FILES if (path / file).exists()})
+        texts = {file: read_text(path / file) for file in TEXT_FILES if (path / file).exists()}
+        return ModelFolder(path, texts)
 
     def _object(self, file: str) -> dict[str, Any]:
-        if not isinstance(value := parse_json(self.texts.get(file, "{}"), self.path / file), dict):
+        value = parse_json(self.texts.get(file, "{}"), self.path / file)
+        if not isinstance(value, dict):
             raise UserError(f"{self.path / file}: expected a JSON object, found {type(value).__name__}.")
         return value
 
@@ -91,6 +106,7 @@ class ModelFolder:
         return self._object("config.json")
 
     def size(self, key: str) -> int:
+        """An integer of config.json."""
         return convert(self.config.get(key), int, f"{self.path / 'config.json'}: {key}")
 
     @property
@@ -100,12 +116,15 @@ class ModelFolder:
     @property
     def stop_ids(self) -> list[int]:
         ids = self._object("generation_config.json").get("eos_token_id", self.config.get("eos_token_id"))
-        return list(convert([] if ids is None else ids, tuple[int, ...], f"{self.path}: eos_token_id"))
+        if ids is None:
+            return []
+        return list(convert(ids, tuple[int, ...], f"{self.path}: eos_token_id"))
 
     @cached_property
     def recorded(self) -> dict[str, Any]:
         """The flags that a checkpoint was trained with, by swift or by us."""
-        return read_json_object(self.path / "args.json") if (self.path / "args.json").exists() else {}
+        path = self.path / "args.json"
+        return read_json_object(path) if path.exists() else {}
 
     def tokenizer(self) -> Tokenizer:
         if "tokenizer.json" not in self.texts:
@@ -116,7 +135,7 @@ class ModelFolder:
             raise UserError(f"{self.path / 'tokenizer.json'} is not a tokenizer: {error}.") from None
 
     def fingerprint(self) -> str:
-        """Tells sets of weights apart by both ends of their files; training changes every tensor."""
+        """A checksum of the weights. Both ends of each file are enough, as training changes every tensor."""
         digest = hashlib.sha256()
         for path in sorted(self.path.glob("model*.safetensors")):
             with open(path, "rb") as file:
@@ -129,23 +148,35 @@ class ModelFolder:
         """Appends ordinary added tokens, which decoding keeps. The vocabulary grows to a `multiple`, if it must."""
         tokenizer = self.tokenizer()
         known = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
-        if not (new := [token for token in dict.fromkeys(tokens) if token not in known]):
+        new_tokens = [token for token in dict.fromkeys(tokens) if token not in known]
+        if not new_tokens:
             return self
-        tokenizer.add_tokens([AddedToken(token, normalized=False, special=False) for token in new])
+        tokenizer.add_tokens([AddedToken(token, normalized=False, special=False) for token in new_tokens])
         vocabulary = tokenizer.get_vocab()
-        ids = {token: vocabulary[token] for token in new}
-        size, needed = self.size("vocab_size"), max(ids.values()) + 1
-        config = self.config | {"vocab_size": size if needed <= size else needed + -needed % multiple}
+        ids = {token: vocabulary[token] for token in new_tokens}
+
+        vocab_size = self.size("vocab_size")
+        needed = max(ids.values()) + 1
+        if needed > vocab_size:
+            vocab_size = math.ceil(needed / multiple) * multiple
+
+        # Update every file that lists the tokens or their number.
+        config = self.config | {"vocab_size": vocab_size}
         texts = {"config.json": _dump(config), "tokenizer.json": tokenizer.to_str(pretty=True)}
         if "added_tokens.json" in self.texts:
             texts["added_tokens.json"] = _dump(self._object("added_tokens.json") | ids)
-        if "added_tokens_decoder" in (settings := self._object("tokenizer_config.json")):
+        settings = self._object("tokenizer_config.json")
+        if "added_tokens_decoder" in settings:
             plain = dict.fromkeys(("lstrip", "normalized", "rstrip", "single_word", "special"), False)
-            settings["added_tokens_decoder"] |= {str(at): {"content": token, **plain} for token, at in ids.items()}
+            for token, token_id in ids.items():
+                settings["added_tokens_decoder"][str(token_id)] = {"content": token, **plain}
             texts["tokenizer_config.json"] = _dump(settings)
         return replace(self, texts={**self.texts, **texts})
 
     def write_texts(self, folder: Path, dtype: str) -> None:
-        keys = [key for key in ("dtype", "torch_dtype") if key in self.config] or ["torch_dtype"]
-        for file, text in {**self.texts, "config.json": _dump(self.config | dict.fromkeys(keys, dtype))}.items():
+        """Writes every file but the weights. config.json names `dtype`, under the keys that it had."""
+        dtype_keys = [key for key in ("dtype", "torch_dtype") if key in self.config]
+        config = self.config | dict.fromkeys(dtype_keys or ["torch_dtype"], dtype)
+        texts = {**self.texts, "config.json": _dump(config)}
+        for file, text in texts.items():
             (folder / file).write_text(text, encoding="utf-8")

@@ -21,21 +21,31 @@ FORMAT = 1
 MARK = "run.json"
 # These may change between two starts of one run: they decide how it is computed, not what.
 FREE = (
-    *("output_dir", "cache_dir", "dataset_num_proc", "dataloader_num_workers", "deepspeed", "gradient_checkpointing"),
-    *("per_device_eval_batch_size", "per_device_train_batch_size", "gradient_accumulation_steps", "use_cpu"),
+    "output_dir",
+    "cache_dir",
+    "dataset_num_proc",
+    "dataloader_num_workers",
+    "deepspeed",
+    "gradient_checkpointing",
+    "per_device_eval_batch_size",
+    "per_device_train_batch_size",
+    "gradient_accumulation_steps",
+    "use_cpu",
     "report_to",
 )
 
 
 def arguments(flags: Flags, data: DataFlags) -> dict[str, Any]:
-    """What makes two commands the same run."""
-    t = flags.train
-    rows = t.gradient_accumulation_steps and t.gradient_accumulation_steps * t.per_device_train_batch_size
-    values = {name: value for name, value in as_data(data, t).items() if name not in FREE}
-    return values | {"batch size x accumulation": rows or f"{t.per_device_train_batch_size} x default"}
+    """The flag values that two commands must share to be the same run."""
+    values = {name: value for name, value in as_data(data, flags.train).items() if name not in FREE}
+    batch_size = flags.train.per_device_train_batch_size
+    accumulation = flags.train.gradient_accumulation_steps
+    values["batch size x accumulation"] = batch_size * accumulation if accumulation else f"{batch_size} x default"
+    return values
 
 
 def write_mark(folder: Path, values: Mapping[str, Any], finished: bool) -> None:
+    """Writes run.json, by which a rerun of the same command finds this folder."""
     files.write_json(folder / MARK, {"format": FORMAT, "finished": finished, "arguments": values})
 
 
@@ -50,27 +60,42 @@ def _unfinished(folder: Path) -> dict[str, Any] | None:
 
 
 def _choose(output: Path, values: Mapping[str, Any], fresh: bool) -> Path:
-    versions, near_miss = versions_in(output), ""
-    for folder in () if fresh else reversed(versions):
-        if (before := _unfinished(folder)) is None:
+    versions = versions_in(output)
+    candidates = [] if fresh else list(reversed(versions))
+
+    # Look for the newest unfinished run with the same arguments.
+    near_miss = ""
+    for folder in candidates:
+        before = _unfinished(folder)
+        if before is None:
             continue
-        if not (changed := [name for name in values if before.get(name, values[name]) != values[name]]):
+        changed = [name for name in values if name in before and before[name] != values[name]]
+        if not changed:
             return folder
-        if not near_miss and (states := list(saved_states(folder))):
+        if near_miss:
+            continue
+        states = list(saved_states(folder))
+        if states:
             near_miss = (
                 f"{folder} is unfinished, but differs in {', '.join(changed)}, so a new run starts. "
                 f"--resume_from_checkpoint {states[-1]} would go on from it."
             )
-    if (given := values["resume_from_checkpoint"]) and not Path(given).is_dir():
+
+    # There is none, so name a new folder.
+    given = values["resume_from_checkpoint"]
+    if given and not Path(given).is_dir():
         raise UserError(f"--resume_from_checkpoint: {given} is not a folder.")
     if near_miss and not given:
         log.note(near_miss)
-    return output / f"v{max(versions.values(), default=-1) + 1}-{time.strftime('%Y%m%d-%H%M%S')}"
+    number = max(versions.values(), default=-1) + 1
+    return output / f"v{number}-{time.strftime('%Y%m%d-%H%M%S')}"
 
 
 def run_folder(output: Path, values: Mapping[str, Any], options: RunOptions) -> Path:
+    """The folder below `output` for a run with the arguments `values`. A dry run does not create it."""
     if options.dry_run:
         return _choose(output, values, options.fresh)
     with files.locked(output, wait=True):  # two commands that start together get two numbers
-        write_mark(folder := _choose(output, values, options.fresh), values, finished=False)
+        folder = _choose(output, values, options.fresh)
+        write_mark(folder, values, finished=False)
     return folder

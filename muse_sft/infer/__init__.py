@@ -1,5 +1,5 @@
-"""A trained model at work.
+"""Generation with a trained model.
 
-decoding  Several conversations at once
+decoding  Continuous batching of multi-turn conversations, each with its own row of the KV cache
 prompts   Songs to generate: their files, and the context that each section is generated from
 """

@@ -1,4 +1,4 @@
-"""Several conversations at once. Each has a row of the KV cache, which it keeps from one reply to the next."""
+"""Continuous batching of multi-turn conversations. Each keeps its row of the KV cache from one reply to the next."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 class Request(NamedTuple):
     prompt: list[int]  # the whole context
-    most: int  # new tokens, at least 1
+    most: int  # the maximum of new tokens, at least 1
     seed: int = 0
 
 
@@ -29,19 +29,24 @@ Dialogue = Generator[Request, list[int], T]  # is sent the new ids of each reque
 
 @dataclass
 class _Slot(Generic[T]):
-    dialogue: Dialogue[T] | None = None
-    cached: list[int] = field(default_factory=list)
-    new: list[int] = field(default_factory=list)
-    most: int = 0
+    """The state of one row of the batch."""
+
+    dialogue: Dialogue[T] | None = None  # None while the row is idle
+    cached: list[int] = field(default_factory=list)  # the ids in the KV cache
+    new: list[int] = field(default_factory=list)  # the reply so far
+    max_new_tokens: int = 0
     rng: random.Random = field(default_factory=random.Random)
 
 
-def _shared_start(a: Sequence[int], b: Sequence[int]) -> int:
-    return next((at for at, (x, y) in enumerate(zip(a, b)) if x != y), min(len(a), len(b)))
+def _common_prefix_length(first: Sequence[int], second: Sequence[int]) -> int:
+    for position, (one, other) in enumerate(zip(first, second)):
+        if one != other:
+            return position
+    return min(len(first), len(second))
 
 
 class Decoding(Generic[T]):
-    """A row that ends its dialogue takes the next one at once. `allowed` are the ids that have a token.
+    """Decodes `rows` dialogues at once; a row whose dialogue ends takes the next. Only `allowed` ids are sampled.
 
     A GPU gets the cache for `longest` tokens a row at once, so that a lack of memory shows before any work is done.
     On a CPU it grows with need.
@@ -60,19 +65,23 @@ class Decoding(Generic[T]):
         self.allowed[allowed.to(self.cache.device)] = True
 
     def _begin(self, row: int, request: Request) -> None:
-        """Only what the row does not hold yet goes through the model; the last token always does, for its state."""
+        """Prefills the part of the prompt that is not cached. The last token always runs, for its hidden state."""
         slot = self.slots[row]
         self.cache.reserve(len(request.prompt) + request.most)
-        self.loop.prefill(row, request.prompt, cached=_shared_start(slot.cached, request.prompt[:-1]))
+        reused = _common_prefix_length(slot.cached, request.prompt[:-1])
+        self.loop.prefill(row, request.prompt, cached=reused)
         slot.cached = list(request.prompt)
         slot.new = []
-        slot.most = request.most
+        slot.max_new_tokens = request.most
         slot.rng.seed(request.seed)
 
     def _refill(self, row: int, waiting: Iterator[Dialogue[T]]) -> Iterator[T]:
-        """Hands the row's reply in, and starts its next request. Yields the results of dialogues that end."""
+        """Sends the row's reply to its dialogue, and starts the next request. Yields the results of those that end."""
         slot = self.slots[row]
-        while dialogue := slot.dialogue or next(waiting, None):
+        while True:
+            dialogue = slot.dialogue or next(waiting, None)
+            if dialogue is None:
+                break
             try:
                 request = dialogue.send(slot.new) if slot.dialogue else next(dialogue)
             except StopIteration as end:
@@ -80,7 +89,8 @@ class Decoding(Generic[T]):
                 yield end.value
             else:
                 slot.dialogue = dialogue
-                return self._begin(row, request)
+                self._begin(row, request)
+                return
         self.cache.truncate(row)  # so that an idle row does not widen the others' attention
         slot.cached = []
 
@@ -95,7 +105,7 @@ class Decoding(Generic[T]):
             if not slot.dialogue:
                 continue
             slot.new.append(token)
-            if token in self.stops or len(slot.new) >= slot.most:
+            if token in self.stops or len(slot.new) >= slot.max_new_tokens:
                 ended.append(row)
             else:
                 slot.cached.append(token)
@@ -106,7 +116,8 @@ class Decoding(Generic[T]):
 
     def run(self, dialogues: Iterable[Dialogue[T]]) -> Iterator[T]:
         """The dialogues' results, as they end."""
-        waiting, ended = iter(dialogues), list(range(len(self.slots)))
+        waiting = iter(dialogues)
+        ended = list(range(len(self.slots)))
         while True:
             for row in ended:
                 yield from self._refill(row, waiting)

@@ -24,13 +24,16 @@ Song = dict[str, Any]
 
 
 def is_slot(message: dict[str, Any]) -> bool:
+    """Whether this is an assistant message, which generation fills."""
     return ROLES.get(message["role"]) == "assistant"
 
 
 def blank(song: Song) -> Song:
     """The song with empty slots. A last user message gets a slot too."""
     messages = [message | {"content": ""} if is_slot(message) else message for message in song["messages"]]
-    return song | {"messages": messages if is_slot(messages[-1]) else [*messages, {"role": "assistant", "content": ""}]}
+    if not is_slot(messages[-1]):
+        messages.append({"role": "assistant", "content": ""})
+    return song | {"messages": messages}
 
 
 def _checked(song: Any) -> Song:
@@ -39,15 +42,16 @@ def _checked(song: Any) -> Song:
         raise BadRow("no list of messages")
     if not all(isinstance(message, dict) and isinstance(message.get("role"), str) for message in messages):
         raise BadRow("a message has no role")
-    conversation(blank(song))
+    conversation(blank(song))  # raises if the roles or contents are malformed
     return song
 
 
 def read_songs(path: Path) -> Iterator[tuple[int, Song]]:
-    """Each song with its line. The mark that Muse's script puts before a failed song is passed over."""
+    """Each song with its line number. The mark that Muse's script puts before a failed song is skipped."""
     for record in json_records(path):
         try:
-            if isinstance(text := record.content, str) and text.startswith(UPSTREAM_FAILURE):
+            text = record.content
+            if isinstance(text, str) and text.startswith(UPSTREAM_FAILURE):
                 record = record._replace(content=text.removeprefix(UPSTREAM_FAILURE))
             yield record.line, _checked(record.columns())
         except BadRow as bad:
@@ -55,12 +59,14 @@ def read_songs(path: Path) -> Iterator[tuple[int, Song]]:
 
 
 def finished_songs(path: Path, wanted: Sequence[Song]) -> dict[int, Song]:
-    """The songs that an earlier start wrote to `path`, by their place in `wanted`."""
-    places: dict[str, deque[int]] = defaultdict(deque)
-    for place, song in enumerate(wanted):
-        places[json.dumps(song, sort_keys=True)].append(place)
+    """The songs that an earlier start wrote to `path`, by their index in `wanted`."""
+    if not path.exists():
+        return {}
+    indices: dict[str, deque[int]] = defaultdict(deque)  # the same request may be there several times
+    for index, song in enumerate(wanted):
+        indices[json.dumps(song, sort_keys=True)].append(index)
     done = {}
-    for number, line in read_lines(path) if path.exists() else ():
+    for number, line in read_lines(path):
         try:
             song = _checked(parse_json(line, path, number))
         except (UserError, BadRow):
@@ -69,7 +75,8 @@ def finished_songs(path: Path, wanted: Sequence[Song]) -> dict[int, Song]:
             if line.strip():
                 log.note(f"{path}:{number}: this song failed or was cut short, and is generated again.")
             continue
-        if not (free := places[json.dumps(blank(song), sort_keys=True)]):
+        free = indices[json.dumps(blank(song), sort_keys=True)]
+        if not free:
             raise UserError(f"{path}:{number}: this song is not in --input_path. Choose another --output_dir.")
         done[free.popleft()] = song
     return done
@@ -77,7 +84,7 @@ def finished_songs(path: Path, wanted: Sequence[Song]) -> dict[int, Song]:
 
 @dataclass(frozen=True)
 class Prompter:
-    """`trained` lays the context out as training did. Else it is as Qwen3's Jinja template has it."""
+    """Builds prompts: laid out as in training if `trained`, or else as by Qwen3's Jinja template."""
 
     encoder: Encoder
     trained: bool
@@ -90,17 +97,21 @@ class Prompter:
         name = default_template(model)
         trained = history == "trained" or (history == "auto" and "add_non_thinking_prefix" in model.recorded)
         if not trained:
-            return Prompter(Encoder(model, Template(name, think=False)), False)
-        system, think = recorded("system", str | None, None), recorded("add_non_thinking_prefix", bool, True)
-        template = Template(name, system, recorded("loss_scale", str, "default"), think)
-        return Prompter(Encoder(model, template, recorded("control_tokens", str, "text")), True)
+            return Prompter(Encoder(model, Template(name, think=False)), trained=False)
+        system = recorded("system", str | None, None)
+        think = recorded("add_non_thinking_prefix", bool, True)
+        loss_scale = recorded("loss_scale", str, "default")
+        template = Template(name, system, loss_scale, think)
+        control_tokens = recorded("control_tokens", str, "text")
+        return Prompter(Encoder(model, template, control_tokens), trained=True)
 
     def prompt(self, song: Song, messages: Sequence[dict[str, Any]]) -> list[int]:
         """The ids before the reply that follows `messages`."""
         opened = [*messages, {"role": "user", "content": ""}]  # joins a last user message, or else opens a round
-        (system, rounds), template = conversation(song | {"messages": opened}), self.encoder.template
+        system, rounds = conversation(song | {"messages": opened})
+        template = self.encoder.template
         if not self.trained and template.format.thinks:
-            rounds = [one._replace(reply=one.reply and _after_thinking(one.reply)) for one in rounds]
+            rounds = [turn._replace(reply=_after_thinking(turn.reply)) if turn.reply else turn for turn in rounds]
         pieces = list(template.pieces(Conversation(system, rounds)))
         if not self.trained:  # a Jinja template's text is tokenised in one go
             pieces = [Piece(piece.text, False) for piece in pieces]

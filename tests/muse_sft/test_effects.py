@@ -4,8 +4,8 @@ import json
 
 import pytest
 
+import muse_sft.train
 from common.models.decoder import LanguageModel
-from muse_sft import train as command
 from tests.effects import (
     ROUNDING,
     changed_weights,
@@ -31,7 +31,7 @@ def train(folder, *flags):
     """One step with every feature off, on rows that grow by a token each. Later flags win."""
     folder.mkdir(exist_ok=True)
     data = write_rows(folder / "rows.jsonl", [chat("q", "<AUDIO_1>" * (row + 1)) for row in range(ROWS)])
-    call(command, "--model", MODEL, "--dataset", data, "--output_dir", folder, *ONE_STEP, *ALL_OFF, *flags)
+    call(muse_sft.train, "--model", MODEL, "--dataset", data, "--output_dir", folder, *ONE_STEP, *ALL_OFF, *flags)
     return folder
 
 

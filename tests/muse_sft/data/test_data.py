@@ -12,7 +12,7 @@ import pytest
 
 from common.cli.errors import UserError
 from muse_sft import inspect
-from muse_sft.data import cache as corpus
+from muse_sft.data import cache
 from muse_sft.data.conversation import Conversation, Round, conversation
 from muse_sft.data.feed import Songs, deal
 from muse_sft.data.selection import cache_entries, open_corpora, select
@@ -158,16 +158,16 @@ def test_coloured_text(tmp_path, capsys):
 
 
 def test_the_cache_is_keyed_on_data_tokenizer_and_template(tmp_path, capsys, monkeypatch):
-    path, cache = write_rows(tmp_path / "a.jsonl", ROWS * 40), tmp_path / "cache"
-    written, write = [], corpus._write
-    monkeypatch.setattr(corpus, "_write", lambda *args: written.append(write(*args)))
+    path, cache_dir = write_rows(tmp_path / "a.jsonl", ROWS * 40), tmp_path / "cache"
+    written, write = [], cache._write
+    monkeypatch.setattr(cache, "_write", lambda *args: written.append(write(*args)))
 
     def read(*flags):
-        return encodings(capsys, path, "--cache_dir", cache, *flags), len(written)
+        return encodings(capsys, path, "--cache_dir", cache_dir, *flags), len(written)
 
     first, _ = read("--dataset_num_proc", 2)
     assert read("--max_length", 999) == (first, 1)
-    next(cache.glob("*/tokens.bin")).write_bytes(b"")
+    next(cache_dir.glob("*/tokens.bin")).write_bytes(b"")
     assert read() == (first, 2)
     assert read("--loss_scale", "all")[1] == 3
     assert read("--new_special_tokens", "노래")[1] == 4
