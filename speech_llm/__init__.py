@@ -1,21 +1,21 @@
 """Text and a reference voice to speech tokens: Qwen2 with a learnable speaker encoder.
 
 Commands:
-evaluate  Prints a model's loss and token accuracy on a data set, as JSON. The figures are those of validation
+evaluate  Prints a model's loss and token accuracy on a data set, as JSON. The metrics are those of validation
 export    Writes an llm.pt of tensors alone, which the original's strict loaders take
 generate  Turns text and a reference clip into speech tokens, which it prints as a JSON list while they come
 prepare   Checks a corpus, prints its hours, speakers and problems as JSON, and writes train.list and cv.list
 train     Trains the text-to-speech-token model, alone or under torchrun
 
 The rest:
-job       What the loop is handed: the data, the model, and the weights that it starts from
-report    The trackers that the flags ask for
+job       Builds the Job: the data, the model with the weights that it starts from, and the optimiser
+report    The original's TRAIN and CV log lines, and the trackers that the flags ask for
 settings  The command lines of training, and of the commands that open a trained model
 training  The training run: its schedule of logging, validation and checkpoints
 data/     From the user's files to batches
-models/   What the shared decoder does not cover
+models/   The speech embeddings, speech head and speaker encoder around the shared decoder
 formats/  The original's checkpoints, configs and run folders
-infer/    A trained model at work
+infer/    Loading a trained model, and generating with it
 """
 
 from __future__ import annotations
@@ -66,4 +66,9 @@ def load(
     from common.io.files import user_path
     from speech_llm.infer.loading import open_model
 
-    return open_model(user_path(path), user_path(qwen) if qwen else None, str(config) if config else None)[0].to(device)
+    model, _ = open_model(
+        user_path(path),
+        qwen=user_path(qwen) if qwen else None,
+        config=str(config) if config else None,
+    )
+    return model.to(device)

@@ -1,4 +1,4 @@
-"""Prints a model's loss and token accuracy on a data set, as JSON. The figures are those of validation."""
+"""Prints a model's loss and token accuracy on a data set, as JSON. The metrics are those of validation."""
 
 from __future__ import annotations
 
@@ -26,7 +26,8 @@ class Data:
 
 def main(argv: Sequence[str] | None = None) -> None:
     given = Parser("speech_llm.evaluate", __doc__, ModelFlags, Data).read(argv)
-    flags, data = build(ModelFlags, given), build(Data, given)
+    flags = build(ModelFlags, given)
+    data = build(Data, given)
     from common.data import feed
     from common.infer.inference import sum_losses
     from speech_llm.data.cache import Indexer, open_index
@@ -37,18 +38,26 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     model, setup, _ = for_inference(flags)
     with tempfile.TemporaryDirectory() as scratch:
+        # Index and filter the data, as training does.
         cache = data.cache_dir or Path(scratch)
-        indexer = Indexer(setup.tokenizer, model.lm.use_speaker_encoder, cache, workers=INDEX_WORKERS)
-        corpus = Corpus(
-            open_index(indexer.build(expand(str(data.data), "--data"))), setup.recipe, setup.qwen.vocab_size
-        )
+        indexer = Indexer(setup.tokenizer, keep_audio=model.lm.use_speaker_encoder, cache=cache, workers=INDEX_WORKERS)
+        index_files = indexer.build(expand(str(data.data), "--data"))
+        corpus = Corpus(open_index(index_files), setup.recipe, setup.qwen.vocab_size)
         log.note("\n".join(corpus.report(data.data)))
-        shares = [(part, True) for part in validation_parts(corpus, setup.recipe)]
-        batches = feed.loaded(functools.partial(load_part, corpus, setup.recipe), shares, data.num_workers, False)
+
+        # Sum the loss over all batches.
+        shares = [(part, True) for part in validation_parts(corpus, setup.recipe)]  # True: it is no filler
+        load = functools.partial(load_part, corpus, setup.recipe)
+        batches = feed.loaded(load, shares, workers=data.num_workers, pin=False)
         totals = sum_losses(model, (batch for batch, _ in batches), len(shares))
-    result = {"loss": totals["loss"] / totals["weight"], "acc": totals["right"] / totals["targets"]}
-    skipped = {reason: len(rows) for reason, rows in corpus.skipped.items()}
-    print(json.dumps({**result, "utterances": len(corpus), "targets": int(totals["targets"]), "skipped": skipped}))
+    result = {
+        "loss": totals["loss"] / totals["weight"],
+        "acc": totals["right"] / totals["targets"],
+        "utterances": len(corpus),
+        "targets": int(totals["targets"]),
+        "skipped": {reason: len(rows) for reason, rows in corpus.skipped.items()},
+    }
+    print(json.dumps(result))
 
 
 if __name__ == "__main__":

@@ -5,11 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from common.cli import log
 from common.cli.errors import UserError, run_command
 from common.cli.flags import REQUIRED, option, parse
 from common.io import files
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @dataclass(frozen=True)
@@ -24,43 +28,61 @@ class Export:
 
 
 def _sources(flags: Export) -> list[Path]:
-    from speech_llm.formats import checkpoint as checkpoints
+    """The checkpoints to average."""
+    from speech_llm.formats import checkpoint
 
     if flags.average == 1:
-        return [checkpoints.choose(flags.checkpoint)]
+        return [checkpoint.choose(flags.checkpoint)]
     # An epoch's last step may have been saved under two names.
-    distinct = {checkpoints.sidecar(path).get("step"): path for path in checkpoints.ranked(flags.checkpoint)}
-    if len(distinct) < flags.average:
-        raise UserError(f"--average {flags.average}: {flags.checkpoint} holds {len(distinct)} validated checkpoints.")
-    return list(distinct.values())[: flags.average]
+    by_step = {checkpoint.sidecar(path).get("step"): path for path in checkpoint.ranked(flags.checkpoint)}
+    if len(by_step) < flags.average:
+        raise UserError(f"--average {flags.average}: {flags.checkpoint} holds {len(by_step)} validated checkpoints.")
+    return list(by_step.values())[: flags.average]
+
+
+def _average(sources: list[Path], stock: bool) -> dict[str, Tensor]:
+    """The mean of the checkpoints' tensors, computed in fp64. With `stock`, only those of stock CosyVoice."""
+    import torch
+
+    from common.io.tensors import check_shapes
+    from speech_llm.formats.names import AFFINE, ENCODER, TEXT_EMBEDDING, TEXT_HEAD, read_file
+
+    models = [read_file(path)[0] for path in sources]
+    shapes = {name: tensor.shape for name, tensor in models[0].items()}
+    for path, model in zip(sources, models):
+        check_shapes(model, shapes, path)
+    if stock and any(name.startswith(ENCODER) for name in shapes):
+        raise UserError(f"--stock: {sources[0]} was trained with a speaker position, which stock CosyVoice lacks.")
+
+    tensors = {}
+    for name in shapes:
+        if stock and name.startswith(AFFINE):
+            continue
+        tensors[name] = torch.stack([model[name].double() for model in models]).mean(0).float()
+
+    # Tie an equal head and embedding again, so that the file stores them once.
+    if TEXT_HEAD in tensors and TEXT_EMBEDDING in tensors and tensors[TEXT_HEAD].equal(tensors[TEXT_EMBEDDING]):
+        tensors[TEXT_HEAD] = tensors[TEXT_EMBEDDING]
+    return tensors
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     flags = parse(Export, "speech_llm.export", __doc__, argv)
-    import torch
-
-    from common.io.tensors import check_shapes
-    from speech_llm.formats import checkpoint as checkpoints
-    from speech_llm.formats import names as weights
+    from speech_llm.formats import checkpoint
     from speech_llm.infer import loading
 
-    sources, output = _sources(flags), flags.output if flags.output.suffix == ".pt" else flags.output / "llm.pt"
+    sources = _sources(flags)
+    output = flags.output if flags.output.suffix == ".pt" else flags.output / "llm.pt"
     if output.exists() and not flags.overwrite:
         raise UserError(f"{output} exists. Pass --overwrite, or choose another --output.")
-    models = [weights.read_file(path)[0] for path in sources]
-    for path, model in zip(sources, models):
-        check_shapes(model, {name: x.shape for name, x in models[0].items()}, path)
-    if flags.stock and any(name.startswith(weights.ENCODER) for name in models[0]):
-        raise UserError(f"--stock: {sources[0]} was trained with a speaker position, which stock CosyVoice lacks.")
-    names = [name for name in models[0] if not (flags.stock and name.startswith(weights.AFFINE))]
-    tensors = {name: torch.stack([model[name].double() for model in models]).mean(0).float() for name in names}
-    if {weights.TEXT_HEAD, weights.TEXT_EMBEDDING} <= tensors.keys():
-        tied = tensors[weights.TEXT_HEAD].equal(tensors[weights.TEXT_EMBEDDING])
-        tensors[weights.TEXT_HEAD] = tensors[weights.TEXT_EMBEDDING if tied else weights.TEXT_HEAD]  # stored once
-    setup, copy = sources[0].with_name(loading.FILE), output.with_name(loading.FILE)
+    tensors = _average(sources, flags.stock)
+
+    # The file that describes the model goes along.
+    setup = sources[0].with_name(loading.FILE)
+    copy = output.with_name(loading.FILE)
     if setup.exists() and copy.exists() and setup.read_bytes() != copy.read_bytes() and not flags.overwrite:
         raise UserError(f"{copy} describes another run. Pass --overwrite, or choose another folder.")
-    checkpoints.save(output, tensors)
+    checkpoint.save(output, tensors)
     if setup.exists():
         files.write_text(copy, setup.read_text(encoding="utf-8"))
     log.say(f"Wrote {output}, from {', '.join(path.name for path in sources)}.")

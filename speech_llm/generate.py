@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import itertools
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from speech_llm.settings import ModelFlags
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from speech_llm.infer.loading import Setup
     from speech_llm.models.model import SpeechModel
 
 MAX_TEXT_TOKENS = 2000
@@ -41,14 +43,15 @@ class Request:
 
 
 def voice_of(model: SpeechModel, recipe: Recipe, reference: Path | None, vector: Path | None = None) -> Tensor | None:
-    """SPK from the centre of a clip, or from a saved speaker vector."""
+    """The speaker embedding (SPK), from the centre of a clip or from a saved speaker vector."""
     import torch
 
     from common.io.tensors import load_pt
     from speech_llm.data import audio
     from speech_llm.data.sequences import pad_mels
 
-    device, size = model.llm_decoder.weight.device, model.lm.spk_embed_dim
+    device = model.llm_decoder.weight.device
+    size = model.lm.spk_embed_dim
     if reference and vector:
         raise UserError("give --reference or --speaker_vector, not both.")
     if (reference or vector) and not model.lm.use_speaker_encoder:
@@ -72,55 +75,79 @@ def voice_of(model: SpeechModel, recipe: Recipe, reference: Path | None, vector:
 def _lines(text: str) -> Iterator[str]:
     """The text as a transcript would be joined, one line at a time."""
     lines = io.TextIOWrapper(sys.stdin.buffer, "utf-8-sig", "surrogateescape") if text == "-" else text.splitlines()
-    for number, line in enumerate(filter(None, map(str.strip, lines))):
-        yield f" {line}" if number else line
+    separator = ""
+    for line in lines:
+        line = line.strip()
+        if line:
+            yield separator + line
+            separator = " "
+
+
+def _encode_lines(text: str, setup: Setup) -> Iterator[list[int]]:
+    """The token ids of each line, as it arrives."""
+    from speech_llm.data.tokenizer import encode
+
+    count = 0
+    for line in _lines(text):
+        if NOT_TEXT.search(line):
+            raise UserError("the text is not UTF-8.")
+        ids = encode(setup.tokenizer, line)
+        count += len(ids)
+        if count > MAX_TEXT_TOKENS:
+            raise UserError(f"the text is over the limit of {MAX_TEXT_TOKENS:,} tokens. Split it into sentences.")
+        if max(ids, default=0) >= setup.qwen.vocab_size:
+            raise UserError(f"the text has token {max(ids)}, but the model has {setup.qwen.vocab_size}.")
+        yield ids
+    if not count:
+        raise UserError("the text is empty.")
+
+
+def _encode_all(text: str, setup: Setup) -> list[int]:
+    return list(itertools.chain.from_iterable(_encode_lines(text, setup)))
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     given = Parser("speech_llm.generate", __doc__, ModelFlags, Request, Sampling).read(argv)
-    flags, request = build(ModelFlags, given), build(Request, given)
+    flags = build(ModelFlags, given)
+    request = build(Request, given)
     import torch
 
     from common.infer.inference import frozen_weights
     from common.io.files import atomic
     from common.io.tensors import load_pt
     from speech_llm.data.cache import token_list
-    from speech_llm.data.tokenizer import encode
     from speech_llm.infer.decoding import GREEDY, Speaker
     from speech_llm.infer.loading import for_inference
 
     model, setup, _ = for_inference(flags)
     sampling = GREEDY if request.greedy else build(Sampling, given, as_data(setup.recipe.sampling))
-    prompt = token_list(load_pt(request.prompt_tokens), request.prompt_tokens) if request.prompt_tokens else []
-    if max(prompt, default=0) >= model.lm.speech_token_size:
-        raise UserError(f"{request.prompt_tokens} has token {max(prompt)}; the model has {model.lm.speech_token_size}.")
 
-    def pieces(text: str) -> Iterator[list[int]]:
-        count = 0
-        for line in _lines(text):
-            if NOT_TEXT.search(line):
-                raise UserError("the text is not UTF-8.")
-            if (count := count + len(ids := encode(setup.tokenizer, line))) > MAX_TEXT_TOKENS:
-                raise UserError(f"the text is over the limit of {MAX_TEXT_TOKENS:,} tokens. Split it into sentences.")
-            if max(ids, default=0) >= setup.qwen.vocab_size:
-                raise UserError(f"the text has token {max(ids)}, but the model has {setup.qwen.vocab_size}.")
-            yield ids
-        if not count:
-            raise UserError("the text is empty.")
-
+    # Read the voice, and the speech to continue.
+    prompt_speech = []
+    if request.prompt_tokens:
+        prompt_speech = token_list(load_pt(request.prompt_tokens), request.prompt_tokens)
+    top_token = max(prompt_speech, default=0)
+    if top_token >= model.lm.speech_token_size:
+        raise UserError(f"{request.prompt_tokens} has token {top_token}; the model has {model.lm.speech_token_size}.")
     voice = voice_of(model, setup.recipe, request.reference, request.speaker_vector)
-    speaker = Speaker(model, voice, sampling, request.seed, not request.no_cache)
-    prompts = (sum(pieces(request.prompt_text), []) if request.prompt_text else [], prompt)
-    text = pieces(request.text)
+    speaker = Speaker(model, voice, sampling, seed=request.seed, cached=not request.no_cache)
+    prompt_text = _encode_all(request.prompt_text, setup) if request.prompt_text else []
+
+    # Generate, and print each token at once.
     with frozen_weights():
-        tokens = speaker.stream(text, *prompts) if request.stream else speaker.say(sum(text, []), *prompts)
+        if request.stream:
+            tokens = speaker.stream(_encode_lines(request.text, setup), prompt_text, prompt_speech)
+        else:
+            tokens = speaker.say(_encode_all(request.text, setup), prompt_text, prompt_speech)
+        separator = "["
         for token in tokens:
-            print("[" if len(speaker.tokens) == 1 else ", ", token, sep="", end="", flush=True)
+            print(f"{separator}{token}", end="", flush=True)
+            separator = ", "
     print("]")
     if not speaker.ended:
         log.note("The model did not end by itself: it was stopped at 20 speech tokens for each text token.")
     if request.output:
-        with atomic(request.output) as aside, open(aside, "wb") as file:
+        with atomic(request.output) as temporary, open(temporary, "wb") as file:
             torch.save(torch.tensor(speaker.tokens, dtype=torch.int32), file)
 
 

@@ -1,4 +1,4 @@
-"""What the loop is handed: the data, the model, and the weights that it starts from."""
+"""Builds the Job: the data, the model with the weights that it starts from, and the optimiser."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
@@ -24,14 +25,14 @@ from speech_llm.data.feed import EPOCH, Utterances
 from speech_llm.data.selection import Corpus
 from speech_llm.data.sources import expand
 from speech_llm.formats import checkpoint, names
-from speech_llm.formats.config import Lm, flat
+from speech_llm.formats.config import Lm, Recipe, flat
 from speech_llm.infer.loading import Setup
 from speech_llm.models.model import SpeechModel
 from speech_llm.report import comet_service, trackers_of
 from speech_llm.settings import INDEX_WORKERS, Flags, Settings
 
 TOKENS_A_SECOND = 25
-SPEAKER_BYTES = 24  # that a block of the speaker encoder saves for each frame and channel
+SPEAKER_BYTES = 24  # of activations in a block of the speaker encoder, per frame and channel
 
 
 def _with_lm(setup: Setup, lm: Lm) -> Setup:
@@ -39,7 +40,7 @@ def _with_lm(setup: Setup, lm: Lm) -> Setup:
 
 
 def read_checkpoint(path: Path, setup: Setup, tell: Callable[[str], None] = lambda _: None) -> State:
-    """Weights and counters; the run goes on with the next epoch."""
+    """The weights and counters of a .pt file; the run goes on with the next epoch. `tell` is given any warnings."""
     theirs, epoch, step = names.read_file(path)
     recipe = _with_lm(setup, names.fitted(setup.recipe.lm, theirs)).recipe
     ours = names.to_ours(theirs, setup.qwen, recipe, path, tell)
@@ -48,20 +49,31 @@ def read_checkpoint(path: Path, setup: Setup, tell: Callable[[str], None] = lamb
 
 
 def with_saved_speaker(run: Run, flags: Flags, setup: Setup) -> Setup:
-    """The speaker encoder has the size of whatever the run starts from."""
+    """`setup`, with the speaker encoder's sizes taken from the state or checkpoint that the run starts from."""
     lm = setup.recipe.lm
-    if before := run.recorded.get("identity"):
-        lm = replace(lm, speaker_width=before["speaker_width"], speaker_blocks=before["speaker_blocks"])
-    elif path := run.origin.checkpoint or flags.pretrained_model:
-        lm = names.fitted(lm, names.read_file(path)[0])
+    identity = run.recorded.get("identity")
+    path = run.origin.checkpoint or flags.pretrained_model
+    if identity:
+        lm = replace(lm, speaker_width=identity["speaker_width"], speaker_blocks=identity["speaker_blocks"])
+    elif path:
+        tensors, _, _ = names.read_file(path)
+        lm = names.fitted(lm, tensors)
     return _with_lm(setup, lm)
 
 
 def open_corpus(run: Run, flags: Flags, name: str, setup: Setup) -> Corpus:
     """The data of the flag `name`. Rank 0 indexes it."""
-    source, cache = getattr(flags, name), flags.cache_dir or run.folder / "cache"
-    spare = Path(run.cleanup.enter_context(tempfile.TemporaryDirectory())) if run.options.dry_run else None
-    indexer = Indexer(setup.tokenizer, setup.recipe.lm.use_speaker_encoder, cache, spare, INDEX_WORKERS)
+    source = getattr(flags, name)
+    scratch = None
+    if run.options.dry_run:  # a dry run adds nothing to the cache
+        scratch = Path(run.cleanup.enter_context(tempfile.TemporaryDirectory()))
+    indexer = Indexer(
+        tokenizer=setup.tokenizer,
+        keep_audio=setup.recipe.lm.use_speaker_encoder,
+        cache=flags.cache_dir or run.folder / "cache",
+        spare=scratch,
+        workers=INDEX_WORKERS,
+    )
     paths = run.group.on_main(lambda: indexer.build(expand(str(source), f"--{name}")))
     corpus = Corpus(open_index(paths), setup.recipe, setup.qwen.vocab_size)
     for line in corpus.report(source):
@@ -69,7 +81,7 @@ def open_corpus(run: Run, flags: Flags, name: str, setup: Setup) -> Corpus:
     return corpus
 
 
-def _start(run: Run, setup: Setup) -> tuple[int, int]:
+def _resume_point(run: Run, setup: Setup) -> tuple[int, int]:
     """The step and position that the run goes on from."""
     if run.origin.record:
         return run.origin.record["step"], run.origin.record["position"]
@@ -80,29 +92,72 @@ def _start(run: Run, setup: Setup) -> tuple[int, int]:
     return 0, 0
 
 
-def _pretrained(run: Run, s: Settings, setup: Setup) -> dict[str, Tensor]:
-    if path := s.flags.pretrained_model:
-        return names.to_ours(names.read_file(path)[0], setup.qwen, setup.recipe, path, run.log.warn)
-    qwen = hf.read_weights(s.config.needs_qwen(), setup.qwen)
-    return {f"llm.{name}": x for name, x in qwen.items() if name != "head.weight"}
+def _pretrained(run: Run, settings: Settings, setup: Setup) -> dict[str, Tensor]:
+    """The weights of a new run: --pretrained_model's, or else Qwen's without its text head."""
+    path = settings.flags.pretrained_model
+    if path:
+        tensors, _, _ = names.read_file(path)
+        return names.to_ours(tensors, setup.qwen, setup.recipe, path, run.log.warn)
+    qwen = hf.read_weights(settings.config.needs_qwen(), setup.qwen)
+    return {f"llm.{name}": tensor for name, tensor in qwen.items() if name != "head.weight"}
+
+
+def _adam(recipe: Recipe) -> Adam:
+    train_conf = recipe.train
+    is_adamw = train_conf.optim == "adamw"
+    default_decay = 0.01 if is_adamw else 0.0
+    weight_decay = default_decay if train_conf.weight_decay is None else train_conf.weight_decay
+    return Adam(
+        rate=recipe.rate,
+        decay=lambda name, param: weight_decay,
+        betas=train_conf.betas,
+        eps=train_conf.eps,
+        clip=train_conf.grad_clip,
+        decoupled=is_adamw,
+    )
+
+
+def _identity(setup: Setup, corpus: Corpus) -> dict[str, Any]:
+    """What a resumed run must match: the model's sizes, the data and its order."""
+    recipe = setup.recipe
+    identity = dict(as_data(setup.qwen, recipe.batching))
+    for name in ("speech_token_size", "use_speaker_encoder", "spk_embed_dim", "speaker_width", "speaker_blocks"):
+        identity[name] = getattr(recipe.lm, name)
+    identity["train_data"] = corpus.fingerprint
+    identity["seed"] = recipe.train.seed
+    identity["frames_per_token"] = recipe.frames_per_token
+    return identity
 
 
 def make_job(run: Run, s: Settings, setup: Setup) -> Job:
-    flags, recipe, qwen = s.flags, setup.recipe, setup.qwen
-    lm, t, b = recipe.lm, recipe.train, recipe.batching
-    if {lm.llm_input_size, lm.llm_output_size} - {None, qwen.width}:
+    """Everything that the shared loop needs for a run with the settings `s`."""
+    flags = s.flags
+    recipe = setup.recipe
+    qwen = setup.qwen
+    lm = recipe.lm
+    if any(size not in (None, qwen.width) for size in (lm.llm_input_size, lm.llm_output_size)):
         run.log.warn(f"llm_input_size and llm_output_size can only be Qwen's hidden_size, so {qwen.width} is used.")
-    corpus = open_corpus(run, flags, "train_data", setup)
-    feed = Utterances(corpus, recipe, run.micro_batches(1, t.accum_grad), flags.batch_pieces)
-    if b.batch_type == "dynamic" and (over := (corpus.lengths * recipe.frames_per_token > b.max_frames_in_batch).sum()):
-        run.log.warn(f"{over:,} utterances are longer than max_frames_in_batch; each gets a batch to itself.")
-    step, position = _start(run, setup)
-    rows, classes = len(corpus) / feed.batches, lm.speech_token_size + 3
-    length = float((corpus.lengths + corpus.text_lengths).mean()) + 2 + lm.use_speaker_encoder
 
-    def activations(plan: Plan, recompute: bool) -> int:
+    # The data.
+    corpus = open_corpus(run, flags, "train_data", setup)
+    feed = Utterances(corpus, recipe, run.micro_batches(1, recipe.train.accum_grad), flags.batch_pieces)
+    if recipe.batching.batch_type == "dynamic":
+        too_long = (corpus.lengths * recipe.frames_per_token > recipe.batching.max_frames_in_batch).sum()
+        if too_long:
+            run.log.warn(f"{too_long:,} utterances are longer than max_frames_in_batch; each gets a batch to itself.")
+    step, position = _resume_point(run, setup)
+
+    # Sizes for the estimates of memory and FLOPs.
+    mean_rows = len(corpus) / feed.batches
+    classes = lm.speech_token_size + 3
+    mean_length = float((corpus.lengths + corpus.text_lengths).mean()) + 2  # SOS and TASK
+    if lm.use_speaker_encoder:
+        mean_length += 1  # SPK
+    step_tokens = feed.per_step * mean_rows * mean_length
+
+    def activation_bytes(plan: Plan, recompute: bool) -> int:
         speech_tokens = feed.most_speech / flags.batch_pieces
-        tokens = int(speech_tokens * length / corpus.lengths.mean())
+        tokens = int(speech_tokens * mean_length / corpus.lengths.mean())
         total = qwen.activations(tokens, plan, recompute, classes, ragged=True)
         if lm.use_speaker_encoder:  # a crop is at most `max_length` seconds, and no longer than its clip
             most_rows = feed.most_rows / flags.batch_pieces
@@ -111,28 +166,25 @@ def make_job(run: Run, s: Settings, setup: Setup) -> Job:
             total += int(frames * lm.speaker_blocks * lm.speaker_width * SPEAKER_BYTES)
         return total
 
-    decay = 0.01 * (t.optim == "adamw") if t.weight_decay is None else t.weight_decay
-    sizes = ("speech_token_size", "use_speaker_encoder", "spk_embed_dim", "speaker_width", "speaker_blocks")
-    order = {"train_data": corpus.fingerprint, "seed": t.seed, "frames_per_token": recipe.frames_per_token}
     trackers = trackers_of(flags, run.log)
-    board = flags.tensorboard_dir or run.folder / "tensorboard"
+    tensorboard_dir = flags.tensorboard_dir or run.folder / "tensorboard"
     return Job(
         build=functools.partial(SpeechModel, qwen, lm),
         blocks=lambda model: list(model.llm.layers),
         feed=feed,
-        adam=Adam(recipe.rate, lambda name, x: decay, t.betas, t.eps, t.grad_clip, t.optim == "adamw"),
+        adam=_adam(recipe),
         steps=step + feed.steps_left(position),
-        seed=t.seed,
-        identity={**as_data(qwen, b), **{name: getattr(lm, name) for name in sizes}, **order},
+        seed=recipe.train.seed,
+        identity=_identity(setup, corpus),
         settings={**as_data(flags, s.options), **flat(recipe)},
-        batch=f"{feed.per_step} x about {rows:,.1f} utterances = {feed.per_step * rows * length:,.0f} tokens a step",
-        epochs=t.max_epoch,
-        activations=activations,
+        batch=f"{feed.per_step} x about {mean_rows:,.1f} utterances = {step_tokens:,.0f} tokens a step",
+        epochs=recipe.train.max_epoch,
+        activations=activation_bytes,
         smaller_batch=f"--batch_pieces {2 * flags.batch_pieces}" if flags.batch_pieces < feed.most_rows else "",
-        flops=qwen.flops(length, classes),
+        flops=qwen.flops(mean_length, classes),
         pretrained=lambda: _pretrained(run, s, setup),
         loader_workers=flags.num_workers,
-        board=board if "tensorboard" in trackers else None,
+        board=tensorboard_dir if "tensorboard" in trackers else None,
         services=services(trackers, comet_service(flags)),
-        shapes=qwen.shapes(math.ceil(rows / flags.batch_pieces), math.ceil(length), classes=classes),
+        shapes=qwen.shapes(math.ceil(mean_rows / flags.batch_pieces), math.ceil(mean_length), classes=classes),
     )

@@ -38,14 +38,20 @@ class Prepare:
 
 
 def summary(corpus: Corpus) -> dict[str, Any]:
+    """The content of report.json."""
     import numpy as np
 
-    speakers: dict[str, float] = {}
-    names, usable = corpus.table["spk"].to_pylist(), corpus.rows
-    for row in usable.tolist():
-        speakers[names[row]] = speakers.get(names[row], 0) + corpus.all_seconds[row] / 3600
+    names = corpus.table["spk"].to_pylist()
+    speaker_hours: dict[str, float] = {}
+    for row in corpus.rows.tolist():
+        name = names[row]
+        speaker_hours[name] = speaker_hours.get(name, 0) + corpus.all_seconds[row] / 3600
+    top_speakers = sorted(speaker_hours.items(), key=lambda item: -item[1])[:20]
+
     # Tokens of another tokenizer or another recording load without complaint, and teach nothing.
-    odd = np.abs(corpus.lengths - 25 * corpus.all_seconds[usable]) > 3 + 2.5 * corpus.all_seconds[usable]
+    seconds = corpus.all_seconds[corpus.rows]
+    tolerance = 3 + 2.5 * seconds
+    wrong_token_rate = np.abs(corpus.lengths - 25 * seconds) > tolerance
     return {
         "format": 1,
         "found": len(names),
@@ -53,37 +59,52 @@ def summary(corpus: Corpus) -> dict[str, Any]:
         "speakers_found": len(set(names)),
         "usable": len(corpus),
         "hours": corpus.hours,
-        "speakers": len(speakers),
+        "speakers": len(speaker_hours),
         "problems": {reason: len(rows) for reason, rows in corpus.skipped.items()},
-        "not_25_tokens_a_second": int(odd.sum()),
-        "hours_of_top_speakers": dict(sorted(speakers.items(), key=lambda item: -item[1])[:20]),
+        "not_25_tokens_a_second": int(wrong_token_rate.sum()),
+        "hours_of_top_speakers": dict(top_speakers),
     }
 
 
 def _split(items: list[Any], flags: Prepare) -> tuple[list[Any], list[Any]]:
+    """The items to train on and to validate on, each in their given order."""
     from common.data.feed import permutation, seed_of
 
-    count = max(1, round(len(items) * flags.cv_share)) if flags.cv_share and len(items) > 1 else 0
-    held = set(permutation(len(items), seed_of(flags.seed))[:count].tolist())
-    return [x for n, x in enumerate(items) if n not in held], [items[n] for n in sorted(held)]
+    cv_count = 0
+    if flags.cv_share and len(items) > 1:
+        cv_count = max(1, round(len(items) * flags.cv_share))
+    order = permutation(len(items), seed_of(flags.seed))
+    held_out = set(order[:cv_count].tolist())
+    train = [item for number, item in enumerate(items) if number not in held_out]
+    cv = [items[number] for number in sorted(held_out)]
+    return train, cv
 
 
 def _write_list(path: Path, recordings: list[Recording], shards: list[Path]) -> None:
     """Recordings that a line cannot describe, as their companions lie elsewhere, go into a JSON index."""
-    plain = [one == recording(one.wav) and one.wav.isprintable() for one in recordings]
-    lines = [one.wav for one, is_plain in zip(recordings, plain) if is_plain] + [str(shard) for shard in shards]
-    if others := [one._asdict() for one, is_plain in zip(recordings, plain) if not is_plain]:
-        files.write_json(index := path.with_suffix(".json").absolute(), {"data": others})
+    lines = []
+    entries = []
+    for item in recordings:
+        if item == recording(item.wav) and item.wav.isprintable():
+            lines.append(item.wav)
+        else:
+            entries.append(item._asdict())
+    lines += [str(shard) for shard in shards]
+    if entries:
+        index = path.with_suffix(".json").absolute()
+        files.write_json(index, {"data": entries})
         lines.append(str(index))
     files.write_text(path, "".join(f"{line}\n" for line in lines))
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     flags = parse(Prepare, "speech_llm.prepare", __doc__, argv)
-    config, folder = read_config(flags.config, flags.qwen_pretrain_path), flags.output_dir
-    written = {(folder / f"{name}.{kind}").resolve() for name in ("train", "cv") for kind in ("list", "json")}
-    for source in (source for source in flags.data if source.resolve() in written):
-        raise UserError(f"--data {source} would be overwritten. Choose another --output_dir.")
+    config = read_config(flags.config, flags.qwen_pretrain_path)
+    folder = flags.output_dir
+    outputs = {(folder / name).resolve() for name in ("train.list", "train.json", "cv.list", "cv.json")}
+    for source in flags.data:
+        if source.resolve() in outputs:
+            raise UserError(f"--data {source} would be overwritten. Choose another --output_dir.")
     from common.cluster.hardware import inference_device
     from common.models import hf
     from speech_llm.data.cache import Indexer, open_index
@@ -91,28 +112,45 @@ def main(argv: Sequence[str] | None = None) -> None:
     from speech_llm.data.selection import Corpus
     from speech_llm.data.tokenizer import read_tokenizer
 
-    items = [item for source in flags.data for item in expand(str(source), "--data")]
+    # Find the recordings and shards.
+    items: list[Recording | Path] = []
+    for source in flags.data:
+        items.extend(expand(str(source), "--data"))
     recordings = [item for item in items if isinstance(item, Recording)]
     shards = list(dict.fromkeys(item for item in items if isinstance(item, Path)))
     if flags.make_tokens:
         made = make_tokens(recordings, flags.s3_model, inference_device(flags.device), flags.batch_size)
         log.note(f"Made {made:,} token files.")
+
+    # Index and filter them, as training does.
     tokenizer = read_tokenizer(config.tokenizer) if config.tokenizer else None
     vocab_size = hf.read_config(config.qwen)[0].vocab_size if config.qwen else None
     if vocab_size is None:
         log.note("Without --qwen_pretrain_path the limits on text tokens are not checked; training checks them.")
-    indexer = Indexer(tokenizer, False, folder / "cache", workers=flags.num_workers)
-    corpus = Corpus(open_index(indexer.build([*recordings, *shards])), config.recipe, vocab_size)
-    usable = [recordings[row] for row in corpus.rows.tolist() if row < len(recordings)]
-    (train, cv), (train_shards, cv_shards) = _split(usable, flags), _split(shards, flags)
-    problems = (f"{reason}\t{corpus.detail(row)}\n" for reason, rows in corpus.skipped.items() for row in rows)
+    indexer = Indexer(tokenizer, keep_audio=False, cache=folder / "cache", workers=flags.num_workers)
+    index_files = indexer.build([*recordings, *shards])
+    corpus = Corpus(open_index(index_files), config.recipe, vocab_size)
+
+    # Report.
+    problems = []
+    for reason, rows in corpus.skipped.items():
+        for row in rows:
+            problems.append(f"{reason}\t{corpus.detail(row)}\n")
     files.write_text(folder / "problems.txt", "".join(problems))
-    files.write_json(folder / "report.json", report := summary(corpus))
+    report = summary(corpus)
+    files.write_json(folder / "report.json", report)
     print(json.dumps(report, indent=2))
-    log.note("\n".join(corpus.report(", ".join(map(str, flags.data)))))
+    data_name = ", ".join(str(source) for source in flags.data)
+    log.note("\n".join(corpus.report(data_name)))
+
+    # Split, and write the lists. In the index, the rows of shards follow the recordings.
+    usable = [recordings[row] for row in corpus.rows.tolist() if row < len(recordings)]
+    train, cv = _split(usable, flags)
+    train_shards, cv_shards = _split(shards, flags)
     if not cv and not cv_shards:
         log.note("Nothing is held out, so cv.list is the same as train.list.")
-        cv, cv_shards = train, train_shards
+        cv = train
+        cv_shards = train_shards
     _write_list(folder / "train.list", train, train_shards)
     _write_list(folder / "cv.list", cv, cv_shards)
 

@@ -1,4 +1,4 @@
-"""The trackers that the flags ask for."""
+"""The original's TRAIN and CV log lines, and the trackers that the flags ask for."""
 
 from __future__ import annotations
 
@@ -8,9 +8,34 @@ from typing import Any
 
 from common.cli.log import Log
 from common.cli.report_to import Service, chosen_trackers
+from common.train.loop import Step, Training
 from common.train.run import Run
 from common.train.trackers import Trackers, usable_services
 from speech_llm.settings import Flags
+
+
+def utterances(step: Step) -> int:
+    """The number of utterances in a step."""
+    return sum(len(numbers) for _, numbers in step.draw.parts)
+
+
+def log_training(training: Training, step: Step, batches: int) -> None:
+    """The TRAIN line and its scalars. `batches` counts one rank's batches so far in this epoch."""
+    accuracy = step.sums["right"] / step.sums["targets"]
+    speed = utterances(step) / step.figures["seconds"]
+    training.run.log.info(
+        f"TRAIN Batch {step.draw.epoch}/{batches} step {step.number} loss {step.loss:.6f} acc {accuracy:.6f} "
+        f"lr {step.lr:.8f} grad_norm {step.grad_norm:.6f} rank 0 utterances/s {speed:,.1f}"
+    )
+    metrics = {"loss": step.loss, "acc": accuracy, "lr": step.lr, "grad_norm": step.grad_norm}
+    training.record(scalars={f"TRAIN/{name}": value for name, value in metrics.items()})
+
+
+def log_validation(training: Training, step: Step, loss: float, accuracy: float, is_best: bool) -> None:
+    """The CV line and its scalars."""
+    mark = " (best so far)" if is_best else ""
+    training.run.log.info(f"CV Epoch {step.draw.epoch} step {step.number} loss {loss:.6f} acc {accuracy:.6f}{mark}")
+    training.record({"val_loss": loss, "val_acc": accuracy}, scalars={"CV/loss": loss, "CV/acc": accuracy})
 
 
 def trackers_of(flags: Flags, log: Log) -> list[str]:

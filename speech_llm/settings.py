@@ -76,7 +76,8 @@ class Settings:
 
 def read_settings(argv: Sequence[str] | None, description: str | None = None) -> Settings:
     given = Parser("speech_llm.train", description, Flags, Train, Batching, RunOptions, Idle).read(argv)
-    flags, idle = build(Flags, given), build(Idle, given)
+    flags = build(Flags, given)
+    idle = build(Idle, given)
     if flags.model != "llm":
         raise UserError(
             f"--model {flags.model} is not implemented: this trains --model llm. Its tokens go through CosyVoice2's "
@@ -88,9 +89,11 @@ def read_settings(argv: Sequence[str] | None, description: str | None = None) ->
             "without it, or give an exported llm.pt to stock CosyVoice's train.py --dpo."
         )
     config = read_config(flags.config, flags.qwen_pretrain_path, given)
-    unused = [field for field in fields(idle) if getattr(idle, field.name) is not None]
-    remarks = [f"--{field.name} has no effect. {field.metadata['help']}" for field in unused]
+    remarks = list(config.remarks)
+    for field in fields(idle):
+        if getattr(idle, field.name) is not None:
+            remarks.append(f"--{field.name} has no effect. {field.metadata['help']}")
     if flags.checkpoint and not flags.checkpoint.exists():
         remarks.append(f"--checkpoint {flags.checkpoint} does not exist; as in the original, the run goes without it.")
         flags = replace(flags, checkpoint=None)
-    return Settings(flags, replace(config, remarks=(*config.remarks, *remarks)), build(RunOptions, given))
+    return Settings(flags=flags, config=replace(config, remarks=tuple(remarks)), options=build(RunOptions, given))

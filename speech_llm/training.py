@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,101 +16,124 @@ from common.train.loop import Step, Training
 from common.train.run import launched, open_run
 from speech_llm.data.feed import EPOCH, load_part, validation_parts
 from speech_llm.data.selection import Corpus
-from speech_llm.formats import checkpoint as checkpoints
-from speech_llm.formats import names as weights
+from speech_llm.formats import checkpoint, names
 from speech_llm.infer import loading
 from speech_llm.infer.loading import Setup
 from speech_llm.job import make_job, open_corpus, read_checkpoint, with_saved_speaker
+from speech_llm.report import log_training, log_validation, utterances
 from speech_llm.settings import Flags, Settings
 
-
-def utterances(step: Step) -> int:
-    return sum(len(numbers) for _, numbers in step.draw.parts)
+__all__ = ["Keeper", "train", "utterances"]  # the first release defined `utterances` here
 
 
 class Keeper:
-    """All that a run reports and saves, beside the core's own metrics and states."""
+    """Logs, validates and saves checkpoints as the original does, beside the core's own metrics and resume states."""
 
     def __init__(self, training: Training, flags: Flags, setup: Setup, validation: Corpus) -> None:
-        self.training, self.flags, self.setup, self.run = training, flags, setup, training.run
-        self.names = weights.layout(setup.qwen, setup.recipe.lm)
+        self.training = training
+        self.flags = flags
+        self.setup = setup
+        self.run = training.run
+        self.names = names.layout(setup.qwen, setup.recipe.lm)
         self.parts = validation_parts(validation, setup.recipe, flags.batch_pieces)
         self.load = functools.partial(load_part, validation, setup.recipe)
         self.best = BestScore(training.notes)
         self.best.measure_on(validation.fingerprint, training.step, self.run.log)
 
     def begin(self) -> None:
-        self.run.group.on_main(self._describe)
+        """Describes the model in the run folder, and saves init.pt if the run is new."""
+        self.run.group.on_main(self._write_setup)
         if self.training.step == 0 and not self.run.group.on_main((self.run.folder / "init.pt").exists):
-            self.checkpoint("init", -1, {})
+            self.checkpoint("init", epoch=-1, results={})
             self.training.finish()
 
-    def _describe(self) -> None:
-        path, text = self.run.folder / loading.FILE, self.setup.as_text()
-        if path.exists() and self.training.shelf.path:  # what was set aside may be another model
+    def _write_setup(self) -> None:
+        path = self.run.folder / loading.FILE
+        text = self.setup.as_text()
+        if path.exists() and self.training.shelf.path:  # the superseded checkpoints may be of another model
             self.training.shelf.place(path).write_bytes(path.read_bytes())
         files.write_text(path, text)
-        checkpoints.mark_best(self.run.folder, checkpoints.ranked(self.run.folder))
+        checkpoint.mark_best(self.run.folder, checkpoint.ranked(self.run.folder))
 
     def report(self, step: Step, batches: int) -> None:
-        acc, speed = step.sums["right"] / step.sums["targets"], utterances(step) / step.figures["seconds"]
-        self.run.log.info(
-            f"TRAIN Batch {step.draw.epoch}/{batches} step {step.number} loss {step.loss:.6f} acc {acc:.6f} "
-            f"lr {step.lr:.8f} grad_norm {step.grad_norm:.6f} rank 0 utterances/s {speed:,.1f}"
-        )
-        metrics = {"loss": step.loss, "acc": acc, "lr": step.lr, "grad_norm": step.grad_norm}
-        self.training.record(scalars={f"TRAIN/{name}": value for name, value in metrics.items()})
+        log_training(self.training, step, batches)
 
     def validate(self, step: Step) -> dict[str, float]:
+        """Measures and logs the validation loss and accuracy."""
         sums = self.training.evaluate(self.parts, self.load)
         loss = sums["loss"] / sums["weight"]
-        acc = sums["right"] / sums["targets"]
-        mark = " (best so far)" if self.best.update(loss) else ""
-        self.run.log.info(f"CV Epoch {step.draw.epoch} step {step.number} loss {loss:.6f} acc {acc:.6f}{mark}")
-        self.training.record({"val_loss": loss, "val_acc": acc}, scalars={"CV/loss": loss, "CV/acc": acc})
-        return {"loss": loss, "acc": acc}
+        accuracy = sums["right"] / sums["targets"]
+        is_best = self.best.update(loss)
+        log_validation(self.training, step, loss, accuracy, is_best)
+        return {"loss": loss, "acc": accuracy}
 
     def checkpoint(self, name: str, epoch: int, results: dict[str, float]) -> None:
-        recipe, folder = self.setup.recipe, self.run.folder
+        """Saves NAME.pt with the validation `results` in its sidecar, marks the best, and prunes."""
+        recipe = self.setup.recipe
+        folder = self.run.folder
         notes: dict[str, Any] = {**as_data(self.flags, recipe.train), "epoch": epoch, "loss_dict": results}
-        notes |= checkpoints.ranking_notes(self.training.notes)
+        notes |= checkpoint.ranking_notes(self.training.notes)
 
         def write(state: State) -> None:
-            now = {"step": state.step, "lr": recipe.rate(state.step), "tag": "CV" if results else "TRAIN"}
-            checkpoints.write(folder / f"{name}.pt", weights.to_theirs(state.weights, self.names, recipe), notes | now)
-            checkpoints.mark_best(folder, losses := checkpoints.ranked(folder))
-            checkpoints.prune(folder, losses, self.flags.keep_epochs, self.run.origin.given_path)
+            progress = {"step": state.step, "lr": recipe.rate(state.step), "tag": "CV" if results else "TRAIN"}
+            tensors = names.to_theirs(state.weights, self.names, recipe)
+            checkpoint.write(folder / f"{name}.pt", tensors, notes | progress)
+            losses = checkpoint.ranked(folder)
+            checkpoint.mark_best(folder, losses)
+            checkpoint.prune(folder, losses, self.flags.keep_epochs, self.run.origin.given_path)
             self.run.log.info(f"Saved {folder / name}.pt")
 
         self.training.checkpoint(write)
 
 
+def _checkpoint_names(step: Step, save_per_step: int) -> list[str]:
+    """The checkpoints that are due after this step: none, one or two."""
+    due = []
+    if save_per_step > 0 and step.number % save_per_step == 0:
+        due.append(f"epoch_{step.draw.epoch}_step_{step.number}")
+    if step.draw.ends_epoch:
+        due.append(f"epoch_{step.draw.epoch}_whole")
+    return due
+
+
 def train(s: Settings) -> Iterator[Step]:
-    """Runs the training, and yields each step."""
-    flags, t, setup = s.flags, s.config.recipe.train, Setup.of(s.config)
-    ours = Checkpoints(
-        lambda: checkpoints.found(flags.model_dir),
-        functools.partial(read_checkpoint, setup=setup),
-        flags.checkpoint,
-        lambda path: [path.with_suffix(".yaml")],
+    """Runs the training that the settings `s` describe, and yields each step."""
+    flags = s.flags
+    train_conf = s.config.recipe.train
+    setup = Setup.of(s.config)
+    checkpoints = Checkpoints(
+        found=lambda: checkpoint.found(flags.model_dir),
+        read=functools.partial(read_checkpoint, setup=setup),
+        given=flags.checkpoint,
+        companions=lambda path: [path.with_suffix(".yaml")],
     )
-    with launched(s.options) as launch, open_run(launch, flags.model_dir, ours, flags.model_dir / "train.log") as run:
+    log_path = flags.model_dir / "train.log"
+    with launched(s.options) as launch, open_run(launch, flags.model_dir, checkpoints, log_path) as run:
         for remark in s.config.remarks:
             run.log.warn(remark)
+
+        # Build the job, and start or resume it.
         setup = with_saved_speaker(run, flags, setup)
-        job, validation = make_job(run, s, setup), open_corpus(run, flags, "cv_data", setup)
+        job = make_job(run, s, setup)
+        validation = open_corpus(run, flags, "cv_data", setup)
         training = Training(run, job)
         keeper = Keeper(training, flags, setup, validation)
         keeper.begin()
-        before = training.position
+
+        position = training.position
         for step in training:
-            epoch, done = step.draw.epoch, before % EPOCH // run.world.size  # in batches of one rank
-            batches, before = done + -(-run.split["count"] // run.world.size), step.draw.position
-            if batches // t.log_interval > done // t.log_interval or step.last:
+            # Log. As in the original, log_interval counts one rank's batches within the epoch.
+            batches_before = (position % EPOCH) // run.world.size
+            batches = batches_before + math.ceil(run.split["count"] / run.world.size)
+            position = step.draw.position
+            crossed_interval = batches // train_conf.log_interval > batches_before // train_conf.log_interval
+            if crossed_interval or step.last:
                 keeper.report(step, batches)
-            names = [f"epoch_{epoch}_step_{step.number}"] * (t.save_per_step > 0 and step.number % t.save_per_step == 0)
-            if names := names + [f"epoch_{epoch}_whole"] * step.draw.ends_epoch:
+
+            # Validate and save.
+            due = _checkpoint_names(step, train_conf.save_per_step)
+            if due:
                 results = keeper.validate(step)
-                for name in names:
-                    keeper.checkpoint(name, epoch, results)
+                for name in due:
+                    keeper.checkpoint(name, step.draw.epoch, results)
             yield step

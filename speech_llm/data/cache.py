@@ -26,7 +26,9 @@ from speech_llm.data import audio
 from speech_llm.data.sources import Recording
 from speech_llm.data.tokenizer import encode, one_line
 
-FORMAT, CHUNK, MAX_TRANSCRIPT = 1, 1000, 100_000
+FORMAT = 1
+CHUNK = 1000  # recordings in one index file
+MAX_TRANSCRIPT = 100_000
 NO_TOKENS = "no speech tokens"
 SCHEMA = pa.schema(
     {
@@ -41,9 +43,12 @@ Chunk = list[Recording] | Path
 
 
 def token_list(value: Any, source: object) -> list[int]:
+    """Speech tokens as a list, from a list or a tensor [T] or [1, T]. `source` names them in an error."""
     if isinstance(value, torch.Tensor):
-        value = (value[0] if value.ndim == 2 and len(value) == 1 else value).tolist()
-    if not isinstance(value, list) or not all(type(x) is int and 0 <= x < 2**31 for x in value):
+        if value.ndim == 2 and len(value) == 1:
+            value = value[0]
+        value = value.tolist()
+    if not isinstance(value, list) or not all(type(token) is int and 0 <= token < 2**31 for token in value):
         raise UserError(f"{source}: expected one row of whole numbers from 0 on.")
     return value
 
@@ -67,13 +72,27 @@ def _is_whole(path: Path) -> bool:
 
 
 def _chunks(items: Iterable[Recording | Path]) -> Iterator[Chunk]:
-    for shards, run in itertools.groupby(items, lambda item: isinstance(item, Path)):
-        rest: Any = run
-        yield from rest if shards else iter(lambda: list(itertools.islice(rest, CHUNK)), [])  # noqa: B023
+    """The content of each index file: one shard, or up to CHUNK recordings that follow each other."""
+    recordings: list[Recording] = []
+    for item in items:
+        if isinstance(item, Path):
+            if recordings:
+                yield recordings
+                recordings = []
+            yield item
+        else:
+            recordings.append(item)
+            if len(recordings) == CHUNK:
+                yield recordings
+                recordings = []
+    if recordings:
+        yield recordings
 
 
 @dataclass(frozen=True)
 class Indexer:
+    """Builds the index files."""
+
     tokenizer: Tokenizer | None  # without one, transcripts are checked but not tokenised
     keep_audio: bool  # of shards; only the speaker encoder listens to it
     cache: Path
@@ -85,25 +104,35 @@ class Indexer:
         return DiskCache(self.cache, _is_whole, self.spare)
 
     def _row(self, names: dict[str, Any], data: bytes | None, text: Any, speech: Any) -> dict[str, Any]:
-        """`text` and `speech` are values, or the paths of the files that hold them."""
-        row, reason = {**BLANK, **names}, "unreadable audio"
+        """One utterance's row. `text` and `speech` are values, or the paths of the files that hold them."""
+        row = {**BLANK, **names}
+        reason = "unreadable audio"  # at each point, the problem that an error would mean
         try:
             with audio.opened(row["wav"], data) as sound:
                 if not audio.is_whole(sound):
                     raise UserError(f"{row['wav']} is empty, cut short or not finite.")
                 row |= {"samples": sound.frames, "rate": sound.samplerate}
-            reason = "no transcript" if isinstance(text, Path) and not text.exists() else "unreadable transcript"
-            text = read_text(text, MAX_TRANSCRIPT) if isinstance(text, Path) else text
+
+            if isinstance(text, Path):
+                reason = "unreadable transcript" if text.exists() else "no transcript"
+                text = read_text(text, MAX_TRANSCRIPT)
             reason = "no transcript"
-            if not isinstance(text, str) or not (text := one_line(text)):
+            text = one_line(text) if isinstance(text, str) else ""
+            if not text:
                 raise UserError(f"{row['wav']} has an empty transcript.")
-            reason = NO_TOKENS if isinstance(speech, Path) and not speech.exists() else "unreadable speech tokens"
-            speech = token_list(load_pt(speech), speech) if isinstance(speech, Path) else token_list(speech, row["wav"])
+
+            if isinstance(speech, Path):
+                reason = "unreadable speech tokens" if speech.exists() else NO_TOKENS
+                speech = token_list(load_pt(speech), speech)
+            else:
+                reason = "unreadable speech tokens"
+                speech = token_list(speech, row["wav"])
             reason = NO_TOKENS
             if not speech:
                 raise UserError(f"{row['wav']} has an empty list of tokens.")
         except UserError as error:
             return row | {"problem": reason, "detail": str(error)}
+
         ids = encode(self.tokenizer, text) if self.tokenizer else []
         row |= {"text": ids, "speech": speech, "top_text": max(ids, default=0), "top_speech": max(speech)}
         checksum = zlib.crc32(repr((ids, speech, row["samples"])).encode())
@@ -113,14 +142,16 @@ class Indexer:
         try:
             shard = pq.ParquetFile(path)
             names = shard.schema_arrow.names
-            if missing := [name for name in ("audio_data", "text") if name not in names]:
-                raise UserError(f"{path} has no column {missing[0]}, so it is not a CosyVoice shard.")
+            for name in ("audio_data", "text"):
+                if name not in names:
+                    raise UserError(f"{path} has no column {name}, so it is not a CosyVoice shard.")
             columns = [name for name in ("utt", "spk", "audio_data", "text", "speech_token") if name in names]
             batches = shard.iter_batches(64, columns=columns, use_threads=False)
-            for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-                given = {"wav": f"{path} row {number}", **{key: str(row.get(key, "")) for key in ("utt", "spk")}}
+            rows = itertools.chain.from_iterable(batch.to_pylist() for batch in batches)
+            for number, row in enumerate(rows, 1):
+                given = {"wav": f"{path} row {number}", "utt": str(row.get("utt", "")), "spk": str(row.get("spk", ""))}
                 data = row["audio_data"] if isinstance(row["audio_data"], bytes) else b""
-                yield self._row(given, data, row["text"], row.get("speech_token") or [])
+                yield self._row(given, data, text=row["text"], speech=row.get("speech_token") or [])
         except (pa.ArrowException, OSError) as error:
             raise UserError(f"{path}: a damaged Parquet file: {error}") from None
 
@@ -128,18 +159,23 @@ class Indexer:
         if isinstance(chunk, Path):
             yield from self._shard_rows(chunk)
             return
-        for one in chunk:
-            if any("\udc80" <= letter <= "\udcff" for letter in one.wav):
-                raise UserError(f"{one.wav!r}: this name is not UTF-8. Rename the file.")
-            names = {"wav": one.wav, "utt": one.utt, "spk": one.spk}
-            yield self._row(names, None, Path(one.text_path), Path(one.token_path))
+        for recording in chunk:
+            if any("\udc80" <= letter <= "\udcff" for letter in recording.wav):  # Python's escapes of invalid bytes
+                raise UserError(f"{recording.wav!r}: this name is not UTF-8. Rename the file.")
+            names = {"wav": recording.wav, "utt": recording.utt, "spk": recording.spk}
+            yield self._row(names, data=None, text=Path(recording.text_path), speech=Path(recording.token_path))
 
     def _file(self, chunk: Chunk, salt: str) -> Path:
+        """The chunk's index file, written if it is missing. Its name hashes the sources' paths, sizes and times."""
         if isinstance(chunk, Path):
             stamps: Any = (str(chunk), _stamp(chunk), self.keep_audio)
         else:
-            stamps = [(one, [_stamp(path) for path in one[:3]]) for one in chunk]
-        name = f"index-{FORMAT}-{hashlib.sha256(ascii((salt, stamps)).encode()).hexdigest()[:32]}.arrow"
+            stamps = []
+            for recording in chunk:
+                paths = (recording.wav, recording.text_path, recording.token_path)
+                stamps.append((recording, [_stamp(path) for path in paths]))
+        digest = hashlib.sha256(ascii((salt, stamps)).encode()).hexdigest()
+        name = f"index-{FORMAT}-{digest[:32]}.arrow"
         return self._disk_cache.fill(name, lambda path: self._write(path, chunk), is_folder=False)
 
     def _write(self, path: Path, chunk: Chunk) -> None:
@@ -151,7 +187,7 @@ class Indexer:
         """The index files of these recordings and shards. An unchanged file is looked up, but not opened."""
         salt = hashlib.sha256(self.tokenizer.to_str().encode()).hexdigest() if self.tokenizer else ""
         chunks = _chunks(items)
-        first = list(itertools.islice(chunks, 2))
+        first = list(itertools.islice(chunks, 2))  # a single chunk is not worth starting processes
         workers = self.workers if len(first) > 1 else 1
         with self._disk_cache.locked():  # once for all the workers, which write side by side
             made = ordered_map(lambda chunk: self._file(chunk, salt), itertools.chain(first, chunks), workers)
@@ -159,6 +195,7 @@ class Indexer:
 
 
 def open_index(paths: Iterable[Path]) -> pa.Table:
+    """The index files as one memory-mapped table."""
     tables = [SCHEMA.empty_table()]
     for path in paths:
         try:

@@ -19,52 +19,73 @@ REPEATED = "listed again"
 
 
 class Corpus:
-    """`vocab_size` is None for an index without text tokens, whose limits then go unchecked."""
+    """The usable utterances of an index. `lengths` counts their speech tokens, and `text_lengths` their text tokens.
+
+    `vocab_size` is None for an index without text tokens, whose limits then go unchecked.
+    """
 
     def __init__(self, table: pa.Table, recipe: Recipe, vocab_size: int | None) -> None:
         self.table = table
         self.all_seconds = self._numbers("samples") / self._numbers("rate")
-        text, speech = (pc.list_value_length(table[name]).to_numpy() for name in ("text", "speech"))
+        text_lengths = pc.list_value_length(table["text"]).to_numpy()
+        speech_lengths = pc.list_value_length(table["speech"]).to_numpy()
         usable = np.ones(len(table), bool)
-        self.skipped: dict[str, np.ndarray] = {}
-        for reason, hit in self._faults(recipe, text, vocab_size):
-            if (hit := hit & usable).any():
-                self.skipped[reason] = np.flatnonzero(hit)
-                usable &= ~hit
+        self.skipped: dict[str, np.ndarray] = {}  # each row under the first reason that applies
+        for reason, mask in self._faults(recipe, text_lengths, vocab_size):
+            newly_skipped = mask & usable
+            if newly_skipped.any():
+                self.skipped[reason] = np.flatnonzero(newly_skipped)
+                usable &= ~newly_skipped
         self.rows = np.flatnonzero(usable)
-        self.text_lengths, self.lengths = text[self.rows], speech[self.rows]
+        self.text_lengths = text_lengths[self.rows]
+        self.lengths = speech_lengths[self.rows]
 
     def _numbers(self, column: str) -> np.ndarray:
         return self.table[column].to_numpy()
 
-    def _faults(self, recipe: Recipe, text: np.ndarray, vocab_size: int | None) -> Iterator[tuple[str, np.ndarray]]:
-        limits, rates, table, codes = recipe.limits, self._numbers("rate"), self.table, recipe.lm.speech_token_size
-        yield REPEATED, pc.index_in(table["wav"], table["wav"].combine_chunks()).to_numpy() != np.arange(len(table))
-        for problem in sorted(filter(None, table["problem"].unique().to_pylist())):
+    def _faults(
+        self, recipe: Recipe, text_lengths: np.ndarray, vocab_size: int | None
+    ) -> Iterator[tuple[str, np.ndarray]]:
+        """Each reason to skip an utterance, with a mask of the rows that it applies to."""
+        table = self.table
+        limits = recipe.limits
+        sample_rates = self._numbers("rate")
+
+        # Duplicates, and what indexing could not read.
+        first_occurrence = pc.index_in(table["wav"], table["wav"].combine_chunks()).to_numpy()
+        yield REPEATED, first_occurrence != np.arange(len(table))
+        problems = [problem for problem in table["problem"].unique().to_pylist() if problem]
+        for problem in sorted(problems):
             yield problem, pc.equal(table["problem"], problem).to_numpy()
+
+        # The speech.
+        codes = recipe.lm.speech_token_size
         yield f"a speech token not below speech_token_size ({codes})", self._numbers("top_speech") >= codes
-        frames = self._numbers("samples") * 100 / rates
+        frames = self._numbers("samples") * 100 / sample_rates  # of 10 ms
         yield f"shorter than {limits.min_length / 100:g} s", frames < limits.min_length
         yield f"longer than {limits.max_length / 100:g} s", frames > limits.max_length
+
+        # The text.
         if vocab_size:
             yield f"a text token outside the model's {vocab_size}", self._numbers("top_text") >= vocab_size
-            yield f"fewer than {limits.token_min_length} text tokens", text < limits.token_min_length
-            yield f"more than {limits.token_max_length} text tokens", text > limits.token_max_length
-            ratio = text / np.maximum(frames, 1e-9)
+            yield f"fewer than {limits.token_min_length} text tokens", text_lengths < limits.token_min_length
+            yield f"more than {limits.token_max_length} text tokens", text_lengths > limits.token_max_length
+            ratio = text_lengths / np.maximum(frames, 1e-9)
             yield "too little text for its length", ratio < limits.min_output_input_ratio
             yield "too much text for its length", ratio > limits.max_output_input_ratio
-        yield (
-            f"sampled below {limits.min_sample_rate} Hz",
-            (rates < limits.min_sample_rate) & (rates != limits.resample_rate),
-        )
-        unusual = [rate for rate in np.unique(rates).tolist() if not can_resample(rate, limits.resample_rate)]
-        yield "an unusual sample rate", np.isin(rates, unusual)
+
+        # The sample rate.
+        too_low = (sample_rates < limits.min_sample_rate) & (sample_rates != limits.resample_rate)
+        yield f"sampled below {limits.min_sample_rate} Hz", too_low
+        unusual = [rate for rate in np.unique(sample_rates).tolist() if not can_resample(rate, limits.resample_rate)]
+        yield "an unusual sample rate", np.isin(sample_rates, unusual)
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def __getitem__(self, number: int) -> dict[str, Any]:
-        return {name: self.table[name][int(self.rows[number])].as_py() for name in ("wav", "text", "speech", "audio")}
+        row = int(self.rows[number])
+        return {name: self.table[name][row].as_py() for name in ("wav", "text", "speech", "audio")}
 
     @property
     def hours(self) -> float:
@@ -72,11 +93,12 @@ class Corpus:
 
     @property
     def fingerprint(self) -> str:
-        """Of the content and its order, wherever the files lie."""
+        """A checksum of the content and its order, wherever the files lie."""
         digest = hashlib.sha256(self._numbers("checksum")[self.rows].tobytes()).hexdigest()[:16]
         return f"{len(self)} utterances ({digest})"
 
     def detail(self, row: int) -> str:
+        """The error that indexing met in this row, or else its file's name."""
         return self.table["detail"][int(row)].as_py() or self.table["wav"][int(row)].as_py()
 
     def report(self, name: object) -> list[str]:
@@ -86,6 +108,8 @@ class Corpus:
             for reason, rows in self.skipped.items()
         ]
         if not len(self):
-            hint = ["python -m speech_llm.prepare --make_tokens makes missing tokens."] * (NO_TOKENS in self.skipped)
-            raise UserError("\n".join([f"{name} has no usable utterance among {len(self.table):,}.", *skips, *hint]))
+            lines = [f"{name} has no usable utterance among {len(self.table):,}.", *skips]
+            if NO_TOKENS in self.skipped:
+                lines.append("python -m speech_llm.prepare --make_tokens makes missing tokens.")
+            raise UserError("\n".join(lines))
         return [f"{name}: {len(self):,} utterances, {self.hours:,.3f} hours.", *skips]

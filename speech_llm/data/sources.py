@@ -13,11 +13,12 @@ from common.io import text
 from common.io.folder_walk import find_files
 
 AUDIO = (".wav", ".flac", ".ogg", ".opus", ".mp3")
-MAX_NESTING, MAX_PATH = 4, 4096
+MAX_NESTING = 4  # of lists that name other lists
+MAX_PATH = 4096
 
 
 class Recording(NamedTuple):
-    """Paths are plain text, as there may be millions."""
+    """An utterance's files, id and speaker. Paths are plain strings, as there may be millions."""
 
     wav: str
     text_path: str
@@ -27,9 +28,11 @@ class Recording(NamedTuple):
 
 
 def recording(path: str) -> Recording:
-    stem = os.path.splitext(path := os.path.abspath(path))[0]
+    """An audio file with its default companions. The speaker is its name up to the first underscore."""
+    path = os.path.abspath(path)
+    stem, _ = os.path.splitext(path)
     utt = os.path.basename(stem)
-    return Recording(path, f"{stem}.txt", f"{stem}_fsq.pt", utt, utt.split("_")[0])
+    return Recording(wav=path, text_path=f"{stem}.txt", token_path=f"{stem}_fsq.pt", utt=utt, spk=utt.split("_")[0])
 
 
 def _folder(root: str) -> Iterator[Recording]:
@@ -38,13 +41,18 @@ def _folder(root: str) -> Iterator[Recording]:
 
 
 def _index(path: Path) -> Iterator[Recording]:
-    if not isinstance(rows := text.read_json_object(path).get("data"), list):
+    """The recordings of a JSON index. An entry's own values replace the defaults."""
+    rows = text.read_json_object(path).get("data")
+    if not isinstance(rows, list):
         raise UserError(f'{path}: expected {{"data": [{{"wav": ...}}, ...]}}.')
     for number, row in enumerate(rows, 1):
         if not isinstance(row, dict) or not isinstance(row.get("wav"), str):
             raise UserError(f'{path}: entry {number} of "data" has no "wav" path.')
         given = {key: str(row[key]) for key in Recording._fields if row.get(key) not in (None, "")}
-        paths = {key: os.path.abspath(os.path.expanduser(given[key])) for key in Recording._fields[:3] if key in given}
+        paths = {}
+        for key in ("wav", "text_path", "token_path"):
+            if key in given:
+                paths[key] = os.path.abspath(os.path.expanduser(given[key]))
         if "wav" not in paths or any("\0" in value for value in paths.values()):
             raise UserError(f'{path}: entry {number} of "data" has an empty path, or one with a NUL.')
         yield recording(paths["wav"])._replace(**(given | paths))
@@ -65,22 +73,34 @@ def expand(source: str, where: str, depth: int = 0) -> Iterator[Recording | Path
         log.note(f"{where}: {source} holds no recordings.")
 
 
+def _list_file(path: Path, depth: int) -> Iterator[Recording | Path]:
+    """Expands each line, except blank ones and comments."""
+    for number, line in text.read_lines(path, MAX_PATH):
+        source = line.strip()
+        if not source or source.startswith("#"):
+            continue
+        if len(source) > 2 and source.startswith('"') and source.endswith('"'):
+            source = source[1:-1]
+        yield from expand(source, f"{path}:{number}", depth + 1)
+
+
 def _expand(source: str, where: str, depth: int) -> Iterator[Recording | Path]:
     source = os.path.expanduser(source)
-    if source.lower().endswith(AUDIO) and not os.path.isdir(source):
-        yield recording(source)
-    elif os.path.isdir(source):
+    if os.path.isdir(source):
         yield from _folder(source)
-    elif not os.path.isfile(source):
+        return
+    if source.lower().endswith(AUDIO):
+        yield recording(source)
+        return
+    if not os.path.isfile(source):
         raise UserError(f"{where}: {source} does not exist. Relative paths start at the working directory.")
-    elif _is_parquet(path := Path(source)):
+
+    path = Path(source)
+    if _is_parquet(path):
         yield path.absolute()
     elif text.suffix(path) == ".json":
         yield from _index(path)
     elif depth >= MAX_NESTING:
         raise UserError(f"{where}: lists name each other in a circle, or over {MAX_NESTING} deep.")
     else:
-        for number, line in text.read_lines(path, MAX_PATH):
-            if (line := line.strip()) and not line.startswith("#"):
-                quoted = len(line) > 2 and line[0] == line[-1] == '"'
-                yield from expand(line[1:-1] if quoted else line, f"{path}:{number}", depth + 1)
+        yield from _list_file(path, depth)

@@ -2,6 +2,6 @@
 
 checkpoint  A run's `NAME.pt` files, each with its `NAME.yaml`, and which of them is best
 config      What a config says about the language model, its data and its training
-hyperyaml   HyperPyYAML as data
+hyperyaml   Reads HyperPyYAML as plain data, without importing or calling what it names
 names       The original's `llm.pt`: one flat dict of tensors, perhaps with `epoch` and `step`
 """

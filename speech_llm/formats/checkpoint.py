@@ -22,11 +22,13 @@ from common.train.best_score import FINGERPRINT, SINCE_STEP
 from speech_llm.formats.names import read_file
 
 NAME = re.compile(r"init|epoch_\d+_(?:whole|step_(\d+))")
-FORMAT_KEY, FORMAT, BEST = "quintet_format", 1, "best.json"
+FORMAT_KEY = "quintet_format"  # in a sidecar, it marks the checkpoint as ours
+FORMAT = 1
+BEST = "best.json"
 
 
 def sidecar(path: Path) -> dict[str, Any]:
-    """Empty if it is missing or holds more than data: the checkpoint is whole without it."""
+    """A checkpoint's NAME.yaml. Empty if that is missing or is not plain data: the checkpoint is whole without it."""
     try:
         return read_yaml(path.with_suffix(".yaml"))
     except UserError:
@@ -38,15 +40,18 @@ def _named(folder: Path) -> list[Path]:
 
 
 def _step(path: Path) -> int:
-    if isinstance(step := sidecar(path).get("step"), int):
+    step = sidecar(path).get("step")
+    if isinstance(step, int):
         return step
     try:
-        return read_file(path)[2]
+        _, _, step = read_file(path)
     except Damaged:
         return 0
+    return step
 
 
 def found(folder: Path) -> dict[Path, int]:
+    """The folder's checkpoints with their steps."""
     return {path: _step(path) for path in _named(folder)}
 
 
@@ -61,7 +66,8 @@ def ranked(folder: Path) -> dict[Path, float]:
     since_step = 0
     for path in _named(folder):
         notes = sidecar(path)
-        loss = notes["loss_dict"].get("loss") if isinstance(notes.get("loss_dict"), dict) else None
+        results = notes.get("loss_dict")
+        loss = results.get("loss") if isinstance(results, dict) else None
         if isinstance(loss, float) and math.isfinite(loss) and notes.get("tag") == "CV":
             losses[path] = loss
             since_step = max(since_step, notes.get(SINCE_STEP, 0))
@@ -75,25 +81,29 @@ def choose(path: Path) -> Path:
     if not path.is_dir():
         return path
     steps = found(path)
-    for choice in [*ranked(path), *path.glob("llm.pt"), *sorted(steps, key=lambda one: -steps[one])]:
-        return choice
+    newest_first = sorted(steps, key=lambda checkpoint: -steps[checkpoint])
+    candidates = [*ranked(path), *path.glob("llm.pt"), *newest_first]
+    if candidates:
+        return candidates[0]
     raise UserError(f"{path} holds no llm.pt, init.pt or epoch_*.pt.")
 
 
 def save(path: Path, content: Mapping[str, Any]) -> None:
-    with files.atomic(path) as aside, open(aside, "wb") as file:
+    with files.atomic(path) as temporary, open(temporary, "wb") as file:
         torch.save(dict(content), file)
 
 
 def write(path: Path, tensors: Mapping[str, Tensor], notes: Mapping[str, Any]) -> None:
-    """The sidecar goes first, so that no checkpoint is ever without one."""
+    """Saves a checkpoint with `notes` as its sidecar. That goes first, so that no checkpoint is ever without one."""
     stamp = {"save_time": time.strftime("%d/%m/%Y %H:%M:%S"), FORMAT_KEY: FORMAT}
     files.write_text(path.with_suffix(".yaml"), yaml.safe_dump({**notes, **stamp}, allow_unicode=True))
     save(path, {**tensors, "epoch": notes["epoch"], "step": notes["step"]})
 
 
 def mark_best(folder: Path, losses: Mapping[Path, float]) -> None:
-    if best := next(iter(losses), None):
+    """Names the first of `losses`, as `ranked` orders them, in best.json."""
+    if losses:
+        best = next(iter(losses))
         files.write_json(folder / BEST, {"format": FORMAT, "checkpoint": best.name, "val_loss": losses[best]})
     else:
         files.remove(folder / BEST)

@@ -28,6 +28,8 @@ OTHER_KEYS |= {"speaker_encoder_config", "speaker_encoder_path", "max_conditioni
 
 @dataclass(frozen=True)
 class Lm:
+    """The language model: the arguments of the config's `llm`."""
+
     speech_token_size: int = option(6561, "Codes of the speech tokenizer.", least=1, most=2**20)
     mix_ratio: tuple[int, int] = option((5, 15), "Text and speech tokens in a bistream block.", least=1)
     length_normalized_loss: bool = True
@@ -52,7 +54,9 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Limits:
-    min_length: float = 10  # of 10 ms
+    """Which utterances are used: the `filter` and `resample` stages."""
+
+    min_length: float = 10  # in frames of 10 ms
     max_length: float = 10240
     token_min_length: int = 1
     token_max_length: int = 200
@@ -64,6 +68,8 @@ class Limits:
 
 @dataclass(frozen=True)
 class Crop:
+    """The reference crops that the speaker encoder hears."""
+
     min_length: float = option(2.0, "Seconds.", least=0.1)
     max_length: float = option(6.0, "Seconds.", least=0.1)
     num_crops: int = option(2, "Crops of each utterance.", least=1, most=64)
@@ -72,6 +78,8 @@ class Crop:
 
 @dataclass(frozen=True)
 class Mel:
+    """The mel spectrogram of those crops."""
+
     n_fft: int = option(1920, "Samples.", least=2)
     num_mels: int = option(80, "Bands; the speaker encoder takes 80.", choices=(80,))
     sampling_rate: int = option(24000, "Hz.", least=1000)
@@ -113,6 +121,8 @@ class Train:
 
 @dataclass(frozen=True)
 class Recipe:
+    """All hyperparameters of a config."""
+
     lm: Lm
     sampling: Sampling
     limits: Limits
@@ -139,12 +149,17 @@ class Recipe:
     @staticmethod
     def from_data(data: Mapping[str, Any]) -> Recipe:
         """The inverse of `as_data`."""
-        kinds = {name: kind for name, kind in typing.get_type_hints(Recipe).items() if name != "fork"}
-        return Recipe(**{name: build(kind, None, data[name]) for name, kind in kinds.items()}, fork=data["fork"])
+        sections = {}
+        for name, kind in typing.get_type_hints(Recipe).items():
+            if name != "fork":
+                sections[name] = build(kind, None, data[name])
+        return Recipe(**sections, fork=data["fork"])
 
 
 @dataclass(frozen=True)
 class Config:
+    """A config file: its hyperparameters, the folders that it names, and warnings for the log."""
+
     recipe: Recipe
     qwen: Path | None
     tokenizer: Path | None
@@ -164,71 +179,99 @@ def _arguments(value: Any, where: str) -> Section:
     return value.arguments
 
 
+def _inner_arguments(section: Section, key: str) -> Section:
+    return _arguments(section.get(key), section.where(key))
+
+
 def _stages(document: Document) -> dict[str, Section]:
-    where, pipeline = document.top.where("data_pipeline"), document.get("data_pipeline")
+    """The arguments of each stage of `data_pipeline`, by its short name."""
+    where = document.top.where("data_pipeline")
+    pipeline = document.get("data_pipeline")
+    known = STAGES + IDLE_STAGES
     if not isinstance(pipeline, list) or not all(isinstance(stage, Call) for stage in pipeline):
         raise UserError(f"{where}: data_pipeline must be a list of !name: stages.")
     for stage in pipeline:
-        if stage.short not in (known := STAGES + IDLE_STAGES):
+        if stage.short not in known:
             raise UserError(f"{where}: the stage {stage.name} is not implemented.{nearest(stage.short, known)}")
     return {stage.short: _arguments(stage, where) for stage in pipeline}
 
 
+def _seed(document: Document, path: Path) -> Section:
+    """The argument of a top-level `torch.manual_seed`, as a section with the key `seed`."""
+    section = Section(str(path))
+    for call in document.top.values():
+        if isinstance(call, Call) and call.name == "torch.manual_seed" and isinstance(call.arguments, list):
+            arguments = document.resolved(call.arguments)
+            if arguments:
+                section["seed"] = arguments[0]
+    return section
+
+
 def _check(recipe: Recipe, path: Path) -> None:
-    lm, crop, mel, rate = recipe.lm, recipe.crop, recipe.mel, recipe.limits.resample_rate
-    faults = {
-        f"speaker_width must be a multiple of {SPEAKER_GROUPS}": lm.speaker_width % SPEAKER_GROUPS,
-        "the reference's min_length is above its max_length": crop.min_length > crop.max_length,
-        "center: True is not implemented": lm.use_speaker_encoder and mel.center,
-        "win_size and hop_size must be at most n_fft": max(mel.win_size, mel.hop_size) > mel.n_fft,
-        f"resample_rate is {rate}, but the mel's sampling_rate is {mel.sampling_rate}": lm.use_speaker_encoder
-        and rate != mel.sampling_rate,
-        f"the scheduler {recipe.train.scheduler} is not implemented; use constantlr or warmuplr": not recipe.fork
-        and recipe.train.scheduler not in ("constantlr", "warmuplr"),
-    }
-    for fault in filter(faults.get, faults):
-        raise UserError(f"{path}: {fault}.")
+    lm = recipe.lm
+    mel = recipe.mel
+    sample_rate = recipe.limits.resample_rate
+    scheduler = recipe.train.scheduler
+    if lm.speaker_width % SPEAKER_GROUPS:
+        raise UserError(f"{path}: speaker_width must be a multiple of {SPEAKER_GROUPS}.")
+    if recipe.crop.min_length > recipe.crop.max_length:
+        raise UserError(f"{path}: the reference's min_length is above its max_length.")
+    if lm.use_speaker_encoder and mel.center:
+        raise UserError(f"{path}: center: True is not implemented.")
+    if max(mel.win_size, mel.hop_size) > mel.n_fft:
+        raise UserError(f"{path}: win_size and hop_size must be at most n_fft.")
+    if lm.use_speaker_encoder and sample_rate != mel.sampling_rate:
+        raise UserError(f"{path}: resample_rate is {sample_rate}, but the mel's sampling_rate is {mel.sampling_rate}.")
+    if not recipe.fork and scheduler not in ("constantlr", "warmuplr"):
+        raise UserError(f"{path}: the scheduler {scheduler} is not implemented; use constantlr or warmuplr.")
 
 
 def read_config(name: str, qwen: Path | None = None, flags: argparse.Namespace | None = None) -> Config:
     """A config by path or preset name. `flags` win over its batching and training values."""
-    path, remarks = find_config(name, PRESETS), []
+    path = find_config(name, PRESETS)
     document = Document(path, {"qwen_pretrain_path": str(qwen)} if qwen else {})
-    where, model = document.top.where("llm"), document.get("llm")
+    remarks: list[str] = []
+
+    # Find the three parts that matter: llm, data_pipeline and train_conf.
+    where = document.top.where("llm")
+    model = document.get("llm")
     if not isinstance(model, Call) or model.short != "Qwen2LM":
         found = model.name if isinstance(model, Call) else "missing, or not a !new: tag"
         raise UserError(f"{where}: llm is {found}; only cosyvoice.llm.llm.Qwen2LM is implemented.")
-    llm, stages = _arguments(model, where), _stages(document)
-    if not isinstance(train := document.get("train_conf"), Section):
+    llm = _arguments(model, where)
+    stages = _stages(document)
+    train_conf = document.get("train_conf")
+    if not isinstance(train_conf, Section):
         raise UserError(f"{document.top.where('train_conf')}: train_conf must hold `key: value` lines.")
-
-    def inner(section: Section, key: str) -> Section:
-        return _arguments(section.get(key), section.where(key))
 
     def stage(name: str) -> Section:
         return stages.get(name, Section())
 
     def read(kind: Any, *sections: Section, flags: argparse.Namespace | None = None) -> Any:
+        """Builds the dataclass `kind`. An unknown key is an error if it looks like a typo, and else a remark."""
+        known = keys_of(kind)
         for section in sections:
-            for key in (key for key in section if key not in keys_of(kind) | OTHER_KEYS):
-                if close := difflib.get_close_matches(str(key), sorted(keys_of(kind)), 1, 0.8):
+            for key in section:
+                if key in known or key in OTHER_KEYS:
+                    continue
+                close = difflib.get_close_matches(str(key), sorted(known), n=1, cutoff=0.8)
+                if close:
                     raise UserError(f"{section.where(key)}: unknown key {key}. Did you mean {close[0]}?")
                 remarks.append(f"{section.where(key)}: {key} has no effect here.")
         return build(kind, flags, *sections)
 
-    seeds = Section(str(path))
-    for call in document.top.values():
-        if isinstance(call, Call) and call.name == "torch.manual_seed" and isinstance(call.arguments, list):
-            seeds.update(zip(["seed"], document.resolved(call.arguments)))
-    schedule = (train, subsection(train, "optim_conf"), subsection(train, "scheduler_conf"), seeds)
+    # Read the hyperparameters.
+    seed = _seed(document, path)
+    optim_conf = subsection(train_conf, "optim_conf")
+    scheduler_conf = subsection(train_conf, "scheduler_conf")
     recipe = Recipe(
-        read(Lm, llm),
-        read(Sampling, inner(llm, "sampling")),
-        read(Limits, stage("filter"), stage("resample")),
-        read(Crop, stage(REFERENCE_STAGE)),
-        read(Mel, inner(stage(REFERENCE_STAGE), "feat_extractor")),
-        read(Batching, stage("batch"), stage("sort"), flags=flags),
-        read(Train, *schedule, flags=flags),
+        lm=read(Lm, llm),
+        sampling=read(Sampling, _inner_arguments(llm, "sampling")),
+        limits=read(Limits, stage("filter"), stage("resample")),
+        crop=read(Crop, stage(REFERENCE_STAGE)),
+        mel=read(Mel, _inner_arguments(stage(REFERENCE_STAGE), "feat_extractor")),
+        batching=read(Batching, stage("batch"), stage("sort"), flags=flags),
+        train=read(Train, train_conf, optim_conf, scheduler_conf, seed, flags=flags),
         fork="use_speaker_encoder" in llm or "individual_file_opener" in stages,
     )
     _check(recipe, path)
@@ -236,12 +279,20 @@ def read_config(name: str, qwen: Path | None = None, flags: argparse.Namespace |
         remarks.append(
             f"scheduler {recipe.train.scheduler} has no effect: as in the fork, the rate warms up and stays."
         )
-    named = (inner(llm, "llm").get("pretrain_path"), inner(stage("tokenize"), "get_tokenizer").get("token_path"))
-    weights, tokens = (qwen or convert(value or None, Path | None, f"{path}: the Qwen folder") for value in named)
-    return Config(recipe, weights, tokens or weights, tuple(remarks))
+
+    # Find the folders of Qwen's weights and tokenizer. The flag wins over both.
+    pretrain_path = _inner_arguments(llm, "llm").get("pretrain_path")
+    token_path = _inner_arguments(stage("tokenize"), "get_tokenizer").get("token_path")
+    weights_dir = qwen or convert(pretrain_path or None, Path | None, f"{path}: the Qwen folder")
+    tokenizer_dir = qwen or convert(token_path or None, Path | None, f"{path}: the Qwen folder")
+    return Config(recipe=recipe, qwen=weights_dir, tokenizer=tokenizer_dir or weights_dir, remarks=tuple(remarks))
 
 
 def flat(recipe: Recipe) -> dict[str, Any]:
     """All values under dotted names, for the banner."""
-    parts = {name: part for name, part in as_data(recipe).items() if isinstance(part, dict)}
-    return {f"{name}.{key}": value for name, part in parts.items() for key, value in part.items()}
+    values = {}
+    for name, section in as_data(recipe).items():
+        if isinstance(section, dict):
+            for key, value in section.items():
+                values[f"{name}.{key}"] = value
+    return values

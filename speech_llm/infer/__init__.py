@@ -1,5 +1,5 @@
-"""A trained model at work.
+"""Loading a trained model, and generating with it.
 
 decoding  From text tokens to speech tokens, whole or while the text still arrives
-loading   A trained model with what its tensors do not say: Qwen's config, the tokenizer and the recipe
+loading   Opens a checkpoint, with the Qwen config, tokenizer and training config that belong to it
 """

@@ -15,52 +15,65 @@ from speech_llm.data.sequences import SOS, TASK
 from speech_llm.formats.config import Sampling
 from speech_llm.models.model import SpeechModel
 
-FEWEST, MOST = 2, 20  # speech tokens for each text token
+# The minimum and maximum of speech tokens for each text token.
+FEWEST = 2
+MOST = 20
 GREEDY = Sampling(top_k=1, win_size=0)
-FIRST_CAPACITY = 1023
+FIRST_CAPACITY = 1023  # positions in the KV cache before it has to grow
 
 
 def sample(logits: Tensor, earlier: Sequence[int], s: Sampling, dice: torch.Generator) -> int:
-    """Repetition-aware: a draw from the nucleus, made again from all tokens if it has been frequent lately."""
+    """Repetition-aware sampling, with the options `s` and the rng `dice`.
+
+    Draws by top-k and top-p. If that token is frequent among the last of `earlier`, draws again from all tokens.
+    """
     probabilities = logits.softmax(0)
-    likeliest, tokens = (x[: s.top_k] for x in probabilities.sort(descending=True, stable=True))
-    count = 1 + int((likeliest.cumsum(0)[:-1] < s.top_p).sum())
-    token = int(tokens[torch.multinomial(likeliest[:count], 1, generator=dice)])
+    sorted_probabilities, sorted_tokens = probabilities.sort(descending=True, stable=True)
+    top_probabilities = sorted_probabilities[: s.top_k]
+    nucleus_size = 1 + int((top_probabilities.cumsum(0)[:-1] < s.top_p).sum())
+    choice = torch.multinomial(top_probabilities[:nucleus_size], 1, generator=dice)
+    token = int(sorted_tokens[choice])
     if s.win_size and earlier[-s.win_size :].count(token) >= s.win_size * s.tau_r:
         return int(torch.multinomial(probabilities, 1, generator=dice))
     return token
 
 
 class Speaker:
-    """One utterance in the making. `voice` is SPK [D]; a model with a speaker encoder gets zeros without it."""
+    """Generates one utterance. `voice` is the speaker embedding [D]; without it, the SPK position gets zeros."""
 
     def __init__(
         self, model: SpeechModel, voice: Tensor | None, sampling: Sampling, seed: int = 0, cached: bool = True
     ) -> None:
-        self.model, self.sampling, self.dice = model, sampling, torch.Generator().manual_seed(seed)
-        self.special = model.llm_embedding.weight.detach()
+        self.model = model
+        self.sampling = sampling
+        self.dice = torch.Generator().manual_seed(seed)  # the rng
+        self.special = model.llm_embedding.weight.detach()  # the embeddings of SOS and TASK
         self.cache = Cache(model.llm, 1, FIRST_CAPACITY) if cached else None
-        self.inputs = [self.special[SOS]]
+        self.inputs = [self.special[SOS]]  # the embedding of each position so far
         if model.lm.use_speaker_encoder:
             self.inputs.append(torch.zeros_like(self.special[SOS]) if voice is None else voice.detach())
         self.tokens: list[int] = []
         self.ended = False  # by EOS, and not by the limit
 
     def _feed(self, table: Tensor, ids: Sequence[int]) -> None:
-        self.inputs += [table.detach()[one] for one in ids]
+        """Appends these rows of an embedding table to the inputs."""
+        self.inputs += [table.detach()[token] for token in ids]
 
     def _hidden(self) -> Tensor:
+        """Runs the inputs that are not cached yet, and returns the last hidden state [D]."""
         if self.cache is None:
             x = torch.stack(self.inputs)
             return self.model.llm(x, Rows.uniform(1, len(x), x.device))[-1]
         if len(self.inputs) > self.cache.capacity:  # the length of streamed text is not known beforehand
             self.cache = Cache(self.model.llm, 1, 2 * len(self.inputs))
         new = torch.stack(self.inputs[self.cache.lengths[0] :])
-        return (self.cache.step(new) if len(new) == 1 else self.cache.extend(0, new))[-1]
+        if len(new) == 1:
+            return self.cache.step(new)[-1]
+        return self.cache.extend(0, new)[-1]
 
     @torch.no_grad()
     def _next(self, may_end: bool) -> bool:
-        """Adds a token, unless it is EOS."""
+        """Samples the next token and appends it. Returns False, and appends nothing, at EOS."""
         logits = self.model.logits(self._hidden()).cpu()
         require_finite(logits)
         eos = self.model.lm.speech_token_size
@@ -73,31 +86,42 @@ class Speaker:
             self._feed(self.model.speech_embedding.weight, [token])
         return not self.ended
 
-    def _tail(self, text: Sequence[int], speech: Sequence[int], length: int) -> Iterator[int]:
+    def _tail(self, text: Sequence[int], speech: Sequence[int], text_length: int) -> Iterator[int]:
+        """Feeds the remaining text, TASK and the remaining prompt speech, then generates to the end."""
         self._feed(self.model.llm.embedding.weight, text)
         self._feed(self.special, [TASK])
         self._feed(self.model.speech_embedding.weight, speech)
-        while len(self.tokens) < MOST * length and self._next(len(self.tokens) >= FEWEST * length):
+        while len(self.tokens) < MOST * text_length:
+            may_end = len(self.tokens) >= FEWEST * text_length
+            if not self._next(may_end):
+                break
             yield self.tokens[-1]
 
     def say(
         self, text: Sequence[int], prompt_text: Sequence[int] = (), prompt_speech: Sequence[int] = ()
     ) -> Iterator[int]:
-        """The unistream layout."""
+        """Generates in the unistream layout: all of the text, then all of the speech."""
         return self._tail([*prompt_text, *text], prompt_speech, len(text))
 
     def stream(
         self, pieces: Iterable[Sequence[int]], prompt_text: Sequence[int] = (), prompt_speech: Sequence[int] = ()
     ) -> Iterator[int]:
-        """The bistream layout: a block of speech follows as soon as a block of text is there."""
-        (n, m), text, given, length = self.model.lm.mix_ratio, list(prompt_text), list(prompt_speech), 0
+        """Generates in the bistream layout: a block of speech follows as soon as a block of text is there."""
+        text_block, speech_block = self.model.lm.mix_ratio
+        text = list(prompt_text)  # not fed yet
+        speech = list(prompt_speech)
+        text_length = 0  # without the prompt
         for piece in pieces:
-            text, length = [*text, *piece], length + len(piece)
-            while len(text) >= n:
-                self._feed(self.model.llm.embedding.weight, text[:n])
-                self._feed(self.model.speech_embedding.weight, given[:m])
-                for _ in range(m - len(given[:m])):
+            text.extend(piece)
+            text_length += len(piece)
+            while len(text) >= text_block:
+                self._feed(self.model.llm.embedding.weight, text[:text_block])
+                # The prompt's speech fills the block as far as it goes; the rest is generated.
+                given = speech[:speech_block]
+                self._feed(self.model.speech_embedding.weight, given)
+                for _ in range(speech_block - len(given)):
                     self._next(may_end=False)
                     yield self.tokens[-1]
-                text, given = text[n:], given[m:]
-        yield from self._tail(text, given, length)
+                text = text[text_block:]
+                speech = speech[speech_block:]
+        yield from self._tail(text, speech, text_length)

@@ -1,4 +1,4 @@
-"""A trained model with what its tensors do not say: Qwen's config, the tokenizer and the recipe."""
+"""Opens a checkpoint, with the Qwen config, tokenizer and training config that belong to it."""
 
 from __future__ import annotations
 
@@ -24,12 +24,17 @@ from speech_llm.formats.config import Config, Recipe, read_config
 from speech_llm.models.model import SpeechModel
 from speech_llm.settings import ModelFlags
 
-FILE, FORMAT = "speech_llm.json", 1
-QWEN_FOLDERS, CONFIGS = ("CosyVoice-BlankEN", "qwen"), ("config.yaml", "cosyvoice2.yaml")
+FILE = "speech_llm.json"  # a Setup, beside a run's checkpoints
+FORMAT = 1
+# What a CosyVoice release has beside its llm.pt.
+QWEN_FOLDERS = ("CosyVoice-BlankEN", "qwen")
+CONFIGS = ("config.yaml", "cosyvoice2.yaml")
 
 
 @dataclass(frozen=True)
 class Setup:
+    """All that is needed to use a checkpoint, apart from its tensors."""
+
     recipe: Recipe
     qwen_json: dict[str, Any]
     tokenizer: Tokenizer
@@ -41,7 +46,8 @@ class Setup:
     @staticmethod
     def of(config: Config) -> Setup:
         folder = config.needs_qwen()
-        return Setup(config.recipe, hf.read_config(folder)[1], read_tokenizer(config.tokenizer or folder))
+        _, qwen_json = hf.read_config(folder)
+        return Setup(config.recipe, qwen_json, read_tokenizer(config.tokenizer or folder))
 
     def as_text(self) -> str:
         parts = {"recipe": as_data(self.recipe), "qwen": self.qwen_json, "tokenizer": self.tokenizer.to_str()}
@@ -63,30 +69,45 @@ def find_setup(folder: Path, qwen: Path | None, config: str | None) -> Setup:
     if (folder / FILE).exists():
         setup = Setup.read(folder / FILE)
         if qwen:
-            setup = Setup(setup.recipe, hf.read_config(qwen)[1], read_tokenizer(qwen))
-        return replace(setup, recipe=read_config(config).recipe) if config else setup
-    qwen = qwen or next((folder / name for name in QWEN_FOLDERS if (folder / name).is_dir()), None)
-    config = config or next((str(folder / name) for name in CONFIGS if (folder / name).is_file()), None)
+            _, qwen_json = hf.read_config(qwen)
+            setup = Setup(setup.recipe, qwen_json, read_tokenizer(qwen))
+        if config:
+            setup = replace(setup, recipe=read_config(config).recipe)
+        return setup
+
+    if not qwen:
+        candidates = (folder / name for name in QWEN_FOLDERS)
+        qwen = next((path for path in candidates if path.is_dir()), None)
+    if not config:
+        candidates = (folder / name for name in CONFIGS)
+        config = next((str(path) for path in candidates if path.is_file()), None)
     if config is None:
         log.note(f"No config lies in {folder}, so the preset `config` is used; --config names another.")
     return Setup.of(read_config(config or "config", qwen))
 
 
 def open_model(path: Path, qwen: Path | None = None, config: str | None = None) -> tuple[SpeechModel, Setup]:
-    """fp32, on the CPU. The file decides whether there is a speaker encoder, and all sizes outside Qwen."""
-    theirs = names.read_file(path := checkpoint.choose(path))[0]
-    setup, vector = find_setup(path.parent, qwen, config), theirs.get(f"{names.ENCODER}output_proj.bias")
+    """The model in fp32, on the CPU. The file decides whether it has a speaker encoder, and all sizes outside Qwen."""
+    path = checkpoint.choose(path)
+    theirs, _, _ = names.read_file(path)
+    setup = find_setup(path.parent, qwen, config)
+
+    # Fit the config to the tensors.
+    speaker_bias = theirs.get(f"{names.ENCODER}output_proj.bias")
     lm = replace(
         names.fitted(setup.recipe.lm, theirs),
         speech_token_size=len(theirs["llm_decoder.weight"]) - 3,
-        use_speaker_encoder=vector is not None,
-        spk_embed_dim=setup.recipe.lm.spk_embed_dim if vector is None else vector.numel(),
+        use_speaker_encoder=speaker_bias is not None,
+        spk_embed_dim=setup.recipe.lm.spk_embed_dim if speaker_bias is None else speaker_bias.numel(),
     )
     setup = replace(setup, recipe=replace(setup.recipe, lm=lm))
+
+    # Build the model without memory, and hand it the weights.
     ours = names.to_ours(theirs, setup.qwen, setup.recipe, path, log.note)
     with torch.device("meta"):
         model = SpeechModel(setup.qwen, lm)
-    model.load_state_dict({name: x.to(torch.float32, copy=True) for name, x in ours.items()}, assign=True)
+    weights = {name: tensor.to(torch.float32, copy=True) for name, tensor in ours.items()}
+    model.load_state_dict(weights, assign=True)
     return model.eval(), setup
 
 

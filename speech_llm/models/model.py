@@ -16,7 +16,10 @@ from speech_llm.models.speaker import SpeakerEncoder
 
 
 class SpeechModel(nn.Module):
-    """Outside `llm`, the names are the original's. Qwen's own text head does not exist here."""
+    """The text-to-speech-token model. `recompute` turns on activation checkpointing.
+
+    Outside `llm`, the parameters have the original's names. Qwen's own text head does not exist here.
+    """
 
     def __init__(self, qwen: DecoderConfig, lm: Lm, plan: Plan = TWINS, recompute: bool = False) -> None:
         super().__init__()
@@ -38,7 +41,8 @@ class SpeechModel(nn.Module):
         dtype = self.llm.plan.dtype
         with nullcontext() if dtype == torch.float32 else torch.autocast(mels.device.type, dtype):
             vectors = self.speaker_encoder(mels.flatten(0, 1), frames.flatten())
-        return self.spk(vectors.unflatten(0, (len(mels), -1)).mean(1))
+        per_crop = vectors.unflatten(0, (len(mels), -1))  # [B, crops, spk_embed_dim]
+        return self.spk(per_crop.mean(1))
 
     def logits(self, h: Tensor) -> Tensor:
         """Hidden states -> [..., S + 3]."""
@@ -56,11 +60,16 @@ class SpeechModel(nn.Module):
         frames: Tensor | None = None,
     ) -> Tensor | tuple[Tensor, dict[str, Tensor]]:
         """For a batch of `sequences.collate`: the summed loss and counts, or without `targets` the logits at `at`."""
-        voices = [] if mels is None or frames is None else [self.voices(mels, frames)]
+        # Embed each kind of input, then gather them by `order` into the packed sequences.
+        voices = []
+        if mels is not None and frames is not None:
+            voices.append(self.voices(mels, frames))
         table = torch.cat([self.llm_embedding.weight, *voices, self.llm.embed(text), self.speech_embedding(speech)])
-        h = self.llm(table.index_select(0, order), rows).index_select(0, at)
+        h = self.llm(table.index_select(0, order), rows)  # [N, D]
+        h = h.index_select(0, at)  # only the positions that predict a token
         if targets is None:
             return self.logits(h)
         head = self.llm_decoder
         loss = qk.head_loss(h, targets, head.weight, self.llm.plan, head.bias, self.lm.lsm_weight)
-        return loss.total, {"right": loss.right.sum(), "targets": loss.right.new_full((), len(targets))}
+        counts = {"right": loss.right.sum(), "targets": loss.right.new_full((), len(targets))}
+        return loss.total, counts

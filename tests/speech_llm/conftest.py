@@ -1,6 +1,6 @@
 import pytest
 
-from scripts.demos import speech_llm_data as made
+from scripts.demos import speech_llm_data
 from tests.speech_llm.helpers import flags
 from tests.support import run
 
@@ -9,7 +9,7 @@ from tests.support import run
 def data(tmp_path_factory):
     """A Qwen2 folder and an odd number of utterances. Tests do not change it."""
     folder = tmp_path_factory.mktemp("speech") / "말 data"
-    made.main(["--output_dir", str(folder), "--utterances", "23"])
+    speech_llm_data.main(["--output_dir", str(folder), "--utterances", "23"])
     return folder
 
 

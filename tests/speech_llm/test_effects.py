@@ -9,8 +9,8 @@ import pytest
 
 import speech_llm
 from scripts.demos.speech_llm_data import write_utterance
-from speech_llm import train as command
 from speech_llm.models.model import SpeechModel
+from speech_llm.train import main
 from tests.effects import ROUNDING, changed_weights, gradient_change, gradient_norm, last_state, record_inputs
 from tests.speech_llm.helpers import flags
 from tests.support import losses
@@ -35,7 +35,7 @@ def few(data, tmp_path_factory):
 
 def train(data, folder, *more):
     """One step, which is an epoch, with every feature off. Later flags win."""
-    command.main([str(word) for word in (*flags(data, folder), *ONE_STEP, *ALL_OFF, *more)])
+    main([str(word) for word in (*flags(data, folder), *ONE_STEP, *ALL_OFF, *more)])
     return folder
 
 

@@ -10,7 +10,7 @@ import yaml
 
 import speech_llm
 from common.data.feed import to_device
-from scripts.demos import speech_llm_data as made
+from scripts.demos import speech_llm_data
 from speech_llm.data.sequences import Example, collate
 from speech_llm.data.tokenizer import encode
 from speech_llm.generate import voice_of
@@ -160,15 +160,15 @@ def test_the_launch_script(data, trained, tmp_path):
 
 @pytest.mark.slow
 def test_the_model_learns_from_text_and_voice(tmp_path):
-    made.main(["--output_dir", str(tmp_path), "--utterances", "1500"])
+    speech_llm_data.main(["--output_dir", str(tmp_path), "--utterances", "1500"])
     sizes = ("--max_epoch", 14, "--max_frames_in_batch", 1000, "--warmup_steps", 20, "--save_per_step", 0)
     run(TRAIN, *flags(tmp_path, tmp_path / "run"), *sizes, "--cv_data", tmp_path / "corpus/low_00000.wav")
     model, setup = open_model(tmp_path / "run/epoch_13_whole.pt")
-    for name in made.PITCHES:
+    for name in speech_llm_data.PITCHES:
         voice, right = voice_of(model, setup.recipe, tmp_path / f"{name}.wav"), 0
-        for text in made.sentences(1600)[1500:]:
-            right += list(Speaker(model, voice, GREEDY).say(encode(setup.tokenizer, text))) == made.tokens_of(
-                text, name
-            )
+        for text in speech_llm_data.sentences(1600)[1500:]:
+            right += list(
+                Speaker(model, voice, GREEDY).say(encode(setup.tokenizer, text))
+            ) == speech_llm_data.tokens_of(text, name)
         print(f"{name}: {right} of 100 unseen sentences are exactly right")
         assert right > 90

@@ -14,7 +14,7 @@ import torch
 
 from common.cli.errors import UserError
 from common.data.feed import draws
-from scripts.demos import speech_llm_data as made
+from scripts.demos import speech_llm_data
 from speech_llm import prepare
 from speech_llm.data import audio
 from speech_llm.data.feed import Utterances, load_part
@@ -69,7 +69,7 @@ def test_config_faults(old, new, message, tmp_path):
 
 @pytest.mark.parametrize("rate", [16000, 22050, 24000, 44100])
 def test_a_crop_is_a_slice_of_the_whole(rate, tmp_path):
-    made.write_hum(tmp_path / "a.flac", "low", 0.51, 0, rate)
+    speech_llm_data.write_hum(tmp_path / "a.flac", "low", 0.51, 0, rate)
     dice = random.Random(rate)
     with audio.opened(tmp_path / "a.flac") as sound:
         whole = audio.read(sound, 24000)
@@ -112,8 +112,8 @@ def test_skips_are_counted_and_the_index_follows_changes(data, tmp_path, monkeyp
     stems[3].with_suffix(".txt").write_text("a" * 201)
     torch.save([1, 64], f"{stems[4]}_fsq.pt")
     torch.save(torch.rand(5), f"{stems[5]}_fsq.pt")
-    made.write_hum(stems[6].with_suffix(".wav"), "low", 0.1, 0)
-    made.write_hum(stems[7].with_suffix(".wav"), "low", 1, 0, 8000)
+    speech_llm_data.write_hum(stems[6].with_suffix(".wav"), "low", 0.1, 0)
+    speech_llm_data.write_hum(stems[7].with_suffix(".wav"), "low", 1, 0, 8000)
     soundfile.write(stems[8].with_suffix(".wav"), np.full(24000, np.nan), 24000, "FLOAT")
     (tmp_path / "data.list").write_text(f"{folder}\n{stems[9]}.wav\n")
     corpus = corpus_of(tmp_path / "data.list", data / "qwen", tmp_path / "cache")
@@ -198,7 +198,9 @@ def test_prepare_makes_only_missing_tokens_and_splits(data, tmp_path, s3, monkey
     report = prepared(folder, tmp_path / "out", "--make_tokens", "--cv_share", "0.2")
     assert (report["usable"], report["speakers"], report["not_25_tokens_a_second"]) == (23, 2, 0)
     assert torch.load(missing).tolist() == list(range(count))
-    assert torch.load(folder / "high_00001_fsq.pt").tolist() == made.tokens_of(made.sentences(2)[1], "high")
+    assert torch.load(folder / "high_00001_fsq.pt").tolist() == speech_llm_data.tokens_of(
+        speech_llm_data.sentences(2)[1], "high"
+    )
     train, cv = ((tmp_path / "out" / name).read_text().splitlines() for name in ("train.list", "cv.list"))
     assert (len(cv), len({*train, *cv}), len(train)) == (5, 23, 18)
 
