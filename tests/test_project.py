@@ -65,7 +65,7 @@ def test_a_mistake_exits_with_2_and_a_message(command):
     assert "error: " in run(command, "--no_such_flag", status=2).err
 
 
-@pytest.mark.parametrize("name", [*TRAINERS, "common"])
+@pytest.mark.parametrize("name", FOLDERS)
 def test_each_packages_docstring_is_a_map_of_its_files(name):
     for init in FOLDERS[name].rglob("__init__.py"):
         listed = re.findall(r"^([\w/]+)  ", ast.get_docstring(ast.parse(init.read_text())), re.MULTILINE)

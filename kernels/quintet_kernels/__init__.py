@@ -1,4 +1,31 @@
-"""Training ops. Each runs on Triton kernels or on their plain PyTorch twins, as its `Plan` says."""
+"""Training ops. Each runs on our Triton kernels, the vendor's, or its plain PyTorch twin, as its `Plan` says.
+
+The ops:
+attention   Grouped-query attention over packed rows
+head        The output head with its cross-entropy, in chunks
+layer_norm  Residual + LayerNorm
+layers      The fused runs of a transformer block, with their gradients
+products    A linear layer's three matrix products, in each recipe
+sdpa        torch's attention, kept off its slow paths
+
+What they run on:
+twins       The plain PyTorch reference of each kernel
+gpu/        The Triton kernels
+vendor      cuBLASLt, cuBLAS, flash attention and cuDNN, on our operands
+
+What they pass around:
+operand     A matrix on its way into a product, with its FP8 scales
+rows        Packed sequences, and their rotary angles
+weights     The cache of converted weights, and gradients added in place
+
+Choosing:
+check       Compares whole layers with their twins, for a bug report
+choices     The names of ops and of kernels
+plan        The defaults for a device
+race/       Checks and times each op's candidates at start-up
+shapes      The sizes at which a model calls the ops
+toolchain   What the installed torch, Triton and C compiler allow
+"""
 
 from quintet_kernels.attention import attention
 from quintet_kernels.head import head_loss

@@ -1,4 +1,20 @@
-"""The Triton kernels, under the names and signatures of their twins. Only a plan that uses them imports this."""
+"""The Triton kernels, under the names and signatures of their twins. Only a plan that uses them imports this.
+
+attention          Launches the attention kernels
+attention_kernels  Flash attention's forward, dq and dk/dv kernels
+blocks             Writes MXFP8
+cross_entropy      The loss of a chunk of logits, and its gradient
+fp8                Casts of rows and of transposes to FP8
+layer_norm         Residual + LayerNorm
+matmul             The FP8 product
+mxfp8              The MXFP8 product
+norm               Residual + RMSNorm
+rope               The q/k norm and RoPE
+rowwise            What the row kernels share
+silu               SwiGLU
+tiles              Tile sizes by architecture
+tma                Matrices that the tensor memory accelerator can read
+"""
 
 import os
 
