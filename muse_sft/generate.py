@@ -84,7 +84,7 @@ def _generate_song(
         reply = prompter.encoder.decode(new_ids).strip()
         messages[slot] = messages[slot] | {"content": reply}
 
-        faults = section_faults(reply)
+        faults = section_faults(reply) if prompter.encoder.is_code.any() else []  # a chat model's replies have no form
         if new_ids[-1] not in stop_ids:
             limit = "max_new_tokens" if max_tokens == flags.max_new_tokens else "max_model_len"
             faults.insert(0, f"it was cut at --{limit}")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from common.cli import log
 from common.cli.errors import UserError, nearest
 from common.cli.flags import as_data, convert
 from common.cli.options import RunOptions
@@ -24,7 +25,7 @@ from common.train.job import Job
 from common.train.optim import Adam, Rate
 from common.train.run import Launch, Run
 from common.train.schedules import warmup_constant, warmup_cosine, warmup_linear
-from muse_sft.data.cache import cache_key, token_cache
+from muse_sft.data.cache import cache_key, format_1_key, token_cache
 from muse_sft.data.feed import Songs
 from muse_sft.data.selection import Dataset, open_corpora, select
 from muse_sft.data.sources import sources
@@ -33,6 +34,7 @@ from muse_sft.formats.weights import decoder_config, read_weights
 from muse_sft.settings import DataFlags, Flags, TrainFlags, json_flag
 from quintet_kernels import Plan
 
+DATA_KEYS = "the checksum of the tokenised --dataset"  # in a run's identity
 DEFAULT_STEP_ROWS = 16  # the global batch, without --gradient_accumulation_steps
 MAX_LOADERS = 2  # a batch is a few reads from the cache, so more processes would only cost memory
 # The names that --deepspeed takes: the ZeRO stage, and whether it offloads.
@@ -50,9 +52,12 @@ REPLICATED_SHARE = 0.5  # the fraction of a device's memory that this state may 
 
 @contextmanager
 def open_datasets(
-    launch: Launch, encoder: Encoder, data: DataFlags, flags: TrainFlags
+    launch: Launch, encoder: Encoder, data: DataFlags, flags: TrainFlags, recorded_keys: Collection[str] = ()
 ) -> Iterator[tuple[Dataset, Dataset]]:
-    """The training and validation rows. A dry run uses the default cache, but adds nothing to it."""
+    """The training and validation rows. A dry run uses the default cache, but adds nothing to it.
+
+    If `recorded_keys`, of the run that goes on, are the first release's, its entries are used: the rows stay the same.
+    """
     assert flags.output_dir
     train_sources = sources(data.dataset, "dataset")
     val_sources = sources(flags.val_dataset, "val_dataset")
@@ -64,7 +69,11 @@ def open_datasets(
         cache = token_cache(data.cache_dir or flags.output_dir / "cache", scratch)
 
         def tokenise() -> list[Path]:
-            entries = [cache.path(cache_key(source.path, encoder)) for source in all_sources]
+            key = cache_key
+            if recorded_keys and format_1_key(train_sources[0].path, encoder) in recorded_keys:
+                key = format_1_key
+                log.note("An earlier release began this run, which goes on with the rows that it cached.")
+            entries = [cache.path(key(source.path, encoder)) for source in all_sources]
             open_corpora(all_sources, entries, encoder, data)
             return entries
 
@@ -123,6 +132,16 @@ def make_feed(run: Run, rows: Dataset, encoder: Encoder, data: DataFlags, flags:
     return feed, accumulation
 
 
+def _rows_were_read_again(run: Run, feed: Songs, encoder: Encoder) -> bool:
+    """Whether the first release's cache entries were lost, and made again with another number of rows."""
+    before = run.recorded.get("identity", {})
+    corpora = feed.data.corpora
+    if before.get("the number of rows", len(feed.data)) == len(feed.data):
+        return False
+    remade = any(read_json_object(corpus.folder / "about.json")["format"] > 1 for corpus in corpora)
+    return remade and before[DATA_KEYS] == [format_1_key(corpus.path, encoder) for corpus in corpora]
+
+
 def make_job(run: Run, feed: Songs, encoder: Encoder, data: DataFlags, flags: TrainFlags) -> Job:
     """Everything that the shared loop needs for this run."""
     model = encoder.model
@@ -138,8 +157,11 @@ def make_job(run: Run, feed: Songs, encoder: Encoder, data: DataFlags, flags: Tr
     if not flags.resume_from_checkpoint:
         identity["the checksum of --model"] = model.fingerprint()
     identity["the checksum of tokenizer and template"] = encoder.fingerprint()
-    identity["the checksum of the tokenised --dataset"] = [corpus.folder.name for corpus in feed.data.corpora]
+    identity[DATA_KEYS] = [corpus.folder.name for corpus in feed.data.corpora]
     identity["the number of rows"] = len(feed.data.lengths)
+    if _rows_were_read_again(run, feed, encoder):
+        run.log.warn("The run's cache is gone, and today's rules keep other rows than it had. It goes on with those.")
+        del identity["the number of rows"]
     for name in ("data_seed", "dataset_shuffle", "train_dataloader_shuffle", "max_length", "truncation_strategy"):
         identity[name] = settings[name]
 

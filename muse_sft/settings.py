@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+import re
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
@@ -22,6 +24,13 @@ SCHEDULES = ("cosine", "cosine_with_min_lr", "linear", "constant", "constant_wit
 DTYPES = ("bfloat16", "float16", "float32")
 REPORTERS = ("tensorboard", "none", "all", "wandb", "swanlab", "comet_ml", "mlflow", "comet")
 MAX_SEED = 2**32 - 1
+# Flags and values of swift's that we know and lack. Naming them beats offering the nearest spelling.
+UNIMPLEMENTED = {
+    "LoRA": r"--(lora_\w+|target_modules|target_regex|modules_to_save|use_rslora|use_dora|adapters)(=.*)?",
+    "Preference training": r"--rlhf_type(=.*)?",
+    "Quantised training": r"--(quant_\w+|bnb_\w+)(=.*)?",
+    "The template for reasoning": r"(--template=|--model_type=)?qwen3_thinking",
+}
 
 
 @dataclass(frozen=True)
@@ -76,7 +85,7 @@ class TrainFlags:
     optim: str = option("adamw_torch", "The optimiser.", choices=("adamw_torch", "adamw_torch_fused"))
     adam_beta1: float = option(0.9, "AdamW's first decay.", least=0, most=0.999999)
     adam_beta2: float = option(0.95, "AdamW's second decay.", least=0, most=0.999999)
-    adam_epsilon: float = option(1e-8, "AdamW's epsilon.", least=0)
+    adam_epsilon: float = option(1e-8, "AdamW's epsilon.", least=1e-30)
     weight_decay: float = option(0.1, "On every matrix, the embedding included.", least=0)
     max_grad_norm: float = option(1.0, "Clips the gradient's norm; 0 is off.", least=0)
     seed: int = option(42, "Seeds dropout and the rows of new tokens.", least=0, most=MAX_SEED)
@@ -190,10 +199,18 @@ def _check_train_flags(flags: TrainFlags) -> None:
         _check_interval("eval_steps", flags.eval_steps)
 
 
+def _refuse_unimplemented(words: Sequence[str]) -> None:
+    for word in words:
+        for feature, pattern in UNIMPLEMENTED.items():
+            if re.fullmatch(pattern, word):
+                raise UserError(f"{word}: {feature} is not implemented.")
+
+
 def read_flags(description: str | None, argv: Sequence[str] | None) -> Flags:
     classes = (DataFlags, TrainFlags, IdleFlags, RunOptions)
     parser = Parser("muse_sft.train", description, *classes)
     parser.add_argument("--config", metavar="FILE", help="A YAML file of these flags. The command line wins.")
+    _refuse_unimplemented(sys.argv[1:] if argv is None else argv)
     given = parser.read(argv)
     section = Section()
     if given.config:

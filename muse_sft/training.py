@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
+from common.cli.errors import Diverged
 from common.data.feed import chunks
 from common.io import files
 from common.train.loop import Step, Training
@@ -23,6 +24,7 @@ from muse_sft.formats import run_folder
 from muse_sft.formats.checkpoint import Writer, known_checkpoints
 from muse_sft.formats.weights import decoder_config, saved_dtype
 from muse_sft.job import (
+    DATA_KEYS,
     DEFAULT_STEP_ROWS,
     MAX_LOADERS,
     choose_engine,
@@ -110,7 +112,7 @@ def _steps(
     report = Report(training, feed.epochs_at(training.position))
     writer = Writer(
         folder=run.folder,
-        model=encoder.model,
+        model=encoder.trained_model(),
         flags=flags,
         dtype=dtype,
         rate=job.adam.rate,
@@ -158,7 +160,9 @@ def train(flags: Flags) -> Generator[Step, None, None]:
         options = replace(launch.options, engine=engine)
         launch = replace(launch, options=options)
 
-        with open_datasets(launch, encoder, data, flags.train) as (train_rows, val_rows):
+        identities = launch.group.on_main(lambda: run_folder.recorded_identities(flags, arguments))
+        recorded_keys = {key for identity in identities for key in identity.get(DATA_KEYS, ())}
+        with open_datasets(launch, encoder, data, flags.train, recorded_keys) as (train_rows, val_rows):
             folder = output_dir
             if flags.train.add_version:
                 folder = launch.group.on_main(lambda: run_folder.run_folder(output_dir, arguments, options))
@@ -169,6 +173,11 @@ def train(flags: Flags) -> Generator[Step, None, None]:
                     run.log.info(notice)
                 for warning in dict.fromkeys([*train_rows.report(), *val_rows.report()]):
                     run.log.warn(warning)
-                yield from _steps(run, encoder, data, flags.train, train_rows, val_rows)
+                try:
+                    yield from _steps(run, encoder, data, flags.train, train_rows, val_rows)
+                except Diverged:
+                    if flags.train.add_version and run.world.main:
+                        run_folder.write_mark(folder, arguments, finished=False, diverged=True)
+                    raise
                 if flags.train.add_version:
                     run.group.on_main(lambda: run_folder.write_mark(folder, arguments, finished=True))

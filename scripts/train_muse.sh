@@ -12,6 +12,7 @@ if [[ -z ${NPROC_PER_NODE:-}${ARNOLD_WORKER_GPU:-} ]]; then
     export NPROC_PER_NODE
 fi
 
+export NCCL_DEBUG=${NCCL_DEBUG:-WARN}
 OUTPUT_DIR=${OUTPUT_DIR:-Muse_0.6b_main_5e-4}
 previous=
 for word in "$@"; do # the node's log belongs in the output folder, wherever the arguments put that

@@ -4,12 +4,13 @@ An entry is a folder, named by a hash of the file, the tokenizer and the templat
 
     tokens.bin    int32; a token without loss is stored as ~id
     rows.bin      an `INDEX` record for each row of the file, the malformed ones too
-    about.json    the format's version, and why rows are malformed
+    about.json    the format's version, why rows are malformed, and the remarks on rows and on the file
 """
 
 from __future__ import annotations
 
 import hashlib
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,12 +29,13 @@ from muse_sft.data.sources import BadRow, Record, read_records
 from muse_sft.data.tokenizer import Encoder, Row
 from muse_sft.settings import DataFlags
 
-FORMAT = 1
+FORMAT = 2  # the layout of 1, from stricter rules of reading, and with remarks
 # `first` and `last` are the positions of tokens with loss, 0 if there is none.
 # `fault` is 0 for a good row, or else the number of its reason in about.json, counted from 1.
 INDEX = np.dtype([(name, "<i4") for name in ("line", "length", "first", "last", "controls", "unknown", "fault")])
 ROWS_A_TASK = 16
 LINES_SHOWN = 5
+MOST_REMARKS = 20  # different ones for a file
 
 
 class Outcome(NamedTuple):
@@ -43,11 +45,12 @@ class Outcome(NamedTuple):
     tokens: bytes
     reason: str = ""
     message: str = ""
+    remarks: tuple[str, ...] = ()
 
 
 def _encode(encoder: Encoder, record: Record) -> Outcome:
     try:
-        conversation = encoder.conversation(record)
+        conversation, remarks = encoder.read(record)
     except BadRow as bad:
         return Outcome(entry=(record.line, 0, 0, 0, 0, 0), tokens=b"", reason=bad.reason, message=str(bad))
     row = encoder.row(conversation)
@@ -56,7 +59,8 @@ def _encode(encoder: Encoder, record: Record) -> Outcome:
     last = int(labelled[-1]) if len(labelled) else 0
     controls, unknown = encoder.oddities(conversation, row)
     stored = np.where(row.loss, row.ids, ~row.ids).astype("<i4")
-    return Outcome(entry=(record.line, len(row.ids), first, last, controls, unknown), tokens=stored.tobytes())
+    entry = (record.line, len(row.ids), first, last, controls, unknown)
+    return Outcome(entry=entry, tokens=stored.tobytes(), remarks=tuple(remarks))
 
 
 def _strict_error(path: Path, line: int, message: str) -> UserError:
@@ -65,10 +69,15 @@ def _strict_error(path: Path, line: int, message: str) -> UserError:
 
 def _write(folder: Path, path: Path, encoder: Encoder, flags: DataFlags) -> None:
     faults: dict[str, str] = {}  # each reason, with its first row's message
-    records = read_records(path)
+    row_remarks: Counter[str] = Counter()
+    file_remarks: list[str] = []
+    records = read_records(path, file_remarks.append)
     outcomes = ordered_map(lambda record: _encode(encoder, record), records, flags.dataset_num_proc, ROWS_A_TASK)
     with open(folder / "tokens.bin", "wb") as tokens, open(folder / "rows.bin", "wb") as rows:
-        for entry, data, reason, message in log.progress(outcomes, f"Rows of {path.name} tokenised"):
+        for entry, data, reason, message, remarks in log.progress(outcomes, f"Rows of {path.name} tokenised"):
+            for remark in remarks:
+                has_room = remark in row_remarks or len(row_remarks) < MOST_REMARKS
+                row_remarks[remark if has_room else "with yet other columns or fields"] += 1
             fault = 0
             if reason:
                 if flags.strict:
@@ -77,15 +86,30 @@ def _write(folder: Path, path: Path, encoder: Encoder, flags: DataFlags) -> None
                 fault = list(faults).index(reason) + 1
             tokens.write(data)
             rows.write(np.array((*entry, fault), INDEX).tobytes())
-    files.write_json(folder / "about.json", {"format": FORMAT, "source": path.name, "faults": faults})
+    rows_read = (folder / "rows.bin").stat().st_size // INDEX.itemsize
+    lines = [f"{count:,} of {rows_read:,} rows {remark}" for remark, count in row_remarks.items()]
+    if file_remarks:
+        more = f"; and {len(file_remarks) - LINES_SHOWN:,} more" if len(file_remarks) > LINES_SHOWN else ""
+        lines.append(f"not rows: {'; '.join(file_remarks[:LINES_SHOWN])}{more}")
+    about = {"format": FORMAT, "source": path.name, "faults": faults, "remarks": lines}
+    files.write_json(folder / "about.json", about)
 
 
-def cache_key(path: Path, encoder: Encoder) -> str:
-    digest = hashlib.sha256(f"{FORMAT} {suffix(path)} {encoder.fingerprint()}".encode())
+def _key(rules: str, path: Path) -> str:
+    digest = hashlib.sha256(rules.encode())
     with open(path, "rb") as file:
         while block := file.read(2**22):
             digest.update(block)
     return digest.hexdigest()[:24]
+
+
+def cache_key(path: Path, encoder: Encoder) -> str:
+    return _key(f"{FORMAT} {suffix(path)} {encoder.fingerprint()} {encoder.model.listed_tokens_text()}", path)
+
+
+def format_1_key(path: Path, encoder: Encoder) -> str:
+    """The key under which the first release cached the file, and by which its runs name their data."""
+    return _key(f"1 {suffix(path)} {encoder.fingerprint()}", path)
 
 
 class Finding(NamedTuple):
@@ -106,6 +130,7 @@ class Corpus:
     starts: NDArray[np.int64]
     faults: dict[str, str]
     flags: DataFlags
+    remarks: tuple[str, ...] = ()  # which columns became what, and what was not used
 
     @property
     def limit(self) -> int:
@@ -173,7 +198,7 @@ class Corpus:
 
     def report(self) -> list[str]:
         """A log line for each finding."""
-        messages = []
+        messages = [f"{self.path}: {remark}." for remark in self.remarks]
         for what, lines, _ in self.findings():
             shown = ", ".join(str(line) for line in lines[:LINES_SHOWN])
             if len(lines) > LINES_SHOWN:
@@ -198,13 +223,15 @@ def open_corpus(path: Path, folder: Path, encoder: Encoder, flags: DataFlags) ->
     """The file's rows from the cache entry `folder`, which is written first unless it is there and whole."""
     token_cache(folder.parent).get(folder.name, lambda into: _write(into, path, encoder, flags))
     index = np.fromfile(folder / "rows.bin", INDEX)
-    faults = read_json_object(folder / "about.json")["faults"]
+    about = read_json_object(folder / "about.json")
+    faults = about["faults"]
     if faults and flags.strict:
         bad_lines = index["line"][index["fault"] > 0]
         first_message = next(iter(faults.values()))
         raise _strict_error(path, bad_lines[0], first_message)
     starts = np.cumsum(index["length"], dtype=np.int64) - index["length"]
-    corpus = Corpus(path=path, folder=folder, index=index, starts=starts, faults=faults, flags=flags)
+    remarks = tuple(about.get("remarks", ()))
+    corpus = Corpus(path=path, folder=folder, index=index, starts=starts, faults=faults, flags=flags, remarks=remarks)
     if not corpus.usable.any():
         raise UserError("\n".join([f"{path} has no row that can be used.", *corpus.report()]))
     return corpus

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -23,12 +24,12 @@ def balance(items: Sequence[T], cost: Callable[[T], float], room: Sequence[int])
     Items are placed from the costliest down, each in the lightest bin that has room.
     """
     bins: list[list[T]] = [[] for _ in room]
-    loads = [0.0] * len(room)
+    open_bins = [(0.0, index) for index, size in enumerate(room) if size]  # a heap, by load
     for item in sorted(items, key=cost, reverse=True):
-        open_bins = [index for index, size in enumerate(room) if len(bins[index]) < size]
-        lightest = min(open_bins, key=lambda index: loads[index])
+        load, lightest = heapq.heappop(open_bins)
         bins[lightest].append(item)
-        loads[lightest] += cost(item)
+        if len(bins[lightest]) < room[lightest]:
+            heapq.heappush(open_bins, (load + cost(item), lightest))
     return bins
 
 

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from common.cli.errors import UserError
 from common.io import files
 from muse_sft.data.cache import Corpus, cache_key, open_corpus
-from muse_sft.data.sources import Source, read_records
+from muse_sft.data.sources import BadRow, Record, Source, read_records
 from muse_sft.data.tokenizer import Encoder, Row
 from muse_sft.settings import DataFlags
 
@@ -75,8 +75,14 @@ class Dataset:
                 wanted = set(self.picks[self.picks[:, 0] == number, 1].tolist())
                 for row_number, record in enumerate(read_records(corpus.path)):
                     if row_number in wanted:
-                        messages = encoder.conversation(record).as_messages()
-                        print(json.dumps({"messages": messages}, ensure_ascii=False), file=file)
+                        print(json.dumps(_as_messages(record, encoder), ensure_ascii=False), file=file)
+
+
+def _as_messages(record: Record, encoder: Encoder) -> dict[str, object]:
+    try:
+        return {"messages": encoder.conversation(record).as_messages()}
+    except BadRow:  # a row that the first release took, in a run that goes on from its cache
+        return record.columns()
 
 
 def cache_entries(named: Sequence[Source], cache: Path, encoder: Encoder) -> list[Path]:

@@ -7,17 +7,26 @@ import itertools
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import ijson
 
 from common.cli.errors import UserError, nearest
 from common.io.files import user_path
 from common.io.text import MAX_LINE, parse_json, read_lines, suffix
+from muse_sft.data.columns import KNOWN, plain_name
 
 MAX_ROWS = 10**8  # of PATH#N
+MAX_DEPTH = 500  # of a row in a JSON array
 GAP = re.compile(r"\s*")
+# A \u escape of half a character, which ijson would turn into a question mark.
+HALF_CHARACTER = re.compile(r"(?i)\\ud[89ab]..\\ud[c-f]..|\\\\|(\\ud[89a-f])")
+SEPARATORS = (",", ";", "\t")
+HEADER_LINES = 5  # a CSV file's header is looked for in this many
 Lines = Iterator[tuple[int, str]]
+Remark = Callable[[str], object]  # takes a sentence about something in a file that is no row
 
 
 class BadRow(Exception):
@@ -82,82 +91,62 @@ def sources(words: Sequence[str], flag: str) -> list[Source]:
     return found
 
 
-class _JsonStream:
-    """Reads a JSON file whose rows span lines, with a buffer of little more than one row."""
-
-    def __init__(self, path: Path, line: int, lines: Lines) -> None:
-        self.path = path
-        self.line = line  # of the next unread character
-        self.lines = lines
-        self.buffer = ""
-        self.offset = 0  # of the next unread character in the buffer
-
-    def _refill(self) -> bool:
-        """Doubles the unread text, so that a long row is scanned only a few times. False at the end of the file."""
-        unread = self.buffer[self.offset :]
-        new_lines = []
-        size = 0
-        for _, line in self.lines:
-            new_lines.append(line)
-            size += len(line)
-            if size > len(unread):
-                break
-        self.buffer = unread + "".join(new_lines)
-        self.offset = 0
-        return bool(new_lines)
-
-    def take(self, count: int) -> str:
-        """Consumes `count` characters."""
-        taken = self.buffer[self.offset : self.offset + count]
-        self.offset += count
-        self.line += taken.count("\n")
-        return taken
-
-    def peek(self) -> str:
-        """Skips whitespace, and returns the next character without consuming it; "" at the end of the file."""
-        while True:
-            gap = GAP.match(self.buffer, self.offset)
-            if gap:
-                self.take(len(gap[0]))
-            if self.offset < len(self.buffer) or not self._refill():
-                return self.buffer[self.offset : self.offset + 1]
-
-    def value(self) -> Record:
-        """Consumes the next JSON value."""
-        self.peek()
-        line = self.line
-        while True:
-            try:
-                _, end = json.JSONDecoder().raw_decode(self.buffer, self.offset)
-                return Record(line, self.take(end - self.offset))
-            except (ValueError, RecursionError) as error:
-                unread = self.buffer[self.offset :]
-                if len(unread) > MAX_LINE:
-                    raise self.error(f"this row is over the limit of {MAX_LINE:,} characters") from None
-                cut_short = isinstance(error, json.JSONDecodeError) and error.pos == len(self.buffer)
-                if cut_short and self._refill():
-                    continue
-                parse_json(unread, self.path, line)  # raises, with the exact line and column
-                raise self.error("not valid JSON") from None
-
-    def error(self, cause: str) -> UserError:
-        return UserError(f"{self.path}:{self.line}: {cause}.")
+def _json_events(path: Path, lines: Lines) -> Iterator[tuple[int, str, Any]]:
+    """ijson's events, each with the number of its line."""
+    events = ijson.sendable_list()
+    parser = ijson.basic_parse_coro(events, multiple_values=True)
+    number = 0
+    try:
+        for number, line in lines:
+            if any(HALF_CHARACTER.findall(line)):
+                raise UserError(f"{path}:{number}: not valid JSON: a \\u escape is half of a character.")
+            for start in range(0, len(line), 2**16):  # a whole array may be one line
+                parser.send(line[start : start + 2**16].encode())
+                for event, value in events:
+                    yield number, event, value
+                events.clear()
+        parser.close()
+    except (ijson.JSONError, ValueError) as error:
+        cause = str(error).strip().splitlines()[0].rstrip(".")
+        raise UserError(f"{path}:{number}: not valid JSON: {cause}.") from None
 
 
-def _multiline_records(stream: _JsonStream) -> Iterator[Record]:
-    """Arrays of rows, or indented rows one after another."""
-    while opening := stream.peek():
-        if opening != "[":
-            yield stream.value()
-            continue
-        stream.take(1)
-        while stream.peek() != "]":
-            yield stream.value()
-            if stream.peek() == ",":
-                stream.take(1)
-            elif stream.peek() != "]":
-                raise stream.error("not valid JSON: a comma or the closing ] is missing")
-        stream.take(1)
+class _Object(dict[str, Any]):
+    """Refuses a key that comes again with another value, as `parse_json` does."""
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        if self.get(key, value) != value:
+            raise ValueError(f"the key {key!r} appears twice, with different values")
+        super().__setitem__(key, value)
+
+
+def _multiline_records(path: Path, lines: Lines) -> Iterator[Record]:
+    """Arrays of rows, or indented rows one after another. One row is in memory at a time."""
+    depth = 0  # within the row
+    in_array = False
+    for number, event, value in _json_events(path, lines):
+        if depth == 0:
+            if event == ("end_array" if in_array else "start_array"):
+                in_array = not in_array
+                continue
+            builder = ijson.ObjectBuilder(map_type=_Object)
+            first_line = number
+            size = 0
+        if event in ("start_map", "start_array"):
+            depth += 1
+        elif event in ("end_map", "end_array"):
+            depth -= 1
+        size += len(value) if isinstance(value, str) else 1
+        try:
+            if depth > MAX_DEPTH:
+                raise ValueError(f"this row is nested too deeply (the limit is {MAX_DEPTH} levels)")
+            if size > MAX_LINE:
+                raise ValueError(f"this row is over the limit of {MAX_LINE:,} characters")
+            builder.event(event, value)
+        except ValueError as error:
+            raise UserError(f"{path}:{first_line}: {error}.") from None
+        if depth == 0:
+            yield Record(first_line, json.dumps(builder.value, ensure_ascii=False, default=float))
 
 
 def json_records(path: Path) -> Iterator[Record]:
@@ -166,24 +155,37 @@ def json_records(path: Path) -> Iterator[Record]:
     first = next(lines, None)
     if first is None:
         return
-    first_number, first_line = first
     all_lines = itertools.chain([first], lines)
-    start = first_line.strip()
+    start = first[1].strip()
     if start == "{" or start.startswith("["):
-        yield from _multiline_records(_JsonStream(path, first_number, all_lines))
+        yield from _multiline_records(path, all_lines)
     else:
         for number, line in all_lines:
             if line.strip():
                 yield Record(number, line)
 
 
+def _separator(first_lines: list[str]) -> str:
+    """The one under which the top of a file has the most known column names, or else the most cells."""
+
+    def score(separator: str) -> tuple[int, int]:
+        rows = [next(csv.reader([line], delimiter=separator), []) for line in first_lines if line.strip()]
+        known = [sum(1 for cell in cells if plain_name(cell) in KNOWN) for cells in rows]
+        return max(known, default=0), len(rows[0]) if rows else 0
+
+    return max(SEPARATORS, key=score)
+
+
+def _is_title(cells: list[str], following: list[str]) -> bool:
+    """Whether a row before the header is a title: one cell that names no column, above a row that does."""
+    filled = [cell for cell in cells if cell.strip()]
+    if len(filled) != 1 or plain_name(filled[0]) in KNOWN:
+        return False
+    return any(plain_name(cell) in KNOWN for line in following for cell in re.split('[,;\t"]', line))
+
+
 def _header(cells: list[str], where: str) -> list[str]:
     """The column names of a CSV file."""
-    space_after_comma = any(name.startswith(" ") for name in cells[1:])
-    other_separator = len(cells) == 1 and re.search("[;\t]", cells[0])
-    if space_after_comma or other_separator:
-        found = ",".join(cells)[:80]
-        raise UserError(f"{where}: the header is {found!r}, but cells must be separated by a comma and nothing else.")
     names = [name.strip() for name in cells]
     for name, count in Counter(names).items():
         if name and count > 1:
@@ -191,9 +193,26 @@ def _header(cells: list[str], where: str) -> list[str]:
     return names
 
 
-def _csv(path: Path) -> Iterator[Record]:
+def _csv(path: Path, remark: Remark = lambda text: None) -> Iterator[Record]:
     csv.field_size_limit(MAX_LINE)
-    reader = csv.reader((line for _, line in read_lines(path)), strict=True)
+    lines = (line for _, line in read_lines(path))
+    top = list(itertools.islice(lines, HEADER_LINES))
+    declared = re.fullmatch(r'(?i)"?sep=([^"\n])"?[,;\t]*\n', top[0]) if top else None  # as Excel reads it
+    if declared:
+        top[0] = "\n"
+    separator = declared[1] if declared else _separator(top)
+
+    # Find the header. A space after each of its separators belongs to the separator.
+    for number, line in enumerate(top):
+        cells = next(csv.reader([line], delimiter=separator), [])
+        if _is_title(cells, top[number + 1 :]):
+            remark(f"line {number + 1} is taken for a title")
+            top[number] = "\n"
+        elif any(map(str.strip, cells)):
+            break
+    spaced = bool(top) and len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
+
+    reader = csv.reader(itertools.chain(top, lines), delimiter=separator, skipinitialspace=spaced, strict=True)
     start = 1  # the line on which the next row starts: a quoted cell may span several
     header: list[str] = []
     try:
@@ -202,13 +221,15 @@ def _csv(path: Path) -> Iterator[Record]:
                 pass  # a blank row
             elif not header:
                 header = _header(cells, f"{path}:{start}")
+            elif [cell.strip() for cell in cells] == header:  # where two files were joined
+                remark(f"line {start} repeats the header")
             elif len(cells) < len(header) or any(cells[len(header) :]):
                 yield Record(start, None)
             else:
                 yield Record(start, {name: cell or None for name, cell in zip(header, cells)})
             start = reader.line_num + 1
     except csv.Error as error:
-        raise UserError(f"{path}:{start}: not valid CSV: {error}. Cells are separated by commas.") from None
+        raise UserError(f"{path}:{start}: not valid CSV: {error}. Cells are separated by {separator!r}.") from None
 
 
 def _text(path: Path) -> Iterator[Record]:
@@ -232,8 +253,17 @@ def _parquet(path: Path) -> Iterator[Record]:
         raise UserError(f"{path}: damaged, or not a Parquet file ({error}).") from None
 
 
-READERS = {".jsonl": json_records, ".json": json_records, ".csv": _csv, ".txt": _text, ".parquet": _parquet}
+READERS: dict[str, Callable[..., Iterator[Record]]] = {
+    ".jsonl": json_records,
+    ".ndjson": json_records,
+    ".json": json_records,
+    ".csv": _csv,
+    ".tsv": _csv,
+    ".txt": _text,
+    ".parquet": _parquet,
+}
 
 
-def read_records(path: Path) -> Iterator[Record]:
-    return READERS[suffix(path)](path)
+def read_records(path: Path, remark: Remark = lambda text: None) -> Iterator[Record]:
+    reader = READERS[suffix(path)]
+    return _csv(path, remark) if reader is _csv else reader(path)

@@ -7,6 +7,7 @@ import hashlib
 import json
 import os
 import re
+import shlex
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -17,8 +18,10 @@ from tokenizers import Tokenizer
 from common.cli.errors import UserError
 from common.io.files import user_path
 from common.io.text import read_text
-from muse_sft.data.conversation import Conversation, conversation
+from muse_sft.data.chat_template import jinja_template
+from muse_sft.data.conversation import Conversation, read_row
 from muse_sft.data.music import CODE, MARKERS
+from muse_sft.data.pieces import PieceTokenizer
 from muse_sft.data.sources import Record
 from muse_sft.data.template import FORMATS, MODEL_TYPES, Control, Piece, Template
 from muse_sft.formats.hf_folder import ModelFolder
@@ -80,7 +83,8 @@ class Encoder:
         if missing:
             raise UserError(
                 f"the template {template.name} needs the special token {missing[0]}, which {model.path} lacks. "
-                f"--template can be {', '.join(FORMATS)}."
+                f"--new_special_tokens {shlex.join(dict.fromkeys(missing))} adds what it needs, "
+                f"or --template can be {', '.join(FORMATS)}."
             )
         self.known = np.fromiter(tokenizer.get_vocab().values(), np.int64)
         needed = int(self.known.max()) + 1
@@ -93,6 +97,7 @@ class Encoder:
         self.is_code[code_ids] = True
         self.escapes = control_tokens == "text"  # a control token inside a message is tokenised as plain text
         tokenizer.encode_special_tokens = self.escapes
+        self._pieces = PieceTokenizer(tokenizer)
         self._control = re.compile("|".join(map(re.escape, self.controls)))
 
     def fingerprint(self) -> str:
@@ -100,24 +105,37 @@ class Encoder:
         rules = [self.model.texts["tokenizer.json"], dataclasses.asdict(self.template), self.escapes, self.renames]
         return hashlib.sha256(json.dumps(rules, sort_keys=True).encode()).hexdigest()[:16]
 
-    def conversation(self, record: Record) -> Conversation:
+    def read(self, record: Record) -> tuple[Conversation, list[str]]:
+        """The record's conversation, and remarks on its columns."""
         columns = record.columns()
         kept = {name: value for name, value in columns.items() if name not in self.renames}
         renamed = {self.renames[name]: value for name, value in columns.items() if name in self.renames}
-        return conversation(kept | renamed)
+        return read_row(kept | renamed)
+
+    def conversation(self, record: Record) -> Conversation:
+        return self.read(record)[0]
 
     def encode(self, pieces: Iterable[Piece]) -> Row:
         """Tokenises a rendered conversation, and spreads each piece's loss flag over its tokens."""
-        runs = _joined(pieces)
-        texts = [run.text for run in runs if not isinstance(run.text, Control)]
-        encodings = iter(self.tokenizer.encode_batch_fast(texts, add_special_tokens=False))
         parts = []
         losses: list[bool] = []
-        for run in runs:
-            ids = [self.controls[run.text]] if isinstance(run.text, Control) else next(encodings).ids
-            parts.append(np.array(ids, np.int32))
+        after_control = True
+        for run in _joined(pieces):
+            if isinstance(run.text, Control):
+                parts.append(np.array([self.controls[run.text]], np.int32))
+            else:
+                parts.append(self._pieces.encode(run.text, after_control))
+            after_control = isinstance(run.text, Control)
             losses.append(run.loss or (run.closes and losses[-1]))
         return Row(ids=np.concatenate(parts), loss=np.repeat(losses, [len(part) for part in parts]))
+
+    def trained_model(self) -> ModelFolder:
+        """The model's files as a checkpoint has them: with the stop token that it is taught, and a chat template."""
+        chat_format = self.template.format
+        model = self.model.with_stop_id(self.controls[chat_format.closing[0]])
+        if chat_format.opening[0] in model.chat_template:
+            return model
+        return model.with_chat_template(jinja_template(self.template))
 
     def row(self, talk: Conversation) -> Row:
         return self.encode(self.template.pieces(talk))
@@ -178,26 +196,34 @@ def default_template(model: ModelFolder) -> str:
     return "qwen3"
 
 
-def _text_or_file(word: str) -> str:
-    return read_text(user_path(word)) if word.endswith(".txt") else word
+def _text_or_file(word: str, flag: str) -> str:
+    """The text of a .txt or .md file, or else the word itself."""
+    path = user_path(word)
+    is_file = os.path.isfile(path)
+    if path.suffix.lower() == ".txt" or (path.suffix.lower() == ".md" and (is_file or " " not in word)):
+        return read_text(path)
+    if path.suffix and is_file:
+        raise UserError(f"--{flag}: {path} is a file, but only .txt and .md files are read. Rename it.")
+    return word
 
 
 def open_encoder(flags: DataFlags) -> tuple[Encoder, DataFlags]:
     """The encoder that the flags describe, and the flags with the defaults that depend on the model filled in."""
     model = ModelFolder.open(flags.model)
-    new_tokens = []
-    for word in flags.new_special_tokens:
-        new_tokens += _text_or_file(word).split()
-    if new_tokens:
-        model = model.with_tokens(new_tokens, NEW_TOKEN_MULTIPLE)
-
     if flags.template:
         name = flags.template
     elif flags.model_type:
         name = MODEL_TYPES[flags.model_type]
     else:
         name = default_template(model)
-    system = None if flags.system is None else _text_or_file(flags.system)
+
+    new_tokens = []
+    for word in flags.new_special_tokens:
+        new_tokens += _text_or_file(word, "new_special_tokens").split()
+    if new_tokens:
+        model = model.with_tokens(new_tokens, NEW_TOKEN_MULTIPLE, special=FORMATS[name].controls)
+
+    system = None if flags.system is None else _text_or_file(flags.system, "system")
     length = flags.max_length or model.size("max_position_embeddings")
     template = Template(name, system=system, loss_scale=flags.loss_scale, think=flags.add_non_thinking_prefix)
     encoder = Encoder(model, template, flags.control_tokens, flags.columns)

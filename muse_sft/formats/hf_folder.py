@@ -6,8 +6,8 @@ import hashlib
 import json
 import math
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -31,6 +31,17 @@ TEXT_FILES = (
     "merges.txt",
     "chat_template.jinja",
 )
+# The rest of a tokenizer, which other runtimes read. These files are carried over unread.
+TOKENIZER_FILES = (
+    "tokenizer*",
+    "vocab*",
+    "merges*",
+    "chat_template*",
+    "*.model",
+    "*.tiktoken",
+    "additional_chat_templates/*",
+)
+TOKEN_OPTIONS = ("lstrip", "normalized", "rstrip", "single_word", "special")
 SAMPLED_BYTES = 2**20
 
 
@@ -54,7 +65,7 @@ def _download(name: str) -> Path:
     except ImportError:
         raise UserError(f"the model {name} is not a folder. If it is a hub id: pip install huggingface_hub.") from None
     try:
-        return Path(snapshot_download(name, allow_patterns=[*TEXT_FILES, "model*.safetensors*"]))
+        return Path(snapshot_download(name, allow_patterns=[*TEXT_FILES, *TOKENIZER_FILES, "model*.safetensors*"]))
     except Exception as error:  # the client's errors share no base class
         cause = str(error).strip().partition("\n")[0]
         raise UserError(f"the model {name} is not a folder, and the hub did not give it: {cause}") from None
@@ -88,12 +99,18 @@ class ModelFolder:
 
     path: Path
     texts: Mapping[str, str]
+    others: Mapping[str, bytes] = field(default_factory=dict)  # the rest of the tokenizer's files
 
     @staticmethod
     def open(name: str) -> ModelFolder:
         path = find_model(name)
         texts = {file: read_text(path / file) for file in TEXT_FILES if (path / file).exists()}
-        return ModelFolder(path, texts)
+        others = {}
+        for pattern in TOKENIZER_FILES:
+            for file in path.glob(pattern):
+                if file.is_file() and file.name not in TEXT_FILES:
+                    others[str(file.relative_to(path))] = file.read_bytes()
+        return ModelFolder(path, texts, others)
 
     def _object(self, file: str) -> dict[str, Any]:
         value = parse_json(self.texts.get(file, "{}"), self.path / file)
@@ -126,13 +143,70 @@ class ModelFolder:
         path = self.path / "args.json"
         return read_json_object(path) if path.exists() else {}
 
+    @property
+    def chat_template(self) -> str:
+        """Its Jinja text, or that of all its named ones; "" if it has none."""
+        in_config = self._object("tokenizer_config.json").get("chat_template") or ""
+        return self.texts.get("chat_template.jinja") or str(in_config)
+
     def tokenizer(self) -> Tokenizer:
+        """tokenizer.json, with the added tokens that only the other files list, as transformers has it."""
         if "tokenizer.json" not in self.texts:
             raise UserError(f"{self.path} has no tokenizer.json. transformers' save_pretrained writes one.")
         try:
-            return Tokenizer.from_str(self.texts["tokenizer.json"])
+            tokenizer = Tokenizer.from_str(self.texts["tokenizer.json"])
         except Exception as error:  # the library raises no narrower type
             raise UserError(f"{self.path / 'tokenizer.json'} is not a tokenizer: {error}.") from None
+        added = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+        for file, token, listed_id in self._listed_tokens():
+            if token.content not in added:
+                add = tokenizer.add_special_tokens if token.special else tokenizer.add_tokens
+                add([token])
+                added.add(token.content)
+            token_id = tokenizer.token_to_id(token.content)
+            if listed_id not in (None, token_id):
+                raise UserError(
+                    f"{self.path / file} gives {token.content} the id {listed_id}, but with tokenizer.json it is "
+                    f"{token_id}. Save the tokenizer again, with transformers' save_pretrained."
+                )
+        return tokenizer
+
+    def _listed_tokens(self) -> list[tuple[str, AddedToken, int | None]]:
+        """The added tokens of the files beside tokenizer.json, each with its file and its id, if it is given one."""
+        settings = self._object("tokenizer_config.json")
+        specials = settings.get("additional_special_tokens") or settings.get("extra_special_tokens") or []
+        listed: list[tuple[str, AddedToken, Any]] = []
+        try:
+            specials = list(specials.values() if isinstance(specials, dict) else specials)
+            specials = [one["content"] if isinstance(one, dict) else one for one in specials]
+            for token_id, entry in (settings.get("added_tokens_decoder") or {}).items():
+                options = {name: entry[name] for name in TOKEN_OPTIONS if name in entry}
+                listed.append(("tokenizer_config.json", AddedToken(entry["content"], **options), int(token_id)))
+            for content, token_id in self._object("added_tokens.json").items():
+                listed.append(("added_tokens.json", AddedToken(content, special=content in specials), int(token_id)))
+            listed.sort(key=lambda item: item[2])
+            listed += [("tokenizer_config.json", AddedToken(content, special=True), None) for content in specials]
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            cause = f"{type(error).__name__}: {error}"
+            raise UserError(f"{self.path}: tokenizer_config.json or added_tokens.json is damaged ({cause}).") from None
+        return listed
+
+    def listed_tokens_text(self) -> str:
+        """What `tokenizer` takes from the files beside tokenizer.json, for a cache key."""
+        return repr([(token.content, token.special, token_id) for _, token, token_id in self._listed_tokens()])
+
+    def with_stop_id(self, token_id: int) -> ModelFolder:
+        """Makes generation stop at this token too."""
+        if token_id in self.stop_ids:
+            return self
+        generation = self._object("generation_config.json") | {"eos_token_id": [token_id, *self.stop_ids]}
+        return replace(self, texts={**self.texts, "generation_config.json": _dump(generation)})
+
+    def with_chat_template(self, jinja: str) -> ModelFolder:
+        """It goes into both places in which runtimes look for one."""
+        settings = self._object("tokenizer_config.json") | {"chat_template": jinja}
+        texts = {**self.texts, "tokenizer_config.json": _dump(settings), "chat_template.jinja": jinja}
+        return replace(self, texts=texts)
 
     def fingerprint(self) -> str:
         """A checksum of the weights. Both ends of each file are enough, as training changes every tensor."""
@@ -144,14 +218,14 @@ class ModelFolder:
                 digest.update(file.read())
         return digest.hexdigest()[:16]
 
-    def with_tokens(self, tokens: Sequence[str], multiple: int = 1) -> ModelFolder:
-        """Appends ordinary added tokens, which decoding keeps. The vocabulary grows to a `multiple`, if it must."""
+    def with_tokens(self, tokens: Sequence[str], multiple: int = 1, special: Collection[str] = ()) -> ModelFolder:
+        """Appends tokens, which decoding keeps unless `special`. The vocabulary grows to a `multiple`, if it must."""
         tokenizer = self.tokenizer()
         known = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
         new_tokens = [token for token in dict.fromkeys(tokens) if token not in known]
         if not new_tokens:
             return self
-        tokenizer.add_tokens([AddedToken(token, normalized=False, special=False) for token in new_tokens])
+        tokenizer.add_tokens([AddedToken(token, normalized=False, special=token in special) for token in new_tokens])
         vocabulary = tokenizer.get_vocab()
         ids = {token: vocabulary[token] for token in new_tokens}
 
@@ -167,9 +241,13 @@ class ModelFolder:
             texts["added_tokens.json"] = _dump(self._object("added_tokens.json") | ids)
         settings = self._object("tokenizer_config.json")
         if "added_tokens_decoder" in settings:
-            plain = dict.fromkeys(("lstrip", "normalized", "rstrip", "single_word", "special"), False)
+            plain = dict.fromkeys(TOKEN_OPTIONS, False)
             for token, token_id in ids.items():
-                settings["added_tokens_decoder"][str(token_id)] = {"content": token, **plain}
+                settings["added_tokens_decoder"][str(token_id)] = {
+                    "content": token,
+                    **plain,
+                    "special": token in special,
+                }
             texts["tokenizer_config.json"] = _dump(settings)
         return replace(self, texts={**self.texts, **texts})
 
@@ -180,3 +258,6 @@ class ModelFolder:
         texts = {**self.texts, "config.json": _dump(config)}
         for file, text in texts.items():
             (folder / file).write_text(text, encoding="utf-8")
+        for file, content in self.others.items():
+            (folder / file).parent.mkdir(exist_ok=True)
+            (folder / file).write_bytes(content)

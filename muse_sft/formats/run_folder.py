@@ -11,8 +11,9 @@ from common.cli import log
 from common.cli.errors import UserError
 from common.cli.flags import as_data
 from common.cli.options import RunOptions
-from common.formats.resume_state import saved_states
+from common.formats.resume_state import read_record, saved_states
 from common.io import files
+from common.io.tensors import Damaged
 from common.io.text import read_json_object
 from muse_sft.formats.hf_folder import versions_in
 from muse_sft.settings import DataFlags, Flags
@@ -33,6 +34,9 @@ FREE = (
     "use_cpu",
     "report_to",
 )
+# After a divergence these may change too, as its message advises.
+REMEDIES = ("learning_rate", "warmup_ratio", "warmup_steps", "max_grad_norm", "bf16", "fp16", "torch_dtype")
+BATCH = "batch size x accumulation"
 
 
 def arguments(flags: Flags, data: DataFlags) -> dict[str, Any]:
@@ -40,13 +44,14 @@ def arguments(flags: Flags, data: DataFlags) -> dict[str, Any]:
     values = {name: value for name, value in as_data(data, flags.train).items() if name not in FREE}
     batch_size = flags.train.per_device_train_batch_size
     accumulation = flags.train.gradient_accumulation_steps
-    values["batch size x accumulation"] = batch_size * accumulation if accumulation else f"{batch_size} x default"
+    values[BATCH] = batch_size * accumulation if accumulation else f"{batch_size} x default"
     return values
 
 
-def write_mark(folder: Path, values: Mapping[str, Any], finished: bool) -> None:
+def write_mark(folder: Path, values: Mapping[str, Any], finished: bool, diverged: bool = False) -> None:
     """Writes run.json, by which a rerun of the same command finds this folder."""
-    files.write_json(folder / MARK, {"format": FORMAT, "finished": finished, "arguments": values})
+    mark = {"format": FORMAT, "finished": finished, "diverged": diverged, "arguments": values}
+    files.write_json(folder / MARK, mark)
 
 
 def _unfinished(folder: Path) -> dict[str, Any] | None:
@@ -56,10 +61,30 @@ def _unfinished(folder: Path) -> dict[str, Any] | None:
     mark = read_json_object(folder / MARK)
     if mark.get("format") != FORMAT or not isinstance(mark.get("arguments"), dict):
         raise UserError(f"{folder / MARK} is damaged or from a newer Quintet. Upgrade, or move that run away.")
-    return None if mark.get("finished") else mark["arguments"]
+    if mark.get("finished"):
+        return None
+    free = REMEDIES if mark.get("diverged") else ()
+    return {name: value for name, value in mark["arguments"].items() if name not in free}
 
 
-def _choose(output: Path, values: Mapping[str, Any], fresh: bool) -> Path:
+def _recorded(state: Path) -> dict[str, Any]:
+    """What the core saved with a resume state; empty if it is damaged or no state."""
+    try:
+        return read_record(state)["run"]
+    except Damaged:
+        return {}
+
+
+def _keeps_the_batch(folder: Path, before: object, now: object) -> bool:
+    """Whether a step has as many rows as before, when the accumulation was left to its default."""
+    for state in saved_states(folder):
+        split = _recorded(state).get("split")
+        if split and isinstance(before, str) and split["batch_size"] * split["accumulation"] == now:
+            return True
+    return False
+
+
+def _choose(output: Path, values: Mapping[str, Any], fresh: bool, quiet: bool = False) -> Path:
     versions = versions_in(output)
     candidates = [] if fresh else list(reversed(versions))
 
@@ -70,6 +95,8 @@ def _choose(output: Path, values: Mapping[str, Any], fresh: bool) -> Path:
         if before is None:
             continue
         changed = [name for name in values if name in before and before[name] != values[name]]
+        if BATCH in changed and _keeps_the_batch(folder, before[BATCH], values[BATCH]):
+            changed.remove(BATCH)
         if not changed:
             return folder
         if near_miss:
@@ -85,7 +112,7 @@ def _choose(output: Path, values: Mapping[str, Any], fresh: bool) -> Path:
     given = values["resume_from_checkpoint"]
     if given and not Path(given).is_dir():
         raise UserError(f"--resume_from_checkpoint: {given} is not a folder.")
-    if near_miss and not given:
+    if near_miss and not given and not quiet:
         log.note(near_miss)
     number = max(versions.values(), default=-1) + 1
     return output / f"v{number}-{time.strftime('%Y%m%d-%H%M%S')}"
@@ -99,3 +126,17 @@ def run_folder(output: Path, values: Mapping[str, Any], options: RunOptions) -> 
         folder = _choose(output, values, options.fresh)
         write_mark(folder, values, finished=False)
     return folder
+
+
+def recorded_identities(flags: Flags, values: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Those of the states that this command may go on from. Nothing is written."""
+    train = flags.train
+    assert train.output_dir
+    states: list[Path] = []
+    if not flags.options.fresh:
+        folder = _choose(train.output_dir, values, fresh=False, quiet=True) if train.add_version else train.output_dir
+        states += saved_states(folder)
+    given = train.resume_from_checkpoint
+    if given and not train.resume_only_model:
+        states += [given, *saved_states(given.parent)]
+    return [_recorded(state).get("identity", {}) for state in states]
