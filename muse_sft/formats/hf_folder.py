@@ -14,6 +14,7 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
+from common.cli import log
 from common.cli.errors import UserError
 from common.cli.flags import convert
 from common.formats.checkpoint_list import numbered_paths
@@ -158,7 +159,12 @@ class ModelFolder:
         except Exception as error:  # the library raises no narrower type
             raise UserError(f"{self.path / 'tokenizer.json'} is not a tokenizer: {error}.") from None
         added = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+        stale = []
         for file, token, listed_id in self._listed_tokens():
+            holder = None if listed_id is None else tokenizer.id_to_token(listed_id)
+            if holder not in (None, token.content) or token.content in stale:  # as after renaming a spare token
+                stale.append(token.content)
+                continue
             if token.content not in added:
                 add = tokenizer.add_special_tokens if token.special else tokenizer.add_tokens
                 add([token])
@@ -169,6 +175,11 @@ class ModelFolder:
                     f"{self.path / file} gives {token.content} the id {listed_id}, but with tokenizer.json it is "
                     f"{token_id}. Save the tokenizer again, with transformers' save_pretrained."
                 )
+        if stale:
+            log.note(
+                f"{self.path}: {len(set(stale))} added tokens of tokenizer_config.json or added_tokens.json, such as "
+                f"{stale[0]}, have ids that tokenizer.json gives to others. tokenizer.json is followed."
+            )
         return tokenizer
 
     def _listed_tokens(self) -> list[tuple[str, AddedToken, int | None]]:
@@ -184,6 +195,8 @@ class ModelFolder:
                 listed.append(("tokenizer_config.json", AddedToken(entry["content"], **options), int(token_id)))
             for content, token_id in self._object("added_tokens.json").items():
                 listed.append(("added_tokens.json", AddedToken(content, special=content in specials), int(token_id)))
+            if any(not 0 <= item[2] < 2**32 for item in listed):
+                raise ValueError("an id is out of range")
             listed.sort(key=lambda item: item[2])
             listed += [("tokenizer_config.json", AddedToken(content, special=True), None) for content in specials]
         except (AttributeError, KeyError, TypeError, ValueError) as error:

@@ -152,6 +152,8 @@ def test_tokens_that_only_another_file_lists_are_tokens(file, tmp_path, capsys):
     grown = ModelFolder.open(str(model)).with_tokens(["<new>"]).tokenizer()
     assert (grown.token_to_id(last["content"]), grown.token_to_id("<new>")) == (last["id"], last["id"] + 1)
 
+    (model / "added_tokens.json").write_text(json.dumps({"<renamed>": last["id"] - 1}))
+    assert "such as <renamed>, have ids that tokenizer.json gives to others" in inspected(capsys, path, model=model)[1]
     (model / "added_tokens.json").write_text(json.dumps({"<far>": last["id"] + 5}))
     with pytest.raises(UserError, match="added_tokens.json gives <far> the id"):
         ids(capsys, path, model=model)
