@@ -7,7 +7,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
 os.environ.setdefault("OMP_NUM_THREADS", "1")
-os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "kernels")])
+os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "kernels"), *filter(None, [os.getenv("PYTHONPATH")])])
 for name in [name for name in os.environ if name.startswith(("SLURM_JOB", "SLURM_STEP", "ARNOLD_"))]:
     del os.environ[name]
 # The trackers stay offline. Their error reports would still go out, and their system probes ask for cloud metadata.

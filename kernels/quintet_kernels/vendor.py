@@ -87,7 +87,7 @@ def flash_attention(qkv: Tensor, rows: Rows, heads: int, kv_heads: int, causal: 
     """FlashAttention-2 on all packed rows in one call: the op under torch's `varlen_attn`, which has no dropout."""
     if len(set(rows.lengths)) == 1 or not qkv.is_cuda:
         return sdpa_by_runs(qkv, rows.lengths, heads, kv_heads, causal, dropout)
-    q, k, v = qkv.unflatten(1, (heads + 2 * kv_heads, -1)).split([heads, kv_heads, kv_heads], 1)
+    q, k, v = qkv.contiguous().unflatten(1, (heads + 2 * kv_heads, -1)).split([heads, kv_heads, kv_heads], 1)
     longest = max(rows.lengths)
     results = torch.ops.aten._flash_attention_forward(
         q, k, v, rows.starts, rows.starts, longest, longest, dropout, causal, False

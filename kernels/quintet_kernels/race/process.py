@@ -98,7 +98,7 @@ def serve(descriptor: str, device_name: str) -> None:
     pipe = Connection(int(descriptor))
     device = torch.device(device_name)
     if device.type == "cuda":
-        torch.cuda.set_device(device)
+        torch.cuda.set_device(device.index or 0)
     torch.zeros(1, device=device)
     pipe.send(True)
     while True:
