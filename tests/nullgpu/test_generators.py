@@ -7,6 +7,7 @@ from tests.nullgpu.inputs import COMMANDS
 from tests.support import ROOT, run
 
 TOKENS = 40
+SYNCS_A_TOKEN = {"korean_llm": 5.5, "muse_sft": 5.5, "modelw": 4, "speech_llm": 2.5}  # with loading the model
 # What makes the usual command small, with a place for its last step. Then the commands that open the run.
 RUNS = {
     "korean_llm": (
@@ -73,5 +74,8 @@ def test_a_run_resumes_and_its_model_is_used(null, tmp_path, name, gpu):
     assert_no_slow_attention(totals)
     if generate:
         (totals,) = null(f"{in_process} {generate}", gpu).of("exit")
-        print("@@", name, gpu, totals)
+        tokens = totals["graph_launches"]  # each is one replay of a CUDA graph
+        assert tokens >= 30 and totals["graph_captures"] == 1
+        assert totals["syncs"] <= SYNCS_A_TOKEN[name] * tokens
+        assert totals["triton_compiles"] <= 4
         assert_no_slow_attention(totals)
