@@ -6,6 +6,7 @@ The launchers are torchrun, Slurm's srun, Arnold and `common.workers`. Nothing h
 from __future__ import annotations
 
 import itertools
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -99,6 +100,8 @@ def expand_hosts(text: str) -> list[str]:
             choices.append(_expand_ranges(piece) if in_brackets else [piece])
         for pieces in itertools.islice(itertools.product(*choices), MAX_HOSTS + 1):
             hosts.append("".join(pieces))
+    if not hosts:
+        raise UserError(f"the Slurm node list {text!r} names no host.")
     if len(hosts) > MAX_HOSTS:
         raise UserError(f"the Slurm node list {text!r} is over the limit of {MAX_HOSTS:,} hosts.")
     return hosts
@@ -109,6 +112,8 @@ def _expand_ranges(ranges: str) -> list[str]:
     numbers = []
     for span in ranges.split(","):
         first, _, last = span.partition("-")
+        if last and int(last) < int(first):
+            raise UserError(f"the Slurm node list has the range [{span}], which runs backwards.")
         for number in range(int(first), int(last or first) + 1)[: MAX_HOSTS + 1]:
             numbers.append(f"{number:0{len(first)}}")
     return numbers
@@ -189,10 +194,29 @@ def _srun_world(env: Env, address: str | None) -> World:
     )
 
 
+def _has_terminal() -> bool:
+    try:
+        os.close(os.open(os.ctermid(), os.O_RDONLY))
+    except OSError:
+        return False
+    return True
+
+
+def _in_interactive_shell(env: Env) -> bool:
+    """Whether this command was typed in the shell of `srun --pty`, whose variables it has only inherited.
+
+    The tasks of an srun typed there inherit SLURM_PTY_PORT too, but they have no terminal.
+    """
+    is_the_task = env.get("SLURM_TASK_PID") == str(os.getpid())
+    return "SLURM_PTY_PORT" in env and not is_the_task and _has_terminal()
+
+
 def is_worker(env: Env) -> bool:
     """Whether a launcher started this process as one of its ranks."""
     if env.get("RANK"):
         return True
+    if _in_interactive_shell(env):
+        return False
     return "SLURM_STEP_ID" in env and _integer(env, "SLURM_STEP_NUM_TASKS", default=1) > 1
 
 
@@ -202,7 +226,8 @@ def find_world(env: Env, address: str | None = None) -> World:
         return _torchrun_world(env)
     if is_worker(env):
         return _srun_world(env, address)
-    if "SLURM_STEP_ID" not in env and _integer(env, "SLURM_NTASKS", default=1) > 1:
+    outside_srun = "SLURM_STEP_ID" not in env or _in_interactive_shell(env)
+    if outside_srun and _integer(env, "SLURM_NTASKS", default=1) > 1:
         return World(launcher=f"one process (Slurm granted {env['SLURM_NTASKS']} tasks: start them with srun)")
     return World()
 

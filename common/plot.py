@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import string
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -18,13 +19,24 @@ COLUMNS = 3
 _Runs = dict[str, list[dict[str, Any]]]  # each run's name, and the rows of its metrics.jsonl
 
 
+def _metrics_files(path: Path) -> dict[str, Path]:
+    """Each run at `path` by its name. A folder without metrics of its own stands for the runs in its subfolders."""
+    if not path.is_dir():
+        return {str(path): path}
+    own = path / "metrics.jsonl"
+    below = sorted(path.glob("*/metrics.jsonl"))
+    if own.exists() or not below:
+        return {str(path): own}
+    return {str(file.parent): file for file in below}
+
+
 def _read_runs(paths: Sequence[Path]) -> _Runs:
     runs = {}
     for path in paths:
-        metrics_file = path / "metrics.jsonl" if path.is_dir() else path
-        runs[str(path)] = read_metrics(metrics_file)
+        for name, metrics_file in _metrics_files(path).items():
+            runs[name] = read_metrics(metrics_file)
     for name, rows in runs.items():
-        if not rows or not all(isinstance(row, dict) and "step" in row for row in rows):
+        if not rows or not all(isinstance(row, dict) and isinstance(row.get("step"), int | float) for row in rows):
             raise UserError(f"{name} holds no metrics: each line must be a JSON object with a step.")
     return runs
 
@@ -42,6 +54,31 @@ def _choose_keys(runs: _Runs, requested: list[str] | None) -> list[str]:
     return keys
 
 
+def _fonts_for(text: str) -> tuple[list[str], set[str]]:
+    """The installed font families that `text` needs, the default first, and the characters that none of them has."""
+    from matplotlib import font_manager
+
+    families = []
+    missing = set(text)
+    fonts = [font for font in font_manager.fontManager.ttflist if font.style == "normal" and font.weight == 400]
+    for font in sorted(fonts, key=lambda font: (font.name != "DejaVu Sans", font.name)):
+        if not missing or font.name.startswith("Last Resort"):  # matplotlib's own font of boxes
+            continue
+        glyphs = font_manager.get_font(font.fname).get_charmap()
+        drawn = {character for character in missing if ord(character) in glyphs}
+        if drawn:
+            families.append(font.name)
+            missing -= drawn
+    return families, missing
+
+
+def _label(text: str, missing: set[str]) -> str:
+    """`text` as matplotlib draws it literally. A character that no font has is spelt as its code."""
+    for character in missing:
+        text = text.replace(character, character.encode("unicode_escape").decode())
+    return log.printable(text).replace("$", r"\$")  # matplotlib reads $...$ as a formula
+
+
 def _plot(runs: _Runs, keys: Sequence[str], output: Path) -> None:
     """Writes a grid with a panel for each metric and a curve for each run."""
     from matplotlib.figure import Figure
@@ -49,18 +86,24 @@ def _plot(runs: _Runs, keys: Sequence[str], output: Path) -> None:
     grid_columns = min(COLUMNS, len(keys))
     grid_rows = math.ceil(len(keys) / COLUMNS)
     figure = Figure(figsize=(5 * grid_columns, 3.5 * grid_rows + 0.3 * len(runs)), layout="constrained")
+    fonts, missing = _fonts_for(string.ascii_letters + "".join([*runs, *keys]))
+    if missing:
+        log.note(
+            f"No installed font has {''.join(sorted(missing))}, so their codes are drawn. Install one, such as Noto."
+        )
     curves = {}
     for panel, key in enumerate(keys, 1):
-        axes = figure.add_subplot(grid_rows, grid_columns, panel, title=key, xlabel="step")
+        axes = figure.add_subplot(grid_rows, grid_columns, panel, xlabel="step")
+        axes.set_title(_label(key, missing), fontfamily=fonts)
         axes.grid(alpha=0.3)
         for index, (name, rows) in enumerate(runs.items()):
-            logged = [row for row in rows if row.get(key) is not None]
+            logged = [row for row in rows if isinstance(row.get(key), int | float)]
             steps = [row["step"] for row in logged]
             values = [row[key] for row in logged]
             style = ".-" if len(logged) < 50 else "-"
             curves[name] = axes.plot(steps, values, style, color=f"C{index}", lw=1)[0]
-    labels = [name.replace("$", r"\$") for name in curves]  # matplotlib reads $...$ as a formula
-    figure.legend(curves.values(), labels, loc="outside lower center")
+    labels = [_label(name, missing) for name in curves]
+    figure.legend(curves.values(), labels, loc="outside lower center", prop={"family": fonts})
     with atomic(output) as temporary:
         figure.savefig(temporary, format="png", dpi=110)
 

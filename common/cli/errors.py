@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-import difflib
 import io
+import re
 import sys
 from collections.abc import Callable, Iterable
 from typing import NoReturn
 
 from common.cli import log
+from common.cli.typos import intended
+
+NO_HOST_MEMORY = re.compile(r"DefaultCPUAllocator|std::bad_alloc|Cannot allocate memory|killed by signal: Killed")
 
 
 class Halt(Exception):
@@ -24,7 +27,7 @@ class UserError(Halt):
 
 
 class Diverged(Halt):
-    """Too many steps in a row had a loss or gradient norm that was not finite."""
+    """The weights were not finite, or the loss or gradient norm was not for too many steps in a row."""
 
     status = 3
 
@@ -43,12 +46,17 @@ class DryRunDone(SystemExit):
 
 
 def nearest(word: str, known: Iterable[str]) -> str:
-    """A sentence that suggests the closest known word, or lists a short choice; it starts with a space."""
+    """A sentence that suggests the known word that was mistyped, or lists a short choice; it starts with a space."""
     choices = sorted(map(str, known))
-    closest = difflib.get_close_matches(str(word), choices, n=1)
+    closest = intended(str(word), choices)
     if closest:
-        return f" Did you mean {closest[0]}?"
+        return f" Did you mean {closest}?"
     return f" Use one of {', '.join(choices)}." if 0 < len(choices) <= 20 else ""
+
+
+def lacks_host_memory(error: BaseException) -> bool:
+    """Whether an allocation in host memory failed. torch reports that as a plain RuntimeError."""
+    return isinstance(error, MemoryError) or bool(NO_HOST_MEMORY.search(str(error)))
 
 
 def run_command(main: Callable[[], object]) -> NoReturn:
@@ -58,16 +66,21 @@ def run_command(main: Callable[[], object]) -> NoReturn:
     try:
         result = main()
     except Halt as halt:
-        log.say(str(halt) if isinstance(halt, Stopped) else f"error: {halt}", sys.stderr)
+        log.note(str(halt) if isinstance(halt, Stopped) else f"error: {halt}")
         sys.exit(halt.status)
     except BrokenPipeError:  # as in `| head`
         log.silence(sys.stdout)
         sys.exit(141)
     except OSError as error:
         if error.filename:
-            log.say(f"error: {error.filename}: {error.strerror}", sys.stderr)
+            log.note(f"error: {error.filename}: {error.strerror}")
             sys.exit(UserError.status)
-        log.say(f"error: {error}", sys.stderr)
+        log.note(f"error: {error}")
+        sys.exit(Halt.status)
+    except (MemoryError, RuntimeError) as error:
+        if not lacks_host_memory(error):
+            raise
+        log.note("error: this machine ran out of memory. Use smaller sizes or fewer workers, or allow more memory.")
         sys.exit(Halt.status)
     except KeyboardInterrupt:
         log.say("Interrupted.", sys.stderr)

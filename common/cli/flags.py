@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import math
+import sys
 import types
 import typing
 from collections.abc import Collection, Mapping, Sequence
@@ -184,9 +185,26 @@ class Parser(argparse.ArgumentParser):
                 kind, _ = _unwrap_optional(kinds[field.name])
                 _add_flag(group, field, kind)
 
+    def _with_boolean_values(self, argv: Sequence[str]) -> list[str]:
+        """`--flag WORD` as `--flag=true WORD`, where WORD is no truth value and so is a positional argument."""
+        words = list(argv)
+        if all(action.option_strings for action in self._actions):
+            return words
+        booleans: set[str] = set()
+        for action in self._actions:
+            if action.nargs == "?" and action.const is True:
+                booleans.update(action.option_strings)
+        for index, following in enumerate(words[1:]):
+            if words[index] == "--":
+                break
+            if words[index] in booleans and following.lower() not in BOOLEANS:
+                words[index] += "=true"
+        return words
+
     def read(self, argv: Sequence[str] | None = None) -> argparse.Namespace:
         """Like `parse_args`, but the error for an unknown flag suggests the nearest known one."""
-        flags, extra = self.parse_known_args(argv)
+        words = self._with_boolean_values(sys.argv[1:] if argv is None else argv)
+        flags, extra = self.parse_known_args(words)
         if not extra:
             return flags
         word = extra[0].split("=")[0]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 import time
 from collections.abc import Iterable, Iterator
@@ -13,6 +14,12 @@ from tqdm import tqdm
 
 T = TypeVar("T")
 PLAIN_PROGRESS_SECONDS = 10
+CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
+
+
+def printable(text: str) -> str:
+    """`text` with its control characters spelt out, so that a file's name cannot forge a line or steer a terminal."""
+    return CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def silence(stream: TextIO) -> None:
@@ -32,8 +39,8 @@ def say(line: str, stream: TextIO | None = None) -> None:
 
 
 def note(line: str) -> None:
-    """A remark of a command whose stdout is its result."""
-    say(line, sys.stderr)
+    """A remark of a command whose stdout is its result. Lines after the first are indented."""
+    say("\n  ".join(printable(part) for part in line.split("\n")), sys.stderr)
 
 
 def progress(items: Iterable[T], what: str, total: int | None = None) -> Iterator[T]:
@@ -60,14 +67,15 @@ class Log:
             self.path.parent.mkdir(parents=True, exist_ok=True)
 
     def info(self, message: str) -> None:
-        self.plain(f"[{time.strftime('%Y-%m-%d %H:%M:%S')}] [INFO] {message}")
+        self.plain(f"[{time.strftime('%Y-%m-%d %H:%M:%S')}] [INFO] {printable(message)}")
 
     def warn(self, message: str) -> None:
-        self.plain(f"[{time.strftime('%Y-%m-%d %H:%M:%S')}] [WARN] {message}")
+        self.plain(f"[{time.strftime('%Y-%m-%d %H:%M:%S')}] [WARN] {printable(message)}")
 
     def plain(self, line: str) -> None:
-        """A line in the original trainer's own form."""
+        """A line in the original trainer's own form. It may be several."""
         if self.active:
+            line = "\n".join(printable(part) for part in line.split("\n"))
             say(line)
             self.keep(line)
 

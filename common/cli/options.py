@@ -9,6 +9,7 @@ from common.cli.flags import option
 
 PRECISIONS = ("auto", "fp8", "bf16", "fp16", "fp32")
 KERNELS = ("auto", "triton", "vendor", "torch")
+MAX_SECONDS = 2_000_000  # of a timeout, whose milliseconds must fit in 32 bits
 
 
 def device_option() -> Any:
@@ -44,5 +45,5 @@ class RunOptions:
     plan_for: str | None = option(None, "With --dry_run: the devices to plan for, such as 8xH100.")
     state_minutes: float = option(30.0, "Minutes between resume states, beside those of checkpoints.", least=0)
     max_bad_steps: int = option(5, "Stop after this many non-finite steps in a row.", least=1)
-    join_seconds: float = option(600.0, "How long to wait for all ranks to start.", least=1)
-    peer_seconds: float = option(7200.0, "How long to wait for a rank that does not answer.", least=1)
+    join_seconds: float = option(600.0, "How long to wait for all ranks to start.", least=1, most=MAX_SECONDS)
+    peer_seconds: float = option(7200.0, "How long to wait for a rank that does not answer.", least=1, most=MAX_SECONDS)

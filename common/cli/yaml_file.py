@@ -52,7 +52,17 @@ class Loader(yaml.SafeLoader):
             section.lines[key] = line
         return section
 
+    def construct_integer(self, node: yaml.ScalarNode) -> int | str:
+        """As in YAML 1.2, `010` is ten and `1:30` is text. YAML 1.1 reads them in base 8 and base 60."""
+        if ":" in node.value:
+            return node.value
+        digits = node.value.replace("_", "")
+        if digits.lstrip("+-").isdecimal():
+            return int(digits)
+        return self.construct_yaml_int(node)
 
+
+Loader.add_constructor("tag:yaml.org,2002:int", Loader.construct_integer)
 Loader.add_constructor("tag:yaml.org,2002:map", Loader.construct_section)
 # PyYAML reads `3e-4` as text, because YAML 1.1 wants a dot and a signed exponent.
 Loader.add_implicit_resolver(

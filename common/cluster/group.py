@@ -23,6 +23,7 @@ LOST_PEER = re.compile(
     r"gloo/transport|Connection (closed|reset)|Timed out waiting|ncclRemoteError|remote process exited"
     r"|NCCL communicator was aborted|collective operation timeout"
 )
+SOURCE_LINE = re.compile(r"\[\S+\.(cc|cpp|h):\d+\] *")  # where in its own code gloo failed
 
 
 @dataclass(frozen=True)
@@ -125,12 +126,13 @@ def _gloo_failure(world: World, error: RuntimeError) -> Halt:
     )
 
 
-def _explained(world: World, error: RuntimeError) -> Halt | None:
+def explained(world: World, error: RuntimeError) -> Halt | None:
     """A failed collective in the user's terms, or None for any other error."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [""]
     if LOST_PEER.search(str(error)):
+        cause = SOURCE_LINE.sub("", " ".join(lines)).split(". ")[0].rstrip(".")
         return Halt(
-            f"rank {world.rank} lost a peer, which died or did not answer: {' '.join(lines)} "
+            f"rank {world.rank} lost a peer, which died or did not answer ({cause}). "
             "Run the same command to go on from the last saved state."
         )
     if "NCCL" not in str(error):
@@ -171,7 +173,7 @@ def joined(world: World, options: RunOptions, cpu: bool = False) -> Iterator[Gro
             raise
         yield Group(world, device, _host_group(world, timeout))
     except RuntimeError as error:
-        halt = _explained(world, error)
+        halt = explained(world, error)
         if halt is None:
             raise
         raise halt from None

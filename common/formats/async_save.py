@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from common.cli.errors import Halt
+from common.cli.errors import Diverged, Halt
 
 
 class Saver:
@@ -30,6 +30,8 @@ class Saver:
             return
         self._saving = None
         error = saving.exception()  # blocks until the save has ended
+        if isinstance(error, Diverged):
+            raise error
         if error:
             raise Halt(
                 f"saving step {self._step} failed: {type(error).__name__}: {error}. What was saved before is whole. "

@@ -87,6 +87,8 @@ class Layout:
             exp_avg = {name: entry["exp_avg"] for name, entry in entries.items()}
             exp_avg_sq = {name: entry["exp_avg_sq"] for name, entry in entries.items()}
             state.updates = max((int(entry["step"]) for entry in entries.values()), default=0)
+            lrs = [float(group["lr"]) for group in saved.get("param_groups", ()) if "lr" in group]
+            state.next_lr = max(lrs, default=None)
         except (KeyError, IndexError, TypeError, AttributeError):
             raise UserError(f"{source} is not the Adam state of this model's {len(order)} tensors.") from None
         if entries:

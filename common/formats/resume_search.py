@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import re
+import shlex
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +24,12 @@ class Checkpoints:
     read: Callable[[Path], State]  # raises Damaged for a broken file
     given: Path | None = None  # the user's --resume
     companions: Callable[[Path], Iterable[Path]] = lambda _: ()  # files that move with a checkpoint
+    flag: str = ""  # how the user names one, as in "--resume {}"
+
+    def how_to_resume(self, path: Path) -> str:
+        """A clause for a message's advice."""
+        quoted = shlex.quote(str(path))
+        return f"add `{self.flag.format(quoted)}`" if self.flag else f"name {quoted} as the checkpoint to resume from"
 
 
 @dataclass(frozen=True)
@@ -33,6 +41,9 @@ class Origin:
     checkpoint: Path | None = None  # else a trainer's checkpoint; else the run is new
     given: str | None = None  # the --resume that the run has followed, which a rerun does not go back to
     damaged: tuple[tuple[Path, str], ...] = ()  # what was passed over, each with the reason
+    home: Path | None = None  # the output folder that the state or checkpoint was saved in, if it is still there
+    home_record: Mapping[str, Any] | None = None  # for a checkpoint: the JSON of the newest state in that folder
+    passed_best: bool = False  # --resume names the folder's best checkpoint, and the run has gone further
 
     @property
     def given_path(self) -> Path | None:
@@ -40,8 +51,62 @@ class Origin:
         return Path(self.given) if self.given else None
 
 
+def is_best(path: Path) -> bool:
+    """Whether a checkpoint is named as a run's best."""
+    return "best" in re.split(r"[-_.]", path.name)
+
+
 def find_origin(folder: Path, checkpoints: Checkpoints, fresh: bool) -> Origin:
     """Chooses among the newest whole resume state, the user's --resume and the checkpoints. It changes no file."""
+    if not fresh and _names_an_overtaken_best(folder, checkpoints):
+        origin = _choose(folder, replace(checkpoints, given=None), fresh)
+        assert checkpoints.given
+        followed_before = origin.given_path == checkpoints.given.resolve()
+        origin = replace(origin, passed_best=not followed_before)
+    else:
+        origin = _choose(folder, checkpoints, fresh)
+
+    if origin.state:
+        return replace(origin, home=origin.state.parent.parent)
+    if origin.checkpoint:
+        home = folder if _own_step(origin.checkpoint, checkpoints) is not None else _home_of(origin.checkpoint)
+        return replace(origin, home=home, home_record=_newest_record(home) if home else None)
+    return origin
+
+
+def _own_step(path: Path, checkpoints: Checkpoints) -> int | None:
+    """The step of a checkpoint, if it is one of the output folder's."""
+    steps = {found.resolve(): step for found, step in checkpoints.found().items()}
+    return steps.get(path.resolve())
+
+
+def _names_an_overtaken_best(folder: Path, checkpoints: Checkpoints) -> bool:
+    """A launcher that resumes from the last name in sorted order picks the best checkpoint, without meaning to."""
+    if not checkpoints.given or not is_best(checkpoints.given):
+        return False
+    step = _own_step(checkpoints.given, checkpoints)
+    saved_steps = [*checkpoints.found().values(), *saved_states(folder).values()]
+    return step is not None and step < max(saved_steps)
+
+
+def _home_of(checkpoint: Path) -> Path | None:
+    """The output folder of another run's checkpoint, which lies in it or one folder below."""
+    for folder in checkpoint.resolve().parents[:2]:
+        if saved_states(folder):
+            return folder
+    return None
+
+
+def _newest_record(folder: Path) -> dict[str, Any] | None:
+    for path in reversed(saved_states(folder)):
+        try:
+            return read_record(path)
+        except (Damaged, PermissionError):
+            continue
+    return None
+
+
+def _choose(folder: Path, checkpoints: Checkpoints, fresh: bool) -> Origin:
     given = str(checkpoints.given.resolve()) if checkpoints.given else None
     damaged: list[tuple[Path, str]] = []
 
@@ -89,8 +154,7 @@ def _exact_state(folder: Path, checkpoints: Checkpoints, damaged: Mapping[Path, 
     assert checkpoints.given
     if (checkpoints.given / "state.json").is_file():
         return checkpoints.given
-    steps = {path.resolve(): step for path, step in checkpoints.found().items()}
-    step = steps.get(checkpoints.given.resolve())
+    step = _own_step(checkpoints.given, checkpoints)
     state = folder / "resume" / f"step-{step}"
     return state if state.is_dir() and state not in damaged else None
 

@@ -33,6 +33,7 @@ class State:
     updates: int = 0  # Adam's count: the steps that were not skipped
     position: int | None = None  # in the data; None means "wherever `step` steps lead"
     notes: dict[str, Any] = field(default_factory=dict)  # the trainer's own JSON, such as its best loss
+    next_lr: float | None = None  # of the next step, by the schedule that was in force, if that is known
 
 
 def saved_states(folder: Path) -> dict[Path, int]:
@@ -103,6 +104,7 @@ def read_state(path: Path) -> State:
     state = State(
         weights={}, step=record["step"], updates=record["updates"], position=record["position"], notes=record["notes"]
     )
+    state.next_lr = record["run"].get("next_lr")
     for file in record["files"]:
         for key, tensor in load_safetensors(path / file).items():
             part, name = key.split("/", 1)

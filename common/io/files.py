@@ -83,6 +83,10 @@ def atomic(path: Path, folder: bool = False) -> Iterator[Path]:
         _fsync(path.parent)
         if folder:
             remove(old)
+    except OSError as error:
+        if str(error.filename) == str(temporary):  # a name that the user has never seen
+            error.filename = str(path)
+        raise
     finally:
         if temporary.exists():
             remove(temporary)
@@ -98,6 +102,13 @@ def tidy(folder: Path) -> None:
             old.rename(path)
     for partial in list(folder.glob(PARTIAL + "*")):
         remove(partial)
+
+
+def remove_partials(path: Path) -> None:
+    """Deletes what killed writes of `path` left behind, in a folder where other files may be being written."""
+    for partial in list(path.parent.glob(PARTIAL + "*")):
+        if partial.name.split("-", 2)[-1] == path.name:
+            remove(partial)
 
 
 def write_text(path: Path, text: str) -> None:

@@ -59,6 +59,24 @@ def save_safetensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
     path.chmod(path.parent.stat().st_mode & 0o666)  # the library's file is private, whatever the umask
 
 
+def first_not_finite(tensors: Mapping[str, Tensor]) -> str | None:
+    """The name of the first tensor on the host that holds a NaN or an infinity, if any does."""
+    for name, tensor in tensors.items():
+        if tensor.is_floating_point() and tensor.numel():
+            extremes = torch.stack(torch.aminmax(tensor.detach()))  # a NaN spreads to both, and no mask is allocated
+            if not extremes.isfinite().all():
+                return name
+    return None
+
+
+def is_copy(tensor: Tensor, original: Tensor) -> bool:
+    """Whether two tensors hold the same values, NaNs included, in the first one's type."""
+    if tensor.shape != original.shape:
+        return False
+    original = original.to(tensor.dtype)
+    return torch.equal(tensor, original) or torch.allclose(tensor, original, rtol=0, atol=0, equal_nan=True)
+
+
 def shards(tensors: Mapping[str, Tensor], limit: int) -> list[dict[str, Tensor]]:
     """The tensors in order, in groups of at most `limit` bytes, or of one larger tensor."""
     groups: list[dict[str, Tensor]] = [{}]

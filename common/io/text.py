@@ -30,7 +30,10 @@ def suffix(path: Path) -> str:
 
 
 def read_lines(path: Path, limit: int = MAX_LINE) -> Iterator[tuple[int, str]]:
-    """Each line with its number from 1. Whatever its ending was, it is now a newline; the last may have none."""
+    """Each line with its number from 1. Whatever its ending was, it is now a newline; the last may have none.
+
+    A BOM is dropped from the start of any line, because files that are joined with `cat` each bring their own.
+    """
     number = 0
     try:
         opener = OPENERS.get(path.suffix.lower(), open)
@@ -42,8 +45,11 @@ def read_lines(path: Path, limit: int = MAX_LINE) -> Iterator[tuple[int, str]]:
                 found = NOT_TEXT.search(line)
                 if found:
                     byte = f"byte {ord(found[0]) & 0xFF:#04x} in column {found.start() + 1}"
-                    raise UserError(f"{path}:{number}: this is not UTF-8 text ({byte}). Save the file as UTF-8.")
-                yield number, line
+                    raise UserError(
+                        f"{path}:{number}: this is not UTF-8 text ({byte}). Save the file as UTF-8, or convert it "
+                        "with `iconv -f ENCODING -t UTF-8`, where ENCODING is such as CP949, CP1252 or UTF-16."
+                    )
+                yield number, line.lstrip("\ufeff")
     except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
         cause = getattr(error, "strerror", None) or f"damaged or cut short after line {number} ({error})"
         raise UserError(f"{path}: {cause}.") from None

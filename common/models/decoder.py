@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 import quintet_kernels as qk
+from common.cli.errors import UserError
 from quintet_kernels import Plan, Rope, Rows
 from quintet_kernels.choices import TWIN
 from quintet_kernels.head import head_bytes
@@ -22,6 +23,7 @@ from quintet_kernels.layers import ALIGNMENT
 
 Attend = Callable[[int, Tensor], Tensor]  # (layer, qkv [N, (H + 2G) K]) -> [N, H K]
 TWINS = Plan()  # the reference ops: plain PyTorch in fp32
+MAX_SIZES = {"vocab_size": 2**24, "width": 2**17, "layers": 1024, "heads": 2**12, "head_size": 2**17, "hidden": 2**20}
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,13 @@ class DecoderConfig:
     attention_dropout: float = 0.0
     ffn_dropout: float = 0.0
     init_std: float = 0.02
+
+    def __post_init__(self) -> None:
+        for name, limit in MAX_SIZES.items():
+            size = getattr(self, name)
+            if size > limit:
+                what = "feed-forward width" if name == "hidden" else name
+                raise UserError(f"the model has {size:,} for its {what}, over the limit of {limit:,}.")
 
     @property
     def qkv_rows(self) -> tuple[int, int, int]:

@@ -6,17 +6,19 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from common.cli.errors import UserError
 from common.cli.flags import convert
 from common.formats.names import Layout, decoder_layout
 from common.io.files import write_json
-from common.io.tensors import load_safetensors, save_safetensors, shards
+from common.io.tensors import first_not_finite, is_copy, load_safetensors, save_safetensors, shards
 from common.io.text import read_json_object
 from common.models.decoder import DecoderConfig
 
 MODEL_TYPES = ("llama", "qwen2", "qwen3")
+LLAMA3_KEYS = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
 SHARD_BYTES = 5 * 10**9
 INDEX = "model.safetensors.index.json"
 LAYER = "model.layers.{n}."
@@ -47,6 +49,7 @@ def _refuse_unimplemented(raw: Mapping[str, Any], rope_type: str, source: object
         "use_sliding_window": raw.get("use_sliding_window"),
         "layer_types": set(raw.get("layer_types") or ()) - {"full_attention"},
         "quantization_config": raw.get("quantization_config"),
+        "partial_rotary_factor": raw.get("partial_rotary_factor") not in (None, 1),
         rope_key: rope_type not in ("default", "llama3"),
     }
     for key, is_set in unimplemented.items():
@@ -79,7 +82,6 @@ def decoder_config(raw: Mapping[str, Any], source: object) -> DecoderConfig:
     bias = get("attention_bias", bool, default=False)
     if heads % kv_heads:
         raise UserError(f"{source}: num_key_value_heads is {kv_heads}, which does not divide the {heads} heads.")
-    llama3_keys = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
     return DecoderConfig(
         vocab_size=get("vocab_size", int),
         width=width,
@@ -89,7 +91,7 @@ def decoder_config(raw: Mapping[str, Any], source: object) -> DecoderConfig:
         head_size=get("head_dim", int, default=128 if family == "qwen3" else width // heads),
         hidden=get("intermediate_size", int),
         rope_theta=get("rope_theta", float, default=raw.get("rope_theta", 10000.0), within=rope),
-        rope_scaling=tuple(get(key, float, within=rope) for key in llama3_keys) if rope_type == "llama3" else None,
+        rope_scaling=tuple(get(key, float, within=rope) for key in LLAMA3_KEYS) if rope_type == "llama3" else None,
         eps=get("rms_norm_eps", float, default=1e-6),
         qkv_bias=bias or family == "qwen2",
         out_bias=bias and family != "qwen2",
@@ -99,6 +101,38 @@ def decoder_config(raw: Mapping[str, Any], source: object) -> DecoderConfig:
         attention_dropout=get("attention_dropout", float, default=0.0),
         init_std=get("initializer_range", float, default=0.02),
     )
+
+
+def config_json(config: DecoderConfig) -> dict[str, Any]:
+    """The inverse of `decoder_config`, in the keys that transformers 4 and 5 both read. They have one epsilon."""
+    family = "llama"
+    if config.qk_norm:
+        family = "qwen3"
+    elif config.qkv_bias and not config.out_bias:
+        family = "qwen2"
+    raw: dict[str, Any] = {
+        "architectures": [f"{family.capitalize()}ForCausalLM"],
+        "model_type": family,
+        "vocab_size": config.vocab_size,
+        "hidden_size": config.width,
+        "intermediate_size": config.hidden,
+        "num_hidden_layers": config.layers,
+        "num_attention_heads": config.heads,
+        "num_key_value_heads": config.kv_heads,
+        "head_dim": config.head_size,
+        "hidden_act": "silu",
+        "rms_norm_eps": config.eps,
+        "rope_theta": config.rope_theta,
+        "attention_bias": config.out_bias,
+        "mlp_bias": config.ffn_bias,
+        "tie_word_embeddings": config.tied,
+        "attention_dropout": config.attention_dropout,
+        "initializer_range": config.init_std,
+    }
+    if config.rope_scaling:
+        *factors, first_length = config.rope_scaling
+        raw["rope_scaling"] = {"rope_type": "llama3", **dict(zip(LLAMA3_KEYS, [*factors, int(first_length)]))}
+    return raw
 
 
 def read_config(folder: Path) -> tuple[DecoderConfig, dict[str, Any]]:
@@ -124,20 +158,36 @@ def _weight_files(folder: Path) -> list[Path]:
 
 def read_weights(folder: Path, config: DecoderConfig) -> dict[str, Tensor]:
     """The weights under our names, in the dtype that they were saved in."""
-    theirs = {}
+    theirs: dict[str, Tensor] = {}
     for path in _weight_files(folder):
         for name, tensor in load_safetensors(path).items():
+            if name in theirs and not torch.equal(theirs[name], tensor):
+                raise UserError(f"{folder}: two shards hold {name}, with different values. One is {path.name}.")
             if not name.endswith("rotary_emb.inv_freq"):  # a buffer that old checkpoints carry
                 theirs[name] = tensor
     if config.tied and "lm_head.weight" in theirs:
         head = theirs.pop("lm_head.weight")
-        theirs.setdefault("model.embed_tokens.weight", head)
+        embedding = theirs.setdefault("model.embed_tokens.weight", head)
+        if not is_copy(head, embedding):
+            raise UserError(
+                f"{folder}: config.json has tie_word_embeddings true, but lm_head.weight differs from the embedding. "
+                "Set it to false to use both, or delete lm_head.weight from the weights."
+            )
     return layout(config).to_ours(theirs, folder)
 
 
-def write_weights(folder: Path, config: DecoderConfig, weights: Mapping[str, Tensor]) -> None:
-    """Our weights as model.safetensors, or as shards with their index. A tied head is not repeated."""
-    parts = shards(layout(config).to_theirs(weights), SHARD_BYTES)
+def write_weights(folder: Path, config: DecoderConfig, weights: Mapping[str, Tensor], *, whole: bool = False) -> None:
+    """Our weights as model.safetensors, or as shards with their index. A tied head is not repeated.
+
+    `whole` is for readers that know neither shards nor tying: one file of any size, which has the head too.
+    """
+    theirs = layout(config).to_theirs(weights)
+    broken = first_not_finite(theirs)
+    if broken:
+        raise UserError(f"{broken} is not finite as {theirs[broken].dtype}, so the model is not written.")
+    if whole and config.tied:
+        theirs["lm_head.weight"] = theirs["model.embed_tokens.weight"].clone()
+    parts = [theirs] if whole else shards(theirs, SHARD_BYTES)
     if len(parts) == 1:
         save_safetensors(folder / "model.safetensors", parts[0])
         return

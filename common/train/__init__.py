@@ -1,15 +1,18 @@
 """The training loop, and what it is made of.
 
 best_score       The best validation score so far, which picks a run's best checkpoint
+divergence       The way back from a divergence: the last checkpoint before the loss rose
 engine           A model and its optimiser spread over the ranks, by PyTorch's DDP or FSDP2
 evaluation       Validation during training: forward passes shared among the ranks, and their sums
 job              What a trainer hands the loop
 kernel_choice    Which kernels a run uses: the device's table, then the start-up race, whose result the run keeps
+limits           Sizes and learning rates that no run can mean
 loop             The training loop
 memory           An estimate of the GPU memory that a rank needs
 meter            Throughput, MFU, peak memory and time left, and the progress bar
 metrics          Writing and reading metrics: `metrics.jsonl` and TensorBoard
 optim            Adam with clipping, and fp16's loss scale
+resume_checks    What a resumed run is refused for, and what it is told
 run              One run in one output folder: its ranks, its lock, its log, and where it starts
 schedules        Learning-rate schedules
 start            Before the first step: choose the plan, check what is resumed, say what will run, and build the engine

@@ -26,7 +26,8 @@ from common.cluster.signals import requeue
 from common.data import feed
 from common.data.feed import Batch, Draw
 from common.formats.resume_state import State, write_state
-from common.train import evaluation, metrics, trackers
+from common.io.tensors import first_not_finite
+from common.train import divergence, evaluation, metrics, trackers
 from common.train.job import Job
 from common.train.meter import Meter
 from common.train.optim import LossScale
@@ -81,11 +82,15 @@ class Training:
 
         self.board = start_trackers(run, job, services, self.step)  # TensorBoard and the other sinks behind `record`
         self._bad_in_a_row = 0
+        self._first_updates = self.updates
+        # On a stop signal: the step that is saved before the trainer has logged, validated and checkpointed it.
+        self._unfinished: dict[str, Any] | None = run.recorded.get("unfinished")
         self._epoch: int | None = None  # of the last step
         self._writers: list[Callable[[State], None]] = []  # the checkpoints that the next save writes
         self._saved_at = time.monotonic()
         self._pin_memory = run.group.device.type == "cuda"
         run.launch.signals.listen()
+        run.cleanup.push(self._finish_if_left_early)
         # A start from a checkpoint is recorded at once, so that a rerun finds this run and not an older one.
         if run.origin.checkpoint or run.origin.given != run.recorded.get("given"):
             self._save()
@@ -93,6 +98,8 @@ class Training:
     def __iter__(self) -> Iterator[Step]:
         run = self.run
         job = self.job
+        if self._unfinished:
+            yield from self._repeat_unfinished(self._unfinished)
         if self.step >= job.steps:
             run.log.info(f"Nothing is left to do: the run is at step {self.step} of {job.steps}.")
         meter = Meter(run, job, self.step)
@@ -101,13 +108,43 @@ class Training:
                 draw, batches = next(loader)
                 self._epoch = draw.epoch
                 weight, items, save_is_due = self._sync_before_step(batches)
+                position = self.position
                 step, stop_signal = self._step(draw, batches, weight, items, meter)
+                if step.stopping:  # a kill may follow the signal, so the state does not wait for the trainer
+                    self._unfinished = {**vars(step), "draw": position}
+                    self._save()
                 yield step  # the trainer logs, validates and asks for checkpoints
+                self._unfinished = None
+                if not step.stopping:
+                    self._drop_checkpoints_if_diverging()
                 if self._writers or step.last or step.stopping or (save_is_due and not step.skipped):
                     self._save()
                 if step.stopping and not step.last:
                     self._stop(stop_signal)
         self.finish()
+
+    def _repeat_unfinished(self, saved: Mapping[str, Any]) -> Iterator[Step]:
+        """Yields the step once more whose checkpoints a kill cut off. Its `draw` was saved as a position."""
+        self.run.log.info(f"The run was killed while it stopped: step {self.step}'s checkpoints are written now.")
+        draw = self.job.feed.draw(saved["draw"])
+        self._epoch = draw.epoch
+        fields = {**saved, "draw": draw, "last": self.step >= self.job.steps}
+        yield Step(**fields)
+        self._unfinished = None
+        self._save()
+
+    def _drop_checkpoints_if_diverging(self) -> None:
+        """Checkpoints of a run that no longer moves would only prune the sound ones. One bad step is no such run."""
+        never_updated = self.updates == self._first_updates
+        diverging = self._bad_in_a_row > 1 or (self._bad_in_a_row == 1 and never_updated)
+        if diverging and self._writers:
+            self.run.log.warn(f"Step {self.step} is not saved, because the last updates were not finite.")
+            self._writers = []
+
+    def _finish_if_left_early(self, error_type: type[BaseException] | None, *_: object) -> None:
+        """After a `break`, the last step's checkpoints are still to be written. In a generator it is GeneratorExit."""
+        if error_type in (None, GeneratorExit) and self._writers:
+            self.finish()
 
     def _sync_before_step(self, batches: list[tuple[Batch, bool]]) -> tuple[float, float, bool]:
         """The step's weight and items over all ranks, and whether a resume state is due by rank 0's clock."""
@@ -196,13 +233,16 @@ class Training:
                 details += f"; the loss scale is now {self.loss_scale.value:g}"
             self.run.log.warn(f"Update {self.step + 1} is skipped ({details}); {self.skipped} skipped so far.")
         if self._bad_in_a_row >= self.run.options.max_bad_steps:
-            self.finish()
-            raise Diverged(
-                f"{self._bad_in_a_row} steps in a row were not finite, up to step {self.step + 1}. What was saved in "
-                f"{self.run.folder} is intact: run the same command with a lower rate or a wider --precision."
-            )
+            self._diverge(f"{self._bad_in_a_row} steps in a row were not finite, up to step {self.step + 1}.")
+        if self._bad_in_a_row and self.job.skips_count and self.step + 1 == self.job.steps:
+            self._diverge(f"the last step, {self.job.steps}, was not finite, so the weights may be of no use.")
         if finite or self.job.skips_count:
             self.step += 1
+
+    def _diverge(self, cause: str) -> NoReturn:
+        self.finish()
+        advice = self.run.group.on_main(lambda: divergence.way_back(self.run))
+        raise Diverged(f"{cause} {advice}")
 
     def _stop_signal(self) -> int:
         """The signal that any rank has received, or 0. SIGUSR1 wins, because it asks for a requeue."""
@@ -273,9 +313,16 @@ class Training:
             "settings": dict(self.job.settings),
             "kernels": str(self.plan),
             "race": run.race,
+            "next_lr": self.job.adam.rate(self.step),
+            "unfinished": self._unfinished,
         }
 
         def save() -> None:
+            for tensors in (state.weights, state.exp_avg, state.exp_avg_sq):
+                name = first_not_finite(tensors)
+                if name:
+                    cause = f"after step {state.step}, {name} is not finite, so that step is not saved."
+                    raise Diverged(f"{cause} Is Adam's epsilon 0? {divergence.way_back(run)}")
             # The state goes last: were it first, a kill in between would lose the checkpoint for good.
             for write in writers:
                 write(state)
@@ -287,5 +334,6 @@ class Training:
     def finish(self) -> None:
         """Writes the checkpoints that were asked for, and waits until they are safe. The loop's end calls it."""
         if self._writers:
+            self._unfinished = None
             self._save()
         self.run.group.on_main(self.run.saver.wait)

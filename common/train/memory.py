@@ -21,10 +21,11 @@ class Memory:
     state: int  # weights, gradients and Adam's moments
     copies: int  # 8- or 16-bit weights, or those that FSDP2 has gathered
     activations: int
+    build: int = 0  # before it is sharded, the whole model is built in fp32
 
     @property
     def total(self) -> int:
-        return self.state + self.copies + self.activations
+        return max(self.build, self.state + self.copies + self.activations)
 
 
 def _param_count(module: nn.Module) -> int:
@@ -54,7 +55,8 @@ def estimate(job: Job, model: nn.Module, plan: Plan, recompute: bool, shards: in
         copies = 2 * (_param_count(model) - _lookup_only_params(model))
     else:
         copies = 0
-    return Memory(state=state // shards, copies=copies, activations=job.activations(plan, recompute))
+    build = 4 * _param_count(model) if shards > 1 else 0
+    return Memory(state=state // shards, copies=copies, activations=job.activations(plan, recompute), build=build)
 
 
 def advice(job: Job, recompute: bool, engine: str, ranks: int) -> str:

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import json
 import math
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from common.cli.errors import UserError
 from common.io.files import write_text
-from common.io.text import parse_json, read_lines
+from common.io.text import parse_json, read_json_lines, read_lines
 
 
 def read_metrics(path: Path) -> list[dict[str, Any]]:
@@ -21,6 +23,14 @@ def read_metrics(path: Path) -> list[dict[str, Any]]:
         if line.endswith("\n") and line.strip():
             rows.append(parse_json(line, path, number))
     return rows
+
+
+def training_rows(folder: Path) -> Iterator[dict[str, Any]]:
+    """The rows of a run's steps, up to the first line that cannot be read."""
+    with contextlib.suppress(UserError):  # these rows only inform messages, so a lost file must not stop a run
+        for _, row in read_json_lines(folder / "metrics.jsonl"):
+            if isinstance(row, dict) and "step" in row and "loss" in row:
+                yield row
 
 
 def append_row(path: Path, row: Mapping[str, Any]) -> None:

@@ -15,10 +15,10 @@ from typing import Any
 
 import torch
 
-from common.cli.errors import Halt, UserError
-from common.cli.log import Log
+from common.cli.errors import Halt, UserError, lacks_host_memory
+from common.cli.log import Log, printable
 from common.cli.options import RunOptions
-from common.cluster.group import Group, joined, pick_device
+from common.cluster.group import Group, explained, joined, pick_device
 from common.cluster.hardware import imagined
 from common.cluster.signals import Signals
 from common.dist import World, find_world
@@ -28,6 +28,7 @@ from common.io import files
 from quintet_kernels import Hardware
 
 GPU_FAULT = re.compile(r"^(CUDA error|HIP error|Triton Error \[CUDA\])")
+MAX_STEP_SAMPLES = 2**20  # in a global batch
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,16 @@ class Run:
         return self.origin.record["run"] if self.origin.record else {}
 
     @property
+    def earlier(self) -> dict[str, Any]:
+        """`recorded`, or for a checkpoint what its run recorded last. This start is compared with it."""
+        return self.origin.home_record["run"] if self.origin.home_record else self.recorded
+
+    @property
+    def continues(self) -> bool:
+        """Whether this start goes on with an earlier run, rather than starting a new one from its checkpoint."""
+        return bool(self.origin.state) or (self.origin.home == self.folder and not self.options.fresh)
+
+    @property
     def notes(self) -> dict[str, Any]:
         """The trainer's notes in that state, for settings that are kept on resume."""
         return self.origin.record["notes"] if self.origin.record else {}
@@ -108,21 +119,48 @@ class Run:
         """
         ranks = self.world.size
         count = ranks * accumulation
-        saved = self.recorded.get("split")
+        if batch_size * count > MAX_STEP_SAMPLES:
+            raise UserError(
+                f"a batch size of {batch_size:,} x {accumulation:,} accumulation steps x {ranks} ranks is over the "
+                f"limit of {MAX_STEP_SAMPLES:,} samples a step."
+            )
+        saved = self.earlier.get("split")
         if saved:
             saved_global_batch = saved["count"] * saved["batch_size"]
             same_batch_per_rank = saved["batch_size"] * saved["accumulation"] == batch_size * accumulation
             count_to_keep, remainder = divmod(saved_global_batch, batch_size)
-            if same_batch_per_rank and count_to_keep != count and not remainder:
+            if self.continues and same_batch_per_rank and count_to_keep != count and not remainder:
                 count = count_to_keep
                 message = f"Keeping the global batch on {ranks} ranks: accumulation is {math.ceil(count / ranks)}."
                 if count % ranks:
                     message += f" {ranks - count % ranks} ranks idle in the last round."
                 self.log.info(message)
             if saved_global_batch != count * batch_size:
-                self.log.warn(f"The flags change the global batch from {saved_global_batch} to {count * batch_size}.")
+                self.log.warn(f"This start changes the global batch from {saved_global_batch} to {count * batch_size}.")
         self.split = {"batch_size": batch_size, "accumulation": accumulation, "count": count}
         return count
+
+
+def _rank_failure(run: Run, error: Exception) -> Halt | None:
+    """A failure of this rank's GPU, host memory or peers as a message that says what to do; else None."""
+    device = run.launch.hardware.name
+    rank = run.world.rank
+    if isinstance(error, torch.cuda.OutOfMemoryError):
+        return Halt(f"{device} ran out of memory on rank {rank}. {run.out_of_memory}")
+    if lacks_host_memory(error):
+        advice = run.out_of_memory if run.group.device.type == "cpu" else ""
+        return Halt(
+            f"the host ran out of memory on rank {rank}. {advice or 'Use fewer workers, or allow more memory.'}"
+        )
+    if GPU_FAULT.search(str(error)):
+        return Halt(
+            f"{device} faulted on rank {rank}: {str(error).splitlines()[0]}. "
+            "What was saved is intact: run the same command to go on. If it happens again, add --kernels vendor "
+            "or --kernels torch, and report the output of `python -m quintet_kernels.check`."
+        )
+    if isinstance(error, RuntimeError) and run.world.size > 1:
+        return explained(run.world, error)
+    return None
 
 
 @contextmanager
@@ -143,26 +181,23 @@ def open_run(launch: Launch, folder: Path, checkpoints: Checkpoints, log_file: P
         log = Log(active=group.world.main, path=None if options.dry_run else log_file)
         for _, cause in origin.damaged:
             log.warn(f"{cause} An earlier one is used.")
+        if origin.passed_best:
+            log.warn(
+                f"{checkpoints.given} is this run's best checkpoint, but the run has gone further, and goes on from "
+                "there. To go back to the best, add --fresh for one start."
+            )
         run = Run(launch=launch, folder=folder, log=log, checkpoints=checkpoints, origin=origin, cleanup=cleanup)
         cleanup.callback(run.saver.wait)  # the lock outlives the last save
 
-        # A GPU's failures become messages that say what to do.
         try:
             yield run
-        except torch.cuda.OutOfMemoryError:
-            raise Halt(
-                f"{launch.hardware.name} ran out of memory on rank {group.world.rank}. {run.out_of_memory}"
-            ) from None
-        except RuntimeError as error:
-            if not GPU_FAULT.search(str(error)):
+        except (RuntimeError, MemoryError) as error:
+            failure = _rank_failure(run, error)
+            if failure is None:
                 raise
-            message = (
-                f"{launch.hardware.name} faulted on rank {group.world.rank}: {str(error).splitlines()[0]}. "
-                "What was saved is intact: run the same command to go on. If it happens again, add --kernels vendor "
-                "or --kernels torch, and report the output of `python -m quintet_kernels.check`."
-            )
-            log.keep(message)
-            raise Halt(message) from None
+            # Rank 0 may not know of it, or be dead, so this rank writes the line.
+            Log(path=None if options.dry_run else log_file).keep(printable(str(failure)))
+            raise failure from None
         except Halt as halt:
-            log.keep(str(halt))
+            log.keep(printable(str(halt)))
             raise

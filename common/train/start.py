@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,8 +17,8 @@ from common.data.feed import draws
 from common.formats.resume_search import Shelf, supersede
 from common.formats.resume_state import NONE_YET, State, read_state
 from common.io import files
-from common.io.tensors import check_shapes
-from common.train import memory, metrics, trackers
+from common.io.tensors import check_shapes, first_not_finite
+from common.train import limits, memory, metrics, resume_checks, trackers
 from common.train.engine import Engine, shard_count
 from common.train.job import Job
 from common.train.kernel_choice import agreed_plan, raced_plan
@@ -37,25 +36,6 @@ class Start:
     shelf: Shelf
 
 
-def _changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    """A phrase for each key whose value differs from the saved one."""
-    now = json.loads(json.dumps(now))  # as it would be saved: tuples become lists
-    changes = []
-    for key, value in now.items():
-        if key in before and before[key] != value:
-            changes.append(f"{key} was {before[key]} and is now {value}")
-    return changes
-
-
-def _require_same_run(run: Run, job: Job) -> None:
-    changes = _changes(run.recorded.get("identity", {}), job.identity)
-    if changes:
-        raise UserError(
-            f"{run.origin.state} belongs to another model or data set: {'; '.join(changes)}. "
-            "Restore that, choose another output folder, or pass --fresh."
-        )
-
-
 def _starting_state(run: Run, job: Job, meta_model: nn.Module) -> State:
     """The resume state or checkpoint that the run goes on from, or a new run's pretrained weights, if any."""
     origin = run.origin
@@ -65,10 +45,14 @@ def _starting_state(run: Run, job: Job, meta_model: nn.Module) -> State:
         weights = dict(job.pretrained()) if job.pretrained else {}
         pretrained_shapes = {name: shape for name, shape in shapes.items() if name in weights}
         check_shapes(weights, pretrained_shapes, "The pretrained model")
+        name = first_not_finite(weights)
+        if name:
+            raise UserError(f"the pretrained model holds weights that are not finite, as in {name}.")
         return State(weights, position=0)
 
     state = read_state(source) if origin.state else run.checkpoints.read(source)
     check_shapes(state.weights, shapes, source)
+    resume_checks.require_finite(state, source)
     moment_shapes = {name: shape for name, shape in shapes.items() if name in state.exp_avg}
     for moments in (state.exp_avg, state.exp_avg_sq):
         check_shapes(moments, moment_shapes, f"{source}'s optimiser")
@@ -77,8 +61,7 @@ def _starting_state(run: Run, job: Job, meta_model: nn.Module) -> State:
         for _, draw in zip(range(state.step), draws(job.feed, 0)):
             state.position = draw.position
     run.log.info(f"Resuming from {source}, after step {state.step}.")
-    for change in _changes(run.recorded.get("settings", {}), job.settings):
-        run.log.info(f"Changed since then: {change}.")
+    resume_checks.announce_changes(run, job, state)
     return state
 
 
@@ -120,9 +103,10 @@ def _print_banner(
     log.info(f"Parameters: {trained:,}")
     log.info(f"Effective batch: {job.batch}")
     log.info(f"Steps: {job.steps:,}; epochs: {job.epochs:,.2f}")
+    build_peak = f"; {need.build / GIB:.1f} while the model is built" if need.build == need.total else ""
     log.info(
         f"Estimated memory a device: {need.total / GIB:.1f} GiB (state {need.state / GIB:.1f}, "
-        f"working weights {need.copies / GIB:.1f}, activations {need.activations / GIB:.1f})"
+        f"working weights {need.copies / GIB:.1f}, activations {need.activations / GIB:.1f}{build_peak})"
     )
     if need.total > _usable_memory(run):
         log.warn(f"That may not fit in {hardware.memory / GIB:.0f} GiB. {run.out_of_memory}")
@@ -133,7 +117,13 @@ def _prepare_folder(run: Run, job: Job, step: int, shelf: Shelf) -> None:
     supersede(shelf, run.checkpoints, run.origin, step, run.options.fresh)
     if not (run.origin.state or run.origin.checkpoint):
         files.write_text(run.folder / NONE_YET, "")
-    metrics.rewind(run.folder / "metrics.jsonl", lambda row: step > 0 and row.get("step", 0) <= step, shelf.place)
+
+    def is_kept(row: dict[str, Any]) -> bool:
+        if row.get("step") == step and run.recorded.get("unfinished"):  # its validation is run again
+            return "loss" in row
+        return step > 0 and row.get("step", 0) <= step
+
+    metrics.rewind(run.folder / "metrics.jsonl", is_kept, shelf.place)
     files.write_json(run.folder / "settings.json", {**as_data(run.options), **job.settings})
     if run.race:
         files.write_json(run.folder / "kernels.json", run.race)
@@ -149,15 +139,16 @@ def start(run: Run, job: Job) -> Start:
     A dry run raises `DryRunDone` instead, before any weight is allocated or any file written.
     """
     device = run.group.device
-    _require_same_run(run, job)
+    limits.check_lr(run, job)
+    resume_checks.require_same_run(run, job)
 
     # Choose kernels and activation checkpointing, from a model that has only shapes.
     plan, choice = raced_plan(run, job, agreed_plan(run, job))
-    with torch.device("meta"):
-        meta_model = job.build(plan, False)
+    meta_model = limits.meta_model(job, plan)
     recompute, need = _fit_memory(run, job, plan, meta_model)
     run.out_of_memory = memory.advice(job, recompute, run.options.engine, run.world.size)
     _print_banner(run, job, plan, choice=choice, meta_model=meta_model, recompute=recompute, need=need)
+    limits.check_memory(run, need)
 
     state = _starting_state(run, job, meta_model)
     if run.options.dry_run:

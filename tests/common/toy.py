@@ -43,6 +43,9 @@ class Settings:
     nan_at: tuple[int, ...] = option((), "Steps at which the last rank's loss is NaN.")
     signal_at: tuple[int, ...] = option((), "A step, and the signal that the last rank gets during it.")
     full_disk_at: int = option(0, "The step whose checkpoint cannot be written.")
+    killed_at: int = option(0, "The step at whose checkpoint the process is killed.")
+    break_at: int = option(0, "The step after which the loop is left.")
+    nan_weight_at: int = option(0, "The step whose update leaves a NaN in the weights.")
 
 
 class Counting:
@@ -81,12 +84,14 @@ def main():
         return {path: int(path.stem) for path in s.out.glob("*.pt") if re.fullmatch(r"\d+", path.stem)}
 
     def write(state):
+        if state.step == s.killed_at:
+            os.kill(os.getpid(), signal.SIGKILL)
         with atomic(s.out / f"{state.step}.pt") as path:
             torch.save(vars(state), path)
             if state.step == s.full_disk_at:
                 Path("/dev/full").write_text("x")
 
-    checkpoints = Checkpoints(found, lambda path: State(**load_pt(path)), s.resume)
+    checkpoints = Checkpoints(found, lambda path: State(**load_pt(path)), s.resume, flag="--resume {}")
     with launched(options) as launch, open_run(launch, s.out, checkpoints, s.out / "train.log") as run:
         feed = Counting(s.samples, s.batch, run.micro_batches(s.batch, s.accumulation))
         job = Job(
@@ -108,10 +113,14 @@ def main():
         add_faults(training, s)
         for step in training:
             run.log.info(f"step {step.number} rows {sum(step.draw.parts, [])}")
+            if step.number == s.nan_weight_at:
+                training.model.norm.weight.data[0] = math.nan
             if step.number % s.save_every == 0 or step.last:
                 sums = training.evaluate(chunks(range(5), s.batch), feed.load)
                 training.record({"val_loss": sums["loss"] / sums["weight"]})
                 training.checkpoint(write)
+            if step.number == s.break_at:
+                break
 
 
 if __name__ == "__main__":

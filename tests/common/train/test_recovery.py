@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 
@@ -75,6 +76,7 @@ def test_resuming_is_exact_in_each_mode(tmp_path, flags):
 def test_a_dead_rank_ends_the_others_and_loses_only_unsaved_steps(whole_pair, tmp_path):
     result = start(TOY, "--out", tmp_path, *NOISY, "--signal_at", 4, 9, ranks=2).wait()
     assert result.codes == [1, -9] and "lost a peer" in result.err and "Traceback" not in result.err
+    assert "lost a peer" in (tmp_path / "train.log").read_text() and ".cc:" not in result.err
     assert "after step 2" in run(TOY, "--out", tmp_path, *NOISY, ranks=2).out
     assert_identical(tmp_path, whole_pair)
 
@@ -220,6 +222,81 @@ def test_fp16_back_offs_do_not_count_above_the_lowest_scale(tmp_path):
     flags = ["--precision", "fp16", "--max_bad_steps", 2, "--steps", 40, "--save_every", 99, "--accumulation", 1]
     result = run(TOY, "--out", tmp_path, *flags, "--nan_at", *range(1, 40), status=3)
     assert "up to step 22" in result.err  # 20 halvings from 2^16 to 2^-4, then the two that count
+
+
+def test_the_state_is_safe_first_on_a_signal_and_a_kill_then_loses_no_checkpoint(whole, tmp_path):
+    assert start(TOY, "--out", tmp_path, *NOISY, "--signal_at", 4, 15, "--killed_at", 4).wait().codes == [-9]
+    assert newest(tmp_path).step == 4 and not (tmp_path / "4.pt").exists()
+    assert "after step 4" in run(TOY, "--out", tmp_path, *NOISY).out
+    assert_identical(tmp_path, whole)
+    found = torch.load(tmp_path / "4.pt")["weights"]
+    assert all(torch.equal(found[name], x) for name, x in torch.load(whole / "4.pt")["weights"].items())
+
+
+def test_break_loses_no_checkpoint(tmp_path):
+    run(TOY, "--out", tmp_path, "--break_at", 4, ranks=2)
+    assert (tmp_path / "4.pt").exists() and newest(tmp_path).step == 4
+
+
+def test_weights_that_are_not_finite_are_never_saved(tmp_path):
+    result = run(TOY, "--out", tmp_path, "--steps", 2, "--nan_weight_at", 2, ranks=2, status=3)
+    assert "is not finite, so that step is not saved" in result.err
+    assert not saved_states(tmp_path) and not list(tmp_path.glob("*.pt"))
+
+
+def test_a_checkpoint_that_is_not_finite_is_not_resumed(done, tmp_path):
+    saved = torch.load(done / "6.pt")
+    saved["weights"]["norm.weight"][3] = -torch.inf
+    torch.save(saved, tmp_path / "bad.pt")
+    result = run(TOY, "--out", tmp_path / "new", "--resume", tmp_path / "bad.pt", status=2)
+    assert "not finite, as in norm.weight" in result.err
+
+
+def test_a_run_whose_last_step_is_not_finite_fails(tmp_path):
+    assert "the last step, 3, was not finite" in run(TOY, "--out", tmp_path, "--steps", 3, "--nan_at", 3, status=3).err
+
+
+def test_the_advice_after_a_divergence_leads_to_before_the_loss_rose(tmp_path):
+    flags = ["--out", tmp_path, "--steps", 12, "--save_every", 1]
+    run(TOY, *flags, "--steps", 3)
+    for _ in range(2):  # the second time, the checkpoint is the one that the run already descends from
+        advice = run(TOY, *flags, "--lr", 30, "--nan_at", *range(7, 12), status=3).err
+        assert not (tmp_path / "8.pt").exists()
+        followed = re.search(r"add `(.*)`", advice)[1].split() + re.findall("--fresh", advice)
+        assert "3.pt, after step 3" in run(TOY, *flags, *followed, "--steps", 3).out
+    run(TOY, *flags, *followed[:2], "--steps", 6)
+    assert max(losses(tmp_path)) < 4
+
+
+@pytest.mark.parametrize("name", ["2.pt", "6.pt"])  # the first one's resume state is pruned
+def test_a_checkpoint_of_any_age_gets_the_same_checks_and_advice_that_works(done, tmp_path, name):
+    flags = [*NOISY, "--samples", 21, "--steps", 7, "--lr", 0.001]
+    refusal = run(TOY, "--out", done, *flags, "--resume", done / name, status=2).err
+    assert "samples was 20 and is now 21" in refusal
+    followed = re.search(r"another output folder and add `(.*)`", refusal)[1].split()
+    assert followed == ["--resume", str(done / name)]
+    notices = run(TOY, "--out", tmp_path / "new", *flags, *followed, "--accumulation", 2).out
+    assert "samples was 20 and is now 21" in notices and "global batch from 3 to 2" in notices
+    assert re.search(r"The lr jumps from 0\.0(1|099\d) to 0\.00(1|099\d) at step", notices)
+
+
+def test_an_unchanged_schedule_has_no_jump(done):
+    assert "jumps" not in run(TOY, "--out", done, *NOISY, "--resume", done / "2.pt", "--steps", 3).out
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--batch 1e12", "samples a step"),
+        ("--accumulation 1e12", "samples a step"),
+        ("--width 1e12", "for its width, over the limit"),
+        ("--width 100000 --batch 100000", "needs about"),
+        ("--lr 1e12", "the learning rate reaches 1e+12"),
+        ("--peer_seconds 1e30", "--peer_seconds is 1e+30"),
+    ],
+)
+def test_absurd_values_are_refused(tmp_path, flags, message):
+    assert message in run(TOY, "--out", tmp_path, *flags.split(), status=2).err
 
 
 def test_a_dry_run_plans_for_other_devices_and_writes_nothing(tmp_path):
