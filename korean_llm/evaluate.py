@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import math
 from collections.abc import Sequence
@@ -14,6 +15,7 @@ from common.cli import log
 from common.cli.errors import UserError, run_command
 from common.cli.flags import REQUIRED, option, parse
 from common.cli.options import device_option, precision_option
+from korean_llm.data.fingerprint import Fingerprint, require_same
 from korean_llm.data.token_file import open_tokens, stray_id
 from korean_llm.data.tokenizer import Vocabulary, open_vocabulary
 from korean_llm.settings import MAX_VOCABULARY
@@ -47,7 +49,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     settings = parse(Settings, "korean_llm.evaluate", __doc__, argv)
     tokens = open_tokens(settings.data, 2)
     vocabulary = open_vocabulary(settings.tokenizer) if settings.tokenizer else None
+    from korean_llm.formats.checkpoint import tokenizer_of
     from korean_llm.infer.decoding import open_model, total_loss
+
+    prints = [Fingerprint.of_token_file(settings.data), tokenizer_of(settings.checkpoint)]
+    if vocabulary:
+        prints.append(Fingerprint.of_tokenizer(vocabulary))
+    for first, second in itertools.combinations(prints, 2):
+        require_same(first, second, log.note)
 
     # Check the window and the ids against the model.
     model, context = open_model(settings.checkpoint, settings.device, settings.precision)

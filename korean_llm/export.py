@@ -12,13 +12,15 @@ from common.cli import log
 from common.cli.errors import UserError, run_command
 from common.cli.flags import REQUIRED, option, parse
 from common.io.files import atomic, write_json
-from korean_llm.data.tokenizer import BOS, EOS, PAD, SPECIAL, UNK, Pieces, Vocabulary, open_vocabulary
+from korean_llm.data.fingerprint import Fingerprint, require_same
+from korean_llm.data.tokenizer import EOS, PAD, SPECIAL, UNK, Pieces, Vocabulary, open_vocabulary
 from korean_llm.formats.hf_tokenizer import write_tokenizer
 
 if TYPE_CHECKING:
     from common.models.decoder import DecoderConfig
 
-IDS = {"bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": PAD}
+# In training a document starts after </s>, and <s> never occurs.
+IDS = {"bos_token_id": EOS, "eos_token_id": EOS, "pad_token_id": PAD}
 
 
 @dataclass(frozen=True)
@@ -27,32 +29,29 @@ class Settings:
 
     checkpoint: Path = option(REQUIRED, "A checkpoint, or a run's folder for its newest.")
     output: Path = option(REQUIRED, "A new or empty folder.")
-    tokenizer: Path | None = option(None, "The tokenizer.model or its folder (default: tokenizer/korean_sp).")
+    tokenizer: Path | None = option(None, "The tokenizer.model or its folder (default: as for generate).")
     dtype: str = option("float32", "The type of the saved weights.", choices=("float32", "bfloat16"))
 
 
 def llama_config(c: DecoderConfig, length: int, dtype: str) -> dict[str, Any]:
     """The contents of config.json for the decoder config `c` and a context of `length` tokens."""
-    return {
-        "architectures": ["LlamaForCausalLM"],
-        "model_type": "llama",
-        "vocab_size": c.vocab_size,
-        "hidden_size": c.width,
-        "intermediate_size": c.hidden,
-        "num_hidden_layers": c.layers,
-        "num_attention_heads": c.heads,
-        "num_key_value_heads": c.kv_heads,
-        "head_dim": c.head_size,
-        "hidden_act": "silu",
-        "max_position_embeddings": length,
-        "rms_norm_eps": c.eps,
-        "rope_theta": c.rope_theta,
-        "attention_bias": c.qkv_bias,
-        "mlp_bias": c.ffn_bias,
-        "tie_word_embeddings": c.tied,
-        "torch_dtype": dtype,
-        **IDS,
-    }
+    from common.models import hf
+
+    return {**hf.config_json(c), "max_position_embeddings": length, "torch_dtype": dtype, **IDS}
+
+
+def _special_tokens(vocabulary: Vocabulary) -> dict[str, str]:
+    """The token of each role that the tokenizer has one for."""
+    roles = {"pad_token": PAD, "bos_token": EOS, "eos_token": EOS, "unk_token": UNK}
+    pieces = set(vocabulary.pieces())
+    return {role: SPECIAL[index] for role, index in roles.items() if SPECIAL[index] in pieces}
+
+
+def _special_ids(vocabulary: Vocabulary) -> dict[str, int | None]:
+    """`IDS` for this tokenizer, as a tokenizer.json may number its special tokens in another way."""
+    pieces = vocabulary.pieces()
+    pad = pieces.index(SPECIAL[PAD]) if SPECIAL[PAD] in pieces else None
+    return {"bos_token_id": vocabulary.eos, "eos_token_id": vocabulary.eos, "pad_token_id": pad}
 
 
 def export_tokenizer(vocabulary: Vocabulary, folder: Path, length: int) -> int:
@@ -60,10 +59,8 @@ def export_tokenizer(vocabulary: Vocabulary, folder: Path, length: int) -> int:
     config = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "model_max_length": length,
-        "pad_token": SPECIAL[PAD],
-        "bos_token": SPECIAL[BOS],
-        "eos_token": SPECIAL[EOS],
-        "unk_token": SPECIAL[UNK],
+        "model_input_names": ["input_ids", "attention_mask"],  # transformers 4 would add token_type_ids
+        **_special_tokens(vocabulary),
         "add_bos_token": False,
         "add_eos_token": False,
         "clean_up_tokenization_spaces": False,
@@ -81,13 +78,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     output = settings.output
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise UserError(f"--output {output} exists and is not an empty folder.")
-    vocabulary = open_vocabulary(settings.tokenizer)
+    vocabulary = open_vocabulary(settings.tokenizer, settings.checkpoint)
 
     import torch
 
     from common.models import hf
-    from korean_llm.formats.checkpoint import read_model
+    from korean_llm.formats.checkpoint import read_model, tokenizer_of
 
+    require_same(Fingerprint.of_tokenizer(vocabulary), tokenizer_of(settings.checkpoint), log.note)
     config, weights, length = read_model(settings.checkpoint)
     if vocabulary.size > config.vocab_size:
         raise UserError(f"{vocabulary.path} has {vocabulary.size} ids, but the model has {config.vocab_size}.")
@@ -106,9 +104,11 @@ def main(argv: Sequence[str] | None = None) -> None:
                 new_rows = weights[name].mean(0).expand(added, -1)
                 weights[name] = torch.cat([weights[name], new_rows])
         dtype = getattr(torch, settings.dtype)
-        hf.write_weights(folder, config, {name: tensor.to(dtype) for name, tensor in weights.items()})
-        write_json(folder / "config.json", llama_config(config, length, settings.dtype))
-        write_json(folder / "generation_config.json", {**IDS, "do_sample": True, "temperature": 0.8, "top_p": 0.9})
+        cast = {name: tensor.to(dtype) for name, tensor in weights.items()}
+        hf.write_weights(folder, config, cast, whole=True)  # as the original's loader needs it
+        ids = _special_ids(vocabulary)
+        write_json(folder / "config.json", {**llama_config(config, length, settings.dtype), **ids})
+        write_json(folder / "generation_config.json", {**ids, "do_sample": True, "temperature": 0.8, "top_p": 0.9})
     log.say(f"Wrote {output}.")
 
 

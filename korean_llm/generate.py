@@ -11,6 +11,7 @@ from common.cli import log
 from common.cli.errors import UserError, run_command
 from common.cli.flags import REQUIRED, option, parse
 from common.cli.options import device_option, precision_option
+from korean_llm.data.fingerprint import Fingerprint, require_same
 from korean_llm.data.tokenizer import open_vocabulary
 
 
@@ -33,10 +34,13 @@ class Settings:
 
 def main(argv: Sequence[str] | None = None) -> None:
     settings = parse(Settings, "korean_llm.generate", __doc__, argv)
-    vocabulary = open_vocabulary(settings.tokenizer, settings.checkpoint)
+    folder = settings.checkpoint.parent if settings.checkpoint.is_file() else settings.checkpoint
+    vocabulary = open_vocabulary(settings.tokenizer, folder)
     from common.infer.sampling import Sampling
+    from korean_llm.formats.checkpoint import tokenizer_of
     from korean_llm.infer.decoding import continuation, open_model
 
+    require_same(Fingerprint.of_tokenizer(vocabulary), tokenizer_of(settings.checkpoint), log.note)
     model, context = open_model(settings.checkpoint, settings.device, settings.precision)
     if vocabulary.size > model.config.vocab_size:
         raise UserError(f"{vocabulary.path} has {vocabulary.size} ids, but the model has {model.config.vocab_size}.")

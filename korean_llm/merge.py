@@ -9,7 +9,12 @@ from common.cli import log
 from common.cli.errors import UserError, run_command
 from common.cli.flags import Parser
 from common.io.files import user_path
-from korean_llm.data.token_file import described, open_tokens, writing_tokens
+from korean_llm.data.fingerprint import Fingerprint, require_same
+from korean_llm.data.token_file import open_tokens, writing_tokens
+
+
+def _refuse(message: str) -> None:
+    raise UserError(f"files of different tokenizers are not merged. {message}")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -24,13 +29,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     total = sum(len(open_tokens(path)) for path in flags.inputs)
 
     # A file without a sidecar has an unknown tokenizer. It may be merged, and then the result's is unknown too.
-    by_tokenizer = {described(path).get("tokenizer"): path for path in flags.inputs}
-    known = [path for tokenizer, path in by_tokenizer.items() if tokenizer]
-    if len(known) > 1:
-        raise UserError(f"{known[0]} and {known[1]} were made by different tokenizers.")
-    tokenizer = next(iter(by_tokenizer)) if len(by_tokenizer) == 1 else None
+    prints = [Fingerprint.of_token_file(path) for path in flags.inputs]
+    known = sorted((one for one in prints if one.file), key=lambda one: not one.pieces)
+    for other in known[1:]:
+        require_same(known[0], other, _refuse)
+    merged = known[0] if len(known) == len(prints) else Fingerprint(flags.output)
 
-    with writing_tokens(flags.output, tokenizer) as out:
+    with writing_tokens(flags.output, merged.file, merged.pieces) as out:
         for path in log.progress(flags.inputs, "files", len(flags.inputs)):
             with open(path, "rb") as file:
                 shutil.copyfileobj(file, out)

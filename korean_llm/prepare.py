@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import os
 import random
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
@@ -15,9 +17,11 @@ from common.cli import log
 from common.cli.errors import UserError, run_command
 from common.cli.flags import REQUIRED, Parser, build, option
 from common.io.process_map import ordered_map
+from korean_llm.data.fingerprint import Fingerprint
+from korean_llm.data.long_text import encode_in_parts
 from korean_llm.data.sources import Corpus
 from korean_llm.data.token_file import TOKEN, writing_tokens
-from korean_llm.data.tokenizer import fingerprint, open_vocabulary
+from korean_llm.data.tokenizer import SPECIAL, UNK, Vocabulary, open_vocabulary
 from korean_llm.settings import MAX_VOCABULARY
 
 BUNDLE = 2**18  # characters that a worker gets at a time
@@ -30,17 +34,19 @@ class Settings:
     """The token files."""
 
     output: Path = option(REQUIRED, "The training file, such as data/korean_train.bin.")
-    val_output: Path | None = option(None, "The validation file (default: `val` for `train` in the name, else _val).")
-    tokenizer: Path | None = option(None, "A tokenizer.model, a tokenizer.json or their folder.")
+    val_output: Path | None = option(None, "The validation file (default: `val` for the word `train`, else _val).")
+    tokenizer: Path | None = option(None, "A tokenizer.model, .json or their folder (default: tokenizer/korean_sp).")
     val_split: float = option(0.005, "The share of documents for validation, spread evenly.", least=0, most=0.9)
     seed: int = option(42, "Chooses those documents.")
     workers: int = option(min(os.cpu_count() or 1, 32), "Processes that encode.", least=1)
     hf_dataset: str | None = option(None, "Not implemented.", aliases=("--hf_subset", "--hf_split"))
+    overwrite: bool = option(False, "Replace token files that hold other tokens. Their runs can then not go on.")
 
     @property
     def validation(self) -> Path:
-        name = self.output.stem
-        name = name.replace("train", "val") if "train" in name else f"{name}_val"
+        name, replaced = re.subn(r"(.*)(?<![a-zA-Z])train(?![a-zA-Z])", r"\1val", self.output.stem)
+        if not replaced:
+            name += "_val"
         return self.val_output or self.output.with_stem(name)
 
 
@@ -59,31 +65,43 @@ def bundles(documents: Iterable[str]) -> Iterator[list[str]]:
         yield bundle
 
 
+def _encode(vocabulary: Vocabulary, text: str) -> bytes:
+    parts = [np.array(ids, TOKEN).tobytes() for ids in encode_in_parts(vocabulary.encode, text)]
+    return b"".join([*parts, np.array([vocabulary.eos], TOKEN).tobytes()])
+
+
+def _require_next_bytes(old_file: BinaryIO, expected: bytes) -> None:
+    """Without --overwrite, a file may only be written again as it is. Empty `expected` stands for its end."""
+    if old_file.read(len(expected) or 1) != expected:
+        raise UserError(f"{old_file.name} exists, and holds other tokens. Choose another name, or pass --overwrite.")
+
+
 def prepare(corpus: Corpus, s: Settings) -> None:
     """Tokenizes the corpus into the training and validation files that the settings `s` name."""
-    tokenizer_path = s.tokenizer
-    usual_path = Path("tokenizer/tokenizer.json")
-    if not tokenizer_path and usual_path.exists():
-        tokenizer_path = usual_path
-    vocabulary = open_vocabulary(tokenizer_path)
+    vocabulary = open_vocabulary(s.tokenizer)
+    made_by = Fingerprint.of_tokenizer(vocabulary)
     if vocabulary.size > MAX_VOCABULARY:
         raise UserError(f"{vocabulary.path} has {vocabulary.size:,} ids, but a token file holds {MAX_VOCABULARY:,}.")
     paths = [s.output, s.validation]
-    inputs = {path.resolve() for path in corpus.files()}
+    sources = corpus.files()
+    inputs = {path.resolve() for path in sources}
     outputs = {path.resolve() for path in paths}
     if len(outputs) < 2 or outputs & inputs:
         raise UserError("--output, --val_output and the inputs must all be different files.")
 
     def encode(bundle: list[str]) -> list[bytes]:
-        return [np.array([*vocabulary.encode(text), vocabulary.eos], TOKEN).tobytes() for text in bundle]
+        return [_encode(vocabulary, text) for text in bundle]
 
     # Each document adds `val_split` to a credit, and a whole credit sends one to validation: an even spread.
     val_credit = random.Random(s.seed).random()
     documents = [0, 0]
     tokens = [0, 0]
+    unknown = 0
+    unknown_ids = [number for number, piece in enumerate(vocabulary.pieces()) if piece == SPECIAL[UNK]]
     with ExitStack() as stack:
         files = {}
-        texts = log.progress(corpus.read(), "documents")
+        old_files = {}
+        texts = log.progress(corpus.read(sources), "documents")
         for bundle in ordered_map(encode, bundles(texts), s.workers):
             for encoded in bundle:
                 val_credit += s.val_split
@@ -93,16 +111,28 @@ def prepare(corpus: Corpus, s: Settings) -> None:
                 else:
                     split = _TRAIN
                 if split not in files:  # a split without documents gets no file
-                    files[split] = stack.enter_context(writing_tokens(paths[split], fingerprint(vocabulary)))
+                    files[split] = stack.enter_context(writing_tokens(paths[split], made_by.file, made_by.pieces))
+                    if paths[split].exists() and not s.overwrite:
+                        old_files[split] = stack.enter_context(open(paths[split], "rb"))
+                if split in old_files:
+                    _require_next_bytes(old_files[split], encoded)
                 files[split].write(encoded)
                 documents[split] += 1
                 tokens[split] += len(encoded) // TOKEN.itemsize
+                for number in unknown_ids:
+                    unknown += int(np.count_nonzero(np.frombuffer(encoded, TOKEN) == number))
+        for old_file in old_files.values():
+            _require_next_bytes(old_file, b"")
 
     if not files:
         raise UserError("--input holds no text.")
     for split in files:
         counts = f"{documents[split]:,} documents, {tokens[split]:,} tokens"
         log.say(f"Wrote {paths[split]}: {counts}, by {vocabulary.path}.")
+    if unknown:
+        log.note(
+            f"{unknown:,} tokens ({unknown / sum(tokens):.2%}) are <unk>: {vocabulary.path} cannot spell that text."
+        )
     if s.val_split and not documents[_VAL]:
         log.note(
             f"{documents[_TRAIN]:,} documents are too few for --val_split {s.val_split}: {paths[_VAL]} was not written."

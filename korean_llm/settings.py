@@ -29,13 +29,13 @@ IDLE_TRAIN_KEYS = {
 class Model:
     """The `model` section, which is also a checkpoint's config.yaml."""
 
-    vocab_size: int = option(32000, "", least=1)
+    vocab_size: int = option(32000, "", least=1, most=2**24)
     d_model: int = option(768, "", least=2, most=32768)
     n_layers: int = option(12, "", least=1, most=1024)
     n_heads: int = option(12, "", least=1)
     n_kv_heads: int | None = option(None, "", least=1)
     d_ffn: int | None = option(None, "", least=1, most=131072)
-    max_seq_len: int = option(2048, "", least=1)
+    max_seq_len: int = option(2048, "", least=1, most=2**24)
     rope_theta: float = option(10000.0, "", least=1)
     dropout: float = option(0.0, "", least=0, most=0.99)
     bias: bool = option(False, "")
@@ -59,7 +59,7 @@ class Files:
     val_data: Path | None = option(None, "The token file to validate on.")
     checkpoint_dir: Path = option(Path("checkpoints"), "The output folder.")
     log_file: Path | None = option(None, "The log (default: train.log in the output folder).")
-    resume: Path | None = option(None, "A checkpoint to start from. A rerun goes on without it.")
+    resume: Path | None = option(None, "A checkpoint, or a run's folder, to start from. A rerun goes on without it.")
     use_fp8: bool = option(False, "Ask for FP8, even if the config does not.")
 
 

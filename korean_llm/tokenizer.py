@@ -17,6 +17,7 @@ from common.cli.flags import Parser, build, option
 from common.io.files import atomic, write_text
 from korean_llm.data.sources import Corpus
 from korean_llm.data.tokenizer import BOS, EOS, PAD, UNK, Pieces
+from korean_llm.formats.hf_tokenizer import tokenizer_json
 from korean_llm.settings import MAX_VOCABULARY
 
 SENTENCE_BYTES = 4096  # SentencePiece drops longer lines, so they are cut
@@ -27,7 +28,7 @@ class Settings:
     """The tokenizer."""
 
     vocab_size: int = option(64000, "Pieces, with 4 special ones and 256 bytes.", least=300, most=MAX_VOCABULARY)
-    output_dir: Path = option(Path("tokenizer/korean_sp"), "Where tokenizer.model and tokenizer.vocab go.")
+    output_dir: Path = option(Path("tokenizer/korean_sp"), "Where tokenizer.model, .json and .vocab go.")
     num_threads: int = option(64, "Threads, at most one a core.", least=1)
     input_sentence_size: int = option(10_000_000, "Lines sampled from a larger corpus.", least=101)
     overwrite: bool = option(False, "Replace a tokenizer that is there. Its token files and models then no longer fit.")
@@ -90,11 +91,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     corpus = build(Corpus, flags)
     settings = build(Settings, flags)
     path = settings.output_dir / "tokenizer.model"
-    if path.exists() and not settings.overwrite:
-        raise UserError(f"{path} exists. Choose another --output_dir, or pass --overwrite.")
+    json_path = path.with_suffix(".json")  # the only form that the original's tools read
+    for output in (path, json_path):
+        if output.exists() and not settings.overwrite:
+            raise UserError(f"{output} exists. Choose another --output_dir, or pass --overwrite.")
     with atomic(path) as temporary:
         temporary.write_bytes(train(corpus, settings))
-    pieces = Pieces(path).proto().pieces
+    trained = Pieces(path)
+    write_text(json_path, tokenizer_json(trained, trained.proto()))
+    pieces = trained.proto().pieces
     write_text(path.with_suffix(".vocab"), "".join(f"{piece.piece}\t{piece.score:g}\n" for piece in pieces))
     log.say(f"Wrote {path}, with {len(pieces):,} pieces.")
 

@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
 
+from common.cli.errors import UserError
 from common.formats.resume_search import Checkpoints
 from common.formats.resume_state import State
 from common.train.best_score import BestScore
@@ -12,10 +16,11 @@ from common.train.loop import Step, Training
 from common.train.run import Run, launched, open_run
 from korean_llm.data import token_file
 from korean_llm.data.feed import Windows
+from korean_llm.data.fingerprint import Fingerprint, require_same
 from korean_llm.formats import checkpoint
-from korean_llm.job import FINAL_RATE, make_job, open_windows
+from korean_llm.job import FINAL_RATE, make_job, open_windows, starting_point
 from korean_llm.report import report, report_validation
-from korean_llm.settings import Settings
+from korean_llm.settings import Files, Model, Settings
 
 # The names from `job` and `report` are public under this module too.
 __all__ = ["FINAL_RATE", "make_job", "open_windows", "report", "train", "validate"]
@@ -36,6 +41,39 @@ def _has_te_layout(run: Run) -> bool:
     return run.notes.get("te", False)
 
 
+def _resume_path(files: Files) -> Path | None:
+    """The checkpoint that --resume means. The run's own folder means none, as a rerun goes on anyway."""
+    if files.resume is None or files.resume.resolve() == files.checkpoint_dir.resolve():
+        return None
+    if (files.resume / "config.json").is_file():
+        raise UserError(
+            f"--resume {files.resume} is a Hugging Face folder, which has no optimiser state. Starting from weights "
+            "alone is not implemented: name a checkpoint-N folder."
+        )
+    return checkpoint.locate(files.resume)
+
+
+def _tokenizer_notes(run: Run, files: Files, start: State) -> dict[str, str]:
+    """Checks that the token files and the resumed model share a tokenizer, and returns its fingerprint's record."""
+    prints = [
+        Fingerprint.of_record(start.notes, run.origin.state or run.origin.checkpoint),
+        Fingerprint.of_token_file(files.train_data),
+    ]
+    record = prints[0].record or prints[1].record
+    if files.val_data:
+        prints.append(Fingerprint.of_token_file(files.val_data))
+    for first, second in itertools.combinations(prints, 2):
+        require_same(first, second, run.log.warn)
+    return record
+
+
+def _read_checkpoint(path: Path, run: Run, model: Model, start: State) -> State:
+    state = checkpoint.read(path, model)
+    if state.position and not start.position:
+        run.log.info(f"{path} was trained on another token file, so this one is read from its first epoch's start.")
+    return replace(state, position=start.position)
+
+
 def train(s: Settings) -> Iterator[Step]:
     """Runs the training that the settings `s` describe, and yields each step."""
     folder = s.files.checkpoint_dir
@@ -43,7 +81,8 @@ def train(s: Settings) -> Iterator[Step]:
     checkpoints = Checkpoints(
         found=lambda: checkpoint.found(folder),
         read=lambda path: checkpoint.read(path, s.model),
-        given=s.files.resume,
+        given=_resume_path(s.files),
+        flag="--resume {}",
     )
     with launched(s.options) as launch, open_run(launch, folder, checkpoints, log_file) as run:
         for remark in s.remarks:
@@ -55,7 +94,12 @@ def train(s: Settings) -> Iterator[Step]:
         validation = None
         if s.files.val_data:
             validation = open_windows(run, s.files.val_data, s.model, s.train.batch_size)
+        assert isinstance(job.feed, Windows)
+        start = starting_point(run, job.feed)
+        data_notes = {"train_data": job.identity["train_data"], **_tokenizer_notes(run, s.files, start)}
+        run.checkpoints = replace(checkpoints, read=lambda path: _read_checkpoint(path, run, s.model, start))
         training = Training(run, job, notes={"te": te})
+        training.notes.update(data_notes)
         if validation:
             BestScore(training.notes).measure_on(token_file.fingerprint(validation.tokens), training.step, run.log)
 

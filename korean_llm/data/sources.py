@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import glob
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from common.cli import log
 from common.cli.errors import UserError
@@ -14,7 +16,8 @@ from common.io.files import user_path
 from common.io.folder_walk import find_files
 from common.io.text import MAX_LINE, read_json_lines, read_lines, suffix
 
-KINDS = (".txt", ".jsonl")
+KINDS = (".txt", ".jsonl", ".ndjson")
+MAX_NAMED_FIELDS = 20
 
 
 @dataclass(frozen=True)
@@ -40,9 +43,14 @@ class Corpus:
                     by_real_path[path.resolve()] = path
         return list(by_real_path.values())
 
-    def read(self) -> Iterator[str]:
-        for path in self.files():
-            documents = self._json_documents(path) if suffix(path) == ".jsonl" else self._text_documents(path)
+    def read(self, paths: Sequence[Path] | None = None) -> Iterator[str]:
+        """The documents of the corpus. `paths` are its `files`, if the caller has listed them already."""
+        unused_fields: Counter[str] = Counter()
+        for path in paths or self.files():
+            if suffix(path) == ".txt":
+                documents = self._text_documents(path)
+            else:
+                documents = self._json_documents(path, unused_fields)
             empty = 0
             for text in documents:
                 if text.strip():
@@ -51,15 +59,30 @@ class Corpus:
                     empty += 1
             if empty:
                 log.note(f"{path}: {empty:,} empty documents are left out.")
+        if unused_fields:
+            counts = ", ".join(f"{name} ({count:,})" for name, count in unused_fields.most_common(MAX_NAMED_FIELDS))
+            log.note(f"The text is the field {self.text_key!r}. Not used, with their numbers of lines: {counts}.")
 
-    def _json_documents(self, path: Path) -> Iterator[str]:
+    def _json_documents(self, path: Path, unused_fields: Counter[str]) -> Iterator[str]:
         for number, row in read_json_lines(path):
             if not isinstance(row, dict):
                 raise UserError(f"{path}:{number}: each line must be a JSON object with a {self.text_key!r} field.")
-            if not isinstance(row.get(self.text_key), str):
+            key = self._key_in(row)
+            if key is None:
                 fields = f"Its fields are {', '.join(row)}; --text_key chooses one."
                 raise UserError(f"{path}:{number}: this line has no text in {self.text_key!r}. {fields}")
-            yield row[self.text_key]
+            text = row.pop(key)
+            if text is not None and not isinstance(text, str):
+                raise UserError(f"{path}:{number}: this line has no text in {key!r}, but a {type(text).__name__}.")
+            unused_fields.update(row.keys())
+            yield text or ""  # null is an empty document
+
+    def _key_in(self, row: dict[str, Any]) -> str | None:
+        """--text_key, or else the one key that differs from it only in case or surrounding spaces."""
+        if self.text_key in row:
+            return self.text_key
+        keys = [key for key in row if key.strip().lower() == self.text_key.lower()]
+        return keys[0] if len(keys) == 1 else None
 
     def _text_documents(self, path: Path) -> Iterator[str]:
         lines: list[str] = []
@@ -104,7 +127,7 @@ def _files_below(root: Path) -> list[Path]:
     }
     for reason, skipped in reasons.items():
         if skipped:
-            log.note(f"{root}: {len(skipped):,} {reason} are left out, such as {skipped[0]}.")
+            log.note(f"{root}: {len(skipped):,} {reason} are left out, such as {', '.join(skipped[:5])}.")
     return sorted(place(path) for path in found if path.is_file())
 
 

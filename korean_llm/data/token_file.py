@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,12 +12,27 @@ from typing import BinaryIO
 import numpy as np
 
 from common.cli.errors import UserError
-from common.io.files import atomic, write_json
+from common.io.files import atomic, remove_partials, write_json
 from common.io.text import read_json_object
 
 TOKEN = np.dtype("<u2")
 FORMAT = 1
 BLOCK = 2**24  # tokens scanned at a time
+SAMPLE = 2**16  # bytes by which a file's kind is judged
+SIGNATURES = {
+    b"\x93NUMPY": "a .npy file",
+    b"PK\x03\x04": "a zip archive, such as .npz or .pt",
+    b"PAR1": "Parquet",
+    b"ARROW1": "Arrow",
+    b"\xff\xff\xff\xff": "Arrow, or negative numbers",
+    b"MMIDIDX": "Megatron's index",
+    b"\x89HDF": "HDF5",
+    b"\x1f\x8b\x08": "compressed by gzip",
+    b"\xfd7zXZ": "compressed by xz",
+    b"\x28\xb5\x2f\xfd": "compressed by zstd",
+    b"BZh91AY": "compressed by bzip2",
+}
+NOT_TEXT = re.compile("[\0-\x08\x0e-\x1f\ufffd]")  # control characters, and bytes that are not UTF-8
 
 
 def sidecar(path: Path) -> Path:
@@ -30,13 +46,48 @@ def described(path: Path) -> dict[str, object]:
     return read_json_object(sidecar(path), limit=2**16)
 
 
-def open_tokens(path: Path, least: int = 1) -> np.ndarray:
+def _holds_wider_ids(sample: bytes) -> bool:
+    """Read as uint16, every second half of 32- or 64-bit ids is 0, or for a large vocabulary nearly so."""
+    halves = np.frombuffer(sample, TOKEN).reshape(-1, 2)
+    for low, high in (halves.T, halves.T[::-1]):  # little-endian and big-endian
+        if low.any() and not high.any():
+            return True
+        if high.max() < 8 and np.mean(low >= 256) > 0.25:
+            return True
+    return False
+
+
+def wrong_kind(path: Path) -> str:
+    """An error message if the file's start shows that it is not bare uint16 ids, else ""."""
+    with open(path, "rb") as file:
+        sample = file.read(SAMPLE)
+    problem = f"{path} is not a file of bare uint16 ids"
+    convert = "Write its ids with numpy's `ids.astype('<u2').tofile(...)`, or make it with korean_llm.prepare."
+    for signature, kind in SIGNATURES.items():
+        if sample.startswith(signature):
+            return f"{problem}: it is {kind}. {convert}"
+    if len(sample) < 32:  # too few to judge
+        return ""
+    if not NOT_TEXT.search(sample.decode(errors="replace")[:-1]):  # the last character may be cut
+        return f"{problem}: it is text. Make a token file from it with korean_llm.prepare."
+    if len(sample) % 4 == 0 and _holds_wider_ids(sample):
+        return f"{problem}: its numbers have 32 or 64 bits, as in uint32 or int64. {convert}"
+    return ""
+
+
+def open_tokens(path: Path, least: int = 1, *, check_kind: bool = True) -> np.ndarray:
     """The ids as a read-only memmap. The file must hold at least `least` of them."""
     if path.is_dir():
         raise UserError(f"{path} is a folder, not a token file.")
+    if check_kind and not described(path).get("tokenizer"):  # else `prepare` wrote it
+        error = wrong_kind(path)
+        if error:
+            raise UserError(error)
     count, odd = divmod(path.stat().st_size, TOKEN.itemsize)
     if odd:
         raise UserError(f"{path} has an odd number of bytes: it is truncated, or not a file of uint16 ids.")
+    if described(path).get("format", FORMAT) != FORMAT:
+        raise UserError(f"{sidecar(path)} has format {described(path)['format']}, but only {FORMAT} is read. Upgrade.")
     written = described(path).get("tokens", count)
     if written != count:
         raise UserError(
@@ -74,11 +125,15 @@ def fingerprint(tokens: np.ndarray) -> str:
 
 
 @contextmanager
-def writing_tokens(path: Path, tokenizer: object) -> Iterator[BinaryIO]:
-    """An open file to write ids to. It is renamed to `path` once complete, and then gets its sidecar."""
+def writing_tokens(path: Path, tokenizer: object, pieces: str | None = None) -> Iterator[BinaryIO]:
+    """An open file to write ids to. It is renamed to `path` once complete, and then gets its sidecar.
+
+    `tokenizer` and `pieces` are the checksums of the tokenizer's file and of its pieces.
+    """
+    remove_partials(path)
     with atomic(path) as temporary:
         with open(temporary, "wb") as file:
             yield file
         sidecar(path).unlink(missing_ok=True)  # a kill must not leave the old one beside the new file
     count = path.stat().st_size // TOKEN.itemsize
-    write_json(sidecar(path), {"format": FORMAT, "tokens": count, "tokenizer": tokenizer})
+    write_json(sidecar(path), {"format": FORMAT, "tokens": count, "tokenizer": tokenizer, "pieces": pieces})

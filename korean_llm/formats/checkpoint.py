@@ -17,10 +17,12 @@ from common.formats import checkpoint_list
 from common.formats.names import Layout, lambda_scheduler
 from common.formats.resume_state import State
 from common.io.files import atomic
-from common.io.tensors import Damaged, load_pt, unwrapped
+from common.io.tensors import Damaged, is_copy, load_pt, unwrapped
 from common.models import hf
 from common.models.decoder import DecoderConfig
 from korean_llm import settings
+from korean_llm.data.fingerprint import Fingerprint
+from korean_llm.data.tokenizer import read_vocabulary, tokenizer_in
 from korean_llm.formats import names
 from korean_llm.settings import Model, Train
 
@@ -69,9 +71,11 @@ def _tensors(path: Path) -> tuple[Model, dict[str, Tensor], Layout]:
     model = settings.read_model(read_yaml(path / "config.yaml"))
     theirs = {}
     for name, tensor in unwrapped(load_pt(path / "model.pt"), path).items():
-        # Left out: TransformerEngine's FP8 state, and the head, which is the embedding.
-        if not name.endswith("_extra_state") and name != "lm_head.weight":
+        if not name.endswith("_extra_state"):  # TransformerEngine's FP8 state
             theirs[name] = tensor
+    head = theirs.pop("lm_head.weight", None)
+    if head is not None and not is_copy(head, theirs.get("embedding.weight", head)):
+        raise UserError(f"{path / 'model.pt'}: lm_head.weight differs from embedding.weight, but this model ties them.")
     layout = names.layout(model, te=names.is_te(theirs), separate_qkv="layers.0.attn.q_proj.weight" in theirs)
     return model, theirs, layout
 
@@ -82,14 +86,37 @@ def has_te_layout(path: Path) -> bool:
     return names.is_te(theirs)
 
 
+def locate(path: Path) -> Path:
+    """The checkpoint folder that a user means: itself, that of a model.pt, or a run's newest."""
+    if path.name == "model.pt":
+        return path.parent
+    return checkpoint_list.newest(numbered(path)) or path
+
+
+def progress(path: Path) -> State:
+    """A checkpoint's step, data position and notes, without its tensors. The original's have only the step."""
+    train_state = _read_train_state(path)
+    ours = train_state.get("quintet", {})
+    return State(weights={}, step=train_state["step"], position=ours.get("position"), notes=ours.get("notes", {}))
+
+
+def tokenizer_of(path: Path) -> Fingerprint:
+    """The tokenizer that the model at `path` was trained with, as far as that is recorded."""
+    if (path / "config.json").is_file():
+        own_file = tokenizer_in(path)
+        return Fingerprint.of_tokenizer(read_vocabulary(own_file)) if own_file else Fingerprint(path)
+    path = locate(path)
+    if not (path / "train_state.pt").is_file():
+        return Fingerprint(path)
+    return Fingerprint.of_record(progress(path).notes, path)
+
+
 def read_model(path: Path) -> tuple[DecoderConfig, dict[str, Tensor], int]:
     """Config, weights and context length of a checkpoint, a run's newest checkpoint, or a Llama folder."""
     if (path / "config.json").is_file():
         config, raw = hf.read_config(path)
         return config, hf.read_weights(path, config), raw.get("max_position_embeddings", 2048)
-    if path.name == "model.pt":
-        path = path.parent
-    path = checkpoint_list.newest(numbered(path)) or path
+    path = locate(path)
     model, theirs, layout = _tensors(path)
     config = names.decoder_config(model, names.is_te(theirs))
     return config, layout.to_ours(theirs, path / "model.pt"), model.max_seq_len
@@ -104,14 +131,8 @@ def read(path: Path, wanted: Model) -> State:
             changes.append(f"{key} is {value} there and {wanted.shape[key]} here")
     if changes:
         raise UserError(f"{path} holds another model than --config describes: {'; '.join(changes)}.")
-    train_state = _read_train_state(path)
-    ours = train_state.get("quintet", {})
-    state = State(
-        weights=layout.to_ours(theirs, path / "model.pt"),
-        step=train_state["step"],
-        position=ours.get("position"),
-        notes=ours.get("notes", {}),
-    )
+    state = progress(path)
+    state.weights = layout.to_ours(theirs, path / "model.pt")
     order = [name for group in names.optimizer_groups(layout) for name in group]
     layout.adam_to_ours(load_pt(path / "optimizer.pt"), order, state, path / "optimizer.pt")
     return state

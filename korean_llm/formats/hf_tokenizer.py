@@ -46,16 +46,20 @@ def write_tokenizer(pieces: Pieces, folder: Path) -> int:
         raise UserError(f"{pieces.path}: only a unigram model that starts with {' '.join(SPECIAL)} can be exported.")
     piece_types = type(proto).SentencePiece
 
-    # tokenizer.model, with byte pieces.
-    had_bytes = trainer_spec.byte_fallback
-    if not had_bytes:
+    if not trainer_spec.byte_fallback:
         for byte in range(BYTES):
             proto.pieces.add(piece=f"<0x{byte:02X}>", score=0.0, type=piece_types.BYTE)
     trainer_spec.byte_fallback = True
     trainer_spec.vocab_size = len(proto.pieces)
     (folder / "tokenizer.model").write_bytes(proto.SerializeToString())
+    (folder / "tokenizer.json").write_text(tokenizer_json(pieces, proto), encoding="utf-8")
+    return len(proto.pieces)
 
-    # tokenizer.json, which falls back to bytes only if training did.
+
+def tokenizer_json(pieces: Pieces, proto: Any) -> str:
+    """A tokenizer.json with the pieces of `proto`. It falls back to bytes only if the model `pieces` does."""
+    piece_types = type(proto).SentencePiece
+    had_bytes = pieces.proto().trainer_spec.byte_fallback
     scores = []
     for piece in proto.pieces:
         is_text = piece.type in (piece_types.NORMAL, piece_types.USER_DEFINED)
@@ -66,5 +70,4 @@ def write_tokenizer(pieces: Pieces, folder: Path) -> int:
     strip = decoders.Strip(" ", left=leading_spaces, right=0)
     tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), strip])
     tokenizer.add_special_tokens([AddedToken(token, normalized=False, special=True) for token in SPECIAL])
-    tokenizer.save(str(folder / "tokenizer.json"))
-    return len(scores)
+    return tokenizer.to_str(pretty=True)

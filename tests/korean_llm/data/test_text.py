@@ -171,7 +171,10 @@ def test_evaluate_scores_each_token_once(trained, corpus, tmp_path, capsys, stri
 
 
 @pytest.mark.parametrize("kind", ["corpus", "legacy"])
-def test_transformers_reproduces_an_export(trained, tmp_path, request, kind):
+def test_transformers_reproduces_an_export(trained, tmp_path, tmp_path_factory, request, kind):
+    # Without train_state.pt the model records no tokenizer, and so takes either.
+    copy = tmp_path_factory.mktemp("weights") / "checkpoint"
+    trained = shutil.copytree(checkpoint.locate(trained), copy, ignore=shutil.ignore_patterns("train_state.pt"))
     vocabulary, ids = open_vocabulary(request.getfixturevalue(kind)), torch.randint(540, (2, 30))
     call(export, "--checkpoint", trained, "--output", tmp_path, "--tokenizer", vocabulary.path)
     logits = korean_llm.load(trained)(ids)
@@ -194,7 +197,8 @@ def test_export_adds_rows_for_bytes_and_reports_a_lost_epsilon(case, legacy, tmp
     )
     weights, text = torch.load(source / "model.pt"), (source / "config.yaml").read_text()
     rows, width = weights["embedding.weight"].shape
-    torch.save({**weights, "embedding.weight": torch.randn(260, width)}, source / "model.pt")
+    table = torch.randn(260, width)
+    torch.save({**weights, "embedding.weight": table, "lm_head.weight": table}, source / "model.pt")
     (source / "config.yaml").write_text(text.replace(f"vocab_size: {rows}", "vocab_size: 260"))
     call(export, "--checkpoint", source, "--output", tmp_path / "out", "--tokenizer", legacy)
     notes = capsys.readouterr().err
