@@ -63,7 +63,7 @@ def first_not_finite(tensors: Mapping[str, Tensor]) -> str | None:
     """The name of the first tensor on the host that holds a NaN or an infinity, if any does."""
     for name, tensor in tensors.items():
         if tensor.is_floating_point() and tensor.numel():
-            extremes = torch.stack(torch.aminmax(tensor.detach()))  # a NaN spreads to both, and no mask is allocated
+            extremes = torch.stack([tensor.min(), tensor.max()])  # a NaN spreads to both, and no mask is allocated
             if not extremes.isfinite().all():
                 return name
     return None

@@ -105,7 +105,10 @@ class Run:
     @property
     def continues(self) -> bool:
         """Whether this start goes on with an earlier run, rather than starting a new one from its checkpoint."""
-        return bool(self.origin.state) or (self.origin.home == self.folder and not self.options.fresh)
+        if self.origin.state:
+            return True
+        home = self.origin.home
+        return home is not None and home.resolve() == self.folder.resolve() and not self.options.fresh
 
     @property
     def notes(self) -> dict[str, Any]:

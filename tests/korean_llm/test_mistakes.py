@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -12,7 +13,8 @@ import safetensors.torch
 import tokenizers
 import torch
 
-from common.cli.errors import UserError
+from common.cli.errors import Halt, UserError
+from common.models.decoder import LanguageModel
 from korean_llm import evaluate, export, generate, prepare, tokenizer
 from korean_llm.data import long_text
 from korean_llm.data.sources import Corpus
@@ -22,7 +24,7 @@ from korean_llm.formats import checkpoint
 from korean_llm.settings import read_settings
 from korean_llm.training import train
 from tests.korean_llm.conftest import TEXT
-from tests.support import ROOT, run
+from tests.support import ROOT, losses, run
 
 PRETRAIN = "korean_llm.pretrain"
 CONFIG = """
@@ -206,6 +208,17 @@ def test_break_out_of_train_keeps_the_checkpoint(flags, tmp_path):
         if step.number == 2:
             break
     assert list(checkpoint.numbered(tmp_path).values()) == [1, 2]
+
+
+def test_the_advice_after_running_out_of_memory_gives_the_same_run(trained, flags, tmp_path, monkeypatch):
+    flags = [*map(str, flags), "--checkpoint_dir", str(tmp_path)]
+    with pytest.raises(Halt, match="the host ran out of memory") as failure:
+        for step in train(read_settings(flags)):
+            if step.number == 2:
+                monkeypatch.setattr(LanguageModel, "forward", lambda *_, **__: torch.empty(2**60, dtype=torch.uint8))
+    advice = re.search(r"need less: (.*)\.", str(failure.value))[1].replace("; or", "").split()
+    assert "after step 2" in run(PRETRAIN, *flags, *advice).out
+    assert losses(tmp_path) == pytest.approx(losses(trained), rel=1e-5)
 
 
 def test_a_dry_run_counts_the_whole_model_that_fsdp_builds_first(flags, tmp_path):
