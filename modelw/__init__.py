@@ -8,13 +8,14 @@ prepare   Tokenises a folder ahead of training, and prints what it holds as JSON
 trainer   Trains the MIDI transformer
 
 The rest:
-job       Builds the Job for the core's loop: the settings in force, the data, the model and the optimiser
-report    The trainer's log lines, and a Weights & Biases tracker for a program with a loop of its own
-settings  The trainer's flags
-training  The schedule of logging, validating, saving and stopping early
-data/     From the user's files to batches
-formats/  MODEL-W's checkpoints
-infer/    Sampling songs from a trained model, and scoring them
+carry_over  What a resumed run carries over about its data: where the blend stands, and which labels were trained
+job         Builds the Job for the core's loop: the settings in force, the data, the model and the optimiser
+report      The trainer's log lines, and a Weights & Biases tracker for a program with a loop of its own
+settings    The trainer's flags
+training    The schedule of logging, validating, saving and stopping early
+data/       From the user's files to batches
+formats/    MODEL-W's checkpoints
+infer/      Sampling songs from a trained model, and scoring them
 """
 
 from __future__ import annotations

@@ -31,6 +31,10 @@ class Scoring:
     output: Path = option(Path("midi_quality_results.json"), "Where the JSON is also written.")
     metadata: Path | None = option(None, "A metadata.json with prompts; by default in the folder or its parent.")
 
+    def __post_init__(self) -> None:
+        if self.output.suffix.lower() not in (".json", ".txt", ""):
+            raise UserError(f"--output {self.output} must end in .json, as the scores are written as JSON.")
+
 
 @dataclass(frozen=True)
 class HeldOut:
@@ -91,7 +95,7 @@ def _record(path: Path, prompt: dict[str, Any] | None, limits: Limits) -> dict[s
             prompt = _prompt(read_json_object(tokens_file), str(tokens_file))
     record = {"path": str(path), "valid": False, "error": "empty_midi", "prompt": prompt}
     try:
-        song = read_midi(path)
+        song = read_midi(path, as_played=False)  # the scores are MODEL-W's
         if song.notes:
             return {**record, "valid": True, "error": None, **score(song, prompt or {}, limits)}
     except Unusable as reason:

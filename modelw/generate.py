@@ -19,7 +19,6 @@ from common.cli.flags import Parser, build, option
 from common.io import files
 from common.io.text import read_json_object
 from modelw.data.labels import Labels
-from modelw.data.midi_write import write_midi
 from modelw.infer.prompts import Decoding, Prompt, read_with_model
 
 if TYPE_CHECKING:
@@ -38,7 +37,7 @@ class Bulk:
 
     output_dir: Path = option(Path("generated"), "Gets midi/, tokens/ and metadata.json; numbering goes on.")
     num_samples: int = option(1000, "Songs to add.", least=1)
-    batch_size: int = option(8, "Songs sampled together.", least=1)
+    batch_size: int = option(8, "Songs sampled together.", least=1, most=4096)
     max_attempts: int | None = option(None, f"Give up after this many; {ATTEMPTS_A_SONG} a song if unset.", least=1)
     min_notes: int = option(20, "The fewest notes of a kept song.", least=0)
     max_notes: int = option(2000, "The most notes.", least=1)
@@ -84,19 +83,19 @@ def _attempts(composer: Composer, prompt: Prompt, bulk: Bulk, rng: random.Random
         requests = []
         for _ in range(count):
             random_labels = Labels(rng.randint(*TEMPOS), rng.choice(INSTRUMENTS), rng.choice(MOODS))
-            labels = prompt.over(opening_labels or random_labels)
+            labels = prompt.over(composer.trained_only(opening_labels or random_labels))
             requests.append(Request(labels, seed=rng.getrandbits(64), opening=opening))
         for request, piece in zip(requests, composer.compose(requests)):
             yield request.labels, piece
         attempts_left -= count
 
 
-def _save(folder: Path, number: int, labels: Labels, piece: Piece, composer: Composer) -> dict[str, Any]:
+def _save(folder: Path, number: int, labels: Labels, piece: Piece, composer: Composer, asked: Prompt) -> dict[str, Any]:
     """Writes a song's files, and returns its entry for metadata.json."""
     name = f"gen_{number:08}"
     song = composer.encoding.decode(piece.ids)
     prompt = {kind: value for kind, value in dataclasses.asdict(labels).items() if value is not None}
-    write_midi(song, folder / "midi" / f"{name}.mid")
+    asked.write(song, composer.encoding, folder / "midi" / f"{name}.mid")
     files.write_json(folder / "tokens" / f"{name}.json", {"id": number, "tokens": piece.ids, "prompt": prompt})
     if composer.decoding.piano_roll:
         from modelw.infer.piano_roll import draw
@@ -126,7 +125,7 @@ def generate(composer: Composer, prompt: Prompt, bulk: Bulk) -> None:
                 stats["failed_quality"] += 1
                 rejected[failed_flag] = rejected.get(failed_flag, 0) + 1
                 continue
-            yield _save(folder, first_number + stats["passed_quality"], labels, piece, composer)
+            yield _save(folder, first_number + stats["passed_quality"], labels, piece, composer, prompt)
             stats["passed_quality"] += 1
             if stats["passed_quality"] == bulk.num_samples:
                 return
@@ -162,6 +161,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     composer = Composer.load(checkpoint, decoding)
     prompt.tell_limits(composer.encoding)
+    prompt.tell_untrained(composer.trained_labels)
     with files.locked(bulk.output_dir):
         generate(composer, prompt, bulk)
 

@@ -8,6 +8,7 @@ import math
 import tempfile
 from fractions import Fraction
 from pathlib import Path
+from typing import Any
 
 from common.cli.errors import UserError
 from common.cli.flags import as_data
@@ -17,11 +18,12 @@ from common.train.job import Job
 from common.train.optim import Adam
 from common.train.run import Run
 from common.train.schedules import warmup_cosine
-from modelw import report
+from modelw import carry_over, report
 from modelw.data.cache import Corpus, Recipe, cached
 from modelw.data.encoding import Encoding
+from modelw.data.encoding_multitrack import Multitrack
 from modelw.data.feed import Songs, Source
-from modelw.data.tokenizer import ENCODINGS, from_config
+from modelw.data.tokenizer import ENCODINGS, from_config, with_reading
 from modelw.formats.checkpoint import Checkpoint, decoder_config
 from modelw.settings import WIDTHS, Schedule, Settings
 
@@ -35,9 +37,10 @@ def resolve_settings(flags: argparse.Namespace, run: Run) -> tuple[Settings, Enc
     resumed_from = run.origin.state or run.origin.checkpoint
     if resumed_from is None:
         settings = Settings(flags)
-        return settings, ENCODINGS[settings.data.encoding]()
+        return settings, with_reading(ENCODINGS[settings.data.encoding](), settings.data.midi_reading)
     if run.origin.state:
         inherited = {key: run.recorded["settings"][key] for key in INHERITED}
+        inherited["midi_reading"] = run.recorded["settings"].get("midi_reading", "plain")  # all that release 0.1.0 had
         encoding = from_config(run.recorded["identity"]["tokenizer"], resumed_from)
     else:
         saved = Checkpoint(resumed_from)
@@ -51,6 +54,12 @@ def resolve_settings(flags: argparse.Namespace, run: Run) -> tuple[Settings, Enc
         raise UserError(
             f"{resumed_from} belongs to another model: {'; '.join(changes)}. "
             "Leave out what changes it, or start a new run with another --checkpoint_dir or with --fresh."
+        )
+    encoding = with_reading(encoding, settings.data.midi_reading)
+    if isinstance(encoding, Multitrack) and not encoding.as_played and "midi" in settings.data.folders:
+        run.log.warn(
+            "This run goes on reading MIDI as it began, without legato repeats, the sustain pedal, other drum channels "
+            "or whole mood words. For those, --resume its checkpoint in a new folder with --midi_reading played."
         )
     return settings, encoding
 
@@ -121,6 +130,27 @@ def _smaller_batch(schedule: Schedule) -> str:
     return f"--batch_size {schedule.batch_size // 2} --gradient_accumulation_steps {accumulation}"
 
 
+def _blend(settings: Settings, sources: list[Source], past: carry_over.Past) -> tuple[Fraction, tuple[int, int]]:
+    """The share of sessions, and the samples that each source had given when it took effect."""
+    if len(sources) == 1:
+        return Fraction(0), (0, 0)
+    ratio = Fraction(str(settings.data.session_blend_ratio))
+    return ratio, carry_over.blend_start(past, _describe_data(settings, sources), ratio)
+
+
+def data_notes(settings: Settings, encoding: Encoding, sources: list[Source], run: Run) -> dict[str, Any]:
+    """What a rerun, and the commands that open a checkpoint, must know of the data."""
+    past = carry_over.past_of(run)
+    data = _describe_data(settings, sources)
+    ratio, start = _blend(settings, sources, past)
+    labels = run.group.on_main(lambda: carry_over.trained_labels(past, data, sources, encoding, settings.augmentation))
+    return {
+        "midi_reading": settings.data.midi_reading,
+        "blend": {"ratio": str(ratio), "start": list(start)},
+        "labels": labels,
+    }
+
+
 def build_job(settings: Settings, encoding: Encoding, sources: list[Source], run: Run) -> Job:
     schedule = settings.schedule
     data = settings.data
@@ -129,8 +159,8 @@ def build_job(settings: Settings, encoding: Encoding, sources: list[Source], run
     batch_size = schedule.batch_size
     micro_batches = run.micro_batches(batch_size, schedule.gradient_accumulation_steps)
     global_batch = batch_size * micro_batches
-    session_ratio = Fraction(str(data.session_blend_ratio)) if len(sources) == 2 else Fraction(0)
-    feed = Songs(sources, session_ratio, encoding, settings.augmentation, schedule.seed, batch_size, micro_batches)
+    ratio, start = _blend(settings, sources, carry_over.past_of(run))
+    feed = Songs(sources, ratio, encoding, settings.augmentation, schedule.seed, batch_size, micro_batches, start)
 
     tokens = sum(source.corpus.index["tokens"] for source in sources)
     windows = sum(source.corpus.index["windows"] for source in sources)

@@ -43,7 +43,7 @@ def write_round_trips(data: Data, encoding: Encoding, into: Path) -> int:
 
     def write(name: str) -> bool:
         try:
-            song = read_midi(data.data_dir / name)
+            song = read_midi(data.data_dir / name, encoding.as_played)
             ids = encoding.encode(song, encoding.labels(song, name))
             write_midi(encoding.decode(ids), into / name)
         except Unusable:
@@ -61,12 +61,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     settings = Settings(flags)
     listening = build(Listening, flags)
     from modelw.data.cache import Corpus, Recipe, cached
-    from modelw.data.tokenizer import ENCODINGS
+    from modelw.data.tokenizer import ENCODINGS, with_reading
 
     for remark in settings.remarks:
         log.note(remark)
     data = settings.data
-    encoding = ENCODINGS[data.encoding]()
+    encoding = with_reading(ENCODINGS[data.encoding](), data.midi_reading)
     report: dict[str, Any] = {"encoding": encoding.name, "vocabulary": len(encoding)}
     if listening.roundtrip_dir:
         report["round_trips"] = write_round_trips(data, encoding, listening.roundtrip_dir)

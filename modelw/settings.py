@@ -18,6 +18,7 @@ from common.cli.yaml_file import Section, read_yaml, subsection
 PRESETS = Path(__file__).parent / "presets"
 SIZES = ("cpu", "tiny", "small", "base", "medium", "large", "xl")
 WIDTHS = ("d_model", "n_heads", "n_layers", "d_ff")
+MAX_STEP_WINDOWS = 2**20
 SECTIONS = ("model", "data", "training", "logging")
 WITHOUT_EFFECT = {
     "name": "it only names the config",
@@ -40,13 +41,13 @@ class Presets:
 class Shape:
     """The model."""
 
-    d_model: int = option(768, "The width.", least=2)
+    d_model: int = option(768, "The width.", least=2, most=2**15)
     n_heads: int = option(12, "Attention heads.", least=1)
-    n_layers: int = option(12, "Blocks.", least=1)
-    d_ff: int = option(3072, "The feed-forward layers are two thirds of this wide.", least=2)
+    n_layers: int = option(12, "Blocks.", least=1, most=1000)
+    d_ff: int = option(3072, "The feed-forward layers are two thirds of this wide.", least=2, most=2**18)
     dropout: float = option(0.1, "On embeddings, attention and feed-forward outputs.", least=0, most=0.99)
     tie_weights: bool = option(True, "The head is the embedding.")
-    init_std: float = option(0.02, "Of fresh matrices.", least=0)
+    init_std: float = option(0.02, "Of fresh matrices.", least=1e-12, most=10)
 
     def __post_init__(self) -> None:
         if self.d_model % (2 * self.n_heads):
@@ -66,6 +67,11 @@ class Data:
     min_seq_len: int = option(64, "Songs of fewer tokens are skipped.", least=0)
     train_split: float = option(0.95, "The share of files that train; the rest validate.", least=0, most=1)
     num_workers: int = option(8, "Processes that tokenise and load.", least=0)
+    midi_reading: str = option(
+        "played",
+        "played heeds legato repeats, the pedal, drum parts and whole mood words; plain is MODEL-W's way (multitrack).",
+        choices=("played", "plain"),
+    )
 
     @property
     def folders(self) -> dict[str, Path]:
@@ -101,7 +107,7 @@ class Augmentation:
 class Schedule:
     """Training."""
 
-    batch_size: int = option(32, "Windows in a micro-batch of one process.", least=1)
+    batch_size: int = option(32, "Windows in a micro-batch of one process.", least=1, most=2**16)
     gradient_accumulation_steps: int = option(4, "Micro-batches a step and process.", least=1)
     learning_rate: float = option(3e-4, "The peak rate.", least=1e-12)
     min_learning_rate: float | None = option(None, "Where the cosine ends; a tenth of the peak if unset.", least=0)
@@ -122,6 +128,14 @@ class Schedule:
     wandb_project: str | None = option("model-w", "For Weights & Biases, if it is installed; '' is off.")
     wandb_run_name: str | None = option(None, "The run's name there.")
     report_to: tuple[str, ...] | None = report_to_option("wandb")
+
+    def __post_init__(self) -> None:
+        windows = self.batch_size * self.gradient_accumulation_steps
+        if windows > MAX_STEP_WINDOWS:
+            raise UserError(
+                f"batch_size x gradient_accumulation_steps is {windows:,} windows a step and process, "
+                f"over the limit of {MAX_STEP_WINDOWS:,}."
+            )
 
 
 GROUPS = (Presets, Shape, Data, Augmentation, Schedule)

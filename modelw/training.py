@@ -20,7 +20,7 @@ from modelw.data.feed import Pick, Source, held_out, load_plain
 from modelw.data.tokenizer import read_tokenizer, write_tokenizer
 from modelw.formats import checkpoint
 from modelw.formats.checkpoint import Checkpoint
-from modelw.job import FIXED, INHERITED, LOADERS, build_job, open_sources, optimiser, resolve_settings
+from modelw.job import FIXED, INHERITED, LOADERS, build_job, data_notes, open_sources, optimiser, resolve_settings
 from modelw.settings import Schedule, Settings
 
 __all__ = ["FIXED", "INHERITED", "LOADERS", "optimiser", "train"]  # the first release had all of these here
@@ -47,7 +47,9 @@ def train(flags: argparse.Namespace) -> Generator[Step, None, None]:
         for remark in settings.remarks:
             run.log.warn(remark)
         sources = open_sources(settings, encoding, run)
-        training = Training(run, build_job(settings, encoding, sources, run))
+        notes = data_notes(settings, encoding, sources, run)
+        training = Training(run, build_job(settings, encoding, sources, run), notes)
+        training.notes.update(notes)
 
         _reset_best_if_outdated(training)
         run.group.on_main(lambda: _arrange_folder(training, encoding))

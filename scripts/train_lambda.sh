@@ -5,6 +5,17 @@ set -euo pipefail
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 source "$ROOT/scripts/checkout.sh"
 
+# MODEL-W's script keeps both folders in the home of Lambda's user. They count if nothing else names or holds the data.
+if [[ -z ${DATA_DIR:-} && ! -d data/lakh_midi && ! " $*" =~ \ --(data[_-]dir|config) ]]; then
+    for home in "${HOME:-}" ~ubuntu; do
+        if [[ -d $home/data/lakh_midi ]]; then
+            DATA_DIR=$home/data/lakh_midi
+            CHECKPOINT_DIR=${CHECKPOINT_DIR:-$home/checkpoints}
+            break
+        fi
+    done
+fi
+
 flags=()
 for name in model_size batch_size max_steps; do
     if [[ $# -eq 0 || $1 == -* ]]; then break; fi

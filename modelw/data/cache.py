@@ -24,7 +24,7 @@ from common.data.disk_cache import DiskCache
 from common.io import files, folder_walk
 from common.io.process_map import ordered_map
 from common.io.text import read_json_object, read_lines
-from modelw.data.encoding import Encoding
+from modelw.data.encoding import FRAME, UNPITCHED, Encoding
 from modelw.data.labels import Labels
 from modelw.data.midi_read import SUFFIXES, read_midi
 from modelw.data.session import read_session
@@ -33,6 +33,7 @@ from modelw.data.song import Song, Unusable
 FORMAT = 1
 SPLIT_SEED = 42
 SHOWN_REMARKS = 30
+HEADERS_AT_ONCE = 2**16
 KINDS = {"midi": SUFFIXES, "session": (".json",)}
 
 
@@ -76,7 +77,7 @@ class Recipe:
         """A file's songs with their labels, and remarks for the user."""
         if self.kind != "midi":
             return read_session(folder / name, self.encoding)
-        song = read_midi(folder / name)
+        song = read_midi(folder / name, self.encoding.as_played)
         labels = self.encoding.labels(song, name)
         return [(song, labels)], song.remarks
 
@@ -105,6 +106,8 @@ class Recipe:
 def _key(folder: Path, names: list[str], recipe: Recipe) -> str:
     """The cache's name: a hash of the recipe, and of each file's name, size, modification time and mode."""
     settings = [FORMAT, recipe.encoding.config, recipe.longest, recipe.shortest]
+    if recipe.kind == "midi" and recipe.encoding.as_played:  # the plain reading keeps the keys that it always had
+        settings.append("played")
     digest = hashlib.blake2b(json.dumps(settings).encode(), digest_size=8)
     for name in names:
         try:
@@ -185,6 +188,15 @@ class Corpus:
 
     def window(self, number: int) -> np.ndarray:
         return np.array(self.ids[self.starts[number] : self.starts[number + 1]], np.int64)
+
+    def first_ids(self, windows: np.ndarray) -> set[int]:
+        """The ids that these windows start with, which include all those of their headers."""
+        found: set[int] = set()
+        for first in range(0, len(windows), HEADERS_AT_ONCE):
+            some = windows[first : first + HEADERS_AT_ONCE, None]
+            places = np.minimum(self.starts[some] + np.arange(FRAME), self.starts[some + 1] - 1)
+            found.update(np.unique(self.ids[places] & (UNPITCHED - 1)).tolist())
+        return found
 
     def split(self, share: float) -> tuple[np.ndarray, np.ndarray]:
         """The windows of the training files and of the others. No song is on both sides."""

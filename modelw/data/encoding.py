@@ -55,6 +55,7 @@ class Encoding(ABC):
     name: str
     slots: int  # time steps to a quarter note
     pitches: range
+    as_played = False  # how its MIDI files are read: see `parse_midi`
 
     def __init__(self, blocks: dict[str, Sequence[Any]]) -> None:
         self.meanings: list[tuple[str, Any]] = [(special, None) for special in SPECIALS]

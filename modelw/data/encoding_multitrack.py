@@ -15,7 +15,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from modelw.data.encoding import TEMPO_CHANGE, Bar, Encoding, Event, label_blocks
-from modelw.data.labels import Labels, first_program, key_of, mood_of, most_played, style_of
+from modelw.data.labels import Labels, first_program, key_of, mood_by_substring, mood_of, most_played, style_of
 from modelw.data.song import COMMON_TIME, DEFAULT_BPM, DIVISION, DRUMS, MAX_BARS, Metre, Note, Song, Unusable
 
 SLOTS = 24  # time steps to a quarter note: a thirty-second note is 3 slots, a sixteenth triplet 4
@@ -72,7 +72,8 @@ class Multitrack(Encoding):
     slots = SLOTS
     pitches = range(128)
 
-    def __init__(self) -> None:
+    def __init__(self, as_played: bool = True) -> None:
+        self.as_played = as_played
         blocks: dict[str, Sequence[Any]] = {
             "TEMPO": BPMS,
             **label_blocks(),
@@ -102,7 +103,8 @@ class Multitrack(Encoding):
         return most_played(event.program for bar in bars for event in bar.events if event.program != TEMPO_CHANGE)
 
     def labels(self, song: Song, name: str) -> Labels:
-        return Labels(mood=mood_of(name), style=style_of(name), key=key_of(song.notes))
+        mood = mood_of(name) if self.as_played else mood_by_substring(name)
+        return Labels(mood=mood, style=style_of(name), key=key_of(song.notes))
 
     def bars(self, song: Song) -> list[Bar]:
         if not song.notes:

@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from modelw.data.encoding import PREFIXES, UNPITCHED, Bar, Encoding, Event, label_blocks
-from modelw.data.labels import Labels, family, first_program, mood_of
+from modelw.data.labels import Labels, family, first_program, mood_by_substring
 from modelw.data.song import COMMON_TIME, DEFAULT_BPM, DIVISION, DRUMS, MAX_BARS, Note, Song, Unusable
 
 SWITCHES = {f"use_{kind}_condition": prefix for kind, prefix in {"tempo": "TEMPO", **PREFIXES}.items()}
@@ -68,7 +68,7 @@ class Original(Encoding):
         return family(DRUMS)
 
     def labels(self, song: Song, name: str) -> Labels:
-        return Labels(mood=mood_of(name))
+        return Labels(mood=mood_by_substring(name))
 
     def bars(self, song: Song) -> list[Bar]:
         # Quantise each note, by way of seconds, to ticks at the song's first tempo.

@@ -99,6 +99,13 @@ def _order(count: int, seed: int) -> np.ndarray:
     return permutation(count, seed).numpy()
 
 
+def samples_before(position: int, ratio: Fraction, start: tuple[int, int]) -> tuple[int, int]:
+    """How many samples each source has given before `position`. `start` is that count when `ratio` took effect."""
+    since = position - sum(start)
+    from_second = start[1] + math.floor(since * ratio)
+    return (position - from_second, from_second)
+
+
 @dataclass(frozen=True)
 class Songs:
     """An endless stream in which `ratio` of the samples come from the second source, evenly spread.
@@ -113,16 +120,19 @@ class Songs:
     seed: int
     batch_size: int
     micro_batches: int
+    start: tuple[int, int] = (0, 0)  # the samples that each source had given when the ratio last changed
 
     def _pick(self, position: int) -> Pick:
-        from_second = math.floor(position * self.ratio)  # of the samples before this one
-        if math.floor((position + 1) * self.ratio) > from_second:
+        from_first, from_second = samples_before(position, self.ratio, self.start)
+        _, from_second_after = samples_before(position + 1, self.ratio, self.start)
+        if from_second_after > from_second:
             return (1, from_second)
-        return (0, position - from_second)
+        return (0, from_first)
 
     def epochs(self, position: int) -> float:
         """Passes over the first source."""
-        return float(position * (1 - self.ratio)) / len(self.sources[0].train)
+        since = position - sum(self.start)
+        return float(self.start[0] + since * (1 - self.ratio)) / len(self.sources[0].train)
 
     def draw(self, position: int) -> Draw:
         end = position + self.batch_size * self.micro_batches

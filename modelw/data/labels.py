@@ -35,6 +35,8 @@ MOOD_HINTS = {
     "romantic": "love romantic heart passion",
     "mysterious": "mystery mysterious secret enigma",
 }
+HINT_ENDINGS = ("", "s", "ful", "fully", "ness", "ing", "ed", "ly", "er", "est")
+WORD = re.compile("[A-Z]?[a-z]+|[A-Z]+(?![a-z])")  # also within CamelCase
 # Krumhansl and Kessler's (1982) weights of the twelve degrees, in major and in minor.
 KEY_PROFILES = (
     (6.35, 2.23, 3.48, 2.33, 4.38, 4.09, 2.52, 5.19, 2.39, 3.66, 2.29, 2.88),
@@ -99,7 +101,16 @@ def most_played(programs: Iterable[int]) -> str | None:
 
 
 def mood_of(name: str) -> str | None:
-    """The first mood with a hint anywhere in the file's name."""
+    """The first mood with a hint among the words of the file's name, as it is or with a usual ending."""
+    words = {word.lower() for word in WORD.findall(PurePath(name).stem)}
+    for mood, hints in MOOD_HINTS.items():
+        if any(hint + ending in words for hint in hints.split() for ending in HINT_ENDINGS):
+            return mood
+    return None
+
+
+def mood_by_substring(name: str) -> str | None:
+    """MODEL-W's rule: the first mood with a hint anywhere in the file's name, so that a funeral is fun."""
     stem = PurePath(name).stem.lower()
     for mood, hints in MOOD_HINTS.items():
         if any(hint in stem for hint in hints.split()):

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from modelw.data.midi_controls import Controls, Part
+from modelw.data.midi_notes import Keyboard
 from modelw.data.song import (
     COMMON_TIME,
     DEFAULT_BPM,
@@ -28,6 +30,7 @@ MAX_BYTES = 16 * 2**20
 # The upper half of a status byte; the lower half is the channel.
 NOTE_OFF = 0x80
 NOTE_ON = 0x90
+CONTROLLER = 0xB0
 PROGRAM = 0xC0
 PRESSURE = 0xD0
 SYSTEM = 0xF0
@@ -36,21 +39,29 @@ _SYSEX = (0xF0, 0xF7)
 
 # A meta event's status byte, and the types of them that matter here.
 META = 0xFF
+PORT = 0x21
 END_OF_TRACK = 0x2F
 SET_TEMPO = 0x51
 TIME_SIGNATURE = 0x58
 
-# Plain tuples, as there is one for each note. A program is None until the note's own track has set one.
-_Sounding = tuple[int, int, int | None]  # start, velocity, program
-_RawNote = tuple[int, int, int, int, int | None, int, int]  # start, end, pitch, velocity, program, channel, track
 _ProgramChange = tuple[int, int, int]  # tick, track, program
+
+
+@dataclass
+class _Track:
+    number: int
+    last_tick: int
+    port: int = 0
+    keyboard: Keyboard = field(default_factory=Keyboard)
 
 
 @dataclass
 class _Events:
     """What the tracks hold. Program changes are kept by channel, and tempos and metres by tick."""
 
-    notes: list[_RawNote] = field(default_factory=list)
+    as_played: bool
+    tracks: list[_Track] = field(default_factory=list)
+    controls: Controls = field(default_factory=Controls)
     programs: dict[int, list[_ProgramChange]] = field(default_factory=lambda: defaultdict(list))
     tempos: dict[int, float] = field(default_factory=lambda: {0: DEFAULT_BPM})
     metres: dict[int, Metre] = field(default_factory=lambda: {0: COMMON_TIME})
@@ -99,7 +110,7 @@ def _variable_length(data: bytes, offset: int) -> tuple[int, int]:
 
 
 def _read_system_event(data: bytes, offset: int, status: int, tick: int, found: _Events) -> int:
-    """Notes a tempo or a metre, and skips anything else. Returns the offset of the track's next event."""
+    """Notes a tempo, metre, port or sysex, and skips anything else. Returns the offset of the track's next event."""
     if status != META and status not in _SYSEX:
         return offset + SYSTEM_DATA_BYTES.get(status, 0)
     meta_type = None
@@ -116,13 +127,19 @@ def _read_system_event(data: bytes, offset: int, status: int, tick: int, found: 
         found.add_tempo(tick, data[offset:end])
     elif meta_type == TIME_SIGNATURE:
         found.add_metre(tick, data[offset:end])
+    elif meta_type == PORT and length:
+        found.tracks[-1].port = data[offset]
+    elif meta_type is None and found.as_played:
+        found.controls.add_sysex(found.tracks[-1].port, tick, data[offset:end])
+        found.count_event()
     return end
 
 
-def _read_track(data: bytes, track: int, tick: int, found: _Events) -> int:
+def _read_track(data: bytes, number: int, tick: int, found: _Events) -> int:
     """Adds a track that starts at `tick` to `found`, up to any damage. Returns its last tick."""
-    sounding: dict[tuple[int, int], list[_Sounding]] = {}  # by channel and pitch, oldest first
-    programs: dict[int, int] = {DRUM_CHANNEL: DRUMS}
+    track = _Track(number, last_tick=tick)
+    found.tracks.append(track)
+    programs: dict[int, int] = {}
     offset = 0
     running_status = 0
     try:
@@ -154,37 +171,30 @@ def _read_track(data: bytes, track: int, tick: int, found: _Events) -> int:
             if kind in (PROGRAM, PRESSURE):
                 value = min(data[offset], 127)
                 offset += 1
-                if kind == PROGRAM and channel != DRUM_CHANNEL:
+                if kind == PROGRAM and (found.as_played or channel != DRUM_CHANNEL):
                     programs[channel] = value
-                    found.programs[channel].append((tick, track, value))
+                    found.programs[channel].append((tick, number, value))
+                    found.controls.add_program((track.port, channel), tick, value)
                     found.count_event()
                 continue
 
-            # Messages with two, of which only notes matter. A note-on with velocity 0 is a note-off.
-            pitch = min(data[offset], 127)
-            velocity = min(data[offset + 1], 127)
+            # Messages with two: a pitch and a velocity, or a controller and its value. Velocity 0 is a note-off.
+            first = min(data[offset], 127)
+            second = min(data[offset + 1], 127)
             offset += 2
-            if kind == NOTE_ON and velocity:
-                sounding.setdefault((channel, pitch), []).append((tick, velocity, programs.get(channel)))
+            if kind == NOTE_ON and second:
+                track.keyboard.press(tick, (channel, first), velocity=second, program=programs.get(channel))
                 found.count_event()
-            elif kind in (NOTE_ON, NOTE_OFF) and (channel, pitch) in sounding:
-                held = sounding.pop((channel, pitch))
-                oldest_start = held[0][0]
-                newest_start = held[-1][0]
-                # A note struck again on this very tick goes on, if there is an older one for the note-off to end.
-                if oldest_start < tick and newest_start == tick:
-                    sounding[channel, pitch] = [note for note in held if note[0] == tick]
-                    held = [note for note in held if note[0] < tick]
-                for start, velocity, program in held:
-                    found.notes.append((start, tick, pitch, velocity, program, channel, track))
+            elif kind in (NOTE_ON, NOTE_OFF):
+                track.keyboard.release(tick, (channel, first))
+            elif kind == CONTROLLER and found.as_played:
+                matters = found.controls.add_controller((track.port, channel), tick, controller=first, value=second)
+                if matters:
+                    found.count_event()
     except (IndexError, ValueError) as error:
         cause = "is cut short" if isinstance(error, IndexError) else f"has {error}"
-        found.remarks.append(f"track {track + 1} {cause}; the events before that are kept")
-
-    # Notes without a note-off end with the track.
-    for (channel, pitch), held in sounding.items():
-        for start, velocity, program in held:
-            found.notes.append((start, tick, pitch, velocity, program, channel, track))
+        found.remarks.append(f"track {number + 1} {cause}; the events before that are kept")
+    track.last_tick = tick
     return tick
 
 
@@ -219,15 +229,61 @@ def _smpte_ticks_per_quarter(division: int, bpm: float) -> float:
     return frames_per_second * ticks_per_frame * 60 / bpm
 
 
-def parse_midi(data: bytes) -> Song:
-    """Notes come track by track. One without a program of its own track takes the latest on its channel."""
+def _notes(found: _Events, division: float) -> list[tuple[Note, Part]]:
+    """Each note with its program, now that all tracks' changes are known, and with the part that plays it."""
+    for changes in found.programs.values():
+        changes.sort(key=lambda change: change[:2])
+    found.controls.sort()
+    notes = []
+    for track in found.tracks:
+        if found.as_played:
+            pairs = track.keyboard.played_pairs(track.last_tick, division)
+        else:
+            pairs = track.keyboard.plain_pairs(track.last_tick)
+        for (start, (channel, pitch), velocity, program), end in pairs:
+            part = (track.port, channel)
+            is_drums = found.controls.is_drums(part, start) if found.as_played else channel == DRUM_CHANNEL
+            if is_drums:
+                program = DRUMS
+            elif program is None:
+                program = found.program_at(channel, start, track.number)
+            notes.append((Note(start, end, pitch, velocity, program), part))
+    return notes
+
+
+def _sustained(notes: list[tuple[Note, Part]], found: _Events) -> list[Note]:
+    """The sustain pedal holds a pitched note until it is lifted, or until the key is struck again."""
+    last_tick = max((track.last_tick for track in found.tracks), default=0)
+    strikes: dict[tuple[Part, int], list[int]] = defaultdict(list)
+    for note, part in notes:
+        strikes[part, note.pitch].append(note.start)
+    for ticks in strikes.values():
+        ticks.sort()
+        ticks.append(last_tick + 1)
+
+    result = []
+    for note, part in notes:
+        damped = found.controls.damped_at(part, note.end, last_tick)
+        if damped > note.end and note.program != DRUMS:
+            ticks = strikes[part, note.pitch]
+            next_strike = ticks[bisect.bisect_right(ticks, note.start)]
+            note = note._replace(end=max(note.end, min(damped, next_strike)))
+        result.append(note)
+    return result
+
+
+def parse_midi(data: bytes, as_played: bool = True) -> Song:
+    """Notes come track by track. One without a program of its own track takes the latest on its channel.
+
+    Without `as_played` the notes are pretty_midi's: no pedal, drums only on channel 10, and no legato repeats.
+    """
     header = data.find(b"MThd", 0, 1024)  # after a RIFF or MacBinary wrapper, if there is one
     if header < 0 or len(data) < header + 14:
         raise Unusable("not a MIDI file (no MThd header)" if data else "the file is empty")
     file_format, _, division = struct.unpack_from(">HHh", data, header + 8)
 
     # Tracks play at the same time, except in format 2, where each starts at the end of the one before.
-    found = _Events()
+    found = _Events(as_played)
     last_tick = 0
     for track, body in enumerate(_tracks(data, header + 14)):
         first_tick = last_tick if file_format == 2 else 0
@@ -242,28 +298,30 @@ def parse_midi(data: bytes) -> Song:
     if not division:
         raise Unusable("its time division is 0")
 
-    # Each note gets its program, now that all tracks' changes are known.
-    for changes in found.programs.values():
-        changes.sort(key=lambda change: change[:2])
+    # The notes.
+    placed = _notes(found, division)
+    notes = _sustained(placed, found) if as_played else [note for note, _ in placed]
     max_tick = int(MAX_QUARTERS * division)
-    notes = []
-    for start, end, pitch, velocity, program, channel, track in found.notes:
-        if start > max_tick:
-            raise Unusable(f"a note starts past the limit of {MAX_QUARTERS:,} quarter notes")
-        if program is None:
-            program = found.program_at(channel, start, track)
-        notes.append(Note(start, min(end, max_tick), pitch, velocity, program))
-    remarks = list(dict.fromkeys(found.remarks))[:5]
-    return Song(notes, tempos=tempos, metres=sorted(found.metres.items()), division=division, remarks=remarks)
+    if any(note.start > max_tick for note in notes):
+        raise Unusable(f"a note starts past the limit of {MAX_QUARTERS:,} quarter notes")
+    placed.sort(key=lambda item: item[0].start)
+    return Song(
+        notes=[note if note.end <= max_tick else note._replace(end=max_tick) for note in notes],
+        tempos=tempos,
+        metres=sorted(found.metres.items()),
+        division=division,
+        remarks=list(dict.fromkeys(found.remarks))[:5],
+        channels={channel: note.program for note, (_, channel) in placed},
+    )
 
 
-def read_midi(path: Path) -> Song:
+def read_midi(path: Path, as_played: bool = True) -> Song:
     """Raises Unusable, with the reason."""
     try:
         if path.stat().st_size > MAX_BYTES:
             raise Unusable(f"over the limit of {MAX_BYTES // 2**20} MiB")
         if not path.is_file():  # opening a pipe would wait for ever
             raise Unusable("not a regular file")
-        return parse_midi(path.read_bytes())
+        return parse_midi(path.read_bytes(), as_played)
     except OSError as error:
         raise Unusable(error.strerror) from None

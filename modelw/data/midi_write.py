@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import mido
 
 from common.io.files import atomic
+from modelw.data.midi_controls import RESET_CONTROLLERS
 from modelw.data.song import DRUM_CHANNEL, DRUMS, Note, Song
 
 CHANNELS = [channel for channel in range(16) if channel != DRUM_CHANNEL]
@@ -32,17 +34,27 @@ def _shortened(notes: list[Note]) -> list[Note]:
     return result[::-1]
 
 
-def _parts(notes: list[Note]) -> dict[int, list[Timed]]:
-    """Each program's messages. Past 15 programs, a new one takes the channel that falls silent first."""
+def parts_of(notes: list[Note], in_use: Mapping[int, int]) -> dict[int, list[Timed]]:
+    """Each program's messages. Past 15 programs, a new one takes the channel that falls silent first.
+
+    `in_use` has the last program on each channel of a piece that the notes follow. Such a program keeps its channel.
+    """
     parts: dict[int, list[Timed]] = defaultdict(list)
-    channels = {DRUMS: DRUM_CHANNEL}  # by program
-    busy_until = dict.fromkeys(range(16), -1)  # by channel; -1 until it is first used
+    earlier = {program: channel for channel, program in in_use.items()}
+    melodic = [channel for channel in CHANNELS if in_use.get(channel) != DRUMS] or CHANNELS
+    channels = {DRUMS: earlier.get(DRUMS, DRUM_CHANNEL)}  # by program
+    busy_until = {channel: 0 if channel in in_use else -1 for channel in range(16)}  # -1 until it is first used
     for start, end, pitch, velocity, program in _shortened(notes):
         if program not in channels:
-            free = min(CHANNELS, key=lambda channel: busy_until[channel])
+            free = earlier.get(program)
+            if free is None or free in channels.values():
+                free = min(melodic, key=lambda channel: busy_until[channel])
             channels = {other: channel for other, channel in channels.items() if channel != free}
             channels[program] = free
             change_tick = start if busy_until[free] >= 0 else 0
+            if free in in_use:  # the piece may have ended with the pedal down, or a note bent
+                reset = mido.Message("control_change", channel=free, control=RESET_CONTROLLERS)
+                parts[program].append((change_tick, CHANGE, reset))
             change = mido.Message("program_change", channel=free, program=program)
             parts[program].append((change_tick, CHANGE, change))
         channel = channels[program]
@@ -53,7 +65,7 @@ def _parts(notes: list[Note]) -> dict[int, list[Timed]]:
     return parts
 
 
-def _track(messages: list[Timed]) -> mido.MidiTrack:
+def as_track(messages: list[Timed]) -> mido.MidiTrack:
     """Sorts the messages, and gives each its time since the one before."""
     track = mido.MidiTrack()
     now = 0
@@ -64,15 +76,20 @@ def _track(messages: list[Timed]) -> mido.MidiTrack:
     return track
 
 
-def write_midi(song: Song, path: Path) -> None:
+def conductor_of(song: Song) -> list[Timed]:
+    """The messages for the tempos and metres."""
     conductor: list[Timed] = []
     for tick, bpm in song.tempos:
         conductor.append((tick, ON, mido.MetaMessage("set_tempo", tempo=mido.bpm2tempo(bpm))))
     for tick, (beats, unit) in song.metres:
         conductor.append((tick, CHANGE, mido.MetaMessage("time_signature", numerator=beats, denominator=unit)))
-    tracks = [_track(conductor)]
-    parts = _parts(song.notes)
+    return conductor
+
+
+def write_midi(song: Song, path: Path) -> None:
+    tracks = [as_track(conductor_of(song))]
+    parts = parts_of(song.notes, in_use={})
     for program in sorted(parts):
-        tracks.append(_track(parts[program]))
+        tracks.append(as_track(parts[program]))
     with atomic(path) as temporary:
         mido.MidiFile(type=1, ticks_per_beat=round(song.division), tracks=tracks).save(temporary)

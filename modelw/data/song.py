@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-DRUMS = -1  # the program of channel 10
+DRUMS = -1  # the program of drum parts, such as channel 10
 DRUM_CHANNEL = 9
 DIVISION = 480  # ticks a quarter note in what we write
 DEFAULT_BPM = 120.0
@@ -41,6 +41,7 @@ class Song:
     division: float = DIVISION  # ticks a quarter note
     on_grid: bool = False  # its ticks are already an encoding's slots
     remarks: list[str] = field(default_factory=list)  # what had to be mended or left out
+    channels: dict[int, int] = field(default_factory=dict, compare=False)  # of a file: each one's last program
 
     @property
     def bpm(self) -> float:

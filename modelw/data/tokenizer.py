@@ -35,6 +35,13 @@ def from_config(config: Mapping[str, Any], source: object) -> Encoding:
     return Original(off)
 
 
+def with_reading(encoding: Encoding, midi_reading: str) -> Encoding:
+    """The encoding under a value of --midi_reading. The original always reads as MODEL-W does."""
+    if isinstance(encoding, Multitrack):
+        return Multitrack(as_played=midi_reading == "played")
+    return encoding
+
+
 def read_tokenizer(folder: Path) -> Encoding:
     """The encoding of tokenizer_config.json. vocab.json must be exactly that encoding's vocabulary."""
     config_path = folder / "tokenizer_config.json"

@@ -21,7 +21,7 @@ from common.models.decoder import DecoderConfig, LanguageModel, rope_frequencies
 from common.train.optim import Adam
 from modelw.data.encoding import MIN_WINDOW, Encoding
 from modelw.data.encoding_original import Original
-from modelw.data.tokenizer import from_config, read_tokenizer
+from modelw.data.tokenizer import from_config, read_tokenizer, with_reading
 from modelw.settings import Settings, Shape
 
 BEST = "best_model.pt"
@@ -123,7 +123,9 @@ class Checkpoint:
         except UserError as error:
             raise UserError(f"{path}: {error}") from None
         self.max_seq_len = max(MIN_WINDOW, int(saved["config"].get("max_seq_len", 2048)))
-        self.encoding = self._encoding(tokenizer)
+        self.midi_reading = saved.get("notes", {}).get("midi_reading", "plain")  # all that release 0.1.0 had
+        self.labels = saved.get("notes", {}).get("labels")  # the words that it trained on, by kind, if they are known
+        self.encoding = with_reading(self._encoding(tokenizer), self.midi_reading)
         vocab_size = saved["config"].get("vocab_size")
         if vocab_size != len(self.encoding):
             raise UserError(
@@ -134,17 +136,23 @@ class Checkpoint:
         self.layout = layout_of(self.config)
 
     def _encoding(self, tokenizer: Path | None) -> Encoding:
-        if tokenizer:
-            return read_tokenizer(tokenizer)
+        given = read_tokenizer(tokenizer) if tokenizer else None
         if "tokenizer_config" in self.saved:
-            return from_config(self.saved["tokenizer_config"], self.path)
+            own = from_config(self.saved["tokenizer_config"], self.path)
+            if given and given.vocabulary != own.vocabulary:
+                raise UserError(
+                    f"--tokenizer_path {tokenizer} is another tokenizer ({given.name}, {len(given)} tokens) than the "
+                    f"one that {self.path} was trained with ({own.name}, {len(own)} tokens). Leave the flag out."
+                )
+            return own
         beside = self.path.parent / "tokenizer"
-        return read_tokenizer(beside) if beside.is_dir() else Original()
+        return given or (read_tokenizer(beside) if beside.is_dir() else Original())
 
     @property
     def inherited(self) -> dict[str, Any]:
         """The settings that a run takes from here unless they are given."""
         values = {**dataclasses.asdict(self.shape), "max_seq_len": self.max_seq_len, "encoding": self.encoding.name}
+        values["midi_reading"] = self.midi_reading
         scheduler = self.saved.get("scheduler_state_dict") or {}
         if scheduler.get("base_lrs"):
             values["learning_rate"] = scheduler["base_lrs"][0]

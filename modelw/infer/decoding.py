@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -75,6 +76,7 @@ class Composer:
         self.decoding = decoding
         self.sampling = Sampling(decoding.temperature, decoding.top_k, decoding.top_p, decoding.repetition_penalty)
         self.penalised = np.array([kind in PENALISED for kind, _ in encoding.meanings])
+        self.trained_labels: Mapping[str, Sequence[str]] | None = None  # words by kind, if the checkpoint names them
         self._cache: Cache | None = None
 
     @staticmethod
@@ -82,7 +84,19 @@ class Composer:
         saved = Checkpoint(path, decoding.tokenizer_path)
         model = open_language_model(saved.model, decoding.device, decoding.precision)
         log.note(f"{saved.path}: encoding {saved.encoding.name}; {model.table.device}; {model.plan}")
-        return Composer(model, saved.encoding, saved.max_seq_len, decoding)
+        composer = Composer(model, saved.encoding, saved.max_seq_len, decoding)
+        composer.trained_labels = saved.labels
+        return composer
+
+    def trained_only(self, labels: Labels) -> Labels:
+        """Labels that the user did not choose, less the optional ones that the model never saw."""
+        if self.trained_labels is None:
+            return labels
+        unseen: dict[str, Any] = {}
+        for kind, words in self.trained_labels.items():
+            if kind != "instrument" and getattr(labels, kind) not in words:
+                unseen[kind] = None
+        return replace(labels, **unseen)
 
     def _context(self, row: _Row, room: int) -> list[int]:
         """The row's header and as many of its last bars as fit in `room` tokens."""

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,6 +15,7 @@ from common.cli.flags import Parser, option
 from common.io.files import user_path
 from modelw.data.labels import CHOICES, Labels, label
 from modelw.data.midi_read import read_midi
+from modelw.data.midi_write import write_midi
 from modelw.data.song import Song, Unusable
 
 if TYPE_CHECKING:
@@ -80,8 +82,10 @@ class Prompt:
         """The song to continue, with its labels."""
         if not self.continue_from:
             return None
+        from modelw.data.midi_append import open_to_append
+
         try:
-            song = read_midi(self.continue_from)
+            song = read_midi(self.continue_from, encoding.as_played)
             bars = encoding.bars(song)
             if not bars:
                 raise Unusable("it has no notes")
@@ -89,8 +93,34 @@ class Prompt:
             raise UserError(f"--continue_from {self.continue_from}: {reason}.") from None
         for remark in song.remarks:
             log.note(f"{self.continue_from}: {remark}")
+        try:
+            open_to_append(self.continue_from)
+        except Unusable as reason:
+            log.note(
+                f"{self.continue_from}: {reason}, so the output has its notes as the model reads them, without "
+                "controllers, bends or names. To keep those, save it again as a type 1 file."
+            )
         labels = encoding.labels(song, self.continue_from.name)
         return song, replace(labels, tempo=round(song.bpm, 2), instrument=encoding.instrument(song, bars))
+
+    def write(self, song: Song, encoding: Encoding, path: Path) -> None:
+        """Saves a song that answers this prompt. A continued piece is kept as it is, and gains the new bars."""
+        from modelw.data.midi_append import open_to_append, write_appended
+
+        if self.continue_from:
+            with suppress(Unusable):  # `opening` has said so
+                midi = open_to_append(self.continue_from)
+                write_appended(midi, read_midi(self.continue_from, encoding.as_played), song, encoding, path)
+                return
+        write_midi(song, path)
+
+    def tell_untrained(self, trained: Mapping[str, Sequence[str]] | None) -> None:
+        """Warns about each label that is not among the `trained` words of its kind."""
+        for kind, words in (trained or {}).items():
+            text = getattr(self, kind)
+            if text and label(kind, text) not in words:
+                others = f"only {', '.join(words)}" if words else f"no {kind} at all"
+                log.note(f"--{kind} {text}: the model never trained on this label. Its data had {others}.")
 
     def tell_limits(self, encoding: Encoding) -> None:
         """Warns about the parts of the prompt that the encoding drops or rounds."""
