@@ -21,7 +21,7 @@ from common.train.job import Job
 from common.train.optim import Adam, Rate
 from common.train.run import Run
 from common.train.schedules import warmup_cosine
-from data2vec.data.cache import Reader, Unreadable, cache_folder
+from data2vec.data.cache import Reader, Unreadable, cache_folder, has_wide_pixels
 from data2vec.data.feed import Batches, Epochs, Part
 from data2vec.data.sources import Folder, scan
 from data2vec.formats.config import Config
@@ -34,6 +34,8 @@ from quintet_kernels import Plan, Shapes
 
 LOG_FILE = "hydra_train.log"
 UNREADABLE_LIMIT = 1000  # in a row
+DEPTHS_SAMPLED = 64
+MAX_STEP_IMAGES = 2**20
 BATCH_KEYS = ("dataset.batch_size", "distributed_training.distributed_world_size", "optimization.update_freq")
 
 
@@ -52,7 +54,16 @@ class Task(ABC):
         self.kept: dict[str, Any] = {"val_crop": config[Views].val_crop}  # for checkpoints, beside fairseq's keys
         self.notes: dict[str, Any] = {}  # for resume states
         cache = None if run.options.dry_run else cache_folder(config[Data].cache)
-        self.reader = Reader(cache, self._warn)
+        self.reader = Reader(cache, self._warn, bits=self._image_bits())
+        if self.reader.bits:
+            self.kept["image_bits"] = self.reader.bits
+
+    def _image_bits(self) -> int | None:
+        """A resumed run keeps its value. Release 0.1.0 recorded none, and always took 16."""
+        given = self.config[Data].image_bits
+        if given or not self.run.recorded:
+            return given
+        return self.run.recorded["settings"].get("task.image_bits", 16)
 
     @abstractmethod
     def build(self, plan: Plan, recompute: bool) -> nn.Module:
@@ -123,8 +134,14 @@ class Task(ABC):
         data = self.config[Data]
         settings = self.config[Optimization]
 
-        # The order of the data.
+        if data.batch_size * settings.update_freq[0] > MAX_STEP_IMAGES:
+            raise UserError(
+                f"dataset.batch_size x optimization.update_freq is over the limit of {MAX_STEP_IMAGES:,} images a rank."
+            )
         self.run.group.on_main(self._find_one_readable)
+        self.run.group.on_main(self._tell_of_wide_images)
+
+        # The order of the data.
         micro_batches = self.run.micro_batches(data.batch_size, settings.update_freq[0])
         self.feed = Epochs(len(self.images), data.batch_size, micro_batches, data.seed, data.reshuffle, self.load)
 
@@ -148,11 +165,26 @@ class Task(ABC):
         tried = min(len(self.images), UNREADABLE_LIMIT)
         for index in range(tried):
             try:
-                Reader().read(self.images.path(index))
+                Reader(bits=self.reader.bits).read(self.images.path(index))
                 return
             except Unreadable as error:
                 cause = f"{self.images.path(index)}: {error}"
         raise UserError(f"none of the first {tried} images can be read. The last is {cause}.")
+
+    def _tell_of_wide_images(self) -> None:
+        """Says how 16-bit files are read, if a sample of the images has one and the config leaves it open."""
+        if self.config[Data].image_bits:
+            return
+        sample = self.images.sample(DEPTHS_SAMPLED, seed=0)
+        paths = (sample.path(index) for index in range(len(sample)))
+        example = next(filter(has_wide_pixels, paths), None)
+        if not example:
+            return
+        if self.reader.bits:
+            how = f"This run goes on reading such files with {self.reader.bits} bits in use, as it began"
+        else:
+            how = "Each such image is scaled by the bits that its brightest pixel needs"
+        self.run.log.warn(f"{example} has 16-bit pixels. {how}. task.image_bits=12, say, sets one depth for all.")
 
     def _lr_schedule(self, scale: float) -> Rate:
         """Linear warm-up and cosine decay, between min_lr and `scale` times the peak lr."""
@@ -212,7 +244,12 @@ class Task(ABC):
             steps=self.steps,
             seed=data.seed,
             identity={**self.identity(), "the sweep's job": sweep},
-            settings={**self.config.values, **self.shown(), **as_data(self.run.options)},
+            settings={
+                **self.config.values,
+                **self.shown(),
+                "task.image_bits": self.reader.bits,
+                **as_data(self.run.options),
+            },
             batch=f"{self.feed.step_size} images ({data.batch_size} x {ranks} ranks x update_freq {update_freq})",
             epochs=self.steps / self.feed.steps,
             activations=self.activations,

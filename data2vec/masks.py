@@ -15,7 +15,7 @@ from common.io import files
 from data2vec.floor import require_torch
 from data2vec.formats.config import compose, read_recipe
 from data2vec.formats.hydra import jobs_of
-from data2vec.settings import PRETRAINING, Masking, Network, Views
+from data2vec.settings import PRETRAINING, Data, Masking, Network, Views
 
 if TYPE_CHECKING:
     import numpy as np
@@ -73,7 +73,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     count = settings.count or min(config[Masking].clones, 255)
     masking = replace(config[Masking], clones=count)
     try:
-        image = Reader().read(settings.image)
+        image = Reader(bits=config[Data].image_bits).read(settings.image)
         view = np.asarray(centre_crop(image, net.size, config[Views].val_crop))
     except Unreadable as error:
         raise UserError(f"{settings.image}: {error}.") from None

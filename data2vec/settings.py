@@ -16,6 +16,9 @@ GROUP = "optimizer.groups.default."
 PRETRAINING = "data2vec_multi"
 FINETUNING = "mae_image_classification"
 POOLS = ("mean", "cls")
+IMAGE_BITS = (8, 10, 12, 14, 16)
+MAX_BATCH = 2**16
+MIN_EPSILON = 1e-30  # a much smaller one is 0 in fp32
 
 
 def key(name: str, default: Any, help: str, **rules: Any) -> Any:
@@ -37,14 +40,19 @@ class Data:
     reshuffle: bool = key("task.rebuild_batches", True, "Draw a new order each epoch.")
     train_subset: str = key("dataset.train_subset", "train", "The subfolder to train on.")
     valid_subset: str = key("dataset.valid_subset", "valid", "The subfolder to validate on.")
-    batch_size: int = key("dataset.batch_size", 16, "Images in a micro-batch, before cloning.", least=1)
-    valid_batch_size: int | None = key("dataset.batch_size_valid", None, "The same in validation.", least=1)
+    batch_size: int = key("dataset.batch_size", 16, "Images in a micro-batch, before cloning.", least=1, most=MAX_BATCH)
+    valid_batch_size: int | None = key(
+        "dataset.batch_size_valid", None, "The same in validation.", least=1, most=MAX_BATCH
+    )
     workers: int = key("dataset.num_workers", 1, "Loader processes a rank.", least=0, most=256)
     no_validation: bool = key("dataset.disable_validation", False, "Never validate.")
     validate_epochs: int = key("dataset.validate_interval", 1, "Epochs between validations.", least=1)
     validate_updates: int = key("dataset.validate_interval_updates", 0, "Updates between validations.", least=0)
     validate_after: int = key("dataset.validate_after_updates", 0, "No validation before this update.", least=0)
     seed: int = key("common.seed", 1, "Seeds weights, order, crops and masks.", least=0, most=2**32)
+    image_bits: int | None = key(
+        "task.image_bits", None, "The bits in use in 16-bit files; unset, what each image needs.", choices=IMAGE_BITS
+    )
 
 
 @dataclass(frozen=True)
@@ -54,11 +62,13 @@ class Optimization:
     max_update: int = key("optimization.max_update", 0, "Updates in all; the cosine ends here.", least=0)
     max_epoch: int = key("optimization.max_epoch", 0, "Stop after this epoch; 0 is no limit.", least=0)
     stop_hours: float = key("optimization.stop_time_hours", 0.0, "Save and stop after this long; 0 is never.", least=0)
-    update_freq: tuple[int] = key("optimization.update_freq", (1,), "Micro-batches a rank in an update.", least=1)
+    update_freq: tuple[int] = key(
+        "optimization.update_freq", (1,), "Micro-batches a rank in an update.", least=1, most=MAX_BATCH
+    )
     clip: float = key("optimization.clip_norm", 0.0, "Clip the gradient's norm; 0 is off.", least=0)
     peak: float = key(GROUP + "lr_float", 1e-3, "The peak rate; optimization.lr sets it too.", least=0)
     betas: tuple[float, float] = key(GROUP + "optimizer.adam_betas", (0.9, 0.999), "Adam's.", least=0, most=0.999999)
-    eps: float = key(GROUP + "optimizer.adam_eps", 1e-8, "Adam's epsilon.", least=0)
+    eps: float = key(GROUP + "optimizer.adam_eps", 1e-8, "Adam's epsilon.", least=MIN_EPSILON, most=1)
     weight_decay: float = key(GROUP + "optimizer.weight_decay", 0.0, "Decoupled weight decay.", least=0)
     warmup: int = key(GROUP + "lr_scheduler.warmup_updates", 0, "Updates of linear warm-up.", least=0)
     min_lr: float = key(GROUP + "lr_scheduler.min_lr", 0.0, "The first and the last rate.", least=0)
@@ -105,11 +115,13 @@ class Cluster:
     """Ranks."""
 
     cpu: bool = key("common.cpu", False, "Leave the GPUs alone.")
-    size: int = key("distributed_training.distributed_world_size", 1, "The number of ranks.", least=1)
+    size: int = key("distributed_training.distributed_world_size", 1, "The number of ranks.", least=1, most=2**16)
     address: str | None = key("distributed_training.distributed_init_method", None, "tcp://HOST:PORT of rank 0.")
     port: int = key("distributed_training.distributed_port", -1, "Under srun, the port on the first host.", most=65535)
     first_rank: int = key("distributed_training.distributed_rank", 0, "Without a launcher, this node's first.", least=0)
-    per_node: int | None = key("distributed_training.nprocs_per_node", None, "Without a launcher, workers.", least=1)
+    per_node: int | None = key(
+        "distributed_training.nprocs_per_node", None, "Without a launcher, workers.", least=1, most=256
+    )
 
 
 @dataclass(frozen=True)
@@ -144,7 +156,7 @@ class Network:
     prenet_depth: int = key(IMAGE + "prenet_depth", 4, "The first blocks, never part of a target.", least=0, most=1000)
     depth: int = key("model.depth", 8, "The blocks after those.", least=1, most=1000)
     mlp_ratio: float = key("model.mlp_ratio", 4.0, "The MLP's width over the model's.", least=0.25, most=64)
-    eps: float = key("model.norm_eps", 1e-6, "The norms' epsilon.", least=0)
+    eps: float = key("model.norm_eps", 1e-6, "The norms' epsilon.", least=MIN_EPSILON, most=1)
     zero_cls: bool = key(IMAGE + "init_extra_token_zero", True, "Start the CLS token at zero.")
     prenet_first_drop: float = share(IMAGE + "start_drop_path_rate", 0.0, "Drop path of the prenet's first block.")
     prenet_last_drop: float = share(IMAGE + "end_drop_path_rate", 0.0, "Drop path of its last block.")
@@ -177,7 +189,7 @@ class Masking:
     clones: int = key("model.clone_batch", 1, "Masks for each image.", least=1, most=4096)
     prob: float = share(IMAGE + "mask_prob", 0.7, "The share of hidden patches.")
     adjust: float = key(IMAGE + "mask_prob_adjust", 0.0, "More squares, as they overlap.", least=-1, most=1)
-    length: int = key(IMAGE + "mask_length", 5, "The side of a square, in patches.", least=1)
+    length: int = key(IMAGE + "mask_length", 5, "The side of a square, in patches.", least=1, most=4096)
     inverse: bool = key(IMAGE + "inverse_mask", False, "The squares are the visible part.")
     noise: float = key(IMAGE + "mask_noise_std", 0.01, "The noise in the decoder's hidden cells.", least=0)
 
@@ -253,12 +265,14 @@ class Classifying:
     scratch: bool = key("model.no_pretrained_weights", False, "Take its architecture, but not its weights.")
     frozen: bool = key("model.linear_classifier", False, "Train the head alone.")
     size: int | None = key("task.input_size", None, "The side of an image; unset, as pretrained.", least=1, most=4096)
-    classes: int | None = key("model.num_classes", None, "Must agree with the class folders.", least=1)
+    classes: int | None = key("model.num_classes", None, "Must agree with the class folders.", least=1, most=2**20)
     pooling: str = key(
         "model.prediction_mode", "MEAN_POOLING", "What the head sees.", choices=("MEAN_POOLING", "CLS_TOKEN")
     )
     fc_norm: bool = key("model.use_fc_norm", True, "A norm before the head.")
-    eps: float | None = key("model.norm_eps", None, "The encoder's epsilon; unset, as pretrained.", least=0)
+    eps: float | None = key(
+        "model.norm_eps", None, "The encoder's epsilon; unset, as pretrained.", least=MIN_EPSILON, most=1
+    )
     drop_path: float = share("model.drop_path_rate", 0.1, "Drop path of the last block.")
     layer_decay: float = share("model.layer_decay", 0.65, "A block's rate over the next one's; 0 is off.")
     no_decay_blocks: bool = key("model.no_decay_blocks", True, "No weight decay on the blocks' norms and biases.")

@@ -19,7 +19,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from common.cli import report_to
-from common.cli.errors import Stopped, UserError, run_command
+from common.cli.errors import DryRunDone, Stopped, UserError, run_command
 from common.cli.flags import Parser, build
 from common.cli.options import RunOptions
 from common.cluster.signals import requeue
@@ -136,9 +136,8 @@ def run_job(config: Config, outputs: Outputs, launch: Launch) -> None:
         with opened(config, outputs, launch) as routine:
             for _ in routine.steps():
                 pass
-    except SystemExit:
-        # The core ends a dry run by exiting, but a sweep has more jobs to check.
-        if not launch.options.dry_run:
+    except DryRunDone as done:  # a sweep has more jobs to check
+        if done.code != 0:
             raise
 
 

@@ -18,18 +18,35 @@
 
 # ======== Your site: edit this block, or set these variables when you submit ========
 ##SBATCH --partition=wzhdexclu10
-MODULES=${MODULES:-}                        # for `module load`, such as compiler/dtk/23.10
-ACTIVATE=${ACTIVATE:-}                      # a script to source, such as ~/venv/bin/activate; or set PYTHON
-DATA=${DATA:-}                              # holds train/ and val/
-CACHE=${CACHE:-${SLURM_TMPDIR:-}}           # a node-local folder for copies of the images
+##SBATCH --mem=50G
+MODULES=${MODULES:-}                        # for `module load` after `module purge`, such as compiler/dtk/23.10
+ACTIVATE=${ACTIVATE:-}                      # scripts to source, joined by ":", such as DTK's env.sh; or set PYTHON
+CONDA_ENV=${CONDA_ENV:-}                    # to activate, once ACTIVATE has sourced conda's conda.sh
+DATA=${DATA:-}                              # holds train/ and val/; for a preset, ./data if that exists
+CACHE=${CACHE:-${SLURM_TMPDIR:-}}           # a node-local folder for copies of the images; else USUAL_CACHE if it exists
+USUAL_CACHE=scratch/cache_abaevski/imagenet
 OUT=${OUT:-checkpoints}                     # fine-tuning writes to $OUT/finetune
 CONFIG=${CONFIG:-base_images_only_task}     # a preset or a YAML file
 FINETUNE=${FINETUNE:-0}                     # 1 fine-tunes MODEL_PATH with the recipe that belongs to CONFIG
 MODEL_PATH=${MODEL_PATH:-$OUT/checkpoint_last.pt}
+export HSA_FORCE_FINE_GRAIN_PCIE=${HSA_FORCE_FINE_GRAIN_PCIE-1} MIOPEN_FIND_MODE=${MIOPEN_FIND_MODE-3}  # for DCUs
+export NCCL_IB_HCA=${NCCL_IB_HCA-mlx5} NCCL_IB_DISABLE=${NCCL_IB_DISABLE-0}
+if [[ -e /sys/class/net/ib0 ]]; then export NCCL_SOCKET_IFNAME=${NCCL_SOCKET_IFNAME-ib0}; fi
+MAX_PROCESSES=${MAX_PROCESSES:-200000}      # a lower `ulimit -u` is raised to this, where the site allows it
 # =====================================================================================
 
 set -eo pipefail
 fail() { echo "error: $*" >&2; exit 2; }
+
+# Slurm fails without a word if the folder of --output is missing, so logs/ is taken here, if there is one.
+if [[ -d logs && -n ${SLURM_JOB_ID:-} ]]; then
+    log=logs/${SLURM_JOB_NAME:-data2vec}-$SLURM_JOB_ID.txt
+    echo "The log is $log."
+    exec >>"$log" 2>&1
+fi
+if [[ $(ulimit -u) != unlimited ]] && (($(ulimit -u) < MAX_PROCESSES)); then
+    ulimit -S -u "$MAX_PROCESSES" 2>/dev/null || ulimit -S -u hard
+fi
 
 # Slurm runs a copy of this file, so the checkout is where the job was submitted, or where the original lies.
 ROOT=${QUINTET_ROOT:-${SLURM_SUBMIT_DIR:?submit this script with sbatch}}
@@ -41,15 +58,36 @@ fi
 
 if [[ -n $MODULES ]]; then
     type module &>/dev/null || source /etc/profile
+    module purge
     module load $MODULES
 fi
-[[ -z $ACTIVATE ]] || source "$ACTIVATE"
+IFS=: read -ra site_scripts <<<"$ACTIVATE"
+for site_script in "${site_scripts[@]}"; do source "$site_script"; done
+[[ -z $CONDA_ENV ]] || conda activate "$CONDA_ENV"
+if [[ -n ${CONDA_PREFIX:-} && -n $ACTIVATE$CONDA_ENV ]]; then
+    export LD_LIBRARY_PATH=$CONDA_PREFIX/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
+fi
 source "$ROOT/scripts/checkout.sh"
 missing=$("$PYTHON" -c 'import importlib.util, sys; print(*(m for m in sys.argv[1:] if not importlib.util.find_spec(m)))' \
     torch numpy yaml PIL safetensors tensorboard tqdm)
 [[ -z $missing ]] || fail "$PYTHON lacks $missing. Install them, or set MODULES, ACTIVATE or PYTHON."
 
+# The usual folders are for presets: a config of the user's own names its own.
+if [[ ! -f $CONFIG && ! " $*" =~ \ (--config|-c[ndp]) ]]; then
+    if [[ -z $DATA && -d data ]]; then DATA=data; fi
+    if [[ -z $CACHE && -d $USUAL_CACHE ]]; then CACHE=$USUAL_CACHE; fi
+fi
+
+# A path that Hydra's syntax would change goes through the environment.
 settings=()
+set_path() {
+    if [[ $3 == *[\'\$]* ]]; then
+        export "QUINTET_$2=$3"
+        settings+=("$1=\${oc.env:QUINTET_$2}")
+    else
+        settings+=("$1='$3'")
+    fi
+}
 case $FINETUNE in
 0) ;;
 1)
@@ -59,15 +97,15 @@ case $FINETUNE in
     huge_images_only_task | huge_images14_only_task) CONFIG=mae_imagenet_huge_clean ;;
     tiny) CONFIG=tiny_finetune ;;
     esac
-    settings+=("model.model_path='$MODEL_PATH'")
+    set_path model.model_path MODEL_PATH "$MODEL_PATH"
     OUT=$OUT/finetune
     ;;
 *) fail "FINETUNE is $FINETUNE, but must be 0 or 1." ;;
 esac
-[[ $OUT == checkpoints ]] || settings+=("checkpoint.save_dir='$OUT'")
-[[ -z $DATA ]] || settings+=("task.data='$DATA'")
-[[ -z $CACHE ]] || settings+=("task.local_cache_path='$CACHE'")
+[[ $OUT == checkpoints ]] || set_path checkpoint.save_dir OUT "$OUT"
+[[ -z $DATA ]] || set_path task.data DATA "$DATA"
+[[ -z $CACHE ]] || set_path task.local_cache_path CACHE "$CACHE"
 
 export OMP_NUM_THREADS=${OMP_NUM_THREADS:-1}
-srun --kill-on-bad-exit=1 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" \
+srun --export=ALL --kill-on-bad-exit=1 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" \
     "$PYTHON" -m data2vec.train -m --config-name "$CONFIG" "${settings[@]}" "$@"

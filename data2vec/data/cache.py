@@ -10,12 +10,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
 from PIL import Image
 
 from common.cli import log
 from common.cli.errors import UserError
 from common.io.files import atomic
+from data2vec.data.bit_depth import is_wide, to_rgb
 
 MAX_PIXELS = 100_000_000
 MAX_BYTES = 2**30
@@ -38,14 +38,15 @@ def _checked_stat(path: Path) -> os.stat_result:
     return status
 
 
-def decode(path: Path) -> Image.Image:
+def decode(path: Path, bits: int | None = None) -> Image.Image:
+    """`bits` is task.image_bits."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about EXIF and transparency, which are not used
             with Image.open(path, formats=FORMATS) as image:
                 if image.width * image.height > MAX_PIXELS:
                     raise Image.DecompressionBombError
-                return _to_rgb(image)
+                return to_rgb(image, path, bits)
     except Image.DecompressionBombError:
         raise Unreadable(f"over the limit of {MAX_PIXELS:,} pixels") from None
     except Image.UnidentifiedImageError:
@@ -54,14 +55,16 @@ def decode(path: Path) -> Image.Image:
         raise Unreadable(getattr(error, "strerror", None) or str(error) or type(error).__name__) from None
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith(("I", "F")):  # Pillow's own conversion would clip these at 255
-        values = np.asarray(image)
-        if image.mode == "F" or values.min() < 0 or values.max() > 65535:
-            raise ValueError("its pixels are floats or over 16 bits, so their range is unknown")
-        image = Image.fromarray((values >> 8).astype(np.uint8))
-    image.load()
-    return image if image.mode == "RGB" else image.convert("RGB")
+def has_wide_pixels(path: Path) -> bool:
+    """Whether an image has over 8 bits a channel. One that cannot be read is named when it is loaded."""
+    try:
+        _checked_stat(path)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            with Image.open(path, formats=FORMATS) as image:
+                return is_wide(image)
+    except Exception:  # a broken file surfaces as nearly any type
+        return False
 
 
 def cache_folder(setting: Path | None) -> Path | None:
@@ -82,6 +85,7 @@ class Reader:
     cache: Path | None = None
     warn: Callable[[str], None] = log.note
     copying: bool = True  # until the cache turns out to be full or forbidden
+    bits: int | None = None  # task.image_bits
 
     def read(self, path: Path) -> Image.Image:
         """Raises Unreadable. A copy that cannot be read is made again; the third try reads the original."""
@@ -89,10 +93,10 @@ class Reader:
         if self.cache:
             for refresh in (False, True):
                 try:
-                    return decode(self._copy(path, status, refresh))
+                    return decode(self._copy(path, status, refresh), self.bits)
                 except Unreadable:
                     pass
-        return decode(path)
+        return decode(path, self.bits)
 
     def read_or_skip(self, path: Path) -> Image.Image | None:
         try:

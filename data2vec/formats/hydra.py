@@ -15,6 +15,7 @@ from common.cli.yaml_file import MAX_DEPTH, MAX_SIZE, Section
 
 COMMAND_LINE = "the command line"
 MAX_JOBS = 1000
+BRACKETS = {"[": "]", "{": "}", "(": ")"}
 OVERRIDE = re.compile(r"(\+{0,2}|~)(?P<key>[A-Za-z_][\w./@-]*)(?:=(?P<value>.*))?", re.DOTALL)
 REFERENCE = re.compile(r"\$\{([^${}]*)\}")
 
@@ -87,19 +88,24 @@ class Override:
 def split(text: str) -> list[str]:
     """The parts between commas that stand outside brackets and quotes."""
     parts = [""]
-    depth = 0
+    awaited: list[str] = []  # the closing brackets of those that are open
+    advice = "If it is part of the text, quote the value: key=\"'text'\"."
     # A piece is a quoted string at the start of a value, an escaped character, or any other single character.
     for piece in re.findall(r"""(?:^|(?<=[\[{,:]))\s*(?:'[^']*'|"[^"]*")|\\.|.""", text, re.DOTALL):
-        if piece in ("[", "{", "("):
-            depth += 1
-        elif piece in ("]", "}", ")"):
-            depth -= 1
-        if depth > MAX_DEPTH:
+        if piece in BRACKETS:
+            awaited.append(BRACKETS[piece])
+        elif awaited and piece == awaited[-1]:
+            awaited.pop()
+        elif piece in BRACKETS.values():
+            raise UserError(f"the override value {text} has a {piece} that closes nothing. {advice}")
+        if len(awaited) > MAX_DEPTH:
             raise UserError(f"an override is over the limit of {MAX_DEPTH} levels of nesting.")
-        if piece == "," and depth == 0:
+        if piece == "," and not awaited:
             parts.append("")
         else:
             parts[-1] += piece
+    if awaited:
+        raise UserError(f"the override value {text} lacks a closing {awaited[-1]}. {advice}")
     return parts
 
 
@@ -110,7 +116,7 @@ def parse_value(text: str) -> Any:
     inner = text[1:-1]
     if ends in ("''", '""'):
         return inner
-    parts = split(inner) if inner.strip() else []
+    parts = split(inner) if ends in ("[]", "{}") and inner.strip() else []
     if ends == "[]":
         return [parse_value(part) for part in parts]
     if ends == "{}":

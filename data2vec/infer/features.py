@@ -51,7 +51,8 @@ class Viewer:
     def view(self, folder: Folder, reduce: Callable[[Tensor], Tensor]) -> Viewed:
         """Encodes each image's centre crop, and applies `reduce` to the encoder's tokens [B, 1 + L, D]."""
         log.note(str(folder))
-        load = Batches(folder, Reader(), self.saved.net, self.saved.views).numbered
+        reader = Reader(bits=self.saved.ours("image_bits"))
+        load = Batches(folder, reader, self.saved.net, self.saved.views).numbered
         shares = [(part, True) for part in parts_of(folder, self.settings.batch_size)]
         workers = min(self.settings.workers, len(shares) // 8)
         batches = feed.loaded(load, shares, workers, self.device.type == "cuda")
