@@ -15,6 +15,8 @@ from common.io import files
 if TYPE_CHECKING:
     from torch import Tensor
 
+OTHER_FORMATS = (".safetensors", ".onnx", ".gguf", ".bin", ".pth", ".ckpt")
+
 
 @dataclass(frozen=True)
 class Export:
@@ -25,6 +27,10 @@ class Export:
     average: int = option(1, "Average this many of the folder's checkpoints, those of lowest validation loss.", least=1)
     stock: bool = option(False, "For stock CosyVoice's loader; only a model without a speaker encoder fits it.")
     overwrite: bool = option(False, "Replace an existing file.")
+
+    def __post_init__(self) -> None:
+        if self.output.suffix.lower() in OTHER_FORMATS and not self.output.is_dir():
+            raise UserError(f"--output {self.output} must end in .pt, the only format that is written, or be a folder.")
 
 
 def _sources(flags: Export) -> list[Path]:
@@ -51,6 +57,9 @@ def _average(sources: list[Path], stock: bool) -> dict[str, Tensor]:
     shapes = {name: tensor.shape for name, tensor in models[0].items()}
     for path, model in zip(sources, models):
         check_shapes(model, shapes, path)
+        for name, tensor in model.items():
+            if not tensor.isfinite().all():
+                raise UserError(f"{path}: {name} is not finite. Export a checkpoint from before the run diverged.")
     if stock and any(name.startswith(ENCODER) for name in shapes):
         raise UserError(f"--stock: {sources[0]} was trained with a speaker position, which stock CosyVoice lacks.")
 

@@ -41,6 +41,10 @@ class Request:
     seed: int = option(0, "Of the sampling.", least=0, most=2**63 - 1)
     output: Path | None = option(None, "Also save the tokens here, in the form of an _fsq.pt.")
 
+    def __post_init__(self) -> None:
+        if self.output and self.output.suffix.lower() not in (".pt", ".pth", ""):
+            raise UserError(f"--output {self.output} must end in .pt: it gets a tensor of speech tokens, not sound.")
+
 
 def voice_of(model: SpeechModel, recipe: Recipe, reference: Path | None, vector: Path | None = None) -> Tensor | None:
     """The speaker embedding (SPK), from the centre of a clip or from a saved speaker vector."""

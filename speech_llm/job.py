@@ -20,13 +20,14 @@ from common.train.job import Job
 from common.train.optim import Adam
 from common.train.run import Run
 from quintet_kernels import Plan
-from speech_llm.data.cache import Indexer, open_index
+from speech_llm.data.cache import FORMAT, Indexer, open_index
 from speech_llm.data.feed import EPOCH, Utterances
 from speech_llm.data.selection import Corpus
 from speech_llm.data.sources import expand
+from speech_llm.data.tokenizer import read_tokenizer
 from speech_llm.formats import checkpoint, names
 from speech_llm.formats.config import Lm, Recipe, flat
-from speech_llm.infer.loading import Setup
+from speech_llm.infer.loading import Setup, tell_of_other_tokenizer
 from speech_llm.models.model import SpeechModel
 from speech_llm.report import comet_service, trackers_of
 from speech_llm.settings import INDEX_WORKERS, Flags, Settings
@@ -61,6 +62,28 @@ def with_saved_speaker(run: Run, flags: Flags, setup: Setup) -> Setup:
     return _with_lm(setup, lm)
 
 
+def index_format(run: Run) -> int:
+    """A resumed run reads its data by the rules that it began with. Release 0.1.0 kept no note of them."""
+    return run.notes.get("index_format", 1) if run.recorded else FORMAT
+
+
+def with_run_tokenizer(run: Run, s: Settings, setup: Setup) -> Setup:
+    """`setup` with the tokenizer as this run reads it. Warns if the weights that it starts from had another."""
+    folder = s.config.tokenizer or s.config.needs_qwen()
+    if index_format(run) == 1:
+        run.log.warn(
+            "This run goes on reading its data as it began: with cut WAVs, and without MP3s of unstated length, "
+            "transcripts not named .txt, or added_tokens.json. A new --model_dir with --checkpoint reads it anew."
+        )
+        setup = replace(setup, tokenizer=read_tokenizer(folder, added_tokens=False))
+    weights = run.origin.checkpoint or s.flags.pretrained_model
+    if run.origin.state:
+        tell_of_other_tokenizer(run.origin.state.parent.parent, setup.tokenizer, folder, run.log.warn)
+    elif weights:
+        tell_of_other_tokenizer(weights.parent, setup.tokenizer, folder, run.log.warn)
+    return setup
+
+
 def open_corpus(run: Run, flags: Flags, name: str, setup: Setup) -> Corpus:
     """The data of the flag `name`. Rank 0 indexes it."""
     source = getattr(flags, name)
@@ -73,6 +96,7 @@ def open_corpus(run: Run, flags: Flags, name: str, setup: Setup) -> Corpus:
         cache=flags.cache_dir or run.folder / "cache",
         spare=scratch,
         workers=INDEX_WORKERS,
+        index_format=index_format(run),
     )
     paths = run.group.on_main(lambda: indexer.build(expand(str(source), f"--{name}")))
     corpus = Corpus(open_index(paths), setup.recipe, setup.qwen.vocab_size)

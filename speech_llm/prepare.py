@@ -12,7 +12,7 @@ from common.cli import log
 from common.cli.errors import UserError, run_command
 from common.cli.flags import REQUIRED, option, parse
 from common.io import files
-from speech_llm.data.sources import Recording, expand, recording
+from speech_llm.data.sources import Recording, expand, located, recording
 from speech_llm.formats.config import read_config
 from speech_llm.settings import INDEX_WORKERS
 
@@ -85,7 +85,7 @@ def _write_list(path: Path, recordings: list[Recording], shards: list[Path]) -> 
     lines = []
     entries = []
     for item in recordings:
-        if item == recording(item.wav) and item.wav.isprintable():
+        if item == located(recording(item.wav)) and item.wav.isprintable():
             lines.append(item.wav)
         else:
             entries.append(item._asdict())
@@ -95,6 +95,11 @@ def _write_list(path: Path, recordings: list[Recording], shards: list[Path]) -> 
         files.write_json(index, {"data": entries})
         lines.append(str(index))
     files.write_text(path, "".join(f"{line}\n" for line in lines))
+
+
+def _on_one_line(text: str) -> str:
+    """With escapes in place of control characters, as a file's name may hold a newline or a tab."""
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -116,7 +121,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     items: list[Recording | Path] = []
     for source in flags.data:
         items.extend(expand(str(source), "--data"))
-    recordings = [item for item in items if isinstance(item, Recording)]
+    recordings = [located(item) for item in items if isinstance(item, Recording)]
     shards = list(dict.fromkeys(item for item in items if isinstance(item, Path)))
     if flags.make_tokens:
         made = make_tokens(recordings, flags.s3_model, inference_device(flags.device), flags.batch_size)
@@ -135,7 +140,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     problems = []
     for reason, rows in corpus.skipped.items():
         for row in rows:
-            problems.append(f"{reason}\t{corpus.detail(row)}\n")
+            problems.append(f"{reason}\t{_on_one_line(corpus.detail(row))}\n")
     files.write_text(folder / "problems.txt", "".join(problems))
     report = summary(corpus)
     files.write_json(folder / "report.json", report)

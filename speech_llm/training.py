@@ -19,7 +19,7 @@ from speech_llm.data.selection import Corpus
 from speech_llm.formats import checkpoint, names
 from speech_llm.infer import loading
 from speech_llm.infer.loading import Setup
-from speech_llm.job import make_job, open_corpus, read_checkpoint, with_saved_speaker
+from speech_llm.job import index_format, make_job, open_corpus, read_checkpoint, with_run_tokenizer, with_saved_speaker
 from speech_llm.report import log_training, log_validation, utterances
 from speech_llm.settings import Flags, Settings
 
@@ -114,9 +114,10 @@ def train(s: Settings) -> Iterator[Step]:
 
         # Build the job, and start or resume it.
         setup = with_saved_speaker(run, flags, setup)
+        setup = with_run_tokenizer(run, s, setup)
         job = make_job(run, s, setup)
         validation = open_corpus(run, flags, "cv_data", setup)
-        training = Training(run, job)
+        training = Training(run, job, {"index_format": index_format(run)})
         keeper = Keeper(training, flags, setup, validation)
         keeper.begin()
 

@@ -3,6 +3,7 @@
 audio        From an audio file to reference mels
 cache        Reads each utterance once, into Arrow files that later runs map
 feed         The sampler, which buckets by length
+mp3          Gives an MP3 without a length header one
 s3tokenizer  Makes missing speech token files, `_fsq.pt`, with the optional s3tokenizer package
 selection    The utterances of an index that pass the config's filter, and why the others do not
 sequences    The unistream and bistream layouts, packed into a batch on the host

@@ -7,6 +7,7 @@ import io
 import math
 import os
 import random
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,6 +19,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from common.cli.errors import UserError
+from speech_llm.data import mp3
 from speech_llm.formats.config import Crop, Mel
 
 # The windowed-sinc resampling filter.
@@ -30,13 +32,26 @@ LINEAR_HZ = 200 / 3
 KNEE_MEL = 15
 LOG_STEP = math.log(6.4) / 27
 
+# In libsndfile's log: the bytes of sound that a WAV, RF64, W64 or AIFF header states, and those that the file has.
+STATED_SIZE = re.compile(r"^ *(?:data|Riff size|riff|SSND) : (\d+) \(should be (\d+)\)", re.MULTILINE)
+UNKNOWN_SIZE = 0x7F000000  # and larger: what programs state when they write to a pipe
+OGG_WITHOUT_END = "lacks an end-of-stream bit"
+
 
 @contextmanager
-def opened(name: str | Path, data: bytes | None = None) -> Iterator[soundfile.SoundFile]:
+def opened(name: str | Path, data: bytes | None = None, measure_mp3: bool = True) -> Iterator[soundfile.SoundFile]:
     """Opens the file `name`, or the bytes `data` of one. An error in opening or reading it becomes a UserError."""
     source = os.fsencode(name) if data is None else io.BytesIO(data)
     try:
         with soundfile.SoundFile(source) as sound:
+            measured = None
+            if measure_mp3 and sound.format == "MP3":
+                with open(name, "rb") if data is None else io.BytesIO(data) as file:
+                    measured = mp3.with_length(file, guessed=sound.frames)
+            if measured is None:
+                yield sound
+                return
+        with soundfile.SoundFile(io.BytesIO(measured)) as sound:
             yield sound
     except soundfile.SoundFileError as error:
         cause = str(getattr(error, "error_string", error)).rstrip(".")
@@ -46,7 +61,16 @@ def opened(name: str | Path, data: bytes | None = None) -> Iterator[soundfile.So
 
 
 def is_whole(sound: soundfile.SoundFile) -> bool:
-    """Whether every sample that the header promises decodes to a finite number."""
+    """Whether the file is as long as its header says, and all of it decodes to finite numbers."""
+    # libsndfile takes a cut WAV or Ogg file for a shorter one, and says so only in its log.
+    for stated, actual in STATED_SIZE.findall(sound.extra_info):
+        if int(actual) < int(stated) < UNKNOWN_SIZE:
+            return False
+    return OGG_WITHOUT_END not in sound.extra_info and decodes(sound)
+
+
+def decodes(sound: soundfile.SoundFile) -> bool:
+    """Whether each of `sound.frames` samples decodes to a finite number."""
     count = 0
     while True:
         block = sound.read(2**18, "float32")

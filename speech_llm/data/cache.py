@@ -6,7 +6,9 @@ import hashlib
 import itertools
 import os
 import zlib
+from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,11 +25,14 @@ from common.io.process_map import ordered_map
 from common.io.tensors import load_pt
 from common.io.text import read_text
 from speech_llm.data import audio
-from speech_llm.data.sources import Recording
+from speech_llm.data.sources import Recording, located
 from speech_llm.data.tokenizer import encode, one_line
 
-FORMAT = 1
+FORMAT = 2  # 1, of release 0.1.0, let cut WAVs in, and left out MP3s without a length and transcripts of other names
 CHUNK = 1000  # recordings in one index file
+SHARD_COLUMNS = ("utt", "spk", "audio_data", "text", "speech_token")
+ROWS_READ = 8  # from a shard at a time
+BUFFER_BYTES = 2**22  # of a shard's file, and of audio that waits to be written
 MAX_TRANSCRIPT = 100_000
 NO_TOKENS = "no speech tokens"
 SCHEMA = pa.schema(
@@ -89,6 +94,34 @@ def _chunks(items: Iterable[Recording | Path]) -> Iterator[Chunk]:
         yield recordings
 
 
+def _record_batches(rows: Iterable[dict[str, Any]]) -> Iterator[pa.RecordBatch]:
+    """Up to CHUNK rows at a time, and fewer if they hold audio."""
+    waiting = []
+    audio_bytes = 0
+    for row in rows:
+        waiting.append(row)
+        audio_bytes += len(row.get("audio") or b"")
+        if len(waiting) == CHUNK or audio_bytes >= BUFFER_BYTES:
+            yield pa.RecordBatch.from_pylist(waiting, SCHEMA)
+            waiting = []
+            audio_bytes = 0
+    if waiting:
+        yield pa.RecordBatch.from_pylist(waiting, SCHEMA)
+
+
+def _noting_unused_columns(items: Iterable[Recording | Path]) -> Iterator[Recording | Path]:
+    """Passes the items on, and then names the shards' columns that are not read."""
+    unused: Counter[str] = Counter()
+    for item in items:
+        if isinstance(item, Path):
+            with suppress(pa.ArrowException, OSError):  # indexing names a damaged shard
+                unused.update(name for name in pq.read_schema(item).names if name not in SHARD_COLUMNS)
+        yield item
+    if unused:
+        counts = ", ".join(f"{name} ({count:,})" for name, count in unused.items())
+        log.note(f"Columns that are not used, each with its number of shards: {counts}.")
+
+
 @dataclass(frozen=True)
 class Indexer:
     """Builds the index files."""
@@ -98,6 +131,7 @@ class Indexer:
     cache: Path
     spare: Path | None = None  # where new files go if `cache` must not be written
     workers: int = 1
+    index_format: int = FORMAT  # a run keeps the one that it began with, as it decides what is usable
 
     @property
     def _disk_cache(self) -> DiskCache:
@@ -108,8 +142,9 @@ class Indexer:
         row = {**BLANK, **names}
         reason = "unreadable audio"  # at each point, the problem that an error would mean
         try:
-            with audio.opened(row["wav"], data) as sound:
-                if not audio.is_whole(sound):
+            with audio.opened(row["wav"], data, measure_mp3=self.index_format > 1) as sound:
+                is_whole = audio.is_whole(sound) if self.index_format > 1 else audio.decodes(sound)
+                if not is_whole:
                     raise UserError(f"{row['wav']} is empty, cut short or not finite.")
                 row |= {"samples": sound.frames, "rate": sound.samplerate}
 
@@ -117,7 +152,11 @@ class Indexer:
                 reason = "unreadable transcript" if text.exists() else "no transcript"
                 text = read_text(text, MAX_TRANSCRIPT)
             reason = "no transcript"
-            text = one_line(text) if isinstance(text, str) else ""
+            if not isinstance(text, str):
+                text = ""
+            if self.index_format > 1:
+                text = text.replace("\ufeff", "")  # the BOM of a file that was joined to another
+            text = one_line(text)
             if not text:
                 raise UserError(f"{row['wav']} has an empty transcript.")
 
@@ -140,13 +179,13 @@ class Indexer:
 
     def _shard_rows(self, path: Path) -> Iterator[dict[str, Any]]:
         try:
-            shard = pq.ParquetFile(path)
+            shard = pq.ParquetFile(path, buffer_size=BUFFER_BYTES, pre_buffer=False)  # a page at a time
             names = shard.schema_arrow.names
             for name in ("audio_data", "text"):
                 if name not in names:
                     raise UserError(f"{path} has no column {name}, so it is not a CosyVoice shard.")
-            columns = [name for name in ("utt", "spk", "audio_data", "text", "speech_token") if name in names]
-            batches = shard.iter_batches(64, columns=columns, use_threads=False)
+            columns = [name for name in SHARD_COLUMNS if name in names]
+            batches = shard.iter_batches(ROWS_READ, columns=columns, use_threads=False)
             rows = itertools.chain.from_iterable(batch.to_pylist() for batch in batches)
             for number, row in enumerate(rows, 1):
                 given = {"wav": f"{path} row {number}", "utt": str(row.get("utt", "")), "spk": str(row.get("spk", ""))}
@@ -170,23 +209,25 @@ class Indexer:
         if isinstance(chunk, Path):
             stamps: Any = (str(chunk), _stamp(chunk), self.keep_audio)
         else:
+            if self.index_format > 1:
+                chunk = [located(recording) for recording in chunk]
             stamps = []
             for recording in chunk:
                 paths = (recording.wav, recording.text_path, recording.token_path)
                 stamps.append((recording, [_stamp(path) for path in paths]))
         digest = hashlib.sha256(ascii((salt, stamps)).encode()).hexdigest()
-        name = f"index-{FORMAT}-{digest[:32]}.arrow"
+        name = f"index-{self.index_format}-{digest[:32]}.arrow"
         return self._disk_cache.fill(name, lambda path: self._write(path, chunk), is_folder=False)
 
     def _write(self, path: Path, chunk: Chunk) -> None:
-        table = pa.Table.from_pylist(list(self._rows(chunk)), SCHEMA)
         with pa.OSFile(str(path), "wb") as sink, pa.ipc.new_file(sink, SCHEMA) as writer:
-            writer.write_table(table)
+            for batch in _record_batches(self._rows(chunk)):
+                writer.write_batch(batch)
 
     def build(self, items: Iterable[Recording | Path]) -> list[Path]:
         """The index files of these recordings and shards. An unchanged file is looked up, but not opened."""
         salt = hashlib.sha256(self.tokenizer.to_str().encode()).hexdigest() if self.tokenizer else ""
-        chunks = _chunks(items)
+        chunks = _chunks(_noting_unused_columns(items))
         first = list(itertools.islice(chunks, 2))  # a single chunk is not worth starting processes
         workers = self.workers if len(first) > 1 else 1
         with self._disk_cache.locked():  # once for all the workers, which write side by side

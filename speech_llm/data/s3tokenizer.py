@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
@@ -18,6 +19,22 @@ from speech_llm.data.sources import Recording
 
 RATE = 16000  # Hz
 MAX_SECONDS = 30
+LFS_POINTER = b"version https://git-lfs"
+CLASSES = {"1": "S3Tokenizer", "2": "S3TokenizerV2", "3": "S3TokenizerV3"}
+
+
+def _load(s3: ModuleType, name: str) -> torch.nn.Module:
+    """A model by its name, or from an ONNX file. For a file, `s3.load_model` would take a `v3` in any folder's name."""
+    if not os.path.isfile(name):
+        return s3.load_model(name)
+    with open(name, "rb") as file:
+        if file.read(len(LFS_POINTER)) == LFS_POINTER:
+            raise ValueError("it is a Git LFS pointer, not the model. Run `git lfs pull` in its folder.")
+    file_name = os.path.basename(name)
+    version = re.search(r"tokenizer_v([123])", file_name)
+    model = getattr(s3, CLASSES[version[1] if version else "2"])(file_name)
+    model.init_from_onnx(name)
+    return model
 
 
 def _read_mels(s3: ModuleType, recordings: Sequence[Recording]) -> dict[str, torch.Tensor]:
@@ -45,8 +62,8 @@ def make_tokens(recordings: Sequence[Recording], name: str, device: torch.device
     except ImportError as error:
         raise UserError(f"--make_tokens needs s3tokenizer ({error}): pip install s3tokenizer.") from None
     try:
-        model = s3.load_model(name).to(device).eval()
-    except (OSError, RuntimeError) as error:
+        model = _load(s3, name).to(device).eval()
+    except Exception as error:  # onnx and protobuf raise types of their own
         raise UserError(f"--s3_model {name} cannot be loaded: {error}") from None
 
     made = 0

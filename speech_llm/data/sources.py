@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from common.io import text
 from common.io.folder_walk import find_files
 
 AUDIO = (".wav", ".flac", ".ogg", ".opus", ".mp3")
+TRANSCRIPTS = (".txt", ".TXT", ".Txt", ".normalized.txt", ".original.txt", ".lab")  # the first that exists counts
 MAX_NESTING = 4  # of lists that name other lists
 MAX_PATH = 4096
 
@@ -35,6 +37,18 @@ def recording(path: str) -> Recording:
     return Recording(wav=path, text_path=f"{stem}.txt", token_path=f"{stem}_fsq.pt", utt=utt, spk=utt.split("_")[0])
 
 
+def located(item: Recording) -> Recording:
+    """The recording as it lies on the disk: its path may have Windows' backslashes, and its transcript another name."""
+    if item != recording(item.wav):  # a JSON index has named its files
+        return item
+    with_slashes = item.wav.replace("\\", "/")
+    if with_slashes != item.wav and not os.path.exists(item.wav) and os.path.exists(with_slashes):
+        item = recording(with_slashes)
+    stem, _ = os.path.splitext(item.wav)
+    candidates = [*(stem + suffix for suffix in TRANSCRIPTS), f"{item.wav}.txt"]
+    return item._replace(text_path=next(filter(os.path.exists, candidates), item.text_path))
+
+
 def _folder(root: str) -> Iterator[Recording]:
     for path in find_files(root, lambda name: name.lower().endswith(AUDIO)):
         yield recording(path)
@@ -45,6 +59,10 @@ def _index(path: Path) -> Iterator[Recording]:
     rows = text.read_json_object(path).get("data")
     if not isinstance(rows, list):
         raise UserError(f'{path}: expected {{"data": [{{"wav": ...}}, ...]}}.')
+    unused = Counter(key for row in rows if isinstance(row, dict) for key in row if key not in Recording._fields)
+    if unused:
+        counts = ", ".join(f"{key} ({count:,} entries)" for key, count in unused.most_common(20))
+        log.note(f"{path}: not used: {counts}. An entry's keys are {', '.join(Recording._fields)}.")
     for number, row in enumerate(rows, 1):
         if not isinstance(row, dict) or not isinstance(row.get("wav"), str):
             raise UserError(f'{path}: entry {number} of "data" has no "wav" path.')
@@ -81,6 +99,11 @@ def _list_file(path: Path, depth: int) -> Iterator[Recording | Path]:
             continue
         if len(source) > 2 and source.startswith('"') and source.endswith('"'):
             source = source[1:-1]
+        if path.suffix.lower() == ".scp" and len(source.split()) > 1 and not os.path.exists(source):
+            raise UserError(
+                f"{path}:{number}: Kaldi's lines of `ID PATH` are not read. List the paths alone, each with its "
+                "transcript in a .txt file beside it, or give a JSON index."
+            )
         yield from expand(source, f"{path}:{number}", depth + 1)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from pathlib import Path
 
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers
@@ -67,13 +68,26 @@ def _add_configured_tokens(tokenizer: Tokenizer, config_path: Path) -> None:
             raise UserError(f"{config_path}: {content} has id {listed_id}, but the vocabulary makes it {actual_id}.")
 
 
-def read_tokenizer(folder: Path) -> Tokenizer:
+def _add_listed_tokens(tokenizer: Tokenizer, path: Path) -> None:
+    """Adds the tokens of added_tokens.json that are still missing. Each must get the id that it has there."""
+    for content, listed_id in sorted(read_json_object(path).items(), key=lambda item: item[1]):
+        if tokenizer.token_to_id(content) is None:
+            tokenizer.add_tokens([content])
+        actual_id = tokenizer.token_to_id(content)
+        if actual_id != listed_id:
+            raise UserError(f"{path}: {content} has id {listed_id}, but the vocabulary makes it {actual_id}.")
+
+
+def read_tokenizer(folder: Path, added_tokens: bool = True) -> Tokenizer:
+    """Release 0.1.0 read it without `added_tokens`, the file added_tokens.json."""
     json_path = folder / "tokenizer.json"
     config_path = folder / "tokenizer_config.json"
     try:
         tokenizer = Tokenizer.from_str(read_text(json_path)) if json_path.exists() else _from_vocab_and_merges(folder)
         if config_path.exists():
             _add_configured_tokens(tokenizer, config_path)
+        if added_tokens and (folder / "added_tokens.json").exists():
+            _add_listed_tokens(tokenizer, folder / "added_tokens.json")
     except UserError:
         raise
     except Exception as error:  # the library raises plain Exception
@@ -82,6 +96,12 @@ def read_tokenizer(folder: Path) -> Tokenizer:
     tokenizer.no_truncation()
     tokenizer.no_padding()
     return tokenizer
+
+
+def same_tokenizer(first: Tokenizer, second: Tokenizer) -> bool:
+    """Whether both have the same tokens, ids and merges."""
+    merges = [json.loads(tokenizer.to_str())["model"].get("merges") for tokenizer in (first, second)]
+    return first.get_vocab() == second.get_vocab() and merges[0] == merges[1]
 
 
 def encode(tokenizer: Tokenizer, text: str) -> list[int]:

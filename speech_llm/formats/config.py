@@ -35,9 +35,9 @@ class Lm:
     length_normalized_loss: bool = True
     lsm_weight: float = option(0.0, "Label smoothing.", least=0, most=1)
     use_speaker_encoder: bool = False
-    spk_embed_dim: int = option(192, "Size of the speaker vector.", least=1)
-    speaker_width: int = option(512, "Of a new speaker encoder.", least=SPEAKER_GROUPS)
-    speaker_blocks: int = option(6, "Of a new speaker encoder.", least=1)
+    spk_embed_dim: int = option(192, "Size of the speaker vector.", least=1, most=2**14)
+    speaker_width: int = option(512, "Of a new speaker encoder.", least=SPEAKER_GROUPS, most=2**14)
+    speaker_blocks: int = option(6, "Of a new speaker encoder.", least=1, most=1000)
     llm_input_size: int | None = None
     llm_output_size: int | None = None
 
@@ -80,7 +80,7 @@ class Crop:
 class Mel:
     """The mel spectrogram of those crops."""
 
-    n_fft: int = option(1920, "Samples.", least=2)
+    n_fft: int = option(1920, "Samples.", least=2, most=2**16)
     num_mels: int = option(80, "Bands; the speaker encoder takes 80.", choices=(80,))
     sampling_rate: int = option(24000, "Hz.", least=1000)
     hop_size: int = option(480, "Samples.", least=1)
@@ -107,13 +107,13 @@ class Train:
     optim: str = option("adamw", "The optimiser.", choices=("adam", "adamw"))
     lr: float = option(5e-5, "The peak learning rate.", least=0)
     betas: tuple[float, float] = option((0.9, 0.999), "Adam's betas.", least=0, most=0.999999)
-    eps: float = option(1e-8, "Adam's epsilon.", least=0)
+    eps: float = option(1e-8, "Adam's epsilon.", least=1e-30, most=1)
     weight_decay: float | None = option(None, "Of all parameters. Unset: 0.01 for adamw, 0 for adam.", least=0)
     scheduler: str = option("constantlr", "constantlr or warmuplr; only a stock CosyVoice config heeds it.")
     warmup_steps: int = option(500, "Updates over which the rate rises.", least=0)
     max_epoch: int = option(2000, "Epochs.", least=1)
     grad_clip: float = option(1.0, "Limit of the gradient's norm; 0 is off.", least=0)
-    accum_grad: int = option(1, "Batches of each rank in an update.", least=1)
+    accum_grad: int = option(1, "Batches of each rank in an update.", least=1, most=2**20)
     log_interval: int = option(5, "Batches between log lines.", least=1)
     save_per_step: int = option(2000, "Updates between checkpoints, beside those of epochs; 0 or less is never.")
     seed: int = option(1986, "Of new weights, data order, crops and layouts.", least=0, most=2**63 - 1)
@@ -220,6 +220,12 @@ def _check(recipe: Recipe, path: Path) -> None:
         raise UserError(f"{path}: center: True is not implemented.")
     if max(mel.win_size, mel.hop_size) > mel.n_fft:
         raise UserError(f"{path}: win_size and hop_size must be at most n_fft.")
+    highest = mel.sampling_rate / 2
+    if lm.use_speaker_encoder and not 0 <= mel.fmin < (mel.fmax or highest) <= highest:
+        raise UserError(
+            f"{path}: the mel's fmin is {mel.fmin} and its fmax {mel.fmax}, but they must rise within 0 to "
+            f"{highest:g} Hz, half of its sampling_rate."
+        )
     if lm.use_speaker_encoder and sample_rate != mel.sampling_rate:
         raise UserError(f"{path}: resample_rate is {sample_rate}, but the mel's sampling_rate is {mel.sampling_rate}.")
     if not recipe.fork and scheduler not in ("constantlr", "warmuplr"):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from common.io.text import read_json_object
 from common.models import hf
 from common.models.decoder import DecoderConfig
 from quintet_kernels import Plan
-from speech_llm.data.tokenizer import read_tokenizer
+from speech_llm.data.tokenizer import read_tokenizer, same_tokenizer
 from speech_llm.formats import checkpoint, names
 from speech_llm.formats.config import Config, Recipe, read_config
 from speech_llm.models.model import SpeechModel
@@ -64,6 +65,15 @@ class Setup:
             raise UserError(f"{path} is damaged: {error}.") from None
 
 
+def tell_of_other_tokenizer(folder: Path, given: Tokenizer, source: Path | None, warn: Callable[[str], None]) -> None:
+    """Warns if the checkpoints in `folder` were trained with another tokenizer than the one `given` by `source`."""
+    if (folder / FILE).exists() and not same_tokenizer(Setup.read(folder / FILE).tokenizer, given):
+        warn(
+            f"{source} has another tokenizer than the one that the model was trained with, which is in "
+            f"{folder / FILE}. Its ids may mean other text to the model."
+        )
+
+
 def find_setup(folder: Path, qwen: Path | None, config: str | None) -> Setup:
     """From the flags, else from our own file in `folder`, else from what a CosyVoice release has there."""
     if (folder / FILE).exists():
@@ -71,6 +81,7 @@ def find_setup(folder: Path, qwen: Path | None, config: str | None) -> Setup:
         if qwen:
             _, qwen_json = hf.read_config(qwen)
             setup = Setup(setup.recipe, qwen_json, read_tokenizer(qwen))
+            tell_of_other_tokenizer(folder, setup.tokenizer, qwen, log.note)
         if config:
             setup = replace(setup, recipe=read_config(config).recipe)
         return setup
