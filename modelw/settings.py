@@ -47,7 +47,7 @@ class Shape:
     d_ff: int = option(3072, "The feed-forward layers are two thirds of this wide.", least=2, most=2**18)
     dropout: float = option(0.1, "On embeddings, attention and feed-forward outputs.", least=0, most=0.99)
     tie_weights: bool = option(True, "The head is the embedding.")
-    init_std: float = option(0.02, "Of fresh matrices.", least=1e-12, most=10)
+    init_std: float = option(0.02, "Of fresh matrices.", least=0, most=10)
 
     def __post_init__(self) -> None:
         if self.d_model % (2 * self.n_heads):
