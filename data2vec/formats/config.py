@@ -40,6 +40,7 @@ OWN_KEYS = (
     "probe.",
     "hydra.",
     "model.cls_rows",
+    "task.image_bits",
     "optimizer.decay_1d",
     "criterion.loss_weights.",
     "common.report_to",

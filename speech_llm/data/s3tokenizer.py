@@ -8,6 +8,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import torch
 
@@ -23,7 +24,7 @@ LFS_POINTER = b"version https://git-lfs"
 CLASSES = {"1": "S3Tokenizer", "2": "S3TokenizerV2", "3": "S3TokenizerV3"}
 
 
-def _load(s3: ModuleType, name: str) -> torch.nn.Module:
+def _load(s3: ModuleType, name: str) -> Any:
     """A model by its name, or from an ONNX file. For a file, `s3.load_model` would take a `v3` in any folder's name."""
     if not os.path.isfile(name):
         return s3.load_model(name)
