@@ -43,6 +43,7 @@ def opened(config: Config, outputs: Outputs, launch: Launch) -> Iterator[Routine
         read=_check_readable,
         given=outputs.restore_file(output),
         companions=lambda path: [pt_file.twin_of(path)],
+        flag="checkpoint.restore_file={}",
     )
     with open_run(launch, outputs.folder, checkpoints, outputs.folder / LOG_FILE) as run:
         for notice in config.notices:

@@ -41,6 +41,7 @@ def train(flags: argparse.Namespace) -> Generator[Step, None, None]:
         found=lambda: checkpoint.found(folder),
         read=lambda path: Checkpoint(path).state(),
         given=resume,
+        flag="--resume {}",
     )
     with launched(options) as launch, open_run(launch, folder, checkpoints, folder / "train.log") as run:
         settings, encoding = resolve_settings(flags, run)

@@ -5,5 +5,5 @@
 set -euo pipefail
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 source "$ROOT/scripts/checkout.sh"
-export HF_HUB_OFFLINE=1
+export HF_HUB_OFFLINE=1 USE_HUB_KERNELS=0 # with PyPI's `kernels` installed, transformers would fetch some
 exec "$PYTHON" -m scripts.prove "$@"

@@ -106,6 +106,7 @@ def train(s: Settings) -> Iterator[Step]:
         read=functools.partial(read_checkpoint, setup=setup),
         given=flags.checkpoint,
         companions=lambda path: [path.with_suffix(".yaml")],
+        flag="--checkpoint {}",
     )
     log_path = flags.model_dir / "train.log"
     with launched(s.options) as launch, open_run(launch, flags.model_dir, checkpoints, log_path) as run:

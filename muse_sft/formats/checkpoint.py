@@ -106,7 +106,12 @@ def _resume_path(folder: Path, flags: TrainFlags) -> Path | None:
 
 def known_checkpoints(folder: Path, t: TrainFlags) -> Checkpoints:
     """Tells the search for a resume point how to list and read this run's checkpoints."""
-    return Checkpoints(lambda: checkpoints_in(folder), lambda path: read_checkpoint(path, t), _resume_path(folder, t))
+    return Checkpoints(
+        found=lambda: checkpoints_in(folder),
+        read=lambda path: read_checkpoint(path, t),
+        given=_resume_path(folder, t),
+        flag="--resume_from_checkpoint {}",
+    )
 
 
 @dataclass(frozen=True)

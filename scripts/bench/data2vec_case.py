@@ -175,7 +175,7 @@ def peer(tiny: bool, style: str, device: torch.device, scratch: Path) -> Stepper
         for master, param in zip(masters, trained) if half else ():
             assert param.grad is not None
             master.grad = param.grad.float().div_(LOSS_SCALE * batch.weight)
-        if not nn.utils.clip_grad_norm_(masters, 4).isfinite():
+        if nn.utils.clip_grad_norm_(masters, 4).isfinite().logical_not():
             raise FloatingPointError("the peer's gradient is not finite")
         optimizer.step()
         model.zero_grad()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import json
+import multiprocessing
 import os
 import statistics
 import sys
@@ -90,4 +91,9 @@ def measure(order: dict[str, Any]) -> dict[str, Any]:
 if __name__ == "__main__":
     os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")  # for the peers as for ours
     given = json.loads(sys.argv[1])
-    write_json(Path(given["folder"], "result.json"), measure(given))
+    try:
+        write_json(Path(given["folder"], "result.json"), measure(given))
+    except Exception:
+        for loader in multiprocessing.active_children():  # they ignore SIGTERM, so Python's exit would wait for ever
+            loader.kill()
+        raise
