@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import argparse
-import difflib
 import typing
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from common.cli.errors import UserError, nearest
+from common.cli.errors import UserError, intended, nearest
 from common.cli.flags import as_data, build, convert, find_config, keys_of, option
 from common.cli.yaml_file import Section, subsection
 from common.train.schedules import warmup_constant, warmup_inverse_sqrt
@@ -260,9 +259,9 @@ def read_config(name: str, qwen: Path | None = None, flags: argparse.Namespace |
             for key in section:
                 if key in known or key in OTHER_KEYS:
                     continue
-                close = difflib.get_close_matches(str(key), sorted(known), n=1, cutoff=0.8)
+                close = intended(str(key), sorted(known))
                 if close:
-                    raise UserError(f"{section.where(key)}: unknown key {key}. Did you mean {close[0]}?")
+                    raise UserError(f"{section.where(key)}: unknown key {key}. Did you mean {close}?")
                 remarks.append(f"{section.where(key)}: {key} has no effect here.")
         return build(kind, flags, *sections)
 
