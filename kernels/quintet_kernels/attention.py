@@ -58,7 +58,9 @@ def default_attention(plan: Plan, head_size: int, lengths: tuple[int, ...], drop
     if plan.dtype == torch.float32:
         return TWIN
     regular = lengths[0] % CUDNN_LENGTH_STEP == 0 and len(set(lengths)) == 1
-    if plan.cudnn and head_size in CUDNN_HEAD_SIZES and regular and not dropout:
+    # On an H200 cuDNN beat flash at each head size that was tried, and our own kernels at two.
+    cudnn_head_sizes = KERNEL_HEAD_SIZES if plan.vendor else CUDNN_HEAD_SIZES
+    if plan.cudnn and head_size in cudnn_head_sizes and regular and not dropout:
         return CUDNN
     if plan.vendor:
         return FLASH if flash_takes(head_size) else TWIN

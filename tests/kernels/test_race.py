@@ -58,7 +58,7 @@ def names(plan, start):
         ("B200", "auto", "triton", {"triton"}),
         ("L40S", "auto", "flash", {"scaled_mm"}),
         ("A100", "auto", "flash", set()),
-        ("H100", "vendor", "flash", {"scaled_mm"}),
+        ("H100", "vendor", "cudnn", {"scaled_mm"}),
         ("L40S", "triton", "triton", {"triton"}),
     ],
 )
