@@ -78,13 +78,14 @@ def _transformers(size: Size, parts: str, device: torch.device, folder: Path) ->
     data = Windows(open_tokens(s.files.train_data), s.model.max_seq_len, batch, size.batch * size.accumulation // batch)
     order = draws(data, 0)
     first = SDPBackend.CUDNN_ATTENTION if "cuDNN" in parts else SDPBackend.FLASH_ATTENTION
+    pins_attention = gpu and size.preset != "tiny"  # so that a timed peer never falls to a slow backend unseen
 
     def step() -> float:
         batches = [data.load(part) for part in next(order).parts]
         for one in batches:
             ids = to_device(one, device)["ids"]
             with (
-                sdpa_kernel(first) if gpu else nullcontext(),
+                sdpa_kernel(first) if pins_attention else nullcontext(),
                 torch.autocast(device.type, torch.bfloat16, gpu and wide),
             ):
                 loss = model(ids, labels=ids, use_cache=False).loss

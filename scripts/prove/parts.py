@@ -121,9 +121,9 @@ def run_kernel_tests(shop: Workshop) -> Finding:
     if importlib.util.find_spec("xdist") and not shop.tiny:  # most of their time is spent compiling
         flags += ["-n", min(8, os.cpu_count() or 1)]
     finished = shop.run("pytest", *flags)
-    if finished.status not in (0, 1) or " passed" not in finished.last_line:
-        raise Failed(finished.last_line)
     count = sum(int(number) for number in re.findall(r"(\d+) (?:passed|failed)", finished.last_line))
+    if finished.status not in (0, 1) or not count:
+        raise Failed(finished.last_line)
     return Finding(finished.status == 0, f"{count} tests", finished.last_line)
 
 

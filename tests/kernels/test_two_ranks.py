@@ -7,6 +7,7 @@ from common.formats.resume_state import PARTS, read_state
 from tests.support import losses, run
 
 
+@pytest.mark.exhaustive
 @pytest.mark.skipif(torch.cuda.is_available(), reason="bits repeat only in the interpreter, and two GPUs are needed")
 def test_a_stopped_run_on_two_ranks_goes_on_with_the_unbroken_runs_bits(tmp_path):
     flags = ["tests.common.toy", "--kernels", "triton", "--precision", "fp8", "--accumulation", 2, "--steps", 2]
