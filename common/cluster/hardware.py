@@ -83,8 +83,7 @@ def checked_plan(hardware: Hardware, device: torch.device, *wishes: str | bool, 
     report = cache.recall(key)
     if report is None:
         log.note(f"Checking the kernels on {hardware.name}, once for this model.")
-        report = replace(referee.race(plan, shapes, hardware, device, timed=False), key=key)
-        cache.remember(report)
+        report = cache.race_and_remember(key, plan, shapes, hardware, device, timed=False)
     return report.apply(plan)
 
 

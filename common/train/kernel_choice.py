@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from common.cli.errors import UserError
 from common.cluster.hardware import SAMPLE_SHAPES, table_plan
 from common.train.job import Job
@@ -59,6 +57,5 @@ def _report(run: Run, job: Job, plan: Plan, timed: bool) -> tuple[Report, str]:
     if report:
         return report, f"{done} earlier on this kind of GPU"
     run.log.info(f"{'Racing' if timed else 'Checking'} the kernels on {hardware.name}, once for these shapes.")
-    report = replace(referee.race(plan, shapes, hardware, run.group.device, timed), key=key)
-    cache.remember(report)
+    report = cache.race_and_remember(key, plan, shapes, hardware, run.group.device, timed)
     return report, f"{done} in {report.seconds:.0f} s"

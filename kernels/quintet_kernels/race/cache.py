@@ -9,7 +9,10 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+import torch
+
 from quintet_kernels.plan import Hardware, Plan
+from quintet_kernels.race import referee
 from quintet_kernels.race.report import Report, versions
 from quintet_kernels.shapes import Shapes
 
@@ -46,3 +49,12 @@ def remember(report: Report) -> None:
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(report.as_json(), indent=1), encoding="utf-8")
+
+
+def race_and_remember(
+    key: str, plan: Plan, shapes: Shapes, hardware: Hardware, device: torch.device, timed: bool
+) -> Report:
+    """Runs the race that `recall` had no report of, and keeps its report under `key`."""
+    report = replace(referee.race(plan, shapes, hardware, device, timed), key=key)
+    remember(report)
+    return report
