@@ -44,3 +44,5 @@ class Job:
     loss_scale: Mapping[str, float] = field(default_factory=dict)  # fields of optim.LossScale, for fp16
     shapes: Shapes | None = None  # at which kernels race on a GPU; without them, a sample model's are only checked
     services: tuple[Service, ...] = ()  # the trackers beside TensorBoard
+    # Weights that never train, such as the base under LoRA. They are read from here at each start, and never saved.
+    frozen: Callable[[], Mapping[str, Tensor]] | None = None

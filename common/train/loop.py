@@ -69,6 +69,7 @@ class Training:
         self.engine = started.engine
         self.model = started.engine.model
         self.shelf = started.shelf
+        self._frozen = started.frozen
 
         # Progress, as resumed.
         self.step = started.state.step
@@ -286,8 +287,9 @@ class Training:
     def snapshot(self) -> State:
         """A copy of the run in rank 0's host memory. The other ranks get it without tensors."""
         engine = self.engine
+        weights = {name: tensor for name, tensor in self.model.state_dict().items() if name not in self._frozen}
         return State(
-            weights=engine.on_host(self.model.state_dict()),
+            weights=engine.on_host(weights),
             exp_avg=engine.on_host(engine.optimizer.moments("exp_avg")),
             exp_avg_sq=engine.on_host(engine.optimizer.moments("exp_avg_sq")),
             step=self.step,

@@ -32,13 +32,17 @@ def _param_count(module: nn.Module) -> int:
     return sum(param.numel() for param in module.parameters())
 
 
-def _lookup_only_params(model: nn.Module) -> int:
-    """Parameters of embeddings that are not also a head. They enter no product, and so get no working copy."""
-    total = 0
+def _copied_params(model: nn.Module, plan: Plan) -> int:
+    """Parameters that get a working copy: not an embedding that enters no product, nor what has the right type."""
+    lookup_only = set()
     for module in model.modules():
         is_head = isinstance(module, LanguageModel) and module.config.tied
         if isinstance(module, Decoder) and not is_head:
-            total += _param_count(module.embedding)
+            lookup_only.update(module.embedding.parameters())
+    total = 0
+    for param in model.parameters():
+        if param not in lookup_only and (plan.fp8 or param.dtype != plan.dtype):
+            total += param.numel()
     return total
 
 
@@ -46,13 +50,13 @@ def estimate(job: Job, model: nn.Module, plan: Plan, recompute: bool, shards: in
     """`recompute` is activation checkpointing. `shards` is the number of ranks that share one copy of the model."""
     state = 0
     for param in model.parameters():
-        bytes_each = 16 if param.requires_grad else 4  # in fp32: the weight, its gradient and two moments
+        bytes_each = 16 if param.requires_grad else param.element_size()  # in fp32: the weight, its gradient and two moments
         state += param.numel() * bytes_each
     blocks = [_param_count(block) for block in job.blocks(model)]
     if shards > 1:  # the root and two blocks are whole at a time, with their gradients
         copies = 8 * (_param_count(model) - sum(blocks) + 2 * max(blocks, default=0))
     elif plan.fp8 or plan.dtype != torch.float32:  # one in 16 bits, or two in 8
-        copies = 2 * (_param_count(model) - _lookup_only_params(model))
+        copies = 2 * _copied_params(model, plan)
     else:
         copies = 0
     build = 4 * _param_count(model) if shards > 1 else 0

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from common.cli.errors import DryRunDone, UserError
 from common.cli.flags import as_data
@@ -34,20 +34,26 @@ class Start:
     engine: Engine
     state: State  # its tensors are in the engine, and no longer here
     shelf: Shelf
+    frozen: frozenset[str] = frozenset()  # the names of `Job.frozen`
 
 
-def _starting_state(run: Run, job: Job, meta_model: nn.Module) -> State:
+def _checked_pretrained(weights: Mapping[str, Tensor], meta_model: nn.Module) -> dict[str, Tensor]:
+    """Some or all of the model's weights."""
+    shapes = {name: tensor.shape for name, tensor in meta_model.state_dict().items() if name in weights}
+    check_shapes(weights, shapes, "The pretrained model")
+    name = first_not_finite(weights)
+    if name:
+        raise UserError(f"the pretrained model holds weights that are not finite, as in {name}.")
+    return dict(weights)
+
+
+def _starting_state(run: Run, job: Job, meta_model: nn.Module, frozen: Mapping[str, Tensor]) -> State:
     """The resume state or checkpoint that the run goes on from, or a new run's pretrained weights, if any."""
     origin = run.origin
-    shapes = {name: tensor.shape for name, tensor in meta_model.state_dict().items()}
+    shapes = {name: tensor.shape for name, tensor in meta_model.state_dict().items() if name not in frozen}
     source = origin.state or origin.checkpoint
     if source is None:
-        weights = dict(job.pretrained()) if job.pretrained else {}
-        pretrained_shapes = {name: shape for name, shape in shapes.items() if name in weights}
-        check_shapes(weights, pretrained_shapes, "The pretrained model")
-        name = first_not_finite(weights)
-        if name:
-            raise UserError(f"the pretrained model holds weights that are not finite, as in {name}.")
+        weights = _checked_pretrained(job.pretrained(), meta_model) if job.pretrained else {}
         return State(weights, position=0)
 
     state = read_state(source) if origin.state else run.checkpoints.read(source)
@@ -150,7 +156,8 @@ def start(run: Run, job: Job) -> Start:
     _print_banner(run, job, plan, choice=choice, meta_model=meta_model, recompute=recompute, need=need)
     limits.check_memory(run, need)
 
-    state = _starting_state(run, job, meta_model)
+    frozen = _checked_pretrained(job.frozen(), meta_model) if job.frozen else {}
+    state = _starting_state(run, job, meta_model, frozen)
     if run.options.dry_run:
         first_draw = job.feed.draw(state.position or 0)
         job.feed.load(first_draw.parts[0])
@@ -162,7 +169,7 @@ def start(run: Run, job: Job) -> Start:
     with torch.device(device):
         model = job.build(plan, recompute)
     model.to(device)
-    model.load_state_dict(state.weights, strict=False)
+    model.load_state_dict({**frozen, **state.weights}, strict=False)
     model.train()
     engine = Engine(model, job.blocks(model), job.adam, run.group, run.options.engine)
     engine.restore_moments(state)
@@ -171,7 +178,7 @@ def start(run: Run, job: Job) -> Start:
     shelf = Shelf(run.folder)
     run.group.on_main(lambda: _prepare_folder(run, job, state.step, shelf))
     progress = State(weights={}, step=state.step, updates=state.updates, position=state.position, notes=state.notes)
-    return Start(plan=plan, engine=engine, state=progress, shelf=shelf)
+    return Start(plan=plan, engine=engine, state=progress, shelf=shelf, frozen=frozenset(frozen))
 
 
 def start_trackers(run: Run, job: Job, services: Sequence[Service], step: int) -> trackers.Trackers:
