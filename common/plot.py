@@ -36,7 +36,7 @@ def _read_runs(paths: Sequence[Path]) -> _Runs:
         for name, metrics_file in _metrics_files(path).items():
             runs[name] = read_metrics(metrics_file)
     for name, rows in runs.items():
-        if not rows or not all(isinstance(row, dict) and isinstance(row.get("step"), int | float) for row in rows):
+        if not rows or not all(isinstance(row, dict) and isinstance(row.get("step"), (int, float)) for row in rows):
             raise UserError(f"{name} holds no metrics: each line must be a JSON object with a step.")
     return runs
 
@@ -46,7 +46,7 @@ def _choose_keys(runs: _Runs, requested: list[str] | None) -> list[str]:
     known: set[str] = set()
     for rows in runs.values():
         for row in rows:
-            known.update(key for key, value in row.items() if isinstance(value, int | float))
+            known.update(key for key, value in row.items() if isinstance(value, (int, float)))
     keys = requested or [key for key in USUAL if key in known] or ["loss"]
     for key in keys:
         if key not in known:
@@ -97,7 +97,7 @@ def _plot(runs: _Runs, keys: Sequence[str], output: Path) -> None:
         axes.set_title(_label(key, missing), fontfamily=fonts)
         axes.grid(alpha=0.3)
         for index, (name, rows) in enumerate(runs.items()):
-            logged = [row for row in rows if isinstance(row.get(key), int | float)]
+            logged = [row for row in rows if isinstance(row.get(key), (int, float))]
             steps = [row["step"] for row in logged]
             values = [row[key] for row in logged]
             style = ".-" if len(logged) < 50 else "-"

@@ -9,7 +9,6 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from common.cli.errors import UserError
@@ -30,7 +29,7 @@ from data2vec.formats.names import is_undecayed
 from data2vec.models.classifier import rate_scale
 from data2vec.models.encoder import Block
 from data2vec.settings import Classifying, Cluster, Data, Network, Optimization, Output, Views
-from quintet_kernels import Plan, Shapes
+from quintet_kernels import Plan, Shapes, old_torch
 
 LOG_FILE = "hydra_train.log"
 UNREADABLE_LIMIT = 1000  # in a row
@@ -156,7 +155,7 @@ class Task(ABC):
             self.run.log.warn(advice)
 
         # A model without storage gives the names and shapes that checkpoints need.
-        with torch.device("meta"):
+        with old_torch.default_device("meta"):
             self.outline = self.build(Plan(), recompute=False)
         self.trained = {name: param for name, param in self.outline.named_parameters() if param.requires_grad}
         self.rate = functools.cache(self._lr_schedule)  # one object for each scale, so that its tensors share a group

@@ -39,9 +39,21 @@ def option(
     return dataclasses.field(default=default, metadata=rules)
 
 
+def _field_types(cls: Any) -> dict[str, Any]:
+    """A dataclass's annotations as types. Python 3.9 cannot evaluate `X | None`, so there it is read as Optional[X]."""
+    if sys.version_info >= (3, 10):
+        return typing.get_type_hints(cls)
+    annotations = {field.name: field.type for field in dataclasses.fields(cls)}
+    for name, text in annotations.items():
+        if isinstance(text, str) and text.endswith(" | None"):
+            annotations[name] = f"Optional[{text.removesuffix(' | None')}]"
+    names = {**vars(sys.modules[cls.__module__]), "Optional": typing.Optional}
+    return typing.get_type_hints(types.SimpleNamespace(__annotations__=annotations), names)
+
+
 def _unwrap_optional(kind: Any) -> tuple[Any, bool]:
     """The type inside `X | None`, and whether None is allowed."""
-    if typing.get_origin(kind) in (types.UnionType, typing.Union):
+    if type(None) in typing.get_args(kind):
         inner = next(part for part in typing.get_args(kind) if part is not type(None))
         return inner, True
     return kind, False
@@ -56,7 +68,7 @@ def convert(value: Any, kind: Any, what: str) -> Any:
         return _convert_tuple(value, kind, what)
     if kind is bool and str(value).lower() in BOOLEANS:
         return BOOLEANS[str(value).lower()]
-    if isinstance(value, str | int | float | Path) and not isinstance(value, bool):
+    if isinstance(value, (str, int, float, Path)) and not isinstance(value, bool):
         text = str(value)
         if kind is str:
             return text
@@ -74,7 +86,7 @@ def convert(value: Any, kind: Any, what: str) -> Any:
 def _convert_tuple(value: Any, kind: Any, what: str) -> tuple[Any, ...]:
     """For `tuple[X, ...]` or `tuple[X, X]`. A single value stands for a list of one."""
     item_kinds = typing.get_args(kind)
-    items = value if isinstance(value, list | tuple) else [value]
+    items = value if isinstance(value, (list, tuple)) else [value]
     if item_kinds[-1] is not Ellipsis and len(items) != len(item_kinds):
         raise UserError(f"{what} is {value!r}, but must be {len(item_kinds)} values.")
     return tuple(convert(item, item_kinds[0], what) for item in items)
@@ -124,7 +136,7 @@ def refuse_unknown(section: Section, known: Collection[str]) -> None:
 
 def build(cls: type[T], flags: argparse.Namespace | None = None, *sections: Mapping[str, Any]) -> T:
     """An instance of the dataclass, each field from the flag, else the first section that has it, else its default."""
-    kinds = typing.get_type_hints(cls)
+    kinds = _field_types(cls)
     given = vars(flags) if flags else {}
     values = {}
     for field in dataclasses.fields(cls):  # type: ignore[arg-type]
@@ -177,7 +189,7 @@ class Parser(argparse.ArgumentParser):
 
     def add_options(self, cls: Any) -> None:
         """Adds a dataclass's flags as one group of --help, under the first line of its docstring."""
-        kinds = typing.get_type_hints(cls)
+        kinds = _field_types(cls)
         title = (cls.__doc__ or "flags").splitlines()[0].rstrip(".")
         group = self.add_argument_group(title)
         for field in dataclasses.fields(cls):
@@ -243,7 +255,7 @@ def as_data(*settings: Any) -> dict[str, Any]:
     def plain(value: Any) -> Any:
         if isinstance(value, dict):
             return {key: plain(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
+        if isinstance(value, (list, tuple)):
             return [plain(item) for item in value]
         return str(value) if isinstance(value, Path) else value
 

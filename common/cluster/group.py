@@ -17,6 +17,7 @@ from common.cli.errors import Halt, UserError
 from common.cli.options import RunOptions
 from common.cluster.hardware import require_driver
 from common.dist import World
+from quintet_kernels import old_torch
 
 T = TypeVar("T")
 LOST_PEER = re.compile(
@@ -60,7 +61,7 @@ class Group:
             except (Halt, OSError) as error:
                 outcome = [error]
         td.broadcast_object_list(outcome, 0, group=self.host)
-        if isinstance(outcome[0], Halt | OSError):
+        if isinstance(outcome[0], (Halt, OSError)):
             raise outcome[0]
         return outcome[0]
 
@@ -153,7 +154,7 @@ def joined(world: World, options: RunOptions, cpu: bool = False) -> Iterator[Gro
     device = pick_device(world, cpu)
     if device.type == "cuda":
         # Rows of ever new lengths fragment fixed segments. The allocator reads this at its first use.
-        if not torch.version.hip and "PYTORCH_ALLOC_CONF" not in os.environ:
+        if not (torch.version.hip or old_torch.IS_OLD) and "PYTORCH_ALLOC_CONF" not in os.environ:
             os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
         torch.cuda.set_device(device)
     if world.size == 1:

@@ -25,6 +25,7 @@ KNOWN = {
     "4090": Hardware("cuda", "4090", arch=89, bf16=True, memory=23 * GIB, triton=True),
     "T4": Hardware("cuda", "T4", arch=75, bf16=False, memory=14 * GIB),
     "DCU": Hardware("hip", "DCU", arch=0, bf16=False, memory=32 * GIB),
+    "DCU-16GB": Hardware("hip", "DCU-16GB", arch=0, bf16=False, memory=16 * GIB),
     "CPU": Hardware(),
 }
 # Dense bf16 FLOP/s from NVIDIA's data sheets. MFU is counted against these in every precision.

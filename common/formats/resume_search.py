@@ -91,7 +91,7 @@ def _names_an_overtaken_best(folder: Path, checkpoints: Checkpoints) -> bool:
 
 def _home_of(checkpoint: Path) -> Path | None:
     """The output folder of another run's checkpoint, which lies in it or one folder below."""
-    for folder in checkpoint.resolve().parents[:2]:
+    for folder in list(checkpoint.resolve().parents)[:2]:
         if saved_states(folder):
             return folder
     return None

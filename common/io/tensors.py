@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from common.cli.errors import UserError
+from quintet_kernels import old_torch
 
 SAFE_TORCH = "2.6"  # before it, a crafted file could run code despite weights_only
 WRAPPERS = ("module.", "_orig_mod.")
@@ -21,6 +22,11 @@ WRAPPERS = ("module.", "_orig_mod.")
 
 class Damaged(UserError):
     """A saved file is missing, cut short or changed. An earlier one may be used instead."""
+
+
+def byte_size(tensor: Tensor) -> int:
+    """`tensor.nbytes`, which torch 1.13 lacks."""
+    return tensor.numel() * tensor.element_size()
 
 
 def load_pt(path: Path, allow: Sequence[Any] = ()) -> Any:
@@ -53,7 +59,7 @@ def save_safetensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
     """Writes in place; wrap it in `atomic`. Views, such as the q of a packed qkv, are saved as their own values."""
     standalone = {}
     for name, tensor in tensors.items():
-        owns_storage = tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.nbytes
+        owns_storage = tensor.is_contiguous() and old_torch.storage_bytes(tensor) == byte_size(tensor)
         standalone[name] = tensor if owns_storage else tensor.contiguous().clone()
     safetensors.torch.save_file(standalone, path, metadata={"format": "pt"})
     path.chmod(path.parent.stat().st_mode & 0o666)  # the library's file is private, whatever the umask
@@ -82,11 +88,11 @@ def shards(tensors: Mapping[str, Tensor], limit: int) -> list[dict[str, Tensor]]
     groups: list[dict[str, Tensor]] = [{}]
     size = 0
     for name, tensor in tensors.items():
-        if groups[-1] and size + tensor.nbytes > limit:
+        if groups[-1] and size + byte_size(tensor) > limit:
             groups.append({})
             size = 0
         groups[-1][name] = tensor
-        size += tensor.nbytes
+        size += byte_size(tensor)
     return groups
 
 

@@ -5,16 +5,14 @@ from __future__ import annotations
 import itertools
 import os
 
-import torch
 from torch import nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from common.cli.errors import UserError
 from common.cluster.hardware import GIB
 from common.train.job import Job
 from common.train.memory import Memory
 from common.train.run import Run
-from quintet_kernels import Plan
+from quintet_kernels import Plan, old_torch
 
 MAX_TENSORS = 20_000  # of a model
 MAX_BYTES = 2**44  # on one device
@@ -44,7 +42,7 @@ def meta_model(job: Job, plan: Plan) -> nn.Module:
             raise UserError(f"the model is over the limit of {MAX_TENSORS:,} tensors. Check its number of layers.")
 
     try:
-        with register_module_parameter_registration_hook(count_tensor), torch.device("meta"):
+        with old_torch.on_new_parameter(count_tensor), old_torch.default_device("meta"):
             return job.build(plan, False)
     except (RuntimeError, TypeError) as error:
         if "overflow" not in str(error).lower():

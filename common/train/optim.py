@@ -75,7 +75,8 @@ class Optimizer:
         self.fused = not torch.version.hip and torch_release() >= (2, 6)
         self.folds_clip = self.fused and not sharded  # whether the update's kernel also clips
         adam_class = torch.optim.AdamW if adam.decoupled else torch.optim.Adam
-        self.inner: Any = adam_class(param_groups, lr=0.0, betas=adam.betas, eps=adam.eps, fused=self.fused or None)
+        fused: dict[str, Any] = {"fused": True} if self.fused else {}  # torch 1.13's AdamW has no such argument
+        self.inner: Any = adam_class(param_groups, lr=0.0, betas=adam.betas, eps=adam.eps, **fused)
 
     def _grads(self) -> list[Tensor]:
         return [local(param.grad) for param in self.params.values() if param.grad is not None]

@@ -23,7 +23,7 @@ from common.train.engine import Engine, shard_count
 from common.train.job import Job
 from common.train.kernel_choice import agreed_plan, raced_plan
 from common.train.run import Run
-from quintet_kernels import Plan
+from quintet_kernels import Plan, old_torch
 
 
 @dataclass(frozen=True)
@@ -166,7 +166,7 @@ def start(run: Run, job: Job) -> Start:
 
     # Build the real model, and spread it over the ranks.
     torch.manual_seed(job.seed)
-    with torch.device(device):
+    with old_torch.default_device(device):
         model = job.build(plan, recompute)
     model.to(device)
     model.load_state_dict({**frozen, **state.weights}, strict=False)

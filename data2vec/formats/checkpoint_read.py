@@ -23,7 +23,7 @@ from data2vec.formats.names import MODALITY, POSITIONS, TEACHER, TUNED, layout_o
 from data2vec.models.classifier import Classifier
 from data2vec.models.encoder import NO_DROPOUT, Encoder, position_table
 from data2vec.settings import IMAGE, PRETRAINING, Classifying, Network, Views
-from quintet_kernels import Plan
+from quintet_kernels import Plan, old_torch
 
 FORMAT = 1
 LAST = "checkpoint_last.pt"
@@ -168,7 +168,7 @@ class Saved:
 
     def encoder_weights(self) -> dict[str, Tensor]:
         net = self.net
-        with torch.device("meta"):
+        with old_torch.default_device("meta"):
             outline = Encoder(net, NO_DROPOUT, Plan()).state_dict(prefix="encoder.")
         return self.weights(outline, leave=(TEACHER, MODALITY + "decoder.", "fc_norm.", "head."))
 

@@ -22,21 +22,25 @@ IN_BLOCK = {"qkv": "attn.qkv", "proj": "attn.proj", "fc1": "mlp.fc1", "fc2": "ml
 
 def _translate(name: str, net: Network) -> tuple[int, str]:
     """Where a tensor comes in fairseq's state dict, as a sort key, and its name there without a prefix."""
-    match name.split(".")[1:]:
-        case ["cls"]:
-            return 0, MODALITY + "extra_tokens"
-        case ["patches", kind]:
-            return 0, f"{MODALITY}local_encoder.proj.{kind}"
-        case ["blocks", number, layer, kind] if int(number) < net.prenet_depth:
-            return 1, f"{MODALITY}context_encoder.blocks.{number}.{IN_BLOCK.get(layer, layer)}.{kind}"
-        case ["norm", kind]:
-            return 2, f"{MODALITY}context_encoder.norm.{kind}"
-        case ["convs", number, kind]:
-            return 3, f"{MODALITY}decoder.blocks.{number}.0.{kind}"
-        case ["proj", kind]:
-            return 3, f"{MODALITY}decoder.proj.{kind}"
-        case ["blocks", number, layer, kind]:
-            return 4, f"blocks.{int(number) - net.prenet_depth}.{IN_BLOCK.get(layer, layer)}.{kind}"
+    _, *parts = name.split(".")
+    module = parts[0]
+    kind = parts[-1]  # weight or bias
+    if module == "cls":
+        return 0, MODALITY + "extra_tokens"
+    if module == "patches":
+        return 0, f"{MODALITY}local_encoder.proj.{kind}"
+    if module == "norm":
+        return 2, f"{MODALITY}context_encoder.norm.{kind}"
+    if module == "convs":
+        return 3, f"{MODALITY}decoder.blocks.{parts[1]}.0.{kind}"
+    if module == "proj":
+        return 3, f"{MODALITY}decoder.proj.{kind}"
+    if module == "blocks":
+        number = int(parts[1])
+        layer = IN_BLOCK.get(parts[2], parts[2])
+        if number < net.prenet_depth:
+            return 1, f"{MODALITY}context_encoder.blocks.{number}.{layer}.{kind}"
+        return 4, f"blocks.{number - net.prenet_depth}.{layer}.{kind}"
     return 5, name
 
 

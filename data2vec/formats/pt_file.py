@@ -24,6 +24,7 @@ from common.io.tensors import SAFE_TORCH, Damaged, load_pt, load_safetensors
 
 FORMAT = 1
 TENSOR = "$tensor"
+NUMPY_TYPES = ("f4", "f8", "i4", "i8")
 
 
 def needs_twin() -> bool:
@@ -54,17 +55,18 @@ class _StandIn:
                 if key in self.state:
                     return self.state[key]
             return self.state
-        match self.args:
-            case (_StandIn(args=("f4" | "f8" | "i4" | "i8" as dtype, *_)), bytes(raw)):  # a numpy scalar
-                return np.frombuffer(raw, dtype)[0].item()
-            case (int() | str() as member,):  # an enum
-                return member
+        if len(self.args) == 1 and isinstance(self.args[0], (int, str)):  # an enum
+            return self.args[0]
+        if len(self.args) == 2:  # a numpy scalar: its dtype, and its bytes
+            dtype, raw = self.args
+            if isinstance(dtype, _StandIn) and dtype.args and dtype.args[0] in NUMPY_TYPES and isinstance(raw, bytes):
+                return np.frombuffer(raw, dtype.args[0])[0].item()
         return None
 
 
 def _plain(value: Any, seen: dict[int, Any]) -> Any:
     """A copy of `value` with each stand-in replaced by its data. `seen` holds the copies so far, by `id`."""
-    if not isinstance(value, _StandIn | dict | list | tuple):
+    if not isinstance(value, (_StandIn, dict, list, tuple)):
         return value
     if id(value) not in seen:
         seen[id(value)] = None  # what refers back to itself is not needed

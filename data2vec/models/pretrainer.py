@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from common.train.optim import local
 from data2vec.models.encoder import NO_DROPOUT, Encoder, pool, take
 from data2vec.settings import Decoding, Dropouts, Masking, Network, Objective
-from quintet_kernels import Plan, linear
+from quintet_kernels import Plan, linear, old_torch
 
 EPS = 1e-5
 
@@ -210,7 +210,7 @@ class Pretrainer(nn.Module):
         """The EMA update, in one fused pass. Under FSDP2 both are sharded alike, so each rank averages its shard."""
         teacher = [local(param) for param in self.teacher.parameters()]
         student = [local(param) for param in self.encoder.parameters()]
-        torch._foreach_lerp_(teacher, student, 1 - decay)
+        old_torch.foreach_lerp_(teacher, student, 1 - decay)
 
 
 def ema_decay(objective: Objective, update: int, total: int) -> float:

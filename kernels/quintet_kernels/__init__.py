@@ -11,6 +11,7 @@ sdpa        torch's attention, kept off its slow paths
 What they run on:
 twins       The plain PyTorch reference of each kernel
 gpu/        The Triton kernels
+old_torch   What torch 1.13 lacks
 vendor      cuBLASLt, cuBLAS, flash attention and cuDNN, on our operands
 
 What they pass around:

@@ -7,7 +7,7 @@ the parameters themselves, because activation checkpointing would hand back copi
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Optional
 
 import torch
 import torch.nn.functional as F
@@ -19,7 +19,7 @@ from quintet_kernels.products import products
 from quintet_kernels.rows import Rope
 
 ALIGNMENT = 16  # tensor cores leave their fast path at other widths
-Grads = tuple[Tensor | None, ...]
+Grads = tuple[Optional[Tensor], ...]
 
 
 class Linear(NamedTuple):

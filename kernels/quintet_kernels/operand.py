@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import enum
 import math
-from typing import NamedTuple
+from typing import NamedTuple, Union
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-FP8 = torch.float8_e4m3fn
+from quintet_kernels import old_torch
+
+FP8 = old_torch.FP8
 FP8_MAX = 448.0
 MX_BLOCK = 32
 SMALLEST_PEAK = 1e-20  # an all-zero row still gets a scale that can be divided by
@@ -24,7 +26,7 @@ class Blocks(enum.Flag):
     BOTH = 3
 
 
-Form = torch.dtype | Blocks  # `FP8` stands for a scale a row
+Form = Union[torch.dtype, Blocks]  # `FP8` stands for a scale a row
 
 
 class Operand(NamedTuple):

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from quintet_kernels import toolchain, twins
+from quintet_kernels import old_torch, toolchain, twins
 from quintet_kernels.choices import ADD_PRODUCT, ADDMM, TWIN, Kernel
 from quintet_kernels.operand import FP8, Blocks, Form
 
@@ -125,6 +125,10 @@ def choose_plan(
         _require_kernels(hardware, kernels)
     if precision == "bf16" and not hardware.bf16:
         raise ValueError(f"--precision bf16: {hardware.name} has no bf16. Use --precision fp16.")
+    if precision == "fp8" and FP8 is None:
+        raise ValueError(f"--precision fp8: torch {torch.__version__} has no FP8.")
+    if precision == "fp16" and cpu and not old_torch.cpu_has_fp16():
+        raise ValueError(f"--precision fp16: torch {torch.__version__} has no fp16 on a CPU. Use --precision fp32.")
     notices = []
 
     # Whose kernels. Without the tensor memory accelerator our products and attention load one element at a time.

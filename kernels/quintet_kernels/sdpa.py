@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from quintet_kernels import old_torch
+
 LARGEST_FLASH_HEAD = 256
 
 
@@ -45,6 +47,10 @@ def sdpa(
 ) -> Tensor:
     """`scaled_dot_product_attention` of q [B, H, T, K] over k and v [B, G, S, K], with no matrix of all scores."""
     group = q.shape[1] // k.shape[1]
+    if old_torch.IS_OLD:
+        if group > 1 or causal or mask is not None:
+            raise NotImplementedError(f"masked or grouped attention needs torch 2, not {torch.__version__}")
+        return old_torch.chunked_attention(q, k, v, dropout)
     grouped: dict[str, Any] = {}  # torch 2.1 has no `enable_gqa`
     if group > 1 and _groups_natively(q, mask):
         grouped["enable_gqa"] = True

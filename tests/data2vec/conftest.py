@@ -1,4 +1,6 @@
+import pickle
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,6 +11,17 @@ from tests.data2vec.runs import pretrain
 from tests.support import reference
 
 
+class TensorUnpickler(pickle.Unpickler):
+    """In place of `weights_only`, which in torch 1.13 cannot read a float."""
+
+    def find_class(self, module, name):
+        assert f"{module}.{name}" in ("torch._utils._rebuild_tensor_v2", "collections.OrderedDict"), (module, name)
+        return super().find_class(module, name)
+
+
+TENSORS_ONLY = SimpleNamespace(__name__="pickle", Unpickler=TensorUnpickler)
+
+
 @pytest.fixture(scope="session")
 def case(tmp_path_factory):
     """The reference case. For an old torch, its files get the twins that `convert` would write on a newer one."""
@@ -16,7 +29,7 @@ def case(tmp_path_factory):
         return reference("data2vec")
     folder = shutil.copytree(reference("data2vec"), tmp_path_factory.mktemp("case") / "data2vec")
     for path in folder.glob("*.pt"):
-        pt_file.write_twin(pt_file.twin_of(path), torch.load(path, weights_only=True), path)
+        pt_file.write_twin(pt_file.twin_of(path), torch.load(path, pickle_module=TENSORS_ONLY), path)
     return folder
 
 

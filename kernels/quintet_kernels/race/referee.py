@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
+from typing import Optional
 
 import torch
 
@@ -24,7 +25,7 @@ NEAR_TIE = 0.03  # two timings of one cuBLASLt call have differed by about as mu
 RECIPES = {"mx": "MXFP8", "rows": "FP8 with a scale a row", None: "16 bits"}
 
 # A trial's outcome, or None if it did not come within the given seconds.
-Runner = Callable[[Trial, float], Outcome | None]
+Runner = Callable[[Trial, float], Optional[Outcome]]
 
 
 def is_needed(plan: Plan, hardware: Hardware, timed: bool) -> bool:

@@ -261,5 +261,5 @@ def run_trial(trial: Trial) -> Outcome:
             return Outcome(error, milliseconds(call, trial.device) if trial.timed else None)
     except Exception as failure:  # a kernel may fail to compile, to launch or to run, each in its own way
         crashed = context_is_broken(trial.device)
-        transient = crashed or isinstance(failure, torch.cuda.OutOfMemoryError | OSError)
+        transient = crashed or isinstance(failure, (torch.cuda.OutOfMemoryError, OSError))
         return Outcome(failure=describe_failure(failure), crashed=crashed, transient=transient)
