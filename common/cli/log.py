@@ -28,11 +28,11 @@ def silence(stream: TextIO) -> None:
         os.dup2(devnull.fileno(), stream.fileno())
 
 
-def say(line: str, stream: TextIO | None = None) -> None:
+def say(line: str, stream: TextIO | None = None, end: str = "\n") -> None:
     """One flushed line, on stdout by default, above any progress bar."""
     stream = stream or sys.stdout
     try:
-        tqdm.write(line + "\n", stream, end="", nolock=True)
+        tqdm.write(line + end, stream, end="", nolock=True)
         stream.flush()
     except OSError:  # the signal that stops a run also kills the `tee` that reads this
         silence(stream)

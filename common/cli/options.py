@@ -47,3 +47,7 @@ class RunOptions:
     max_bad_steps: int = option(5, "Stop after this many non-finite steps in a row.", least=1)
     join_seconds: float = option(600.0, "How long to wait for all ranks to start.", least=1, most=MAX_SECONDS)
     peer_seconds: float = option(7200.0, "How long to wait for a rank that does not answer.", least=1, most=MAX_SECONDS)
+    skip_spikes: float | None = option(
+        None, "Skip an update whose gradient norm is over this many times the recent median, such as 5.", least=1
+    )
+    bind_numa: bool = option(True, "Keep each rank on its GPU's NUMA node, unless the launcher has bound it.")

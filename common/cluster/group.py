@@ -16,6 +16,7 @@ import torch.distributed as td
 from common.cli.errors import Halt, UserError
 from common.cli.options import RunOptions
 from common.cluster.hardware import require_driver
+from common.cluster.numa import bind_to_gpu
 from common.dist import World
 from quintet_kernels import old_torch
 
@@ -32,6 +33,7 @@ class Group:
     world: World = World()
     device: torch.device = torch.device("cpu")
     host: Any = None  # the gloo group; None when this process is alone
+    cpus: str = ""  # those that this rank has bound itself to
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
@@ -161,6 +163,9 @@ def joined(world: World, options: RunOptions, cpu: bool = False) -> Iterator[Gro
         yield Group(world, device)
         return
 
+    cpus = ""
+    if device.type == "cuda" and options.bind_numa and world.local_size > 1:
+        cpus = bind_to_gpu(torch.cuda.get_device_properties(device))
     store = _rendezvous(world, options.join_seconds)
     timeout = timedelta(seconds=options.peer_seconds)
     store.set_timeout(timeout)
@@ -172,7 +177,7 @@ def joined(world: World, options: RunOptions, cpu: bool = False) -> Iterator[Gro
             if backend == "gloo":
                 raise _gloo_failure(world, error) from None
             raise
-        yield Group(world, device, _host_group(world, timeout))
+        yield Group(world, device, _host_group(world, timeout), cpus)
     except RuntimeError as error:
         halt = explained(world, error)
         if halt is None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bz2
 import gzip
+import io
 import json
 import lzma
 import re
@@ -16,10 +17,20 @@ from common.cli.errors import UserError
 
 MAX_LINE = 64 * 2**20  # characters
 MAX_FILE = 2**30  # characters of a file that is read whole
-OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".xz": lzma.open, ".bz2": bz2.open}
 NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # NUL, or what `surrogateescape` makes of a byte that is not UTF-8
 LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
+
+
+def _open_zstd(path: Path, mode: str, **text_options: Any) -> Any:
+    """Like `gzip.open`, for reading."""
+    import pyarrow
+
+    stream = io.BufferedReader(pyarrow.input_stream(path, compression="zstd"))
+    return stream if "b" in mode else io.TextIOWrapper(stream, **text_options)
+
+
+OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".xz": lzma.open, ".bz2": bz2.open, ".zst": _open_zstd}
 
 
 def suffix(path: Path) -> str:
@@ -29,30 +40,44 @@ def suffix(path: Path) -> str:
     return path.suffix.lower()
 
 
-def read_lines(path: Path, limit: int = MAX_LINE) -> Iterator[tuple[int, str]]:
-    """Each line with its number from 1. Whatever its ending was, it is now a newline; the last may have none.
+def _line_fault(line: str, limit: int) -> str:
+    if len(line) > limit:
+        return f"this line is over the limit of {limit:,} characters."
+    found = NOT_TEXT.search(line)
+    if not found:
+        return ""
+    byte = f"byte {ord(found[0]) & 0xFF:#04x} in column {found.start() + 1}"
+    return (
+        f"this is not UTF-8 text ({byte}). Save the file as UTF-8, or convert it "
+        "with `iconv -f ENCODING -t UTF-8`, where ENCODING is such as CP949, CP1252 or UTF-16."
+    )
 
-    A BOM is dropped from the start of any line, because files that are joined with `cat` each bring their own.
-    """
+
+def lines_with_faults(path: Path, limit: int = MAX_LINE) -> Iterator[tuple[int, str, str]]:
+    """As `read_lines`, for a reader that goes on past a bad line: each comes with what is wrong with it, or ""."""
     number = 0
     try:
         opener = OPENERS.get(path.suffix.lower(), open)
         with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
             while line := file.readline(limit + 1):
                 number += 1
-                if len(line) > limit:
-                    raise UserError(f"{path}:{number}: this line is over the limit of {limit:,} characters.")
-                found = NOT_TEXT.search(line)
-                if found:
-                    byte = f"byte {ord(found[0]) & 0xFF:#04x} in column {found.start() + 1}"
-                    raise UserError(
-                        f"{path}:{number}: this is not UTF-8 text ({byte}). Save the file as UTF-8, or convert it "
-                        "with `iconv -f ENCODING -t UTF-8`, where ENCODING is such as CP949, CP1252 or UTF-16."
-                    )
-                yield number, line.lstrip("\ufeff")
+                yield number, line.lstrip("\ufeff"), _line_fault(line, limit)
+                while len(line) > limit and not line.endswith("\n"):  # the rest of a line that is too long
+                    line = file.readline(limit + 1)
     except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
         cause = getattr(error, "strerror", None) or f"damaged or cut short after line {number} ({error})"
         raise UserError(f"{path}: {cause}.") from None
+
+
+def read_lines(path: Path, limit: int = MAX_LINE) -> Iterator[tuple[int, str]]:
+    """Each line with its number from 1. Whatever its ending was, it is now a newline; the last may have none.
+
+    A BOM is dropped from the start of any line, because files that are joined with `cat` each bring their own.
+    """
+    for number, line, fault in lines_with_faults(path, limit):
+        if fault:
+            raise UserError(f"{path}:{number}: {fault}")
+        yield number, line
 
 
 def read_text(path: Path, limit: int = MAX_FILE) -> str:

@@ -15,6 +15,7 @@ optim            Adam with clipping, and fp16's loss scale
 resume_checks    What a resumed run is refused for, and what it is told
 run              One run in one output folder: its ranks, its lock, its log, and where it starts
 schedules        Learning-rate schedules
+spikes           Telling a spike of the gradient norm from the usual noise
 start            Before the first step: choose the plan, check what is resumed, say what will run, and build the engine
 tracker_process  Weights & Biases and Comet, each in a process of its own, which is fed lines of JSON
 trackers         The experiment trackers of a run, as one list of sinks

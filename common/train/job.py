@@ -46,3 +46,5 @@ class Job:
     services: tuple[Service, ...] = ()  # the trackers beside TensorBoard
     # Weights that never train, such as the base under LoRA. They are read from here at each start, and never saved.
     frozen: Callable[[], Mapping[str, Tensor]] | None = None
+    banner: tuple[str, ...] = ()  # the trainer's own lines of the plan
+    items_per_step: int | None = None  # if it is constant; a checkpoint's step then tells how many it has seen

@@ -14,7 +14,7 @@ import math
 import signal
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -32,6 +32,7 @@ from common.train.job import Job
 from common.train.meter import Meter
 from common.train.optim import LossScale
 from common.train.run import Run
+from common.train.spikes import Spikes
 from common.train.start import start, start_trackers
 
 
@@ -47,10 +48,17 @@ class Step:
     items: float  # what throughput counts, such as all tokens
     lr: float  # the one applied
     grad_norm: float  # before clipping
-    skipped: bool  # not finite, so no update was made
+    skipped: bool  # not finite, or a spike, so no update was made
     last: bool
     stopping: bool  # a signal came: the run saves and ends after this step
     figures: Mapping[str, float]  # metrics: seconds, seconds_left, <unit>_per_s; on a GPU also mfu and peak_memory_gib
+
+
+def _items_before(job: Job, step: int) -> int | None:
+    """For a start from something that has not counted them. None means that they are not known."""
+    if step == 0:
+        return 0
+    return step * job.items_per_step if job.items_per_step else None
 
 
 class Training:
@@ -77,11 +85,14 @@ class Training:
         self.position = started.state.position or 0
         self.notes = {**(notes or {}), **started.state.notes}
         self.skipped = run.recorded.get("skipped", 0)
+        self.items = run.recorded.get("items", _items_before(job, self.step))  # such as the tokens of all steps
         self.loss_scale = None
         if self.plan.dtype == torch.float16:
             self.loss_scale = LossScale(**(run.recorded.get("loss_scale") or job.loss_scale))
 
         self.board = start_trackers(run, job, services, self.step)  # TensorBoard and the other sinks behind `record`
+        self._spikes = Spikes(self.notes, run.options.skip_spikes) if run.options.skip_spikes else None
+        self._meter: Meter | None = None
         self._bad_in_a_row = 0
         self._first_updates = self.updates
         # On a stop signal: the step that is saved before the trainer has logged, validated and checkpointed it.
@@ -104,6 +115,7 @@ class Training:
         if self.step >= job.steps:
             run.log.info(f"Nothing is left to do: the run is at step {self.step} of {job.steps}.")
         meter = Meter(run, job, self.step)
+        self._meter = meter
         with closing(feed.steps(job.feed, self.position, run.world, job.loader_workers, self._pin_memory)) as loader:
             while self.step < job.steps:
                 draw, batches = next(loader)
@@ -176,13 +188,17 @@ class Training:
         loss = loss_sum / denominator
         grad_norm = scaled_grad_norm / loss_scale
 
-        # Clip and update, unless the step is not finite.
+        # Clip and update, unless the step is not finite or is a spike.
         lr = job.adam.rate(self.step)
         finite = math.isfinite(loss) and math.isfinite(grad_norm)
-        if finite:
+        is_spike = finite and self._is_spike(grad_norm)
+        skipped = is_spike or not finite
+        if not skipped:
             self.engine.optimizer.step(self.step, grad_norm, loss_scale)
         self.engine.optimizer.clear()
-        self._count_step(finite, loss, grad_norm)
+        self._count_step(finite, is_spike, loss, grad_norm)
+        if self.items is not None:
+            self.items += int(items)
         self.position = draw.position
 
         # Asked after the passes, so that a signal costs the rest of this step and not the next one too.
@@ -196,12 +212,12 @@ class Training:
             items=items,
             lr=lr,
             grad_norm=grad_norm,
-            skipped=not finite,
+            skipped=skipped,
             last=self.step == job.steps,
             stopping=bool(stop_signal),
             figures=meter.lap(self.step, items, loss),
         )
-        if finite or job.skips_count:
+        if job.skips_count or not skipped:
             self._record_step(step)
         return step, stop_signal
 
@@ -219,10 +235,21 @@ class Training:
                 rows.append(torch.stack([value.detach().double() for value in (loss, *sums.values())]) * mask)
         return torch.stack(rows).sum(0), list(sums)
 
-    def _count_step(self, finite: bool, loss: float, grad_norm: float) -> None:
+    def _is_spike(self, grad_norm: float) -> bool:
+        spikes = self._spikes
+        if spikes is None or not spikes.observe(grad_norm):
+            return False
+        cause = f"its gradient norm is {grad_norm:.4g}, and the usual one {spikes.usual_norm:.4g}"
+        self.run.log.warn(f"Update {self.step + 1} is skipped as a spike: {cause}; {spikes.count} spikes so far.")
+        return True
+
+    def _count_step(self, finite: bool, is_spike: bool, loss: float, grad_norm: float) -> None:
         """Advances the counters and fp16's loss scale, and ends a run that has diverged."""
         backed_off = self.loss_scale is not None and self.loss_scale.update(finite)
-        if finite:
+        if is_spike:
+            self.skipped += 1
+            self._bad_in_a_row = 0
+        elif finite:
             self.updates += 1
             self._bad_in_a_row = 0
         else:
@@ -237,7 +264,7 @@ class Training:
             self._diverge(f"{self._bad_in_a_row} steps in a row were not finite, up to step {self.step + 1}.")
         if self._bad_in_a_row and self.job.skips_count and self.step + 1 == self.job.steps:
             self._diverge(f"the last step, {self.job.steps}, was not finite, so the weights may be of no use.")
-        if finite or self.job.skips_count:
+        if self.job.skips_count or (finite and not is_spike):
             self.step += 1
 
     def _diverge(self, cause: str) -> NoReturn:
@@ -257,8 +284,13 @@ class Training:
 
     def _record_step(self, step: Step) -> None:
         row = {"loss": step.loss, "lr": step.lr, "grad_norm": step.grad_norm, **step.figures, "epoch": step.draw.epoch}
+        if self.items is not None:
+            row[self.job.unit] = self.items
+        row["time"] = round(time.time(), 3)
         if step.skipped:
             row["skipped"] = self.skipped
+        if self._spikes:
+            row["spikes"] = self._spikes.count
         self.record(row)
 
     def record(self, values: Mapping[str, Any] | None = None, *, scalars: Mapping[str, float] | None = None) -> None:
@@ -272,13 +304,19 @@ class Training:
         if scalars:
             self.board.scalars(self.step, scalars, self._epoch)
 
+    def off_the_clock(self) -> AbstractContextManager[None]:
+        """Around validation, sampling and saving, which the speed and the time left leave out."""
+        return self._meter.paused() if self._meter else nullcontext()
+
     def outputs(self, parts: Sequence[Any], load: Callable[[Any], Batch]) -> list[tuple[Batch, Any]]:
         """This rank's share of `parts` through the model, in eval mode without gradients. Inputs are not kept."""
-        return evaluation.forward_passes(self.engine, parts, load, self.job.loader_workers, self._pin_memory)
+        with self.off_the_clock():
+            return evaluation.forward_passes(self.engine, parts, load, self.job.loader_workers, self._pin_memory)
 
     def evaluate(self, parts: Sequence[Any], load: Callable[[Any], Batch]) -> dict[str, float]:
         """Validation. Sums over all `parts` and ranks: `loss`, `weight`, `items`, and the model's other sums."""
-        return evaluation.sum_over_ranks(self.outputs(parts, load), self.run.group)
+        with self.off_the_clock():
+            return evaluation.sum_over_ranks(self.outputs(parts, load), self.run.group)
 
     def checkpoint(self, write: Callable[[State], None]) -> None:
         """Has rank 0 call `write` in the background, with a copy of the run as it is when this step's body ends."""
@@ -301,8 +339,9 @@ class Training:
     def _save(self) -> None:
         """Takes a snapshot, from which rank 0 writes the pending checkpoints and a resume state in the background."""
         run = self.run
-        run.group.on_main(run.saver.wait)  # so that the host holds one copy, not two
-        state = self.snapshot()
+        with self.off_the_clock():
+            run.group.on_main(run.saver.wait)  # so that the host holds one copy, not two
+            state = self.snapshot()
         writers = self._writers
         self._writers = []
         self._saved_at = time.monotonic()
@@ -310,6 +349,7 @@ class Training:
             "given": run.origin.given,
             "split": run.split,
             "skipped": self.skipped,
+            "items": self.items,
             "loss_scale": dataclasses.asdict(self.loss_scale) if self.loss_scale else None,
             "identity": dict(self.job.identity),
             "settings": dict(self.job.settings),
@@ -331,7 +371,8 @@ class Training:
             write_state(run.folder, state, record)
 
         if run.world.main:
-            run.saver.start(state.step, save)
+            with self.off_the_clock():
+                run.saver.start(state.step, save)
 
     def finish(self) -> None:
         """Writes the checkpoints that were asked for, and waits until they are safe. The loop's end calls it."""

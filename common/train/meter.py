@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -29,8 +31,15 @@ class Meter:
         self.bar = tqdm(total=job.steps, initial=step, unit="step", disable=not shown, dynamic_ncols=True, leave=False)
         run.cleanup.callback(self.bar.close)
 
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """The time inside counts against no step. Pauses may nest."""
+        elapsed = time.perf_counter() - self.last
+        yield
+        self.last = time.perf_counter() - elapsed
+
     def lap(self, step: int, items: float, loss: float) -> dict[str, Any]:
-        """The metrics of the step that just ended, by the wall clock: validation and saving count against the next."""
+        """The metrics of the step that just ended, by the wall clock."""
         now = time.perf_counter()
         seconds = now - self.last
         self.last = now

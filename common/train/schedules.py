@@ -33,3 +33,15 @@ def warmup_inverse_sqrt(done: int, warmup: int) -> float:
         return 1.0
     step = done + 1
     return min(math.sqrt(warmup / step), step / warmup)
+
+
+def warmup_stable_decay(done: int, warmup: int, total: int, decay: int) -> float:
+    """WSD: rises from 0 over `warmup` steps, stays at the peak, and falls along a line to 0 in the last `decay` steps.
+
+    Before the decay it does not depend on `total`, so a run can be made longer there.
+    """
+    if done < warmup:
+        return done / warmup
+    if done <= total - decay:
+        return 1.0
+    return max(0.0, (total - done) / max(1, decay))

@@ -13,7 +13,7 @@ from common.cli.errors import DryRunDone, UserError
 from common.cli.flags import as_data
 from common.cli.report_to import Service
 from common.cluster.hardware import GIB, plans_for_other_torch
-from common.data.feed import draws
+from common.data.feed import chunks, draws
 from common.formats.resume_search import Shelf, supersede
 from common.formats.resume_state import NONE_YET, State, read_state
 from common.io import files
@@ -24,6 +24,8 @@ from common.train.job import Job
 from common.train.kernel_choice import agreed_plan, raced_plan
 from common.train.run import Run
 from quintet_kernels import Plan, old_torch
+
+SETTINGS_A_LINE = 8
 
 
 @dataclass(frozen=True)
@@ -96,9 +98,12 @@ def _print_banner(
     log = run.log
     trained = sum(param.numel() for param in meta_model.parameters() if param.requires_grad)
 
-    log.info("Settings: " + ", ".join(f"{key}={value}" for key, value in job.settings.items()))
+    for line in chunks([f"{key}={value}" for key, value in job.settings.items()], SETTINGS_A_LINE):
+        log.info("Settings: " + ", ".join(line))
     rendezvous = f", at {world.address}" if world.size > 1 and not options.plan_for else ""
     log.info(f"Launcher: {world.launcher}; {world.size} x {hardware.name}{rendezvous}; engine {options.engine}")
+    if run.group.cpus:
+        log.info(f"Each rank is bound to its GPU's NUMA node; rank 0 to the CPUs {run.group.cpus}.")
     log.info(f"Kernels: {plan}{'; activations are recomputed' if recompute else ''}")
     if choice:
         log.info(f"Kernel choice: {choice}")
@@ -109,6 +114,10 @@ def _print_banner(
     log.info(f"Parameters: {trained:,}")
     log.info(f"Effective batch: {job.batch}")
     log.info(f"Steps: {job.steps:,}; epochs: {job.epochs:,.2f}")
+    for line in job.banner:
+        log.info(line)
+    if options.skip_spikes:
+        log.info(f"Spikes: an update is skipped at over {options.skip_spikes:g} times the usual gradient norm")
     build_peak = f"; {need.build / GIB:.1f} while the model is built" if need.build == need.total else ""
     log.info(
         f"Estimated memory a device: {need.total / GIB:.1f} GiB (state {need.state / GIB:.1f}, "

@@ -41,6 +41,7 @@ class Settings:
     workers: int = option(0, "Loader processes.")
     save_every: int = option(2, "Steps between checkpoints.")
     nan_at: tuple[int, ...] = option((), "Steps at which the last rank's loss is NaN.")
+    spike_at: tuple[int, ...] = option((), "Steps at which the last rank's loss is a thousand times too large.")
     signal_at: tuple[int, ...] = option((), "A step, and the signal that the last rank gets during it.")
     full_disk_at: int = option(0, "The step whose checkpoint cannot be written.")
     killed_at: int = option(0, "The step at whose checkpoint the process is killed.")
@@ -69,6 +70,8 @@ def add_faults(training, settings):
         step = training.step + 1
         if module.training and settings.signal_at[:1] == (step,):
             os.kill(os.getpid(), signal.Signals(settings.signal_at[1]))
+        if module.training and step in settings.spike_at:
+            return output[0] * 1000, output[1]
         return (output[0] * math.nan, output[1]) if module.training and step in settings.nan_at else output
 
     if training.run.world.rank == training.run.world.size - 1:
