@@ -6,12 +6,13 @@ export     Writes a checkpoint as a Llama folder, for transformers, vLLM and lla
 generate   Continues a prompt
 merge      Joins token files end to end
 prepare    Turns a corpus into token files for training and validation
-pretrain   Pretrains a Korean language model on a token file, alone or under torchrun or srun
-tokenizer  Trains a SentencePiece unigram tokenizer that keeps newlines, indents, jamo and emoji
+pretrain   Pretrains a Korean language model on token files, alone or under torchrun or srun
+tokenizer  Trains a SentencePiece tokenizer that keeps newlines, indents, jamo and emoji
 
 The rest:
 job       What the loop is handed: the model, the token windows, and the optimiser with its lr schedule
 report    The original's log lines, and the same metrics for the trackers
+schedule  A run's length, its learning rate at each step, and its milestones
 settings  The flags and YAML of `pretrain`
 training  The pretraining run: its schedule of logging, validation and checkpoints
 data/     From the user's files to batches

@@ -5,20 +5,25 @@ from __future__ import annotations
 import itertools
 import json
 import math
+import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from common.cli import log
 from common.cli.errors import UserError, run_command
 from common.cli.flags import REQUIRED, option, parse
-from common.cli.options import device_option, precision_option
+from common.cli.options import RunOptions, device_option, precision_option
+from common.dist import World, find_world
 from korean_llm.data.fingerprint import Fingerprint, require_same
 from korean_llm.data.token_file import open_tokens, stray_id
 from korean_llm.data.tokenizer import Vocabulary, open_vocabulary
-from korean_llm.settings import MAX_VOCABULARY
+
+if TYPE_CHECKING:
+    from common.cluster.group import Group
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,18 @@ def scored_bytes(tokens: np.ndarray, vocabulary: Vocabulary) -> int:
 
 def main(argv: Sequence[str] | None = None) -> None:
     settings = parse(Settings, "korean_llm.evaluate", __doc__, argv)
+    world = find_world(os.environ)
+    if world.size == 1:
+        _evaluate(settings, None)
+        return
+    from common.cluster.group import joined
+
+    with joined(world, RunOptions(), cpu=settings.device == "cpu") as group:
+        _evaluate(replace(settings, device=str(group.device)), group)
+
+
+def _evaluate(settings: Settings, group: Group | None) -> None:
+    """Under a launcher, each rank of the `group` scores its share of the windows."""
     tokens = open_tokens(settings.data, 2)
     vocabulary = open_vocabulary(settings.tokenizer) if settings.tokenizer else None
     from korean_llm.formats.checkpoint import tokenizer_of
@@ -66,13 +83,18 @@ def main(argv: Sequence[str] | None = None) -> None:
         raise UserError(f"--stride is {stride}, which would skip tokens: the window is {seq_len}.")
     if seq_len > context:
         log.note(f"--seq_len {seq_len} is longer than the {context} tokens that the model was trained on.")
-    tokenizer_size = vocabulary.size if vocabulary else MAX_VOCABULARY
+    tokenizer_size = vocabulary.size if vocabulary else model.config.vocab_size
     error = stray_id(settings.data, tokens, min(model.config.vocab_size, tokenizer_size))
     if error:
         raise UserError(error)
 
     # Score every token but the first.
-    nats = total_loss(model, tokens, seq_len, stride, settings.batch_size)
+    world = group.world if group else World()
+    nats = total_loss(model, tokens, seq_len, stride, settings.batch_size, share=world.rank, shares=world.size)
+    if group:
+        nats = math.fsum(group.gather(nats))
+    if not world.main:
+        return
     scored_tokens = len(tokens) - 1
     loss = nats / scored_tokens
     result = {"loss": loss, "perplexity": math.exp(loss), "tokens": scored_tokens}

@@ -19,6 +19,7 @@ from korean_llm.formats.hf_tokenizer import write_tokenizer
 if TYPE_CHECKING:
     from common.models.decoder import DecoderConfig
 
+DTYPES = {"float32": "float32", "bfloat16": "bfloat16", "fp32": "float32", "bf16": "bfloat16"}
 # In training a document starts after </s>, and <s> never occurs.
 IDS = {"bos_token_id": EOS, "eos_token_id": EOS, "pad_token_id": PAD}
 
@@ -30,7 +31,7 @@ class Settings:
     checkpoint: Path = option(REQUIRED, "A checkpoint, or a run's folder for its newest.")
     output: Path = option(REQUIRED, "A new or empty folder.")
     tokenizer: Path | None = option(None, "The tokenizer.model or its folder (default: as for generate).")
-    dtype: str = option("float32", "The type of the saved weights.", choices=("float32", "bfloat16"))
+    dtype: str = option("float32", "The type of the saved weights.", choices=DTYPES)
 
 
 def llama_config(c: DecoderConfig, length: int, dtype: str) -> dict[str, Any]:
@@ -42,9 +43,10 @@ def llama_config(c: DecoderConfig, length: int, dtype: str) -> dict[str, Any]:
 
 def _special_tokens(vocabulary: Vocabulary) -> dict[str, str]:
     """The token of each role that the tokenizer has one for."""
-    roles = {"pad_token": PAD, "bos_token": EOS, "eos_token": EOS, "unk_token": UNK}
-    pieces = set(vocabulary.pieces())
-    return {role: SPECIAL[index] for role, index in roles.items() if SPECIAL[index] in pieces}
+    roles = {"pad_token": PAD, "unk_token": UNK}
+    pieces = vocabulary.pieces()
+    tokens = {role: SPECIAL[index] for role, index in roles.items() if SPECIAL[index] in pieces}
+    return {**tokens, "bos_token": pieces[vocabulary.eos], "eos_token": pieces[vocabulary.eos]}
 
 
 def _special_ids(vocabulary: Vocabulary) -> dict[str, int | None]:
@@ -78,13 +80,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     output = settings.output
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise UserError(f"--output {output} exists and is not an empty folder.")
-    vocabulary = open_vocabulary(settings.tokenizer, settings.checkpoint)
 
     import torch
 
     from common.models import hf
-    from korean_llm.formats.checkpoint import read_model, tokenizer_of
+    from korean_llm.formats import hf_folder
+    from korean_llm.formats.checkpoint import describe, locate, read_model, tokenizer_of
 
+    source = locate(settings.checkpoint)
+    vocabulary = open_vocabulary(settings.tokenizer, source, settings.checkpoint)
     require_same(Fingerprint.of_tokenizer(vocabulary), tokenizer_of(settings.checkpoint), log.note)
     config, weights, length = read_model(settings.checkpoint)
     if vocabulary.size > config.vocab_size:
@@ -95,20 +99,30 @@ def main(argv: Sequence[str] | None = None) -> None:
             f"one, so {config.eps:g} is written, and logits will differ slightly."
         )
 
+    # A model from Hugging Face keeps its own config, and with its own tokenizer all of that tokenizer's files.
+    _, _, hf_config = describe(source)
+    has_own_files = hf_config is not None and (source / "tokenizer_config.json").is_file()
+    dtype_name = DTYPES[settings.dtype]
     with atomic(output.resolve(), folder=True) as folder:
-        added = export_tokenizer(vocabulary, folder, length) - config.vocab_size
+        added = 0 if has_own_files else export_tokenizer(vocabulary, folder, length) - config.vocab_size
         if added > 0:
             log.note(f"{added} untrained rows, each the mean embedding, are added for llama.cpp's byte pieces.")
             config = replace(config, vocab_size=config.vocab_size + added)
             for name in weights.keys() & {"embedding.weight", "head.weight"}:
                 new_rows = weights[name].mean(0).expand(added, -1)
                 weights[name] = torch.cat([weights[name], new_rows])
-        dtype = getattr(torch, settings.dtype)
+        dtype = getattr(torch, dtype_name)
         cast = {name: tensor.to(dtype) for name, tensor in weights.items()}
         hf.write_weights(folder, config, cast, whole=True)  # as the original's loader needs it
         ids = _special_ids(vocabulary)
-        write_json(folder / "config.json", {**llama_config(config, length, settings.dtype), **ids})
-        write_json(folder / "generation_config.json", {**ids, "do_sample": True, "temperature": 0.8, "top_p": 0.9})
+        if hf_config:
+            write_json(folder / "config.json", hf_folder.updated_config(hf_config, config, length, dtype_name))
+        else:
+            write_json(folder / "config.json", {**llama_config(config, length, dtype_name), **ids})
+        if has_own_files:
+            hf_folder.write_files(folder, hf_folder.carried_files(source, length))
+        else:
+            write_json(folder / "generation_config.json", {**ids, "do_sample": True, "temperature": 0.8, "top_p": 0.9})
     log.say(f"Wrote {output}.")
 
 

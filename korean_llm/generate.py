@@ -1,7 +1,8 @@
-"""Continues a prompt."""
+"""Continues a prompt, and prints the text as it comes."""
 
 from __future__ import annotations
 
+import itertools
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ from common.cli import log
 from common.cli.errors import UserError, run_command
 from common.cli.flags import REQUIRED, option, parse
 from common.cli.options import device_option, precision_option
+from common.infer.streaming import text_pieces
+from common.io.text import read_lines
 from korean_llm.data.fingerprint import Fingerprint, require_same
 from korean_llm.data.tokenizer import open_vocabulary
 
@@ -20,7 +23,7 @@ class Settings:
     """Flags."""
 
     checkpoint: Path = option(REQUIRED, "A checkpoint, a run's folder or a Llama folder.")
-    prompt: str = option(REQUIRED, "The text to continue; empty starts a new document.")
+    prompt: str | None = option(None, "The text to continue; empty starts a new document.")
     tokenizer: Path | None = option(None, "Its tokenizer (default: in the checkpoint, or tokenizer/korean_sp).")
     max_new_tokens: int = option(200, "The most tokens to add.", least=1)
     temperature: float = option(0.8, "0 is greedy.", least=0)
@@ -30,25 +33,36 @@ class Settings:
     seed: int | None = option(None, "Makes the sample repeatable.", least=0, most=2**62)
     device: str | None = device_option()
     precision: str = precision_option()
+    prompts: Path | None = option(None, "A file with a prompt on each line, in place of --prompt.")
+
+
+def _prompts(settings: Settings) -> dict[str, str]:
+    """Each prompt under the words that name it in a message."""
+    if settings.prompts and settings.prompt is None:
+        lines = read_lines(settings.prompts)
+        return {f"{settings.prompts}:{number}": line.rstrip("\n") for number, line in lines if line.strip()}
+    if settings.prompt is None or settings.prompts:
+        raise UserError("--prompt or --prompts is required, and not both.")
+    return {"--prompt": settings.prompt}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     settings = parse(Settings, "korean_llm.generate", __doc__, argv)
-    folder = settings.checkpoint.parent if settings.checkpoint.is_file() else settings.checkpoint
-    vocabulary = open_vocabulary(settings.tokenizer, folder)
+    texts = _prompts(settings)
     from common.infer.sampling import Sampling
-    from korean_llm.formats.checkpoint import tokenizer_of
+    from korean_llm.formats.checkpoint import locate, tokenizer_of
     from korean_llm.infer.decoding import continuation, open_model
 
+    vocabulary = open_vocabulary(settings.tokenizer, locate(settings.checkpoint), settings.checkpoint)
     require_same(Fingerprint.of_tokenizer(vocabulary), tokenizer_of(settings.checkpoint), log.note)
     model, context = open_model(settings.checkpoint, settings.device, settings.precision)
     if vocabulary.size > model.config.vocab_size:
         raise UserError(f"{vocabulary.path} has {vocabulary.size} ids, but the model has {model.config.vocab_size}.")
-    prompt = vocabulary.encode(settings.prompt) or [vocabulary.eos]
-    if len(prompt) >= context:
-        raise UserError(f"--prompt has {len(prompt)} tokens, which leaves no room in the model's context of {context}.")
+    prompts = {place: vocabulary.encode(text) or [vocabulary.eos] for place, text in texts.items()}
+    for place, prompt in prompts.items():
+        if len(prompt) >= context:
+            raise UserError(f"{place} has {len(prompt)} tokens, which leaves no room in a context of {context}.")
 
-    max_tokens = min(settings.max_new_tokens, context - len(prompt))
     seed = secrets.randbits(62) if settings.seed is None else settings.seed
     sampling = Sampling(
         temperature=settings.temperature,
@@ -56,10 +70,14 @@ def main(argv: Sequence[str] | None = None) -> None:
         top_p=settings.top_p,
         repetition_penalty=settings.repetition_penalty,
     )
-    ids = list(continuation(model, vocabulary, prompt, max_tokens, sampling, seed))
-    log.say(vocabulary.decode(prompt + ids))
-    if len(ids) == max_tokens and max_tokens < settings.max_new_tokens:
-        log.note(f"Stopped at the model's context of {context} tokens.")
+    for prompt in prompts.values():
+        max_tokens = min(settings.max_new_tokens, context - len(prompt))
+        shown, counted = itertools.tee(continuation(model, vocabulary, prompt, max_tokens, sampling, seed))
+        for piece in text_pieces(vocabulary.decode, prompt, shown):
+            log.say(piece, end="")
+        log.say("")
+        if len(list(counted)) == max_tokens < settings.max_new_tokens:
+            log.note(f"Stopped at the model's context of {context} tokens.")
 
 
 if __name__ == "__main__":

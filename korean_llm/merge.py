@@ -10,7 +10,7 @@ from common.cli.errors import UserError, run_command
 from common.cli.flags import Parser
 from common.io.files import user_path
 from korean_llm.data.fingerprint import Fingerprint, require_same
-from korean_llm.data.token_file import open_tokens, writing_tokens
+from korean_llm.data.token_file import described, open_tokens, writing_tokens
 
 
 def _refuse(message: str) -> None:
@@ -26,7 +26,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     flags = parser.read(argv)
     if flags.output.exists() and not flags.overwrite:  # as when a glob's last match is taken for OUT
         raise UserError(f"{flags.output} exists. Name a new file last, or pass --overwrite.")
-    total = sum(len(open_tokens(path)) for path in flags.inputs)
+    inputs = [open_tokens(path) for path in flags.inputs]
+    total = sum(len(tokens) for tokens in inputs)
 
     # A file without a sidecar has an unknown tokenizer. It may be merged, and then the result's is unknown too.
     prints = [Fingerprint.of_token_file(path) for path in flags.inputs]
@@ -34,8 +35,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     for other in known[1:]:
         require_same(known[0], other, _refuse)
     merged = known[0] if len(known) == len(prints) else Fingerprint(flags.output)
+    dtype = inputs[0].dtype
+    for path, tokens in zip(flags.inputs, inputs):
+        if tokens.dtype != dtype:
+            _refuse(f"{flags.inputs[0]} holds {dtype.name} ids, and {path} {tokens.dtype.name}.")
+    end_ids = {described(path).get("eos") for path in flags.inputs} - {None}
+    eos = end_ids.pop() if len(end_ids) == 1 else None
 
-    with writing_tokens(flags.output, merged.file, merged.pieces) as out:
+    with writing_tokens(flags.output, merged.file, merged.pieces, dtype, eos) as out:
         for path in log.progress(flags.inputs, "files", len(flags.inputs)):
             with open(path, "rb") as file:
                 shutil.copyfileobj(file, out)

@@ -1,28 +1,31 @@
-"""Turns a corpus into token files for training and validation. Each document ends with </s>."""
+"""Turns a corpus into token files for training and validation. Each document ends with the tokenizer's end token."""
 
 from __future__ import annotations
 
+import itertools
 import os
 import random
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from common.cli import log
 from common.cli.errors import UserError, run_command
 from common.cli.flags import REQUIRED, Parser, build, option
+from common.io.files import locked
 from common.io.process_map import ordered_map
 from korean_llm.data.fingerprint import Fingerprint
 from korean_llm.data.long_text import encode_in_parts
-from korean_llm.data.sources import Corpus
-from korean_llm.data.token_file import TOKEN, writing_tokens
+from korean_llm.data.records import Record
+from korean_llm.data.sources import Corpus, Tally
+from korean_llm.data.token_file import token_type, write_sidecar
 from korean_llm.data.tokenizer import SPECIAL, UNK, Vocabulary, open_vocabulary
-from korean_llm.settings import MAX_VOCABULARY
+from korean_llm.data.unfinished import Progress, Unfinished, folder_for, input_keys
 
 BUNDLE = 2**18  # characters that a worker gets at a time
 _TRAIN = 0  # indices of the two splits
@@ -35,10 +38,10 @@ class Settings:
 
     output: Path = option(REQUIRED, "The training file, such as data/korean_train.bin.")
     val_output: Path | None = option(None, "The validation file (default: `val` for the word `train`, else _val).")
-    tokenizer: Path | None = option(None, "A tokenizer.model, .json or their folder (default: tokenizer/korean_sp).")
+    tokenizer: Path | None = option(None, "A tokenizer's file, folder or hub id (default: tokenizer/korean_sp).")
     val_split: float = option(0.005, "The share of documents for validation, spread evenly.", least=0, most=0.9)
     seed: int = option(42, "Chooses those documents.")
-    workers: int = option(min(os.cpu_count() or 1, 32), "Processes that encode.", least=1)
+    workers: int = option(len(os.sched_getaffinity(0)), "Processes that parse and encode.", least=1)
     hf_dataset: str | None = option(None, "Not implemented.", aliases=("--hf_subset", "--hf_split"))
     overwrite: bool = option(False, "Replace token files that hold other tokens. Their runs can then not go on.")
 
@@ -50,13 +53,24 @@ class Settings:
         return self.val_output or self.output.with_stem(name)
 
 
-def bundles(documents: Iterable[str]) -> Iterator[list[str]]:
+class Encoded(NamedTuple):
+    """A bundle of one input's records, as a worker returns it."""
+
+    file: int
+    records: int
+    documents: list[bytes]
+    text_bytes: int
+    unknown: int
+    tally: Tally
+
+
+def bundles(documents: Iterable[Any], length: Callable[[Any], int] = len) -> Iterator[list[Any]]:
     """The documents in lists of about `BUNDLE` characters."""
     bundle = []
     size = 0
     for document in documents:
         bundle.append(document)
-        size += len(document)
+        size += max(1, length(document))
         if size >= BUNDLE:
             yield bundle
             bundle = []
@@ -65,78 +79,105 @@ def bundles(documents: Iterable[str]) -> Iterator[list[str]]:
         yield bundle
 
 
-def _encode(vocabulary: Vocabulary, text: str) -> bytes:
-    parts = [np.array(ids, TOKEN).tobytes() for ids in encode_in_parts(vocabulary.encode, text)]
-    return b"".join([*parts, np.array([vocabulary.eos], TOKEN).tobytes()])
+def _encoded_bundles(
+    corpus: Corpus, inputs: Sequence[Path], vocabulary: Vocabulary, start: Progress, workers: int
+) -> Iterator[Encoded]:
+    """The corpus from `start` on, in order. This process reads, and the workers parse and encode."""
+    dtype = token_type(vocabulary.size)
+    unknown_ids = [number for number, piece in enumerate(vocabulary.pieces()) if piece == SPECIAL[UNK]]
+
+    def read() -> Iterator[tuple[int, list[Record]]]:
+        for number in range(start.file, len(inputs)):
+            done = start.records if number == start.file else 0
+            records = itertools.islice(corpus.records(inputs[number]), done, None)
+            for bundle in bundles(records, lambda record: len(record.text) + len(record.fault)):
+                yield number, bundle
+
+    def encode(work: tuple[int, list[Record]]) -> Encoded:
+        number, records = work
+        tally = Tally()
+        documents = []
+        text_bytes = 0
+        for text in corpus.texts(inputs[number], records, tally):
+            parts = [np.array(ids, dtype).tobytes() for ids in encode_in_parts(vocabulary.encode, text)]
+            documents.append(b"".join([*parts, np.array([vocabulary.eos], dtype).tobytes()]))
+            text_bytes += len(text.encode())
+        unknown = int(np.isin(np.frombuffer(b"".join(documents), dtype), unknown_ids, kind="sort").sum())
+        return Encoded(number, len(records), documents, text_bytes, unknown, tally)
+
+    return ordered_map(encode, read(), workers)
 
 
-def _require_next_bytes(old_file: BinaryIO, expected: bytes) -> None:
-    """Without --overwrite, a file may only be written again as it is. Empty `expected` stands for its end."""
-    if old_file.read(len(expected) or 1) != expected:
-        raise UserError(f"{old_file.name} exists, and holds other tokens. Choose another name, or pass --overwrite.")
+def _end_input(progress: Progress) -> None:
+    progress.this_file.require_mostly_good(whole_file=True)
+    progress.earlier_files.add(progress.this_file)
+    progress.this_file = Tally()
+    progress.records = 0
+
+
+def _append(work: Unfinished, bundle: Encoded, val_split: float) -> None:
+    progress = work.progress
+    if bundle.file != progress.file:
+        _end_input(progress)
+        progress.file = bundle.file
+    progress.records += bundle.records
+    progress.text_bytes += bundle.text_bytes
+    progress.unknown += bundle.unknown
+    progress.this_file.add(bundle.tally)
+    progress.this_file.require_mostly_good(whole_file=False)
+
+    # Each document adds `val_split` to a credit, and a whole credit sends one to validation: an even spread.
+    for document in bundle.documents:
+        progress.val_credit += val_split
+        split = _TRAIN
+        if progress.val_credit >= 1 and progress.documents[_TRAIN] > 0:
+            split = _VAL
+            progress.val_credit -= 1
+        work.write(split, document)
+        progress.documents[split] += 1
+
+
+def _report(progress: Progress, s: Settings, vocabulary: Vocabulary) -> None:
+    tokens = [size // token_type(vocabulary.size).itemsize for size in progress.sizes]
+    for path, documents, count in zip((s.output, s.validation), progress.documents, tokens):
+        if documents:
+            log.say(f"Wrote {path}: {documents:,} documents, {count:,} tokens, by {vocabulary.path}.")
+    unknown_share = progress.unknown / sum(tokens)
+    log.say(f"{progress.text_bytes / sum(tokens):.2f} bytes of text a token; {unknown_share:.2%} <unk>.")
+    if progress.unknown:
+        log.note(f"{progress.unknown:,} tokens are <unk>: {vocabulary.path} cannot spell that text.")
+    if s.val_split and not progress.documents[_VAL]:
+        too_few = f"{progress.documents[_TRAIN]:,} documents are too few for --val_split {s.val_split}"
+        log.note(f"{too_few}: {s.validation} was not written.")
 
 
 def prepare(corpus: Corpus, s: Settings) -> None:
     """Tokenizes the corpus into the training and validation files that the settings `s` name."""
     vocabulary = open_vocabulary(s.tokenizer)
     made_by = Fingerprint.of_tokenizer(vocabulary)
-    if vocabulary.size > MAX_VOCABULARY:
-        raise UserError(f"{vocabulary.path} has {vocabulary.size:,} ids, but a token file holds {MAX_VOCABULARY:,}.")
-    paths = [s.output, s.validation]
-    sources = corpus.files()
-    inputs = {path.resolve() for path in sources}
-    outputs = {path.resolve() for path in paths}
-    if len(outputs) < 2 or outputs & inputs:
+    outputs = [s.output, s.validation]
+    inputs = corpus.files()
+    real_outputs = {path.resolve() for path in outputs}
+    if len(real_outputs) < 2 or real_outputs & {path.resolve() for path in inputs}:
         raise UserError("--output, --val_output and the inputs must all be different files.")
+    keys = input_keys((replace(corpus, input=()), made_by.record, vocabulary.eos, s.val_split, s.seed), inputs)
+    start = Progress(val_credit=random.Random(s.seed).random())
 
-    def encode(bundle: list[str]) -> list[bytes]:
-        return [_encode(vocabulary, text) for text in bundle]
-
-    # Each document adds `val_split` to a credit, and a whole credit sends one to validation: an even spread.
-    val_credit = random.Random(s.seed).random()
-    documents = [0, 0]
-    tokens = [0, 0]
-    unknown = 0
-    unknown_ids = [number for number, piece in enumerate(vocabulary.pieces()) if piece == SPECIAL[UNK]]
-    with ExitStack() as stack:
-        files = {}
-        old_files = {}
-        texts = log.progress(corpus.read(sources), "documents")
-        for bundle in ordered_map(encode, bundles(texts), s.workers):
-            for encoded in bundle:
-                val_credit += s.val_split
-                if val_credit >= 1 and documents[_TRAIN] > 0:
-                    split = _VAL
-                    val_credit -= 1
-                else:
-                    split = _TRAIN
-                if split not in files:  # a split without documents gets no file
-                    files[split] = stack.enter_context(writing_tokens(paths[split], made_by.file, made_by.pieces))
-                    if paths[split].exists() and not s.overwrite:
-                        old_files[split] = stack.enter_context(open(paths[split], "rb"))
-                if split in old_files:
-                    _require_next_bytes(old_files[split], encoded)
-                files[split].write(encoded)
-                documents[split] += 1
-                tokens[split] += len(encoded) // TOKEN.itemsize
-                for number in unknown_ids:
-                    unknown += int(np.count_nonzero(np.frombuffer(encoded, TOKEN) == number))
-        for old_file in old_files.values():
-            _require_next_bytes(old_file, b"")
-
-    if not files:
-        raise UserError("--input holds no text.")
-    for split in files:
-        counts = f"{documents[split]:,} documents, {tokens[split]:,} tokens"
-        log.say(f"Wrote {paths[split]}: {counts}, by {vocabulary.path}.")
-    if unknown:
-        log.note(
-            f"{unknown:,} tokens ({unknown / sum(tokens):.2%}) are <unk>: {vocabulary.path} cannot spell that text."
-        )
-    if s.val_split and not documents[_VAL]:
-        log.note(
-            f"{documents[_TRAIN]:,} documents are too few for --val_split {s.val_split}: {paths[_VAL]} was not written."
-        )
+    with locked(folder_for(s.output)), closing(Unfinished(outputs, keys, start, s.overwrite)) as work:
+        progress = work.progress
+        if progress is not start:
+            log.note(f"Going on in {inputs[progress.file]}, after {sum(progress.documents):,} documents in all.")
+        encoded = _encoded_bundles(corpus, inputs, vocabulary, replace(progress), s.workers)
+        for bundle in log.progress(encoded, f"pieces of {BUNDLE:,} characters"):
+            _append(work, bundle, s.val_split)
+            work.mark_if_due()
+        _end_input(progress)
+        corpus.report(progress.earlier_files)
+        if not progress.documents[_TRAIN]:
+            raise UserError("--input holds no text.")
+        for path in work.publish():
+            write_sidecar(path, made_by.file, made_by.pieces, token_type(vocabulary.size), vocabulary.eos)
+    _report(progress, s, vocabulary)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

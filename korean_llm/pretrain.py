@@ -1,4 +1,4 @@
-"""Pretrains a Korean language model on a token file, alone or under torchrun or srun."""
+"""Pretrains a Korean language model on token files, alone or under torchrun or srun."""
 
 from __future__ import annotations
 

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import datetime
 import math
+from collections.abc import Mapping
 
 import torch
 
 from common.train.loop import Step, Training
+
+MAX_NATS = 50  # a diverged loss would overflow its perplexity
 
 
 def report(training: Training, steps: list[Step]) -> None:
@@ -52,6 +55,18 @@ def report(training: Training, steps: list[Step]) -> None:
     )
 
 
-def report_validation(training: Training, loss: float) -> None:
-    training.run.log.info(f"step {training.step:7} | val_loss {loss:.4f}")
-    training.record({"val_loss": loss}, scalars={"val/loss": loss})
+def report_validation(
+    training: Training, loss: float, by_file: Mapping[str, float] | None = None, is_best: bool = False
+) -> None:
+    by_file = by_file or {}
+    fields = [f"step {training.step:7}", f"val_loss {loss:.4f}", f"ppl {math.exp(min(loss, MAX_NATS)):,.2f}"]
+    fields += [f"{name} {value:.4f}" for name, value in by_file.items()]
+    if is_best:
+        fields.append("best")
+    training.run.log.info(" | ".join(fields))
+    row = {"val_loss": loss}
+    scalars = {"val/loss": loss}
+    for name, value in by_file.items():
+        row[f"val_loss/{name}"] = value
+        scalars[f"val/loss/{name}"] = value
+    training.record(row, scalars=scalars)

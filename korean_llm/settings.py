@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import argparse
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from common.cli.errors import UserError
 from common.cli.flags import REQUIRED, Parser, build, find_config, keys_of, option, refuse_unknown
 from common.cli.options import RunOptions
 from common.cli.report_to import report_to_option
 from common.cli.yaml_file import Section, read_yaml, subsection
+from korean_llm.data.file_lists import Source, training_sources, validation_files
 
 PRESETS = Path(__file__).with_name("presets")
-MAX_VOCABULARY = 2**16  # token files hold uint16
+MAX_VOCABULARY = 2**16  # of a uint16 token file
 MAMBA = ("d_state", "head_dim", "expand", "conv_kernel", "n_groups", "d_ffn", "chunk_size")
 HYBRID_KEYS = {"use_hybrid", "hybrid_pattern", *(f"mamba_{name}" for name in MAMBA)}
+SIZES = ("vocab_size", "d_model", "n_layers", "n_heads", "n_kv_heads", "d_ffn", "bias")  # which the weights fix
+SCHEDULES = ("cosine", "linear", "wsd", "constant")
 IDLE_TRAIN_KEYS = {
     "use_amp": "--precision decides",
     "compile_model": "the kernels are already fused",
@@ -27,20 +32,20 @@ IDLE_TRAIN_KEYS = {
 
 @dataclass(frozen=True)
 class Model:
-    """The `model` section, which is also a checkpoint's config.yaml."""
+    """The model; each is also a key of the YAML's `model` section, and of a checkpoint's config.yaml."""
 
-    vocab_size: int = option(32000, "", least=1, most=2**24)
-    d_model: int = option(768, "", least=2, most=32768)
-    n_layers: int = option(12, "", least=1, most=1024)
-    n_heads: int = option(12, "", least=1)
-    n_kv_heads: int | None = option(None, "", least=1)
-    d_ffn: int | None = option(None, "", least=1, most=131072)
-    max_seq_len: int = option(2048, "", least=1, most=2**24)
-    rope_theta: float = option(10000.0, "", least=1)
-    dropout: float = option(0.0, "", least=0, most=0.99)
-    bias: bool = option(False, "")
-    use_flash_attn: bool = option(True, "")
-    use_fp8: bool = option(False, "")
+    vocab_size: int = option(32000, "Rows of the embedding, which is also the head.", least=1, most=2**24)
+    d_model: int = option(768, "The width.", least=2, most=32768)
+    n_layers: int = option(12, "Blocks.", least=1, most=1024)
+    n_heads: int = option(12, "Query heads.", least=1)
+    n_kv_heads: int | None = option(None, "Key and value heads. Unset: n_heads.", least=1)
+    d_ffn: int | None = option(None, "SwiGLU's width. Unset: 8/3 of d_model, rounded up to 256.", least=1, most=131072)
+    max_seq_len: int = option(2048, "The context, and so the tokens of a window.", least=1, most=2**24)
+    rope_theta: float = option(10000.0, "RoPE's base.", least=1)
+    dropout: float = option(0.0, "Of attention's probabilities.", least=0, most=0.99)
+    bias: bool = option(False, "Give the linear layers biases.")
+    use_flash_attn: bool = option(True, "No effect: --kernels decides.")
+    use_fp8: bool = False  # its flag is with the files
 
     @property
     def shape(self) -> dict[str, object]:
@@ -49,18 +54,43 @@ class Model:
 
 
 @dataclass(frozen=True)
+class TokenFiles:
+    """Token files."""
+
+    train_data: tuple[str, ...] = option(REQUIRED, "Files or globs to train on, mixed by size, or each as FILE:WEIGHT.")
+    val_data: tuple[str, ...] = option((), "Files or globs to validate on.")
+
+
+@dataclass(frozen=True)
 class Files:
     """Files."""
 
-    train_data: Path = option(REQUIRED, "The token file to train on.")
+    train_data: Path  # the only file to train on, or the first of `mixture`
     config: str | None = option(
-        None, "A YAML file or a preset: tiny, small, 3b_pretrain, korean_3b_fp8 (default: small)."
+        None, "A YAML file, or tiny, tiny_fast, small, 3b_pretrain, 3b_fast or korean_3b_fp8 (default: small)."
     )
-    val_data: Path | None = option(None, "The token file to validate on.")
+    val_data: Path | None = None  # the first file to validate on
     checkpoint_dir: Path = option(Path("checkpoints"), "The output folder.")
     log_file: Path | None = option(None, "The log (default: train.log in the output folder).")
     resume: Path | None = option(None, "A checkpoint, or a run's folder, to start from. A rerun goes on without it.")
     use_fp8: bool = option(False, "Ask for FP8, even if the config does not.")
+    init_from: str | None = option(
+        None, "Start from weights alone: a checkpoint, a run's folder, or a Llama, Qwen2 or Qwen3 folder or hub id."
+    )
+    mixture: tuple[Source, ...] = ()  # if there are several files to train on
+    more_val_data: tuple[Path, ...] = ()
+
+    @property
+    def sources(self) -> tuple[Source, ...]:
+        return self.mixture or (Source((self.train_data,)),)
+
+    @property
+    def train_paths(self) -> list[Path]:
+        return [path for source in self.sources for path in source.paths]
+
+    @property
+    def val_paths(self) -> list[Path]:
+        return [self.val_data, *self.more_val_data] if self.val_data else []
 
 
 @dataclass(frozen=True)
@@ -70,7 +100,7 @@ class Train:
     max_steps: int = option(100000, "Optimiser steps.", least=1)
     batch_size: int = option(8, "Windows in a micro-batch, on each GPU.", least=1)
     grad_accum: int = option(1, "Micro-batches a step, on each GPU.", least=1, key="grad_accum_steps")
-    lr: float = option(3e-4, "The peak learning rate; it falls to a tenth.", least=0)
+    lr: float = option(3e-4, "The peak learning rate.", least=0)
     warmup_steps: int = option(2000, "Steps of linear warm-up.", least=0)
     weight_decay: float = option(0.1, "Of the blocks' matrices.", least=0)
     seed: int = option(42, "Of the weights and the data order.", least=0, most=2**62)
@@ -81,6 +111,17 @@ class Train:
     keep_checkpoints: int = option(5, "How many numbered checkpoints are kept.", least=1)
     fp8_format: str = option("MXFP8", "MXFP8 runs on a B200; HYBRID means a scale a row.", choices=("MXFP8", "HYBRID"))
     report_to: tuple[str, ...] | None = report_to_option("tensorboard")
+    max_tokens: int | None = option(None, "The run's length in tokens, such as 20e9, in place of max_steps.", least=1)
+    lr_schedule: str = option(
+        "cosine", "After the warm-up. wsd stays at the peak, and then falls along a line.", choices=SCHEDULES
+    )
+    min_lr: float | None = option(None, "The last rate. Unset: a tenth of lr under cosine, else 0.", least=0)
+    decay_fraction: float = option(0.1, "Under wsd, the share of all steps in which the rate falls.", least=0, most=1)
+    decay_steps: int | None = option(None, "The same as a number of steps, as for an anneal.", least=0)
+    milestone_interval: int | None = option(None, "Steps between checkpoints that are never pruned.", least=1)
+    val_tokens: int | None = option(None, "The most tokens to validate on, from each file.", least=1)
+    document_mask: bool = option(False, "Keep attention inside documents.")
+    eos_id: int | None = option(None, "The id that ends a document. Unset: the sidecar's, else 2.", least=0)
 
 
 @dataclass(frozen=True)
@@ -90,67 +131,119 @@ class Settings:
     train: Train
     options: RunOptions
     remarks: tuple[str, ...]  # about keys that have no effect here
+    # The model's keys that the user has set. A model that is started from is compared with them.
+    model_flags: Mapping[str, Any] = field(default_factory=dict)
+    model_keys: Mapping[str, Any] = field(default_factory=dict)  # of --config
 
 
-def read_model(section: Section) -> Model:
-    """A checked `model` section, with its derived defaults filled in."""
+def read_model(section: Section, flags: Mapping[str, Any] | None = None) -> Model:
+    """A checked `model` section, under the model's `flags`, with its derived defaults filled in."""
+    flags = flags or {}
+
+    def where(*keys: str) -> str:
+        given = [key for key in keys if key in flags]
+        return f"--{given[0]}" if given else section.where(keys[0])
+
     refuse_unknown(section, keys_of(Model) | HYBRID_KEYS)
     if section.get("use_hybrid"):
         raise UserError(f"{section.where('use_hybrid')}: use_hybrid (Mamba layers) is not implemented.")
-    model = build(Model, None, section)
+    model = replace(build(Model, None, section), **flags)
     default_d_ffn = math.ceil(int(8 / 3 * model.d_model) / 256) * 256
     n_kv_heads = model.n_kv_heads or model.n_heads
-    _require_divides(section, "n_heads", model.n_heads, "d_model", model.d_model)
-    _require_divides(section, "n_kv_heads", n_kv_heads, "n_heads", model.n_heads)
+    _require_divides(where("n_heads", "d_model"), "n_heads", model.n_heads, "d_model", model.d_model)
+    _require_divides(where("n_kv_heads", "n_heads"), "n_kv_heads", n_kv_heads, "n_heads", model.n_heads)
     head_size = model.d_model // model.n_heads
     if head_size % 2:
         raise UserError(
-            f"{section.where('n_heads')}: heads of {head_size} cannot be rotated; d_model / n_heads must be even."
+            f"{where('n_heads', 'd_model')}: heads of {head_size} cannot be rotated; d_model / n_heads must be even."
         )
     return replace(model, n_kv_heads=n_kv_heads, d_ffn=model.d_ffn or default_d_ffn)
 
 
-def _require_divides(section: Section, key: str, value: int, total_key: str, total: int) -> None:
+def _require_divides(where: str, key: str, value: int, total_key: str, total: int) -> None:
     if total % value:
         divisors = ", ".join(str(n) for n in range(1, min(total, 128) + 1) if total % n == 0)
         raise UserError(
-            f"{section.where(key)}: {key} is {value}, which does not divide {total_key} ({total}). "
-            f"Use one of {divisors}."
+            f"{where}: {key} is {value}, which does not divide {total_key} ({total}). Use one of {divisors}."
         )
 
 
-def _read_config(name: str | None) -> tuple[Model, Section, list[str]]:
-    """The model, the `train` section, and remarks about keys that have no effect."""
+def _read_config(name: str | None) -> tuple[Section, Section, list[str]]:
+    """The `model` and `train` sections, and remarks about keys that have no effect."""
     original_default = Path("configs/small.yaml")  # exists when run in the original's repository
     default = original_default if original_default.exists() else "small"
     top = read_yaml(find_config(name or default, PRESETS))
     sections = ("model", "train", "tokenizer")
     if not any(key in top for key in sections):  # a bare `model` section, as in a checkpoint
-        return read_model(top), Section(), []
+        return top, Section(), []
 
     refuse_unknown(top, sections)
-    model = read_model(subsection(top, "model"))
     train = subsection(top, "train")
     tokenizer = subsection(top, "tokenizer")
     refuse_unknown(train, keys_of(Train) | IDLE_TRAIN_KEYS.keys())
     refuse_unknown(tokenizer, ("vocab_size", "type"))
-    remarks = [f"train.{key} has no effect: {why}." for key, why in IDLE_TRAIN_KEYS.items() if key in train]
+    idle = [f"train.{key} ({why})" for key, why in IDLE_TRAIN_KEYS.items() if key in train]
     if tokenizer:
-        remarks.append("The tokenizer section has no effect: training reads token files.")
-    if not model.use_flash_attn:
-        remarks.append("model.use_flash_attn has no effect: --kernels decides.")
-    return model, train, remarks
+        idle.append("the tokenizer section (training reads token files)")
+    remarks = [f"These have no effect: {'; '.join(idle)}."] if idle else []
+    return subsection(top, "model"), train, remarks
+
+
+def _read_files(flags: argparse.Namespace) -> Files:
+    named = build(TokenFiles, flags)
+    sources = training_sources(named.train_data)
+    val_data, *more_val_data = validation_files(named.val_data) or [None]
+    firsts = {"train_data": sources[0].paths[0], "val_data": val_data}
+    files = build(Files, argparse.Namespace(**{**vars(flags), **firsts}))
+    is_mixed = len(sources) > 1 or len(sources[0].paths) > 1
+    return replace(files, mixture=sources if is_mixed else (), more_val_data=tuple(filter(None, more_val_data)))
+
+
+def _read_train(flags: argparse.Namespace, section: Section, remarks: list[str]) -> Train:
+    train = build(Train, flags, section)
+    # Of two ways to give one length, a flag wins over the YAML, and the later flag over a launch script's.
+    for usual, other in (("max_steps", "max_tokens"), ("decay_fraction", "decay_steps")):
+        given = [key for key in vars(flags) if key in (usual, other)]
+        if not given and usual in section and other in section:
+            raise UserError(f"{section.where(other)}: {usual} and {other} are both set. Keep one.")
+        if len(given) == 2:
+            remarks.append(f"--{given[1]} replaces --{given[0]}.")
+        if given and given[-1] == usual:
+            train = replace(train, **{other: None})  # type: ignore[arg-type]
+    if train.min_lr is not None and train.min_lr > train.lr:
+        raise UserError(f"min_lr is {train.min_lr:g}, which is above lr ({train.lr:g}).")
+
+    conditions = {
+        "decay_fraction": (train.lr_schedule == "wsd", "lr_schedule wsd"),
+        "decay_steps": (train.lr_schedule == "wsd", "lr_schedule wsd"),
+        "min_lr": (train.lr_schedule != "constant", "a schedule that falls"),
+        "eos_id": (train.document_mask, "document_mask"),
+    }
+    for key, (is_met, condition) in conditions.items():
+        if not is_met and (key in flags or key in section):
+            remarks.append(f"{key} has no effect without {condition}.")
+    return train
 
 
 def read_settings(argv: Sequence[str] | None, description: str | None = None) -> Settings:
-    flags = Parser("korean_llm.pretrain", description, Files, Train, RunOptions).read(argv)
-    files = build(Files, flags)
-    model, train, remarks = _read_config(files.config)
-    model = replace(model, use_fp8=model.use_fp8 or files.use_fp8)
+    flags = Parser("korean_llm.pretrain", description, TokenFiles, Files, Model, Train, RunOptions).read(argv)
+    files = _read_files(flags)
+    model_section, train_section, remarks = _read_config(files.config)
+    flagged = vars(build(Model, flags))
+    model_flags = {key: value for key, value in flagged.items() if key in flags and key != "use_fp8"}
+    stated = vars(build(Model, None, model_section)) if files.config else {}
+    # With --init_from, the sizes come from there, and flags need not fit the config's.
+    applied = {key: value for key, value in model_flags.items() if not (files.init_from and key in SIZES)}
+    model = read_model(model_section, applied)
+    if not model.use_flash_attn:
+        remarks.append("model.use_flash_attn has no effect: --kernels decides.")
+    train = _read_train(flags, train_section, remarks)
     return Settings(
         files=files,
-        model=model,
-        train=build(Train, flags, train),
+        model=replace(model, use_fp8=model.use_fp8 or files.use_fp8),
+        train=train,
         options=build(RunOptions, flags),
         remarks=tuple(remarks),
+        model_flags=model_flags,
+        model_keys={key: value for key, value in stated.items() if key in model_section},
     )

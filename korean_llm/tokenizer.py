@@ -1,4 +1,4 @@
-"""Trains a SentencePiece unigram tokenizer that keeps newlines, indents, jamo and emoji."""
+"""Trains a SentencePiece tokenizer that keeps newlines, indents, jamo and emoji."""
 
 from __future__ import annotations
 
@@ -16,22 +16,29 @@ from common.cli.errors import UserError, run_command
 from common.cli.flags import Parser, build, option
 from common.io.files import atomic, write_text
 from korean_llm.data.sources import Corpus
-from korean_llm.data.tokenizer import BOS, EOS, PAD, UNK, Pieces
+from korean_llm.data.tokenizer import BOS, CHAT_TOKENS, EOS, PAD, UNK, Pieces
 from korean_llm.formats.hf_tokenizer import tokenizer_json
-from korean_llm.settings import MAX_VOCABULARY
 
 SENTENCE_BYTES = 4096  # SentencePiece drops longer lines, so they are cut
+MAX_PIECES = 2**20
+# Control symbols are never found in text, so only a chat template can write them.
+BPE_OPTIONS = {"split_digits": True, "allow_whitespace_only_pieces": True, "control_symbols": list(CHAT_TOKENS)}
 
 
 @dataclass(frozen=True)
 class Settings:
     """The tokenizer."""
 
-    vocab_size: int = option(64000, "Pieces, with 4 special ones and 256 bytes.", least=300, most=MAX_VOCABULARY)
+    vocab_size: int = option(64000, "Pieces, with 4 special ones and 256 bytes.", least=300, most=MAX_PIECES)
     output_dir: Path = option(Path("tokenizer/korean_sp"), "Where tokenizer.model, .json and .vocab go.")
     num_threads: int = option(64, "Threads, at most one a core.", least=1)
     input_sentence_size: int = option(10_000_000, "Lines sampled from a larger corpus.", least=101)
     overwrite: bool = option(False, "Replace a tokenizer that is there. Its token files and models then no longer fit.")
+    model_type: str = option(
+        "unigram",
+        "bpe is advised: llama.cpp gives its ids, and it splits digits, joins spaces and reserves chat tokens.",
+        choices=("unigram", "bpe"),
+    )
 
 
 def sentences(corpus: Corpus, faults: list[UserError]) -> Iterator[str]:
@@ -45,6 +52,7 @@ def sentences(corpus: Corpus, faults: list[UserError]) -> Iterator[str]:
             for line in unicodedata.normalize("NFC", document).splitlines():
                 for start in range(0, len(line), max_characters):
                     yield line[start : start + max_characters]
+        log.note("The corpus is read. Fitting the pieces takes one to three minutes for each 50 MB of sampled lines.")
     except UserError as fault:
         faults.append(fault)
         raise
@@ -59,7 +67,7 @@ def train(corpus: Corpus, s: Settings) -> bytes:
         sentencepiece.SentencePieceTrainer.train(
             sentence_iterator=sentences(corpus, faults),
             model_writer=model,
-            model_type="unigram",
+            model_type=s.model_type,
             vocab_size=s.vocab_size,
             character_coverage=0.9995,
             normalization_rule_name="identity",
@@ -74,6 +82,7 @@ def train(corpus: Corpus, s: Settings) -> bytes:
             bos_id=BOS,
             eos_id=EOS,
             unk_id=UNK,
+            **(BPE_OPTIONS if s.model_type == "bpe" else {}),
         )
     except (RuntimeError, UserError) as error:
         if faults:

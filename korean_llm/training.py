@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,24 +14,70 @@ from common.formats.resume_state import State
 from common.train.best_score import BestScore
 from common.train.loop import Step, Training
 from common.train.run import Run, launched, open_run
+from korean_llm import schedule
 from korean_llm.data import token_file
 from korean_llm.data.feed import Windows
 from korean_llm.data.fingerprint import Fingerprint, require_same
-from korean_llm.formats import checkpoint
-from korean_llm.job import FINAL_RATE, make_job, open_windows, starting_point
+from korean_llm.data.opening import open_validation_data, open_windows
+from korean_llm.formats import base_model, checkpoint, hf_folder
+from korean_llm.formats.base_model import Base
+from korean_llm.job import FINAL_RATE, job_and_data, make_job, saved_progress
 from korean_llm.report import report, report_validation
-from korean_llm.settings import Files, Model, Settings
+from korean_llm.settings import Files, Model, Settings, Train
 
 # The names from `job` and `report` are public under this module too.
 __all__ = ["FINAL_RATE", "make_job", "open_windows", "report", "train", "validate"]
 
 
-def validate(training: Training, data: Windows) -> bool:
-    """Logs the loss a token over the whole file. Returns whether it is the best so far."""
-    sums = training.evaluate(data.in_file_order(), data.load)
-    loss = sums["loss"] / sums["weight"]
-    report_validation(training, loss)
-    return BestScore(training.notes).update(loss)
+def validate(training: Training, data: Windows | Mapping[str, Windows], max_tokens: int | None = None) -> bool:
+    """Logs the loss a token, of each file and over all. Returns whether that is the best so far."""
+    files = {"": data} if isinstance(data, Windows) else data
+    sums = {name: training.evaluate(windows.in_file_order(max_tokens), windows.load) for name, windows in files.items()}
+    loss = sum(one["loss"] for one in sums.values()) / sum(one["weight"] for one in sums.values())
+    by_file = {name: one["loss"] / one["weight"] for name, one in sums.items()} if len(files) > 1 else {}
+    is_best = BestScore(training.notes).update(loss)
+    report_validation(training, loss, by_file, is_best)
+    return is_best
+
+
+def _validation_fingerprint(files: Mapping[str, Windows], train: Train) -> str:
+    """All that a validation loss depends on, beside the model."""
+    parts = sorted(token_file.fingerprint(windows.tokens) for windows in files.values())
+    if train.val_tokens:
+        parts.append(f"at most {train.val_tokens:,} tokens of a file")
+    if train.document_mask:
+        parts.append("under a document mask")
+    return ", ".join(parts)
+
+
+def _base_of(run: Run, s: Settings, start: State) -> Base | None:
+    """The model whose weights the run began with: as it has recorded, or for a new run as --init_from says."""
+    init_from = s.files.init_from
+    resumed = run.origin.state or run.origin.checkpoint
+    if resumed:
+        base = Base.of_record(start.notes["base"]) if "base" in start.notes else None
+    else:
+        base = base_model.find(init_from) if init_from else None
+    if init_from and (base is None or base.name != base_model.full_name(init_from)):
+        raise UserError(
+            f"--init_from {init_from} starts a new run, but {resumed} is of one that began with "
+            f"{base.name if base else 'random weights'}. Choose another --checkpoint_dir, or go on without the flag."
+        )
+    return base_model.with_settings(base, s, run.log) if base else None
+
+
+def _carried_files(run: Run, base: Base | None) -> dict[str, bytes]:
+    """The tokenizer that came with the base model. The run's own checkpoints have it, should the base be gone."""
+    if base is None:
+        return {}
+    own = list(checkpoint.numbered(run.origin.home)) if run.origin.home else []
+    for folder in filter(None, (run.origin.checkpoint, *reversed(own), Path(base.folder))):
+        files = hf_folder.carried_files(folder, base.model.max_seq_len)
+        if files:
+            return files
+    if base.hf_config:
+        run.log.warn(f"{base.folder} has no tokenizer, so the checkpoints get none.")
+    return {}
 
 
 def _has_te_layout(run: Run) -> bool:
@@ -45,33 +91,41 @@ def _resume_path(files: Files) -> Path | None:
     """The checkpoint that --resume means. The run's own folder means none, as a rerun goes on anyway."""
     if files.resume is None or files.resume.resolve() == files.checkpoint_dir.resolve():
         return None
-    if (files.resume / "config.json").is_file():
+    if (files.resume / "config.json").is_file() and not (files.resume / "train_state.pt").is_file():
         raise UserError(
-            f"--resume {files.resume} is a Hugging Face folder, which has no optimiser state. Starting from weights "
-            "alone is not implemented: name a checkpoint-N folder."
+            f"--resume {files.resume} is a Hugging Face folder, which has no optimiser state. "
+            "--init_from starts from weights alone."
         )
     return checkpoint.locate(files.resume)
 
 
-def _tokenizer_notes(run: Run, files: Files, start: State) -> dict[str, str]:
-    """Checks that the token files and the resumed model share a tokenizer, and returns its fingerprint's record."""
-    prints = [
-        Fingerprint.of_record(start.notes, run.origin.state or run.origin.checkpoint),
-        Fingerprint.of_token_file(files.train_data),
-    ]
-    record = prints[0].record or prints[1].record
-    if files.val_data:
-        prints.append(Fingerprint.of_token_file(files.val_data))
-    for first, second in itertools.combinations(prints, 2):
+def _tokenizer_notes(run: Run, files: Files, start: State, base: Base | None) -> dict[str, str]:
+    """Checks that the token files and the model share a tokenizer, and returns its fingerprint's record."""
+    resumed = run.origin.state or run.origin.checkpoint
+    if base and not resumed:
+        of_model = checkpoint.tokenizer_of(Path(base.folder))
+    else:
+        of_model = Fingerprint.of_record(start.notes, resumed)
+    prints = [of_model, *map(Fingerprint.of_token_file, (*files.train_paths, *files.val_paths))]
+    distinct = {(one.file, one.pieces): one for one in prints}
+    for first, second in itertools.combinations(distinct.values(), 2):
         require_same(first, second, run.log.warn)
-    return record
+    return next((one.record for one in prints if one.record), {})
 
 
-def _read_checkpoint(path: Path, run: Run, model: Model, start: State) -> State:
+def _read_checkpoint(path: Path, run: Run, model: Model, position: int) -> State:
     state = checkpoint.read(path, model)
-    if state.position and not start.position:
+    if state.position and not position:
         run.log.info(f"{path} was trained on another token file, so this one is read from its first epoch's start.")
-    return replace(state, position=start.position)
+    return replace(state, position=position)
+
+
+def _advise_on_a_longer_run(run: Run, train: Train, step: int) -> None:
+    """A wsd run that is made longer after its decay has begun can go back to where that began."""
+    decay_start = run.notes.get("decay_start", step)
+    milestone = run.folder / checkpoint.name_of(decay_start)
+    if train.lr_schedule == "wsd" and decay_start < min(step, schedule.decay_start(train)) and milestone.exists():
+        run.log.warn(f"The decay began after step {decay_start}. To go on without a jump, add `--resume {milestone}`.")
 
 
 def train(s: Settings) -> Iterator[Step]:
@@ -79,46 +133,54 @@ def train(s: Settings) -> Iterator[Step]:
     folder = s.files.checkpoint_dir
     log_file = s.files.log_file or folder / "train.log"
     checkpoints = Checkpoints(
-        found=lambda: checkpoint.found(folder),
-        read=lambda path: checkpoint.read(path, s.model),
-        given=_resume_path(s.files),
-        flag="--resume {}",
+        found=lambda: checkpoint.found(folder), read=checkpoint.read, given=_resume_path(s.files), flag="--resume {}"
     )
     with launched(s.options) as launch, open_run(launch, folder, checkpoints, log_file) as run:
         for remark in s.remarks:
             run.log.info(remark)
 
-        # Open the data, then build or resume the model.
-        te = _has_te_layout(run)
-        job = make_job(run, s, te)
-        validation = None
-        if s.files.val_data:
-            validation = open_windows(run, s.files.val_data, s.model, s.train.batch_size)
-        assert isinstance(job.feed, Windows)
-        start = starting_point(run, job.feed)
-        data_notes = {"train_data": job.identity["train_data"], **_tokenizer_notes(run, s.files, start)}
-        run.checkpoints = replace(checkpoints, read=lambda path: _read_checkpoint(path, run, s.model, start))
-        training = Training(run, job, notes={"te": te})
-        training.notes.update(data_notes)
+        # Settle which model this is, and open the data.
+        start = saved_progress(run)
+        base = _base_of(run, s, start)
+        if base:
+            s = replace(s, model=base.model)
+        te = base.te if base else _has_te_layout(run)
+        job, data, recipe = job_and_data(run, s, te, base)
+        validation = open_validation_data(run, s)
+        notes = {**data.notes, **_tokenizer_notes(run, s.files, start, base)}
+        if base:
+            notes["base"] = base.record
+        if recipe.lr_schedule == "wsd":
+            notes["decay_start"] = schedule.decay_start(recipe)
+        carried = _carried_files(run, base)
+        _advise_on_a_longer_run(run, recipe, start.step)
+
+        # Build or resume the model.
+        run.checkpoints = replace(checkpoints, read=lambda path: _read_checkpoint(path, run, s.model, data.position))
+        training = Training(run, job, notes={"te": te}, new_notes=notes)
         if validation:
-            BestScore(training.notes).measure_on(token_file.fingerprint(validation.tokens), training.step, run.log)
+            BestScore(training.notes).measure_on(_validation_fingerprint(validation, recipe), training.step, run.log)
 
         def write(name: str, state: State) -> None:
-            checkpoint.write(folder / name, state, s.model, s.train, next_rate=job.adam.rate(state.step))
-            checkpoint.prune(folder, keep=s.train.keep_checkpoints, spare=run.origin.given_path)
+            is_milestone = name != checkpoint.BEST and schedule.is_milestone(recipe, state.step)
+            files = {**carried, checkpoint.MILESTONE: b""} if is_milestone else carried
+            checkpoint.write(folder / name, state, s.model, recipe, next_rate=job.adam.rate(state.step), files=files)
+            checkpoint.prune(folder, keep=recipe.keep_checkpoints, spare=run.origin.given_path)
             run.log.info(f"Saved {folder / name}")
 
         unreported: list[Step] = []
         for step in training:
             unreported.append(step)
             training.notes["loss"] = step.loss
-            if step.number % s.train.log_interval == 0 or step.last:
+            if step.number % recipe.log_interval == 0 or step.last:
                 report(training, unreported)
                 unreported = []
-            if validation and (step.number % s.train.eval_interval == 0 or step.last):
-                is_best = validate(training, validation)
-                if is_best:
-                    training.checkpoint(functools.partial(write, checkpoint.BEST))
-            if step.number % s.train.save_interval == 0 or step.last or step.stopping:
+            is_best = False
+            if validation and (step.number % recipe.eval_interval == 0 or step.last):
+                is_best = validate(training, validation, recipe.val_tokens)
+            if is_best:
+                training.checkpoint(functools.partial(write, checkpoint.BEST))
+            is_due = step.number % recipe.save_interval == 0 or schedule.is_milestone(recipe, step.number)
+            if is_due or step.last or step.stopping:
                 training.checkpoint(functools.partial(write, checkpoint.name_of(step.number)))
             yield step

@@ -62,6 +62,11 @@ class DecoderConfig:
         kv_width = self.kv_heads * self.head_size
         return self.heads * self.head_size, kv_width, kv_width
 
+    @property
+    def parameters(self) -> int:
+        with torch.device("meta"):
+            return sum(param.numel() for param in LanguageModel(self).parameters())
+
     def flops(self, length: float, classes: int | None = None) -> float:
         """Forward and backward for one token in a row of `length`, with causal attention counted as half."""
         q_width = self.qkv_rows[0]

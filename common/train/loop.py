@@ -64,10 +64,13 @@ def _items_before(job: Job, step: int) -> int | None:
 class Training:
     """Iterating over it trains, and yields each finished `Step`. All ranks must make the same calls.
 
-    `notes` is the trainer's own JSON, saved with each resume state. Resumed values override the given ones.
+    `notes` is the trainer's own JSON, saved with each resume state. Resumed values override the given ones, and
+    `new_notes` override both.
     """
 
-    def __init__(self, run: Run, job: Job, notes: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self, run: Run, job: Job, notes: Mapping[str, Any] | None = None, new_notes: Mapping[str, Any] | None = None
+    ) -> None:
         services = trackers.usable_services(job.services, run.log) if run.world.main else []
         run.log.info(trackers.describe(job.board, services))
         started = start(run, job)  # a dry run ends here, with DryRunDone
@@ -83,7 +86,7 @@ class Training:
         self.step = started.state.step
         self.updates = started.state.updates
         self.position = started.state.position or 0
-        self.notes = {**(notes or {}), **started.state.notes}
+        self.notes = {**(notes or {}), **started.state.notes, **(new_notes or {})}
         self.skipped = run.recorded.get("skipped", 0)
         self.items = run.recorded.get("items", _items_before(job, self.step))  # such as the tokens of all steps
         self.loss_scale = None

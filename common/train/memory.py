@@ -50,7 +50,9 @@ def estimate(job: Job, model: nn.Module, plan: Plan, recompute: bool, shards: in
     """`recompute` is activation checkpointing. `shards` is the number of ranks that share one copy of the model."""
     state = 0
     for param in model.parameters():
-        bytes_each = 16 if param.requires_grad else param.element_size()  # in fp32: the weight, its gradient and two moments
+        bytes_each = (
+            16 if param.requires_grad else param.element_size()
+        )  # in fp32: the weight, its gradient and two moments
         state += param.numel() * bytes_each
     blocks = [_param_count(block) for block in job.blocks(model)]
     if shards > 1:  # the root and two blocks are whole at a time, with their gradients

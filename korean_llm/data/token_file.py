@@ -1,4 +1,7 @@
-"""Token files: bare little-endian uint16 ids. Ours have a sidecar, X.bin.json, which reveals a truncated copy."""
+"""Token files: bare little-endian ids, as uint16 or, for a large vocabulary, uint32.
+
+Ours have a sidecar, X.bin.json, which gives their type and end token, and reveals a truncated copy.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +19,9 @@ from common.io.files import atomic, remove_partials, write_json
 from common.io.text import read_json_object
 
 TOKEN = np.dtype("<u2")
+WIDE_TOKEN = np.dtype("<u4")
 FORMAT = 1
+WIDE_FORMAT = 2  # of a uint32 file's sidecar, so that a release which would read it as uint16 refuses it
 BLOCK = 2**24  # tokens scanned at a time
 SAMPLE = 2**16  # bytes by which a file's kind is judged
 SIGNATURES = {
@@ -46,6 +51,20 @@ def described(path: Path) -> dict[str, object]:
     return read_json_object(sidecar(path), limit=2**16)
 
 
+def token_type(vocab_size: int) -> np.dtype:
+    return TOKEN if vocab_size <= 2**16 else WIDE_TOKEN
+
+
+def _described_type(path: Path) -> np.dtype:
+    metadata = described(path)
+    if metadata.get("format", FORMAT) not in (FORMAT, WIDE_FORMAT):
+        raise UserError(f"{sidecar(path)} has format {metadata['format']}, but only 1 and 2 are read. Upgrade.")
+    for dtype in (TOKEN, WIDE_TOKEN):
+        if metadata.get("dtype", TOKEN.name) == dtype.name:
+            return dtype
+    raise UserError(f"{sidecar(path)} has the dtype {metadata['dtype']}, but only uint16 and uint32 are read.")
+
+
 def _holds_wider_ids(sample: bytes) -> bool:
     """Read as uint16, every second half of 32- or 64-bit ids is 0, or for a large vocabulary nearly so."""
     halves = np.frombuffer(sample, TOKEN).reshape(-1, 2)
@@ -71,7 +90,8 @@ def wrong_kind(path: Path) -> str:
     if not NOT_TEXT.search(sample.decode(errors="replace")[:-1]):  # the last character may be cut
         return f"{problem}: it is text. Make a token file from it with korean_llm.prepare."
     if len(sample) % 4 == 0 and _holds_wider_ids(sample):
-        return f"{problem}: its numbers have 32 or 64 bits, as in uint32 or int64. {convert}"
+        declare = f'If it is little-endian uint32, write {{"format": 2, "dtype": "uint32"}} into {sidecar(path).name}.'
+        return f"{problem}: its numbers have 32 or 64 bits, as in uint32 or int64. {convert} {declare}"
     return ""
 
 
@@ -79,15 +99,14 @@ def open_tokens(path: Path, least: int = 1, *, check_kind: bool = True) -> np.nd
     """The ids as a read-only memmap. The file must hold at least `least` of them."""
     if path.is_dir():
         raise UserError(f"{path} is a folder, not a token file.")
-    if check_kind and not described(path).get("tokenizer"):  # else `prepare` wrote it
+    dtype = _described_type(path)
+    if check_kind and dtype == TOKEN and not described(path).get("tokenizer"):  # else `prepare` wrote it
         error = wrong_kind(path)
         if error:
             raise UserError(error)
-    count, odd = divmod(path.stat().st_size, TOKEN.itemsize)
+    count, odd = divmod(path.stat().st_size, dtype.itemsize)
     if odd:
-        raise UserError(f"{path} has an odd number of bytes: it is truncated, or not a file of uint16 ids.")
-    if described(path).get("format", FORMAT) != FORMAT:
-        raise UserError(f"{sidecar(path)} has format {described(path)['format']}, but only {FORMAT} is read. Upgrade.")
+        raise UserError(f"{path} has an odd number of bytes: it is truncated, or not a file of {dtype.name} ids.")
     written = described(path).get("tokens", count)
     if written != count:
         raise UserError(
@@ -96,7 +115,7 @@ def open_tokens(path: Path, least: int = 1, *, check_kind: bool = True) -> np.nd
         )
     if count < least:
         raise UserError(f"{path} has {count:,} tokens, but at least {least:,} are needed.")
-    return np.memmap(path, TOKEN, "r")
+    return np.memmap(path, dtype, "r")
 
 
 def stray_id(path: Path, tokens: np.ndarray, vocabulary: int, share: int = 0, shares: int = 1) -> str:
@@ -104,7 +123,7 @@ def stray_id(path: Path, tokens: np.ndarray, vocabulary: int, share: int = 0, sh
 
     Ranks can split the scan: this call reads every `shares`-th block, starting with block number `share`.
     """
-    if vocabulary >= 2**16:  # every uint16 is a valid id
+    if vocabulary > np.iinfo(tokens.dtype).max:  # every value is a valid id
         return ""
     for start in range(share * BLOCK, len(tokens), shares * BLOCK):
         block = tokens[start : start + BLOCK]
@@ -124,16 +143,27 @@ def fingerprint(tokens: np.ndarray) -> str:
     return f"{len(tokens):,} tokens ({digest.hexdigest()[:12]})"
 
 
-@contextmanager
-def writing_tokens(path: Path, tokenizer: object, pieces: str | None = None) -> Iterator[BinaryIO]:
-    """An open file to write ids to. It is renamed to `path` once complete, and then gets its sidecar.
+def write_sidecar(path: Path, tokenizer: object, pieces: str | None, dtype: np.dtype, eos: object) -> None:
+    """`tokenizer` and `pieces` are the checksums of the tokenizer's file and of its pieces. `eos` ends a document."""
+    metadata = {
+        "format": FORMAT if dtype == TOKEN else WIDE_FORMAT,
+        "tokens": path.stat().st_size // dtype.itemsize,
+        "tokenizer": tokenizer,
+        "pieces": pieces,
+        "dtype": dtype.name,
+        "eos": eos,
+    }
+    write_json(sidecar(path), metadata)
 
-    `tokenizer` and `pieces` are the checksums of the tokenizer's file and of its pieces.
-    """
+
+@contextmanager
+def writing_tokens(
+    path: Path, tokenizer: object, pieces: str | None = None, dtype: np.dtype = TOKEN, eos: object = None
+) -> Iterator[BinaryIO]:
+    """An open file to write ids to. It is renamed to `path` once complete, and then gets its sidecar."""
     remove_partials(path)
     with atomic(path) as temporary:
         with open(temporary, "wb") as file:
             yield file
         sidecar(path).unlink(missing_ok=True)  # a kill must not leave the old one beside the new file
-    count = path.stat().st_size // TOKEN.itemsize
-    write_json(sidecar(path), {"format": FORMAT, "tokens": count, "tokenizer": tokenizer, "pieces": pieces})
+    write_sidecar(path, tokenizer, pieces, dtype, eos)

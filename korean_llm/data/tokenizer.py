@@ -14,10 +14,14 @@ import tokenizers
 
 from common.cli import log
 from common.cli.errors import UserError
-from common.io.text import read_text
+from common.io import hub
+from common.io.text import read_json_object, read_text
 
 PAD, BOS, EOS, UNK = range(4)
 SPECIAL = ("<pad>", "<s>", "</s>", "<unk>")
+CHAT_TOKENS = ("<|im_start|>", "<|im_end|>", *(f"<|reserved_{number}|>" for number in range(6)))
+# A Hugging Face tokenizer's files.
+TOKENIZER_FILES = ("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab*", "merges*", "chat_template*")
 USUAL_PLACES = (Path("tokenizer/korean_sp"), Path("tokenizer"))
 HIDDEN = "\U0010ffff\0"  # a noncharacter and NUL: a piece that starts with them matches no text
 
@@ -70,21 +74,30 @@ class Pieces:
         return self.model.id_to_piece(list(range(self.size)))
 
 
-def _without_special_pieces(text: str) -> tokenizers.Tokenizer:
+def _end_token(folder: Path) -> str:
+    """The end token that the files beside a tokenizer.json name, else `</s>`."""
+    for path in (folder / "tokenizer_config.json", folder / "special_tokens_map.json"):
+        token = read_json_object(path).get("eos_token") if path.is_file() else None
+        if token:
+            return str(token.get("content") if isinstance(token, dict) else token)
+    return SPECIAL[EOS]
+
+
+def _without_special_pieces(text: str, end_token: str) -> tokenizers.Tokenizer:
     """The tokenizer.json with its special tokens renamed, as its model would find `</s>` among its ordinary pieces."""
     spec = json.loads(text)
     model = spec["model"]
-    special = {SPECIAL[EOS]}
+    special = {end_token}
     if isinstance(model["vocab"], list):  # Unigram
         special.update(SPECIAL)
         for entry in model["vocab"]:
             if entry[0] in special:
                 entry[0] = HIDDEN + entry[0]
-    elif SPECIAL[EOS] in model["vocab"] and SPECIAL[EOS] != model.get("unk_token"):
-        model["vocab"][HIDDEN + SPECIAL[EOS]] = model["vocab"].pop(SPECIAL[EOS])
+    elif end_token in model["vocab"] and end_token != model.get("unk_token"):
+        model["vocab"][HIDDEN + end_token] = model["vocab"].pop(end_token)
         pairs = [merge.split(" ") if isinstance(merge, str) else merge for merge in model.get("merges", ())]
         if pairs:
-            model["merges"] = [pair for pair in pairs if SPECIAL[EOS] not in (*pair, "".join(pair))]
+            model["merges"] = [pair for pair in pairs if end_token not in (*pair, "".join(pair))]
     for token in spec.get("added_tokens") or ():
         if token["content"] in special:
             token["content"] = HIDDEN + token["content"]
@@ -100,12 +113,13 @@ class TokenizerJson:
             self.model = tokenizers.Tokenizer.from_str(text)
         except Exception as error:  # the library raises nothing narrower
             raise UserError(f"{path} is not a tokenizer.json: {error}") from None
-        self._encoder = _without_special_pieces(text)
+        end_token = _end_token(path.parent)
+        self._encoder = _without_special_pieces(text, end_token)
         for tokenizer in (self.model, self._encoder):
             tokenizer.encode_special_tokens = True
             tokenizer.no_truncation()
             tokenizer.no_padding()
-        eos = self.model.token_to_id(SPECIAL[EOS])
+        eos = self.model.token_to_id(end_token)
         self.path = path
         self.size = self.model.get_vocab_size()
         self.eos = -1 if eos is None else eos
@@ -131,6 +145,8 @@ def tokenizer_in(place: Path) -> Path | None:
 def _find_tokenizer(given: Path | None, near: Sequence[Path]) -> Path:
     if given and given.is_file():
         return given
+    if given and hub.is_hub_id(str(given)):
+        given = hub.download_model(str(given), TOKENIZER_FILES)
     places = [given] if given else [*near, *USUAL_PLACES]
     paths = [path for path in map(tokenizer_in, places) if path]
     if not paths:
@@ -145,11 +161,14 @@ def read_vocabulary(path: Path) -> Vocabulary:
 
 
 def open_vocabulary(given: Path | None, *near: Path) -> Vocabulary:
-    """The tokenizer at `given`, a file or folder; else the first in the folders `near`, or in the original's places."""
+    """The tokenizer at `given` (a file, folder or hub id); else the first in `near`, or in the original's places."""
     path = _find_tokenizer(given, near)
     vocabulary = read_vocabulary(path)
     if vocabulary.eos < 0:
-        raise UserError(f"{path} has no {SPECIAL[EOS]} token to end a document with.")
+        raise UserError(
+            f"{path} has no {_end_token(path.parent)} token to end a document with. "
+            "Another is named by eos_token in a tokenizer_config.json beside it."
+        )
     return vocabulary
 
 

@@ -42,8 +42,8 @@ def write_tokenizer(pieces: Pieces, folder: Path) -> int:
     proto = pieces.proto()
     trainer_spec = proto.trainer_spec
     first_pieces = tuple(piece.piece for piece in proto.pieces[:4])
-    if trainer_spec.model_type != trainer_spec.UNIGRAM or first_pieces != SPECIAL:
-        raise UserError(f"{pieces.path}: only a unigram model that starts with {' '.join(SPECIAL)} can be exported.")
+    if trainer_spec.model_type not in (trainer_spec.UNIGRAM, trainer_spec.BPE) or first_pieces != SPECIAL:
+        raise UserError(f"{pieces.path}: only a unigram or BPE model that starts with {' '.join(SPECIAL)} is exported.")
     piece_types = type(proto).SentencePiece
 
     if not trainer_spec.byte_fallback:
@@ -56,18 +56,36 @@ def write_tokenizer(pieces: Pieces, folder: Path) -> int:
     return len(proto.pieces)
 
 
+def _is_text(piece: Any) -> bool:
+    return piece.type in (piece.NORMAL, piece.USER_DEFINED)
+
+
+def _unigram(proto: Any, byte_fallback: bool) -> models.Model:
+    scores = [(piece.piece, piece.score if _is_text(piece) else UNMATCHABLE) for piece in proto.pieces]
+    return models.Unigram(scores, unk_id=UNK, byte_fallback=byte_fallback)
+
+
+def _bpe(proto: Any, byte_fallback: bool) -> models.Model:
+    """SentencePiece joins any two neighbours that make a piece, the best score first. Here each such pair is listed."""
+    ids = {piece.piece: number for number, piece in enumerate(proto.pieces)}
+    scores = {piece.piece: piece.score for piece in proto.pieces if _is_text(piece)}
+    merges = []
+    for text in sorted(scores, key=scores.__getitem__, reverse=True):
+        for cut in reversed(range(1, len(text))):  # in a run of one character, the longer part forms first
+            if text[:cut] in scores and text[cut:] in scores:
+                merges.append((text[:cut], text[cut:]))
+    return models.BPE(ids, merges, unk_token=SPECIAL[UNK], fuse_unk=True, byte_fallback=byte_fallback)
+
+
 def tokenizer_json(pieces: Pieces, proto: Any) -> str:
     """A tokenizer.json with the pieces of `proto`. It falls back to bytes only if the model `pieces` does."""
-    piece_types = type(proto).SentencePiece
     had_bytes = pieces.proto().trainer_spec.byte_fallback
-    scores = []
-    for piece in proto.pieces:
-        is_text = piece.type in (piece_types.NORMAL, piece_types.USER_DEFINED)
-        scores.append((piece.piece, piece.score if is_text else UNMATCHABLE))
-    tokenizer = Tokenizer(models.Unigram(scores, unk_id=UNK, byte_fallback=had_bytes))
+    is_bpe = proto.trainer_spec.model_type == proto.trainer_spec.BPE
+    tokenizer = Tokenizer(_bpe(proto, had_bytes) if is_bpe else _unigram(proto, had_bytes))
     tokenizer.normalizer = _normalizer(pieces, proto.normalizer_spec)
     leading_spaces = 1 if proto.normalizer_spec.add_dummy_prefix else 0
     strip = decoders.Strip(" ", left=leading_spaces, right=0)
     tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), strip])
-    tokenizer.add_special_tokens([AddedToken(token, normalized=False, special=True) for token in SPECIAL])
+    special = [piece.piece for piece in proto.pieces if piece.type in (piece.CONTROL, piece.UNKNOWN)]
+    tokenizer.add_special_tokens([AddedToken(token, normalized=False, special=True) for token in special])
     return tokenizer.to_str(pretty=True)

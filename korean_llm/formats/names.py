@@ -5,9 +5,13 @@ Its checkpoints come in three layouts: plain PyTorch, TransformerEngine (`te`), 
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import Any
 
+from common.cli.flags import convert
 from common.formats.names import Layout, decoder_layout
+from common.models import hf
 from common.models.decoder import DecoderConfig
 from korean_llm.settings import Model
 
@@ -37,7 +41,11 @@ def is_te(names: Collection[str]) -> bool:
     return "layers.0.ffn.fc1_weight" in names
 
 
-def decoder_config(model: Model, te: bool) -> DecoderConfig:
+def decoder_config(model: Model, te: bool, hf_config: Mapping[str, Any] | None = None) -> DecoderConfig:
+    """`hf_config` is the config.json of a model that came from Hugging Face, which can say more than `model`."""
+    if hf_config:
+        config = hf.decoder_config(hf_config, "config.json")
+        return replace(config, rope_theta=model.rope_theta, attention_dropout=model.dropout)
     assert model.n_kv_heads and model.d_ffn
     return DecoderConfig(
         vocab_size=model.vocab_size,
@@ -56,6 +64,31 @@ def decoder_config(model: Model, te: bool) -> DecoderConfig:
     )
 
 
+def model_of(hf_config: Mapping[str, Any], source: object) -> Model:
+    """As much of a config.json as the original's keys can say."""
+    config = hf.decoder_config(hf_config, source)
+    return Model(
+        vocab_size=config.vocab_size,
+        d_model=config.width,
+        n_layers=config.layers,
+        n_heads=config.heads,
+        n_kv_heads=config.kv_heads,
+        d_ffn=config.hidden,
+        max_seq_len=convert(hf_config.get("max_position_embeddings", 2048), int, f"{source}: max_position_embeddings"),
+        rope_theta=config.rope_theta,
+        dropout=config.attention_dropout,
+        bias=config.qkv_bias,
+    )
+
+
+def needs_hf_folder(model: Model, hf_config: Mapping[str, Any] | None) -> bool:
+    """Whether the original's layout cannot express the model, as with an untied head or another epsilon."""
+    if not hf_config:
+        return False
+    plain = decoder_config(model, te=False)
+    return replace(decoder_config(model, False, hf_config), init_std=plain.init_std) != plain
+
+
 def layout(model: Model, te: bool, separate_qkv: bool = False) -> Layout:
     names = dict(PLAIN)
     if te:
@@ -66,8 +99,8 @@ def layout(model: Model, te: bool, separate_qkv: bool = False) -> Layout:
 
 
 def decays(name: str, dimensions: int) -> bool:
-    """Whether weight decay applies: to the blocks' matrices, but not to norms, biases or the tied embedding."""
-    return dimensions > 1 and not name.startswith("embedding")
+    """Whether weight decay applies: to the blocks' matrices, but not to norms, biases, the embedding or a head."""
+    return dimensions > 1 and "embed" not in name and "head." not in name
 
 
 def optimizer_groups(names: Layout) -> list[list[str]]:

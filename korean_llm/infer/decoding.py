@@ -44,8 +44,13 @@ def continuation(
         loop.feed(chosen)
 
 
-def total_loss(model: LanguageModel, tokens: np.ndarray, length: int, stride: int, batch_size: int) -> float:
-    """The summed loss of all tokens but the first. A window slides by `stride`, and scores only its new targets."""
+def total_loss(
+    model: LanguageModel, tokens: np.ndarray, length: int, stride: int, batch_size: int, share: int = 0, shares: int = 1
+) -> float:
+    """The summed loss of all tokens but the first. A window slides by `stride`, and scores only its new targets.
+
+    Ranks can split the work: this call scores every `shares`-th batch, starting with number `share`.
+    """
 
     def load(starts: Sequence[int]) -> Batch:
         rows = [torch.from_numpy(tokens[start : start + length + 1].astype(np.int64)) for start in starts]
@@ -56,5 +61,5 @@ def total_loss(model: LanguageModel, tokens: np.ndarray, length: int, stride: in
         return pack([row[:-1] for row in rows], labels)
 
     window_starts = range(0, max(1, len(tokens) - 1 - length + stride), stride)
-    parts = chunks(window_starts, batch_size)
-    return sum_losses(model, map(load, parts), len(parts), "batches")["loss"]
+    parts = chunks(window_starts, batch_size)[share::shares]
+    return sum_losses(model, map(load, parts), len(parts), "batches").get("loss", 0.0)

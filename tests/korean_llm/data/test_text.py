@@ -115,7 +115,7 @@ def test_a_bad_line_is_named_and_nothing_is_lost(corpus, tmp_path, command):
     )
     assert (
         "a.jsonl:2: this line has no text"
-        in run(f"korean_llm.{command}", "--input", tmp_path / "a.jsonl", *flags, status=2).err
+        in run(f"korean_llm.{command}", "--input", tmp_path / "a.jsonl", "--strict", *flags, status=2).err
     )
     assert (tmp_path / "x.bin").read_text() == "old" and len(list(tmp_path.iterdir())) == 2
 
