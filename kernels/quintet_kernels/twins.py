@@ -23,6 +23,8 @@ from quintet_kernels.operand import (
 )
 from quintet_kernels.rows import Rope
 
+ARGMAX_BLOCK = 128
+
 
 def _to_fp8(x: Tensor) -> Tensor:
     return x.clamp(-FP8_MAX, FP8_MAX).to(FP8)
@@ -78,22 +80,33 @@ def mx_gemm(
 
 def add_product(a: Tensor, b: Tensor, into: Tensor | None) -> Tensor:
     """a @ b of plain matrices, rounded to their type, then as fp32 or added into the fp32 `into`."""
+    if into is not None and a.dtype == into.dtype:
+        return into.addmm_(a, b)
     return _finish(a @ b, None, torch.float32, into)
 
 
+def _rstd(x: Tensor, eps: float) -> Tensor:
+    """1 / the root mean square of the last axis. The norm reads x once, and writes no squares."""
+    mean_square = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square() / x.shape[-1]
+    return torch.rsqrt(mean_square + eps)
+
+
 def _normalise(x: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    rstd = torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
+    rstd = _rstd(x, eps)
     return x * rstd, rstd
 
 
 def _through_norm(dunit: Tensor, unit: Tensor, rstd: Tensor) -> Tensor:
-    return rstd * (dunit - unit * (dunit * unit).mean(-1, keepdim=True))
+    """Overwrites `dunit`."""
+    along_unit = (dunit * unit).mean(-1, keepdim=True)
+    return dunit.addcmul_(unit, along_unit, value=-1).mul_(rstd)
 
 
 def add_norm(x: Tensor, branch: Tensor | None, weight: Tensor, eps: float, to: Form) -> tuple[Tensor, Operand]:
     """The fp32 residual x + branch, and its RMSNorm."""
     total = x if branch is None else x + branch
-    return total, quantize(_normalise(total, eps)[0] * weight, to)
+    unit, _ = _normalise(total, eps)
+    return total, quantize(unit.mul_(weight), to)
 
 
 def norm_backward(
@@ -106,10 +119,13 @@ def norm_backward(
     branch: Form,
 ) -> tuple[Tensor, Operand, Tensor, Operand]:
     """Gradients of the residual, of the branch (as `branch`) and of the weight; then the norm again (as `to`)."""
+    dnormed = dnormed.float()
     unit, rstd = _normalise(total, eps)
+    dweight = (dnormed * unit).sum(0)
     dx = _through_norm(dnormed * weight, unit, rstd)
-    dx = dx if dtotal is None else dx + dtotal
-    return dx, quantize(dx, branch), (dnormed * unit).sum(0), quantize(unit * weight, to)
+    if dtotal is not None:
+        dx += dtotal
+    return dx, quantize(dx, branch), dweight, quantize(unit.mul_(weight), to)
 
 
 def add_layer_norm(
@@ -135,26 +151,36 @@ def layer_norm_backward(
 def swiglu(gate_up: Tensor, to: Form) -> Operand:
     """silu(gate) * up, [N, 2F] -> [N, F]."""
     gate, up = gate_up.float().chunk(2, 1)
-    return quantize(F.silu(gate) * up, to)
+    return quantize(F.silu(gate).mul_(up), to)
 
 
 def swiglu_backward(dact: Tensor, gate_up: Tensor, to: Form, again: Form) -> tuple[Operand, Operand]:
     """The gradient of gate_up (as `to`), then the activation (as `again`)."""
     gate, up = gate_up.float().chunk(2, 1)
-    sigmoid = torch.sigmoid(gate)
-    silu = gate * sigmoid
-    dgate = dact * up * (sigmoid + silu * (1 - sigmoid))
-    return quantize(torch.cat([dgate, dact * silu], 1), to), quantize(silu * up, again)
+    dact = dact.float()
+    silu = F.silu(gate)
+    dgate_up = gate.new_empty(gate_up.shape)
+    dgate, dup = dgate_up.chunk(2, 1)
+    torch.mul(dact, silu, out=dup)
+    torch.mul(dact, up, out=dgate)
+    torch.ops.aten.silu_backward.grad_input(dgate, gate, grad_input=dgate)  # times the slope of silu at `gate`
+    return quantize(dgate_up, to), quantize(silu.mul_(up), again)
 
 
-def _split_heads(qkv: Tensor, rope: Rope) -> tuple[Tensor, Tensor]:
-    heads = qkv.float().unflatten(1, (rope.heads + 2 * rope.kv_heads, -1))  # [N, H + 2G, K]
-    return heads[:, : -rope.kv_heads], heads[:, -rope.kv_heads :]
+def _qk_heads(qkv: Tensor, rope: Rope) -> Tensor:
+    """A view of q and k, [N, H + G, K]."""
+    heads = qkv.unflatten(1, (rope.heads + 2 * rope.kv_heads, -1))
+    return heads[:, : -rope.kv_heads]
 
 
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    a, b = x.chunk(2, 2)
-    return torch.cat([a * cos[:, None] - b * sin[:, None], b * cos[:, None] + a * sin[:, None]], 2)
+def _rotate_(x: Tensor, cos: Tensor, sin: Tensor) -> None:
+    """Turns each pair (a, b) of a head's two halves, in place."""
+    half = x.shape[2] // 2
+    a = x[..., :half]
+    b = x[..., half:]
+    a_sin = a * sin[:, None]
+    a.mul_(cos[:, None]).addcmul_(b, sin[:, None], value=-1)
+    b.mul_(cos[:, None]).add_(a_sin)
 
 
 def _by_head(gains: Tensor, rope: Rope) -> Tensor:
@@ -166,25 +192,41 @@ def rotate(qkv: Tensor, rope: Rope, gains: Tensor | None, eps: float) -> Tensor:
 
     Without gains the kernel overwrites `qkv`.
     """
-    qk, v = _split_heads(qkv, rope)
+    rotated = qkv.to(torch.float32, copy=True)
+    qk = _qk_heads(rotated, rope)
     if gains is not None:
-        qk = _normalise(qk, eps)[0] * _by_head(gains, rope)
-    return torch.cat([_rotate(qk, rope.cos, rope.sin), v], 1).flatten(1).to(qkv.dtype)
+        qk *= _rstd(qk, eps)
+        qk *= _by_head(gains, rope)
+    _rotate_(qk, rope.cos, rope.sin)
+    return rotated.to(qkv.dtype)
 
 
 def rotate_backward(
     dout: Tensor, qkv: Tensor | None, rope: Rope, gains: Tensor | None, eps: float, to: Form
 ) -> tuple[Operand, Tensor | None]:
     """Gradients of qkv and of the gains. `qkv` is needed only with gains."""
-    dqk, dv = _split_heads(dout, rope)
-    dqk = _rotate(dqk, rope.cos, -rope.sin)
+    dqkv = dout.to(torch.float32, copy=True)
+    dqk = _qk_heads(dqkv, rope)
+    _rotate_(dqk, rope.cos, -rope.sin)
     dgains = None
     if gains is not None and qkv is not None:
-        unit, rstd = _normalise(_split_heads(qkv, rope)[0], eps)
+        unit, rstd = _normalise(_qk_heads(qkv, rope).float(), eps)
         each = (dqk * unit).sum(0)
         dgains = torch.stack([each[: rope.heads].sum(0), each[rope.heads :].sum(0)])
-        dqk = _through_norm(dqk * _by_head(gains, rope), unit, rstd)
-    return quantize(torch.cat([dqk, dv], 1).flatten(1), to), dgains
+        _through_norm(dqk.mul_(_by_head(gains, rope)), unit, rstd)
+    return quantize(dqkv, to), dgains
+
+
+def _argmax(x: Tensor) -> Tensor:
+    """x.argmax(1). On a CPU that is ten times slower than amax, so amax first finds the block that holds it."""
+    blocks = x.shape[1] // ARGMAX_BLOCK
+    if x.is_cuda or blocks < 2:
+        return x.argmax(1)
+    whole = blocks * ARGMAX_BLOCK
+    peaks = x[:, :whole].unflatten(1, (blocks, ARGMAX_BLOCK)).amax(2)
+    best_block = torch.cat([peaks, x[:, whole:]], 1).argmax(1).clamp_max(blocks)  # the rest is a last, short block
+    columns = (best_block[:, None] * ARGMAX_BLOCK + torch.arange(ARGMAX_BLOCK)).clamp_max(x.shape[1] - 1)
+    return best_block * ARGMAX_BLOCK + x.gather(1, columns).argmax(1)
 
 
 def cross_entropy_(
@@ -196,15 +238,18 @@ def cross_entropy_(
     """
     counted = targets >= 0
     at = targets.clamp_min(0)[:, None]
-    log_p = logits[:, :classes].float().log_softmax(1)
+    x = logits[:, :classes].float().contiguous()  # in fp32 without padding, the logits themselves
+    right = _argmax(x) == targets
+    log_p = torch.log_softmax(x, 1, out=x) if grad else x.log_softmax(1)
     other = smoothing / max(classes - 1, 1)
     losses = -(1 - smoothing - other) * log_p.gather(1, at)[:, 0]
     if smoothing:
         losses -= other * log_p.sum(1)
-    right = logits[:, :classes].argmax(1) == targets
     if grad:
         p = log_p.exp_().sub_(other) if smoothing else log_p.exp_()
         p.scatter_add_(1, at, torch.full_like(losses, smoothing + other - 1)[:, None])
-        logits[:, :classes] = p.masked_fill_(~counted[:, None], 0)
+        if logits.is_cuda or not counted.all():  # on a GPU, asking would make the host wait
+            p.masked_fill_(~counted[:, None], 0)
+        logits[:, :classes] = p
         logits[:, classes:] = 0
     return losses.masked_fill(~counted, 0), right.float()
