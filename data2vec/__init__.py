@@ -3,6 +3,7 @@
 Commands:
 convert   Writes NAME.safetensors beside a checkpoint NAME.pt
 evaluate  Prints top-1 and top-5 accuracy as JSON
+export    Writes a model as a torch.export program, as ONNX or for timm
 features  Writes the features of a folder's images to an .npz file
 masks     Draws an image as the teacher sees it, and beside it what the student sees under each of its masks
 train     Pretrains or fine-tunes data2vec 2.0 on images, from fairseq's command line and YAML files
@@ -61,13 +62,16 @@ OLD_NAMES = {
 keep_old_names(__name__, OLD_NAMES)
 
 
-def load(path: str | os.PathLike[str], device: str | torch.device = "cpu") -> torch.nn.Module:
+def load(
+    path: str | os.PathLike[str], device: str | torch.device = "cpu", teacher: bool = False, layer: int | None = None
+) -> torch.nn.Module:
     """The fp32 model of a checkpoint (ours or fairseq's) or of an output folder, in eval mode.
 
     `model(images)` gives features [B, 1 + L, D], CLS first, or logits [B, classes] if the model is fine-tuned.
-    Images are [B, 3, side, side]: normalised floats, or uint8 pixels.
+    Images are [B, 3, height, width], of any size that the patch divides: normalised floats, or uint8 pixels.
+    `teacher` takes the teacher in place of the student. `layer` gives the features after that many blocks.
     """
     from common.io.files import user_path
     from data2vec.formats.checkpoint_read import Saved
 
-    return Saved.read(user_path(path)).model().to(device)
+    return Saved.read(user_path(path)).model(teacher=teacher, layer=layer).to(device)

@@ -25,7 +25,7 @@ class Settings:
     """Flags."""
 
     checkpoint: Path = option(REQUIRED, "A pretrained or fine-tuned checkpoint, or an output folder.")
-    data: Path = option(REQUIRED, "The folder that holds train/CLASS/ and val/CLASS/.")
+    data: Path = option(REQUIRED, "The folder that holds train/CLASS/ and val/CLASS/, or their shards.")
     methods: tuple[str, ...] = option(
         (), "Unset: head for a fine-tuned model, else knn and linear.", choices=("knn", "linear", "head")
     )
@@ -49,7 +49,7 @@ def _score_head(viewer: Viewer, val: Folder, settings: Settings) -> tuple[dict[s
     import torch
     import torch.nn.functional as F
 
-    from data2vec.data.sources import scan
+    from data2vec.data.sources import find_subset
     from data2vec.models.classifier import Classifier
 
     model = viewer.model
@@ -57,8 +57,8 @@ def _score_head(viewer: Viewer, val: Folder, settings: Settings) -> tuple[dict[s
     classes = viewer.saved.ours("classes")
     if not classes:
         # fairseq's files do not name their classes: those are the sorted folders of train, or else of val.
-        train_path = settings.data / settings.train_subset
-        classes = scan(train_path).classes if train_path.is_dir() else val.classes
+        train_paths = find_subset(settings.data, settings.train_subset)
+        classes = viewer.scan(*train_paths).classes if train_paths else val.classes
     if len(classes) != model.head.out_features:
         raise UserError(f"{settings.data} has {len(classes)} classes, but the model has {model.head.out_features}.")
     viewed = viewer.view(val.labelled(classes), model.classify)
@@ -74,7 +74,7 @@ def _score_probes(
     """The scores of the probes on frozen features, and the features of the validation images."""
     import torch
 
-    from data2vec.data.sources import scan
+    from data2vec.data.sources import require_subset
     from data2vec.infer import probes
     from data2vec.models.encoder import pool
 
@@ -85,7 +85,7 @@ def _score_probes(
         labels = torch.from_numpy(viewed.folder.labels)
         return probes.Labelled(viewed.values.to(viewer.device), labels.to(viewer.device))
 
-    train = scan(settings.data / settings.train_subset).labelled()
+    train = viewer.scan(*require_subset(settings.data, settings.train_subset)).labelled()
     if settings.train_images:
         train = train.sample(settings.train_images, settings.seed)
     val = val.labelled(train.classes)
@@ -112,7 +112,7 @@ def evaluate(settings: Settings, inference: Inference) -> dict[str, Any]:
     require_torch()
     import torch
 
-    from data2vec.data.sources import scan
+    from data2vec.data.sources import require_subset
     from data2vec.infer.features import Viewer
     from data2vec.models.classifier import Classifier
     from data2vec.models.encoder import NO_DROPOUT, Encoder
@@ -124,14 +124,15 @@ def evaluate(settings: Settings, inference: Inference) -> dict[str, Any]:
     methods = settings.methods or default_methods
     if "head" in methods and not tuned:
         raise UserError(
-            f"--methods head needs a fine-tuned model, but {settings.checkpoint} is not, or is --untrained."
+            f"--methods head needs a fine-tuned model without --untrained or --layer, unlike {settings.checkpoint}."
         )
     if settings.untrained:
         torch.manual_seed(settings.seed)
-        viewer.encoder = Encoder(viewer.saved.net, NO_DROPOUT, viewer.plan).to(viewer.device).eval()
+        encoder = Encoder(viewer.saved.net, NO_DROPOUT, viewer.plan)
+        viewer.encoder = encoder.keep_blocks(inference.layer).to(viewer.device).eval()
 
     # Score the validation images.
-    val = scan(settings.data / settings.valid_subset)
+    val = viewer.scan(*require_subset(settings.data, settings.valid_subset))
     result: dict[str, Any] = {
         "checkpoint": str(viewer.saved.path),
         "updates": 0 if settings.untrained else viewer.saved.updates,

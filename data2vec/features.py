@@ -21,9 +21,10 @@ class Settings:
     """Flags."""
 
     checkpoint: Path = option(REQUIRED, "A pretrained or fine-tuned checkpoint, or an output folder.")
-    data: Path = option(REQUIRED, "A folder of images, with or without class folders.")
+    data: Path = option(REQUIRED, "A folder of images, with or without class folders; or of shards; or a shard.")
     out: Path = option(Path("features.npz"), "The .npz file to write.")
     pool: str = option("mean", "The patches' mean, CLS, or all tokens [images, 1 + L, D].", choices=(*POOLS, "none"))
+    subset: str | None = option(None, "Only this subfolder, or the shards with this word in their names, such as val.")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -36,16 +37,17 @@ def main(argv: Sequence[str] | None = None) -> None:
     import numpy as np
     from torch import Tensor
 
-    from data2vec.data.sources import scan
+    from data2vec.data.sources import require_subset
     from data2vec.infer.features import Viewer
     from data2vec.models.encoder import pool
 
     def pooled(tokens: Tensor) -> Tensor:
         return tokens if settings.pool == "none" else pool(tokens, settings.pool)
 
+    roots = require_subset(settings.data, settings.subset) if settings.subset else [settings.data]
     viewer = Viewer(settings.checkpoint, inference)
     with files.atomic(settings.out) as temporary, open(temporary, "wb") as file:
-        viewed = viewer.view(scan(settings.data), pooled)
+        viewed = viewer.view(viewer.scan(*roots), pooled)
         folder = viewed.folder
         np.savez(
             file,

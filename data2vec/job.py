@@ -22,7 +22,9 @@ from common.train.run import Run
 from common.train.schedules import warmup_cosine
 from data2vec.data.cache import Reader, Unreadable, cache_folder, has_wide_pixels
 from data2vec.data.feed import Batches, Epochs, Part
-from data2vec.data.sources import Folder, scan
+from data2vec.data.shard_index import Columns
+from data2vec.data.shards import Shards
+from data2vec.data.sources import Folder, find_subset, require_subset, scan
 from data2vec.formats.config import Config
 from data2vec.formats.hydra import Keys
 from data2vec.formats.names import is_undecayed
@@ -113,18 +115,28 @@ class Task(ABC):
             raise UserError(f"{self.config.given.where('task.data')}: task.data is {root}, which is not a folder.")
         return root / name
 
+    def find_subset(self, root: Path, name: str) -> list[Path]:
+        return self.run.group.on_main(lambda: find_subset(root, name))
+
+    def require_subset(self, root: Path, name: str, advice: str = "") -> list[Path]:
+        return self.run.group.on_main(lambda: require_subset(root, name, advice))
+
     def scan(self, *roots: Path) -> Folder:
-        folder = self.run.group.on_main(lambda: scan(*roots))
+        data = self.config[Data]
+        columns = Columns(data.image_column, data.label_column)
+        folder = self.run.group.on_main(lambda: scan(*roots, columns=columns, keep_index=not self.run.options.dry_run))
         self.run.log.info(str(folder))
+        if data.cache and isinstance(folder, Shards):
+            self.run.log.info(
+                "task.local_cache_path is not used for shards. To read a node's copy, set task.data to it."
+            )
         return folder
 
     def scan_validation(self) -> Folder | None:
         if self.config[Data].no_validation:
             return None
-        path = self.subset(self.config[Data].valid_subset)
-        if not path.is_dir():
-            raise UserError(f"{path} is not a folder. Set dataset.valid_subset, or dataset.disable_validation=true.")
-        return self.scan(path)
+        advice = "Set dataset.valid_subset, or dataset.disable_validation=true."
+        return self.scan(*self.require_subset(self.subset(""), self.config[Data].valid_subset, advice))
 
     def batches(self, folder: Folder) -> Batches:
         return Batches(folder, self.reader, self.net, self.config[Views], self.config[Data].seed)
@@ -164,7 +176,7 @@ class Task(ABC):
         tried = min(len(self.images), UNREADABLE_LIMIT)
         for index in range(tried):
             try:
-                Reader(bits=self.reader.bits).read(self.images.path(index))
+                Reader(bits=self.reader.bits).read(self.images.source(index))
                 return
             except Unreadable as error:
                 cause = f"{self.images.path(index)}: {error}"
@@ -175,7 +187,7 @@ class Task(ABC):
         if self.config[Data].image_bits:
             return
         sample = self.images.sample(DEPTHS_SAMPLED, seed=0)
-        paths = (sample.path(index) for index in range(len(sample)))
+        paths = (sample.source(index) for index in range(len(sample)))
         example = next(filter(has_wide_pixels, paths), None)
         if not example:
             return

@@ -30,7 +30,7 @@ class Finetuning(Task):
         settings = config[Classifying]
 
         # The images and their classes.
-        self.images = self.scan(self.subset(config[Data].train_subset)).labelled()
+        self.images = self.scan(*self.require_subset(self.subset(""), config[Data].train_subset)).labelled()
         validation = self.scan_validation()
         if validation is not None:
             self.validation = validation.labelled(self.images.classes)

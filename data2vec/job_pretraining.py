@@ -80,13 +80,13 @@ class Pretraining(Task):
         if switches.roots and switches.layout == "path":
             roots = list(switches.roots)
         elif switches.roots:
-            roots = [root / data.train_subset for root in switches.roots]
+            roots = [path for root in switches.roots for path in self.require_subset(root, data.train_subset)]
+        elif switches.layout == "path":
+            roots = [self.subset("")]
+        elif "dataset.train_subset" in self.config.given:
+            roots = self.require_subset(self.subset(""), data.train_subset)
         else:
-            subset = self.subset(data.train_subset)
-            no_subfolder = not subset.exists() and "dataset.train_subset" not in self.config.given
-            if no_subfolder or switches.layout == "path":
-                subset = self.subset("")
-            roots = [subset]
+            roots = self.find_subset(self.subset(""), data.train_subset) or [self.subset("")]
         folder = self.scan(*roots)
         if switches.subsample == 1:
             return folder

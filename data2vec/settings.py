@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from common.cli.errors import UserError
 from common.cli.flags import option
 from common.cli.options import device_option, precision_option
 from common.cli.report_to import report_to_option
@@ -19,6 +20,9 @@ POOLS = ("mean", "cls")
 IMAGE_BITS = (8, 10, 12, 14, 16)
 MAX_BATCH = 2**16
 MIN_EPSILON = 1e-30  # a much smaller one is 0 in fp32
+MAX_SIDE = 4096
+IMAGE_COLUMN_HELP = "In shards with several images a sample, the Parquet column or the tar files' extension to use."
+LABEL_COLUMN_HELP = "In shards, the labels' Parquet column, extension or field of the .json; unset, cls or label."
 
 
 def key(name: str, default: Any, help: str, **rules: Any) -> Any:
@@ -35,7 +39,7 @@ def share(name: str, default: float | None, help: str) -> Any:
 class Data:
     """Data."""
 
-    root: Path | None = key("task.data", None, "The folder that holds train/ and val/, or the images themselves.")
+    root: Path | None = key("task.data", None, "The folder that holds train/ and val/, or the images or shards.")
     cache: Path | None = key("task.local_cache_path", None, "A node-local folder for copies, or slurm_tmpdir.")
     reshuffle: bool = key("task.rebuild_batches", True, "Draw a new order each epoch.")
     train_subset: str = key("dataset.train_subset", "train", "The subfolder to train on.")
@@ -53,6 +57,8 @@ class Data:
     image_bits: int | None = key(
         "task.image_bits", None, "The bits in use in 16-bit files; unset, what each image needs.", choices=IMAGE_BITS
     )
+    image_column: str | None = key("task.image_column", None, IMAGE_COLUMN_HELP)
+    label_column: str | None = key("task.label_column", None, LABEL_COLUMN_HELP)
 
 
 @dataclass(frozen=True)
@@ -181,6 +187,16 @@ class Network:
         """The MLP's width."""
         return int(self.width * self.mlp_ratio)
 
+    def image_size(self, size: tuple[int, ...]) -> tuple[int, int]:
+        """The height and width that a `--size` flag asks for."""
+        if len(size) > 2 or any(side % self.patch for side in size):
+            given = " ".join(map(str, size))
+            raise UserError(
+                f"--size {given} must be a side, or a height and a width, that the patch of {self.patch} divides."
+            )
+        size = size or (self.size,)
+        return size[0], size[-1]
+
 
 @dataclass(frozen=True)
 class Masking:
@@ -286,6 +302,18 @@ class Classifying:
     erase: float = share("augment.erase_prob", 0.25, "The chance of random erasing.")
 
 
+def size_option() -> Any:
+    return option((), "The images' side, or their height and width; unset, as trained.", least=1, most=MAX_SIDE)
+
+
+def teacher_option() -> Any:
+    return option(False, "Take the teacher of a pretraining checkpoint, not the student.")
+
+
+def layer_option() -> Any:
+    return option(None, "Take the features after this many blocks, also of a fine-tuned model.", least=1)
+
+
 @dataclass(frozen=True)
 class Inference:
     """Running the model."""
@@ -294,6 +322,11 @@ class Inference:
     workers: int = option(4, "Loader processes.", least=0, most=256)
     device: str | None = device_option()
     precision: str = precision_option()
+    image_column: str | None = option(None, IMAGE_COLUMN_HELP)
+    label_column: str | None = option(None, LABEL_COLUMN_HELP)
+    size: tuple[int, ...] = size_option()
+    teacher: bool = teacher_option()
+    layer: int | None = layer_option()
 
 
 SHARED = (Data, Optimization, Output, Cluster, Views, Dropouts)

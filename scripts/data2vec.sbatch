@@ -19,10 +19,10 @@
 # ======== Your site: edit this block, or set these variables when you submit ========
 ##SBATCH --partition=wzhdexclu10
 ##SBATCH --mem=50G
-MODULES=${MODULES:-}                        # for `module load` after `module purge`, such as compiler/dtk/23.10
+MODULES=${MODULES:-}                        # for `module load` after `module purge`, such as compiler/dtk/23.04
 ACTIVATE=${ACTIVATE:-}                      # scripts to source, joined by ":", such as DTK's env.sh; or set PYTHON
 CONDA_ENV=${CONDA_ENV:-}                    # to activate, once ACTIVATE has sourced conda's conda.sh
-DATA=${DATA:-}                              # holds train/ and val/; for a preset, ./data if that exists
+DATA=${DATA:-}                              # holds train/ and val/, or their shards; for a preset, ./data if that exists
 CACHE=${CACHE:-${SLURM_TMPDIR:-}}           # a node-local folder for copies of the images; else USUAL_CACHE if it exists
 USUAL_CACHE=scratch/cache_abaevski/imagenet
 OUT=${OUT:-checkpoints}                     # fine-tuning writes to $OUT/finetune
@@ -62,14 +62,21 @@ if [[ -n $MODULES ]]; then
     module load $MODULES
 fi
 IFS=: read -ra site_scripts <<<"$ACTIVATE"
-for site_script in "${site_scripts[@]}"; do source "$site_script"; done
-[[ -z $CONDA_ENV ]] || conda activate "$CONDA_ENV"
+# In a function, so that they do not take the trainer's arguments for theirs. Nor are they written for `set -e`.
+source_site() { source "$site_script" || echo "warning: $site_script ended with status $?." >&2; }
+for site_script in "${site_scripts[@]}"; do
+    [[ -r $site_script ]] || type -P "$site_script" >/dev/null || fail "ACTIVATE names $site_script, which cannot be read."
+    source_site
+done
+[[ -z $CONDA_ENV ]] || conda activate "$CONDA_ENV" || fail "conda cannot activate $CONDA_ENV. Is its conda.sh in ACTIVATE?"
 if [[ -n ${CONDA_PREFIX:-} && -n $ACTIVATE$CONDA_ENV ]]; then
     export LD_LIBRARY_PATH=$CONDA_PREFIX/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
 fi
 source "$ROOT/scripts/checkout.sh"
-missing=$("$PYTHON" -c 'import importlib.util, sys; print(*(m for m in sys.argv[1:] if not importlib.util.find_spec(m)))' \
-    torch numpy yaml PIL safetensors tensorboard tqdm)
+missing=$("$PYTHON" -c '
+import importlib.util, sys
+needed = sys.argv[1:] + (["six"] if sys.version_info < (3, 10) else [])  # for the TensorBoard writer of torch 1.13
+print(*(name for name in needed if not importlib.util.find_spec(name)))' torch numpy yaml PIL safetensors tensorboard tqdm)
 [[ -z $missing ]] || fail "$PYTHON lacks $missing. Install them, or set MODULES, ACTIVATE or PYTHON."
 
 # The usual folders are for presets: a config of the user's own names its own.

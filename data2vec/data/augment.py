@@ -50,18 +50,27 @@ def random_crop(image: Image.Image, size: int, min_area: float, flip: float, rng
     return image
 
 
-def centre_crop(image: Image.Image, size: int, share: float | None = None) -> Image.Image:
-    """Validation's resize and centre crop. `share` is the crop's fraction of the short side (timm's `crop_pct`)."""
-    short_side = min(image.size)
-    max_side = MAX_STRETCH * short_side
+def default_crop_share(side: int) -> float:
+    return 224 / 256 if side <= 224 else 1
+
+
+def centre_crop(image: Image.Image, size: int | tuple[int, int], share: float | None = None) -> Image.Image:
+    """Validation's resize and centre crop, to a side or to a height and a width.
+
+    `share` is the crop's fraction of the side that limits it (timm's `crop_pct`).
+    """
+    crop_height, crop_width = (size, size) if isinstance(size, int) else size
+    max_side = MAX_STRETCH * min(image.size)
     if max(image.size) > max_side:
         image = _middle(image, min(image.width, max_side), min(image.height, max_side))
-    if not share:
-        share = 224 / 256 if size <= 224 else 1
-    new_short_side = int(size / share)
-    width = int(new_short_side * image.width / short_side)
-    height = int(new_short_side * image.height / short_side)
-    return _middle(image.resize((width, height), BICUBIC), size, size)
+    share = share or default_crop_share(min(crop_height, crop_width))
+    if crop_height * image.width >= crop_width * image.height:
+        height = int(crop_height / share)
+        width = int(height * image.width / image.height)
+    else:
+        width = int(crop_width / share)
+        height = int(width * image.height / image.width)
+    return _middle(image.resize((width, height), BICUBIC), crop_width, crop_height)
 
 
 def _middle(image: Image.Image, width: int, height: int) -> Image.Image:

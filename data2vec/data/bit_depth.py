@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 from PIL import Image, ImageFile
@@ -28,7 +29,7 @@ def is_wide(image: ImageFile.ImageFile) -> bool:
     return _is_wide_grey(image) or any(_raw_mode(tile).startswith(WIDE_COLOUR) for tile in image.tile)
 
 
-def _low_bytes(path: Path, file_format: str) -> np.ndarray:
+def _low_bytes(path: Path | BinaryIO, file_format: str) -> np.ndarray:
     """Pillow keeps only the high bytes of 16-bit colour. Decoding in the other byte order gives the low ones."""
     with Image.open(path, formats=[file_format]) as image:
         tiles = []
@@ -42,7 +43,7 @@ def _low_bytes(path: Path, file_format: str) -> np.ndarray:
         return np.asarray(image.convert("RGB"))
 
 
-def to_rgb(image: ImageFile.ImageFile, path: Path, bits: int | None) -> Image.Image:
+def to_rgb(image: ImageFile.ImageFile, path: Path | BinaryIO, bits: int | None) -> Image.Image:
     """`bits` says how many of a wide image's are in use. Unset, it is the fewest that hold the brightest pixel."""
     if not is_wide(image):
         image.load()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import shutil
 import stat
@@ -9,6 +10,7 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 from PIL import Image
 
@@ -16,6 +18,7 @@ from common.cli import log
 from common.cli.errors import UserError
 from common.io.files import atomic
 from data2vec.data.bit_depth import is_wide, to_rgb
+from data2vec.data.shard_index import Packed
 
 MAX_PIXELS = 100_000_000
 MAX_BYTES = 2**30
@@ -38,7 +41,16 @@ def _checked_stat(path: Path) -> os.stat_result:
     return status
 
 
-def decode(path: Path, bits: int | None = None) -> Image.Image:
+def _unpacked(image: Packed) -> BinaryIO:
+    if image.place.size > MAX_BYTES:
+        raise Unreadable(f"over the limit of {MAX_BYTES:,} bytes")
+    try:
+        return io.BytesIO(image.read())
+    except OSError as error:
+        raise Unreadable(error.strerror or str(error)) from None
+
+
+def decode(path: Path | BinaryIO, bits: int | None = None) -> Image.Image:
     """`bits` is task.image_bits."""
     try:
         with warnings.catch_warnings():
@@ -55,13 +67,17 @@ def decode(path: Path, bits: int | None = None) -> Image.Image:
         raise Unreadable(getattr(error, "strerror", None) or str(error) or type(error).__name__) from None
 
 
-def has_wide_pixels(path: Path) -> bool:
+def has_wide_pixels(path: Path | Packed) -> bool:
     """Whether an image has over 8 bits a channel. One that cannot be read is named when it is loaded."""
     try:
-        _checked_stat(path)
+        if isinstance(path, Packed):
+            file: Path | BinaryIO = _unpacked(path)
+        else:
+            _checked_stat(path)
+            file = path
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            with Image.open(path, formats=FORMATS) as image:
+            with Image.open(file, formats=FORMATS) as image:
                 return is_wide(image)
     except Exception:  # a broken file surfaces as nearly any type
         return False
@@ -77,7 +93,7 @@ def cache_folder(setting: Path | None) -> Path | None:
 
 @dataclass
 class Reader:
-    """Reads images, through copies on a node-local disk if there is a cache.
+    """Reads images, through copies on a node-local disk if there is a cache. Shards are read in place.
 
     A copy is renamed into place, so ranks that share a cache never see half of one.
     """
@@ -87,8 +103,10 @@ class Reader:
     copying: bool = True  # until the cache turns out to be full or forbidden
     bits: int | None = None  # task.image_bits
 
-    def read(self, path: Path) -> Image.Image:
+    def read(self, path: Path | Packed) -> Image.Image:
         """Raises Unreadable. A copy that cannot be read is made again; the third try reads the original."""
+        if isinstance(path, Packed):
+            return decode(_unpacked(path), self.bits)
         status = _checked_stat(path)
         if self.cache:
             for refresh in (False, True):
@@ -98,7 +116,7 @@ class Reader:
                     pass
         return decode(path, self.bits)
 
-    def read_or_skip(self, path: Path) -> Image.Image | None:
+    def read_or_skip(self, path: Path | Packed) -> Image.Image | None:
         try:
             return self.read(path)
         except Unreadable as error:

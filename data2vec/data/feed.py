@@ -83,12 +83,13 @@ class Batches:
     net: Network
     views: Views
     seed: int = 0
+    crop: tuple[int, int] | None = None  # the height and width of centre crops; unset, the network's
 
     def _read(self, part: Part, transform: Callable[[Image.Image, Random], Image.Image]) -> tuple[list[Sample], int]:
         """The readable images, transformed, and their count. If there are none, a blank one with a count of 0."""
         samples = []
         for index in part.indices:
-            image = self.reader.read_or_skip(self.folder.path(index))
+            image = self.reader.read_or_skip(self.folder.source(index))
             if image is not None:
                 rng = Random(seed_of(self.seed, part.epoch, index))
                 samples.append(Sample(transform(image, rng), index, rng))
@@ -98,7 +99,7 @@ class Batches:
         return [Sample(blank, part.indices[0], Random(0))], 0
 
     def _centre(self, image: Image.Image, _: Random) -> Image.Image:
-        return augment.centre_crop(image, self.net.size, self.views.val_crop)
+        return augment.centre_crop(image, self.crop or self.net.size, self.views.val_crop)
 
     def _crop(self, image: Image.Image, rng: Random, default_min_area: float) -> Image.Image:
         min_area = default_min_area if self.views.min_area is None else self.views.min_area

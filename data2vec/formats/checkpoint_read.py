@@ -172,18 +172,29 @@ class Saved:
             outline = Encoder(net, NO_DROPOUT, Plan()).state_dict(prefix="encoder.")
         return self.weights(outline, leave=(TEACHER, MODALITY + "decoder.", "fc_norm.", "head."))
 
-    def model(self, plan: Plan | None = None) -> nn.Module:
-        """The classifier, or else the student's encoder, in eval mode."""
+    def _teacher_weights(self, outline: Encoder) -> dict[str, Tensor]:
+        if "_ema" not in self.data["model"] or self.tuned:
+            raise UserError(f"{self.path} has no teacher: only a pretraining checkpoint does.")
+        student = tuple(name for name in self._tensors if not name.startswith(TEACHER))
+        return self.weights(outline.state_dict(prefix="teacher."), leave=student)
+
+    def model(self, plan: Plan | None = None, teacher: bool = False, layer: int | None = None) -> nn.Module:
+        """The classifier, or else the student's or the `teacher`'s encoder, in eval mode.
+
+        With `layer`, it is always an encoder, and ends after that many blocks.
+        """
         plan = plan or Plan()
+        if layer is not None and not 1 <= layer <= self.net.blocks:
+            raise UserError(f"layer {layer} was asked for, but those of {self.path} are 1 to {self.net.blocks}.")
         with torch.random.fork_rng([]):  # the random initialisation must not move the caller's rng
-            if self.head:
-                model: nn.Module = Classifier(self.net, NO_DROPOUT, replace(self.head, frozen=False), plan)
-                model.load_state_dict(self.weights(model.state_dict()))
-            else:
-                model = Encoder(self.net, NO_DROPOUT, plan)
-                weights = self.encoder_weights()
-                model.load_state_dict({name.removeprefix("encoder."): tensor for name, tensor in weights.items()})
-        return model.eval()
+            if self.head and layer is None and not teacher:
+                classifier = Classifier(self.net, NO_DROPOUT, replace(self.head, frozen=False), plan)
+                classifier.load_state_dict(self.weights(classifier.state_dict()))
+                return classifier.eval()
+            encoder = Encoder(self.net, NO_DROPOUT, plan)
+        weights = self._teacher_weights(encoder) if teacher else self.encoder_weights()
+        encoder.load_state_dict({name.partition(".")[2]: tensor for name, tensor in weights.items()})
+        return encoder.keep_blocks(layer).eval()
 
     def read_adam(self, trained: Mapping[str, Tensor], state: State) -> None:
         """Fills in Adam's moments, if the file has any."""

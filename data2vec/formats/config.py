@@ -38,6 +38,8 @@ FAIRSEQ_FOLDERS = ("config/v2", "config/vision/finetuning")
 OWN_KEYS = (
     "augment.",
     "probe.",
+    "task.image_column",
+    "task.label_column",
     "hydra.",
     "model.cls_rows",
     "task.image_bits",

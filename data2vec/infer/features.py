@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from common.cli import log
 from common.cli.errors import UserError
@@ -16,11 +17,13 @@ from common.data import feed
 from common.infer.inference import frozen_weights, open_for_inference
 from data2vec.data.cache import Reader
 from data2vec.data.feed import Batches, parts_of
-from data2vec.data.sources import Folder
+from data2vec.data.shard_index import Columns
+from data2vec.data.sources import Folder, scan
 from data2vec.formats.checkpoint_read import Saved
 from data2vec.models.classifier import Classifier
 from data2vec.models.encoder import encoder_attention, encoder_shapes
 from data2vec.settings import Inference
+from quintet_kernels import Plan
 
 
 @dataclass(frozen=True)
@@ -39,20 +42,27 @@ class Viewer:
         self.saved = Saved.read(path)
         self.settings = settings
         net = self.saved.net
-        shapes = encoder_shapes(net, encoder_attention(net, 2, 1 + net.patches, dropout=0.0, backward=False))
-        opened = open_for_inference(
-            lambda device, plan: self.saved.model(plan).to(device), settings.device, settings.precision, shapes
-        )
+        self.size = net.image_size(settings.size)
+        tokens = 1 + math.prod(self.size) // net.patch**2
+        shapes = encoder_shapes(net, encoder_attention(net, 2, tokens, dropout=0.0, backward=False))
+
+        def load(device: torch.device, plan: Plan) -> nn.Module:
+            return self.saved.model(plan, settings.teacher, settings.layer).to(device)
+
+        opened = open_for_inference(load, settings.device, settings.precision, shapes)
         self.model = opened.model
         self.device = opened.device
         self.plan = opened.plan
         self.encoder = self.model.encoder if isinstance(self.model, Classifier) else self.model
 
+    def scan(self, *roots: Path) -> Folder:
+        return scan(*roots, columns=Columns(self.settings.image_column, self.settings.label_column))
+
     def view(self, folder: Folder, reduce: Callable[[Tensor], Tensor]) -> Viewed:
         """Encodes each image's centre crop, and applies `reduce` to the encoder's tokens [B, 1 + L, D]."""
         log.note(str(folder))
         reader = Reader(bits=self.saved.ours("image_bits"))
-        load = Batches(folder, reader, self.saved.net, self.saved.views).numbered
+        load = Batches(folder, reader, self.saved.net, self.saved.views, crop=self.size).numbered
         shares = [(part, True) for part in parts_of(folder, self.settings.batch_size)]
         workers = min(self.settings.workers, len(shares) // 8)
         batches = feed.loaded(load, shares, workers, self.device.type == "cuda")

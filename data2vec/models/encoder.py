@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -12,7 +13,17 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from data2vec.settings import Dropouts, Network
-from quintet_kernels import AttentionShape, LinearShape, Plan, Rows, Shapes, add_layer_norm, attention, linear
+from quintet_kernels import (
+    AttentionShape,
+    LinearShape,
+    Plan,
+    Rows,
+    Shapes,
+    add_layer_norm,
+    attention,
+    linear,
+    old_torch,
+)
 
 # ImageNet's statistics, by RGB channel.
 MEAN = (0.485, 0.456, 0.406)
@@ -20,15 +31,22 @@ STD = (0.229, 0.224, 0.225)
 NO_DROPOUT = Dropouts(0.0, 0.0, 0.0, 0.0)
 
 
-def position_table(side: int, width: int) -> Tensor:
-    """Fixed 2D sinusoidal position embeddings [L, D]: sines and cosines of the column, then of the row."""
+def position_table(side: int, width: int, grid: tuple[int, int] | None = None) -> Tensor:
+    """Fixed 2D sinusoidal position embeddings [L, D]: sines and cosines of the column, then of the row.
+
+    Another `grid` of rows and columns is spread over the same `side` x `side` positions, which is exact interpolation.
+    """
     quarter = width // 4
     frequencies = 10000.0 ** -(np.arange(quarter) / quarter)
-    rows, columns = np.divmod(np.arange(side * side), side)
+    centres = [(np.arange(count) + 0.5) * (side / count) - 0.5 for count in grid or (side, side)]
+    rows, columns = np.meshgrid(*centres, indexing="ij")
     row_angles = np.outer(rows, frequencies)
     column_angles = np.outer(columns, frequencies)
     table = np.hstack([np.sin(column_angles), np.cos(column_angles), np.sin(row_angles), np.cos(row_angles)])
     return torch.tensor(table, dtype=torch.float32)
+
+
+_other_position_table = functools.lru_cache(maxsize=4)(position_table)
 
 
 def drop_path_rates(net: Network) -> list[float]:
@@ -145,16 +163,32 @@ class Encoder(nn.Module):
         return x.view(shape)
 
     def _embed(self, images: Tensor) -> Tensor:
-        """[B, 3, side, side] -> fp32 [B, L, D]. Patches do not overlap, so the convolution is one matrix product."""
-        net = self.net
-        if images.shape[1:] != (3, net.size, net.size):
-            raise ValueError(f"this model takes images [B, 3, {net.size}, {net.size}], not {list(images.shape)}")
+        """[B, 3, height, width] -> fp32 [B, L, D]. Patches do not overlap, so the convolution is one matrix product."""
+        patch = self.net.patch
+        if images.ndim != 4 or images.shape[1] != 3 or any(side % patch or not side for side in images.shape[2:]):
+            raise ValueError(
+                f"this model takes images [B, 3, height, width] whose sides {patch} divides, not {list(images.shape)}"
+            )
+        rows = images.shape[2] // patch
+        columns = images.shape[3] // patch
         if images.dtype == torch.uint8:
             images = (images - self.mean) / self.std
-        grid = images.to(self.plan.dtype).reshape(-1, 3, net.side, net.patch, net.side, net.patch)
-        patches = grid.permute(0, 2, 4, 1, 3, 5).reshape(len(images), net.patches, -1)
+        grid = images.to(self.plan.dtype).reshape(-1, 3, rows, patch, columns, patch)
+        patches = grid.permute(0, 2, 4, 1, 3, 5).reshape(len(images), rows * columns, -1)
         weight = self.patches.weight.flatten(1)
-        return linear(patches, weight, self.patches.bias, replace(self.plan, fp8=None)) + self.positions
+        embedded = linear(patches, weight, self.patches.bias, replace(self.plan, fp8=None))
+        return embedded + self.positions_for(rows, columns)
+
+    def positions_for(self, rows: int, columns: int) -> Tensor:
+        """The position embeddings [L, D] of a grid of patches."""
+        if rows == columns == self.net.side:
+            return self.positions
+        return _other_position_table(self.net.side, self.net.width, (rows, columns)).to(self.positions)
+
+    def keep_blocks(self, count: int | None) -> Encoder:
+        """Drops the blocks after the first `count`, so that the features are that block's."""
+        self.blocks = self.blocks[:count]
+        return self
 
 
 def encoder_flops(net: Network, tokens: int) -> float:
@@ -188,10 +222,11 @@ def encoder_shapes(net: Network, *attentions: AttentionShape) -> Shapes:
 
 
 def encoder_activations(net: Network, tokens: int, plan: Plan, recompute: bool) -> int:
-    """The bytes that backward keeps for `tokens` in all."""
+    """The bytes that backward keeps for `tokens` in all, and without SDPA those of one chunk of attention."""
     itemsize = torch.finfo(plan.dtype).bits // 8
     per_block = 2 * 4 * net.width + itemsize * (6 * net.width + 2 * net.hidden)
+    scores = old_torch.CHUNK_BYTES if old_torch.IS_OLD else 0
     if recompute:  # every block's two inputs, and all of the one block that is being recomputed
         block_inputs = (4 + itemsize) * net.width
-        return tokens * (net.blocks * block_inputs + per_block)
-    return tokens * net.blocks * per_block
+        return tokens * (net.blocks * block_inputs + per_block) + scores
+    return tokens * net.blocks * per_block + scores

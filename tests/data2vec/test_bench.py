@@ -9,12 +9,14 @@ from data2vec.data.masking import draw_cells
 from data2vec.models.pretrainer import Pretrainer
 from data2vec.settings import Decoding, Dropouts, Masking, Network, Objective
 from data2vec.train import read_command_line
-from quintet_kernels import Plan
+from quintet_kernels import Plan, old_torch
 from scripts.bench import data2vec_case
 from tests.data2vec.runs import IMAGE
 
 
-@pytest.mark.parametrize("sdpa", [False, True])
+@pytest.mark.parametrize(
+    "sdpa", [False, pytest.param(True, marks=pytest.mark.skipif(old_torch.IS_OLD, reason="no SDPA"))]
+)
 def test_the_peer_is_the_same_model(sdpa):
     [(config, _)] = read_command_line(["-cn", "tiny", f"{IMAGE}mask_noise_std=0"])[1]
     ours = Pretrainer(*(config[group] for group in (Network, Dropouts, Masking, Decoding, Objective)), Plan())

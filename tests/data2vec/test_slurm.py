@@ -1,6 +1,7 @@
 """The launch script on a real Slurm, with two nodes."""
 
 import functools
+import sys
 
 import pytest
 
@@ -12,8 +13,12 @@ from tests.support import losses, rows, run, wait_for
 
 @pytest.fixture
 def submit(shapes, tmp_path):
+    """As at a site, Python comes from two scripts. In the first a command fails; the second takes no arguments."""
+    (tmp_path / "dtk.sh").write_text(f"false\nexport SITE_PYTHON='{sys.executable}'\n")
+    (tmp_path / "activate").write_text('[[ $# == 0 ]] || exit 3\nPYTHON="$SITE_PYTHON"\n')
+    site = {"ACTIVATE": f"{tmp_path}/dtk.sh:{tmp_path}/activate", "PYTHON": "false"}
     with two_nodes(tmp_path) as submit:
-        yield functools.partial(submit, "data2vec.sbatch", DATA=str(shapes), OUT="out", CONFIG="tiny")
+        yield functools.partial(submit, "data2vec.sbatch", DATA=str(shapes), OUT="out", CONFIG="tiny", **site)
 
 
 def test_a_job_is_requeued_finishes_unchanged_and_is_fine_tuned(submit, shapes, tmp_path):

@@ -219,17 +219,17 @@ def test_precision_follows_the_config_unless_the_flag_is_given():
 
 
 def test_an_old_torch_gets_one_line(capsys):
-    floor.require("torch", "2.1.0a0+git793d2b5.dtk2310", floor.TORCH)
+    floor.require("torch", "1.13.0a0+git55d300e.dtk2304", floor.TORCH)
     with pytest.raises(SystemExit, match="2"):
-        floor.require("torch", "1.13.1", floor.TORCH)
+        floor.require("torch", "1.10.0", floor.TORCH)
     [line] = capsys.readouterr().err.splitlines()
-    assert "1.13.1" in line and "DTK 23.10" in line
+    assert "1.10.0" in line and "DTK 23.04" in line
 
 
 def test_help_does_not_import_torch():
     program = """if True:
         import contextlib, importlib, sys
-        for name in ("train", "evaluate", "features", "masks", "convert"):
+        for name in ("train", "evaluate", "export", "features", "masks", "convert"):
             with contextlib.suppress(SystemExit):
                 importlib.import_module("data2vec." + name).main(["--help"])
         sys.exit("torch" in sys.modules)"""

@@ -9,7 +9,7 @@ from data2vec.data.masking import draw_cells
 from data2vec.models.pretrainer import Pretrainer
 from data2vec.settings import Decoding, Dropouts, Masking, Network, Objective
 from data2vec.train import read_command_line
-from quintet_kernels import Plan
+from quintet_kernels import Plan, old_torch
 from tests.data2vec.runs import IMAGE, SMALL
 
 
@@ -25,6 +25,7 @@ def loss_and_grads(plan, device):
     return loss.detach(), torch.cat([param.grad.flatten() for param in model.parameters() if param.requires_grad])
 
 
+@pytest.mark.skipif(old_torch.IS_OLD, reason="torch 1.13 lacks some ops on meta tensors")
 def test_a_pass_never_asks_the_device_for_a_value():
     """Meta tensors have no values, so any op that needs one raises."""
     assert all(x.is_meta for x in loss_and_grads(Plan(), "meta"))

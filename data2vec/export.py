@@ -1,0 +1,112 @@
+"""Writes the encoder or the classifier as a torch.export program, as ONNX or for timm, checked against `load`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from common.cli import log
+from common.cli.errors import Halt, UserError, run_command
+from common.cli.flags import REQUIRED, option, parse
+from common.io import files
+from data2vec.floor import require_torch
+from data2vec.settings import layer_option, size_option, teacher_option
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from data2vec.formats.checkpoint_read import Saved
+    from data2vec.models.plain import PlainModel
+
+FORMAT = 1
+CHECKED_BATCHES = (1, 3)
+TOLERANCE = 1e-4  # times the largest output, if that is over 1
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Flags."""
+
+    checkpoint: Path = option(REQUIRED, "A pretrained or fine-tuned checkpoint, or an output folder.")
+    out: Path = option(REQUIRED, "The folder to write. It must be new or empty.")
+    formats: tuple[str, ...] = option(("torch",), "What to write.", choices=("torch", "onnx", "timm"))
+    size: tuple[int, ...] = size_option()
+    teacher: bool = teacher_option()
+    layer: int | None = layer_option()
+
+
+def _checked_difference(name: str, exported: Callable[[Tensor], Tensor], model: PlainModel) -> float:
+    """The largest difference of an export from the model that `load` gives, on random images."""
+    import torch
+
+    generator = torch.Generator().manual_seed(0)
+    largest = 0.0
+    for count in CHECKED_BATCHES:
+        images = torch.randn(count, 3, *model.size, generator=generator)
+        with torch.no_grad():
+            wanted = model.model(images)
+            difference = (exported(images) - wanted).abs().max().item()
+        if not difference <= TOLERANCE * max(1.0, wanted.abs().max().item()):  # a NaN fails too
+            raise Halt(f"the {name} export differs from data2vec.load by {difference:.2g}, so nothing was written.")
+        largest = max(largest, difference)
+    return largest
+
+
+def _description(saved: Saved, model: PlainModel, settings: Settings) -> dict[str, Any]:
+    """What a user of the export needs to know to prepare images and to read the output."""
+    from data2vec.data.augment import default_crop_share
+    from data2vec.models.classifier import Classifier
+    from data2vec.models.encoder import MEAN, STD
+
+    classifies = isinstance(model.model, Classifier)
+    return {
+        "format": FORMAT,
+        "updates": saved.updates,
+        "teacher": settings.teacher,
+        "blocks": len(model.encoder.blocks),
+        "input_size": [3, *model.size],
+        "mean": MEAN,
+        "std": STD,
+        "interpolation": "bicubic",
+        "crop_pct": saved.views.val_crop or default_crop_share(min(model.size)),
+        "output": "logits" if classifies else "features",
+        "classes": saved.ours("classes") if classifies else None,
+    }
+
+
+def export(settings: Settings) -> dict[str, float]:
+    """Returns each format's largest difference from `load`. The folder appears only once all have passed."""
+    if settings.out.exists() and (not settings.out.is_dir() or any(settings.out.iterdir())):
+        raise UserError(f"--out {settings.out} is in use. Name a new or empty folder.")
+    require_torch()
+    from data2vec.formats import exports
+    from data2vec.formats.checkpoint_read import Saved
+    from data2vec.models.plain import PlainModel
+
+    for name in settings.formats:
+        exports.require_tools(name)
+    saved = Saved.read(settings.checkpoint)
+    size = saved.net.image_size(settings.size)
+    loaded: Any = saved.model(teacher=settings.teacher, layer=settings.layer)
+    model = PlainModel(loaded, size).eval()
+
+    differences = {}
+    with files.atomic(settings.out.resolve(), folder=True) as folder:
+        for name in dict.fromkeys(settings.formats):
+            kind = exports.FORMATS[name]
+            kind.write(model, folder / kind.file)
+            differences[name] = _checked_difference(name, kind.open(folder / kind.file), model)
+        files.write_json(folder / "export.json", {**_description(saved, model, settings), "differences": differences})
+    for name, difference in differences.items():
+        log.say(f"Wrote {settings.out / exports.FORMATS[name].file}: within {difference:.1e} of data2vec.load.")
+    return differences
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    export(parse(Settings, "data2vec.export", __doc__, argv))
+
+
+if __name__ == "__main__":
+    run_command(main)
