@@ -11,8 +11,8 @@ set -euo pipefail
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 DTK=${DTK:-23.04}
 case $DTK in
-23.04) python=3.9 torch=1.13.1 torchvision=0.14.1 ;;
-23.10) python=3.10 torch=2.1.2 torchvision=0.16.2 ;;
+23.04) python=3.9 torch=1.13.1 torchvision=0.14.1 mkl='mkl=2022.2.1=h84fe81f_16997' ;; # the next build is a slow bzip2 file
+23.10) python=3.10 torch=2.1.2 torchvision=0.16.2 mkl=mkl ;;
 *)
     echo "error: DTK is $DTK, but must be 23.04 or 23.10." >&2
     exit 2
@@ -27,7 +27,7 @@ if [[ ! -f $FLOOR/installed ]]; then
         echo "Finishing the install in $FLOOR." >&2
     elif command -v micromamba >/dev/null; then # its CPU build is half the size of pip's CUDA build
         micromamba create --yes --quiet --no-pyc --prefix "$FLOOR" --override-channels --channel conda-forge \
-            "python=$python" "pytorch=$torch=cpu*" 'numpy<2' pip
+            "python=$python" "pytorch=$torch=cpu*" "$mkl" 'numpy<2' pip
     elif command -v "python$python" >/dev/null; then
         "python$python" -m venv "$FLOOR"
     else

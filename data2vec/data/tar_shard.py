@@ -26,7 +26,8 @@ def _members(file: BinaryIO) -> Iterator[Member]:
     """The entries other than folders, from their headers alone."""
     places: dict[str, Place] = {}
     with tarfile.open(fileobj=file, mode="r:") as tar:
-        for member in tar:
+        for member in iter(tar.next, None):
+            tar.members.clear()  # type: ignore[attr-defined]  # or it would keep every header
             if member.isreg() and not member.issparse():
                 places[member.name] = Place.plain(member.offset_data, member.size)
             elif member.islnk() and member.linkname in places:  # tar stores a hard-linked file once
