@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -106,7 +107,13 @@ class DecoderConfig:
         )
 
     def activations(
-        self, tokens: int, plan: Plan, recompute: bool, classes: int | None = None, ragged: bool = False
+        self,
+        tokens: int,
+        plan: Plan,
+        recompute: bool,
+        classes: int | None = None,
+        ragged: bool = False,
+        frozen_head: bool = False,
     ) -> int:
         """Bytes that a micro-batch holds at its peak. `recompute` is activation checkpointing.
 
@@ -129,7 +136,8 @@ class DecoderConfig:
         saved = self.layers * (4 + size) * self.width if recompute else self.layers * block
 
         # The peak comes in the head, or in the last block's backward pass, where the reference ops work in fp32.
-        head = tokens * (4 + 3 * size) * self.width + head_bytes(tokens, classes or self.vocab_size, self.width, plan)
+        head = head_bytes(tokens, classes or self.vocab_size, self.width, plan, frozen_head)
+        head += tokens * (4 + 3 * size) * self.width
         fused_swiglu = plan.triton and plan.chosen("swiglu_backward") != TWIN
         swiglu = 4 * size if fused_swiglu else 28 + 2 * size
         backward = tokens * ((4 + 2 * size) * self.width + swiglu * self.hidden)
@@ -148,10 +156,18 @@ class Weights(nn.Module):
         else:  # a norm's gain
             self.weight = nn.Parameter(torch.ones(shape))
         self.bias = nn.Parameter(torch.zeros(shape[0])) if bias else None
+        # `lora` sets these: a linear layer's adapters by name, and the rows of a table that train.
+        self.adapters: nn.ModuleDict | None = None
+        self.token_rows: Any = None
 
     @property
     def linear(self) -> qk.Linear:
         return qk.Linear(self.weight, self.bias)
+
+    @property
+    def low_rank(self) -> list[Any]:
+        """The adapters, as the fused ops take them."""
+        return [] if self.adapters is None else [adapter.operands for adapter in self.adapters.values()]
 
 
 class Block(nn.Module):
@@ -184,10 +200,13 @@ class Block(nn.Module):
         qk_gains = torch.stack([self.q_norm.weight, self.k_norm.weight]) if config.qk_norm else None
 
         # x += branch; qkv = RoPE(QK-norm(qkv(norm(x))))
-        x, qkv = qk.norm_qkv(x, branch, attn_norm, self.qkv.linear, rope, qk_gains, plan)  # qkv is [N, (H + 2G) K]
-        attended = attend(self.index, qkv)  # [N, H K]
+        x, qkv = qk.norm_qkv(x, branch, attn_norm, self.qkv.linear, rope, qk_gains, plan, self.qkv.low_rank)
+        attended = attend(self.index, qkv)  # [N, (H + 2G) K] -> [N, H K]
         # x += out(attended); branch = down(SwiGLU(gate_up(norm(x))))
-        x, branch = qk.block_tail(x, attended, self.out.linear, ffn_norm, self.gate_up.linear, self.down.linear, plan)
+        adapters = (self.out.low_rank, self.gate_up.low_rank, self.down.low_rank)
+        x, branch = qk.block_tail(
+            x, attended, self.out.linear, ffn_norm, self.gate_up.linear, self.down.linear, plan, adapters
+        )
         return x, F.dropout(branch, config.ffn_dropout, self.training)
 
 
@@ -222,7 +241,9 @@ class Decoder(nn.Module):
         self.register_buffer("frequencies", rope_frequencies(config), persistent=False)
 
     def embed(self, ids: Tensor) -> Tensor:
-        return F.embedding(ids, self.embedding.weight)
+        embedded = F.embedding(ids, self.embedding.weight).float()  # a frozen table may have 16 bits
+        token_rows = self.embedding.token_rows
+        return embedded if token_rows is None else token_rows(ids, embedded)
 
     def hidden(self, x: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         """The final hidden states. `attend` computes a layer's attention: within packed rows, or over a KV cache."""
@@ -257,6 +278,8 @@ class Decoder(nn.Module):
 class LanguageModel(Decoder):
     """The decoder with an output head."""
 
+    embedding_noise = 0.0  # NEFTune's alpha, in training
+
     def __init__(self, config: DecoderConfig, plan: Plan = TWINS, recompute: bool = False) -> None:
         super().__init__(config, plan, recompute)
         if not config.tied:
@@ -278,8 +301,26 @@ class LanguageModel(Decoder):
         """The output head's weight, [V, D]."""
         return self.embedding.weight if self.config.tied else self.head.weight
 
+    @property
+    def trained_rows(self) -> qk.TrainedRows | None:
+        """Under LoRA, the rows that stand in for some of `table`."""
+        token_rows = (self.embedding if self.config.tied else self.head).token_rows
+        return None if token_rows is None else qk.TrainedRows(token_rows.ids, token_rows.weight)
+
     def logits(self, h: Tensor) -> Tensor:
-        return qk.linear(h, self.table, None, Plan(self.plan.dtype)).float()
+        plan = Plan(self.plan.dtype)
+        logits = qk.linear(h, self.table, None, plan).float()
+        rows = self.trained_rows
+        if rows is None:
+            return logits
+        return logits.index_copy(-1, rows.ids, qk.linear(h, rows.weight, None, plan).float())
+
+    def _noisy_embeddings(self, ids: Tensor, rows: Rows) -> Tensor:
+        """NEFTune: uniform noise of at most alpha / sqrt(the row's length x D)."""
+        lengths = rows.starts.diff().long()
+        bounds = self.embedding_noise / (lengths * self.config.width).sqrt()
+        x = self.embed(ids)
+        return x + torch.empty_like(x).uniform_(-1, 1) * bounds.repeat_interleave(lengths, output_size=len(x))[:, None]
 
     def forward(  # type: ignore[override]
         self,
@@ -288,22 +329,26 @@ class LanguageModel(Decoder):
         rows: Rows | None = None,
         at: Tensor | None = None,
         shares: Tensor | None = None,
+        weights: Tensor | None = None,
     ) -> Tensor | tuple[Tensor, dict[str, Tensor]]:
         """Logits for `ids`, which is [B, T], or [N] with `rows`. With `labels`, the summed loss and other sums.
 
         A label is the target of its own position, or negative. Given `at`, the indices of the labelled positions,
         `labels` holds just theirs and the head skips the rest. The sums are `right`, the count of correct arg-maxes,
-        and, given a share for each label, `shared_loss`.
+        and, given a share for each label, `shared_loss`. `weights` multiply each label's loss.
         """
         rows = rows or Rows.uniform(ids.shape[0], ids.shape[1], ids.device)
-        h = self.run_rows(ids.flatten(), rows)  # [N, D]
+        x = ids.flatten()
+        if self.training and self.embedding_noise:
+            x = self._noisy_embeddings(x, rows)
+        h = self.run_rows(x, rows)  # [N, D]
         if at is not None:
             h = h.index_select(0, at)
         if labels is None:
             shape = ids.shape if at is None else at.shape
             return self.logits(h).view(*shape, -1)
 
-        loss = qk.head_loss(h, labels.flatten(), self.table, self.plan)
+        loss = qk.head_loss(h, labels.flatten(), self.table, self.plan, rows=self.trained_rows, token_weights=weights)
         sums = {"right": loss.right.sum()}
         if shares is not None:
             sums["shared_loss"] = (loss.each * shares.flatten()).sum()

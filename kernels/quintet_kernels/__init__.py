@@ -5,6 +5,7 @@ attention   Grouped-query attention over packed rows
 head        The output head with its cross-entropy, in chunks
 layer_norm  Residual + LayerNorm
 layers      The fused runs of a transformer block, with their gradients
+low_rank    LoRA's adapters beside a linear layer
 products    A linear layer's three matrix products, in each recipe
 sdpa        torch's attention, kept off its slow paths
 
@@ -29,9 +30,10 @@ toolchain   What the installed torch, Triton and C compiler allow
 """
 
 from quintet_kernels.attention import attention
-from quintet_kernels.head import head_loss
+from quintet_kernels.head import TrainedRows, head_loss
 from quintet_kernels.layer_norm import add_layer_norm
 from quintet_kernels.layers import Linear, Norm, add_norm, block_tail, linear, norm_qkv
+from quintet_kernels.low_rank import Adapter
 from quintet_kernels.plan import Hardware, Plan, choose_plan
 from quintet_kernels.rows import Rope, Rows
 from quintet_kernels.sdpa import sdpa
@@ -39,6 +41,7 @@ from quintet_kernels.shapes import AttentionShape, LinearShape, Shapes
 from quintet_kernels.weights import accumulate_in_place, cached_weights
 
 __all__ = [
+    "Adapter",
     "AttentionShape",
     "Hardware",
     "Linear",
@@ -48,6 +51,7 @@ __all__ = [
     "Rope",
     "Rows",
     "Shapes",
+    "TrainedRows",
     "accumulate_in_place",
     "add_layer_norm",
     "add_norm",

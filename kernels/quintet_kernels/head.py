@@ -27,6 +27,13 @@ class HeadLoss(NamedTuple):
     right: Tensor  # [N], 1 where the arg-max is the target
 
 
+class TrainedRows(NamedTuple):
+    """Rows that stand in for those of a frozen head, and get a gradient."""
+
+    ids: Tensor  # [tokens]
+    weight: Tensor  # [tokens, D]
+
+
 def _padded(weight: Tensor, dtype: torch.dtype) -> Tensor:
     """The weight or bias as `dtype`. Zero rows align the logits of an odd vocabulary for the tensor cores."""
     spare = -len(weight) % ALIGNMENT if dtype != torch.float32 else 0
@@ -49,12 +56,14 @@ def chunk_rows(columns: int, plan: Plan, device_type: str) -> int:
     return max(128, logits // columns // 128 * 128)
 
 
-def head_bytes(tokens: int, classes: int, width: int, plan: Plan) -> int:
-    """What `head_loss` holds at its peak on a GPU: a chunk of logits, and the weight's gradient."""
+def head_bytes(tokens: int, classes: int, width: int, plan: Plan, frozen: bool = False) -> int:
+    """What `head_loss` holds at its peak on a GPU: a chunk of logits, and unless `frozen` the weight's gradient."""
     size = torch.finfo(plan.dtype).bits // 8
     logits = min(tokens, chunk_rows(classes, plan, "cuda")) * classes
     weights = classes * width
     in_the_loss = 8 * logits if _runs_twin(plan) else 0
+    if frozen:
+        return size * logits + in_the_loss
     if plan.chosen(ADD_PRODUCT) == ADDMM:
         in_the_product = 0
     elif widens_logits(plan):
@@ -79,12 +88,15 @@ class _HeadLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, plan: Plan, smoothing: float, grad: bool, *inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
-        h, targets, weight, bias = inputs
+        h, targets, weight, bias, row_ids, rows, token_weights = inputs
         classes = len(weight)
         table = _padded(weight, plan.dtype)
+        if rows is not None:
+            table = table.index_copy(0, row_ids, rows.to(plan.dtype))
         offsets = None if bias is None else _padded(bias, plan.dtype)
         dh = torch.empty_like(h) if grad else None
-        dtable = torch.zeros_like(table, dtype=weight.dtype) if grad else None
+        dtable = torch.zeros_like(table, dtype=weight.dtype) if grad and weight.requires_grad else None
+        drows = torch.zeros_like(rows) if grad and rows is not None else None
         dbias = torch.zeros_like(bias) if grad and bias is not None else None
         each, right = h.new_empty(2, len(h), dtype=torch.float32)
         product_type = torch.float32 if widens_logits(plan) else plan.dtype
@@ -95,38 +107,53 @@ class _HeadLoss(torch.autograd.Function):
             logits = F.linear(h[at], table, offsets)
             each[at], right[at] = plan.ops.cross_entropy_(logits, targets[at], classes, smoothing, grad)
             if dh is not None:  # the logits have become their own gradient
+                if token_weights is not None:
+                    logits.mul_(token_weights[at, None])
                 torch.mm(logits, table, out=dh[at])
+            if dtable is not None:
                 add_product(plan, logits.T.to(product_type), h[at].to(product_type), dtable)
+            if drows is not None:
+                add_product(plan, logits.index_select(1, row_ids).T.to(product_type), h[at].to(product_type), drows)
             if dbias is not None:
                 dbias += logits.sum(0, dtype=torch.float32)[:classes]
             del logits  # before the next chunk's are made
         if smoothing:  # less the entropy of the smoothed target, which makes it a KL divergence
             each.copy_(torch.where(targets >= 0, each - _target_entropy(smoothing, classes), each))
+        if token_weights is not None:
+            each.mul_(token_weights)
 
         ctx.weight = weight
-        ctx.save_for_backward(dh, None if dtable is None else dtable[:classes], dbias)
+        ctx.save_for_backward(dh, None if dtable is None else dtable[:classes], dbias, drows)
         ctx.mark_non_differentiable(each, right)
         return each.sum(), each, right
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        dh, dweight, dbias = ctx.saved_tensors
+        dh, dweight, dbias, drows = ctx.saved_tensors
         scale = grads[0]
         into = gradient_store(ctx.weight)
-        if into is None:
-            dweight = dweight * scale
-        else:
+        if dweight is not None and into is not None:
             into.addcmul_(dweight, scale)
             dweight = None
-        return None, None, None, dh * scale, None, dweight, None if dbias is None else dbias * scale
+        dweight, dbias, drows = (None if grad is None else grad * scale for grad in (dweight, dbias, drows))
+        return None, None, None, dh * scale, None, dweight, dbias, None, drows, None
 
 
 def head_loss(
-    h: Tensor, targets: Tensor, weight: Tensor, plan: Plan, bias: Tensor | None = None, smoothing: float = 0.0
+    h: Tensor,
+    targets: Tensor,
+    weight: Tensor,
+    plan: Plan,
+    bias: Tensor | None = None,
+    smoothing: float = 0.0,
+    rows: TrainedRows | None = None,
+    token_weights: Tensor | None = None,
 ) -> HeadLoss:
     """Cross-entropy of the logits h @ weight.T + bias, for h [N, D]. Negative targets are ignored.
 
     With `smoothing` it is KL(q || softmax), where q gives that share to the other classes equally. Never FP8.
+    `token_weights` [N] multiply each target's loss.
     """
-    grad = torch.is_grad_enabled() and (h.requires_grad or weight.requires_grad)
-    return HeadLoss(*_HeadLoss.apply(plan, smoothing, grad, h.to(plan.dtype).contiguous(), targets, weight, bias))
+    grad = torch.is_grad_enabled() and (h.requires_grad or weight.requires_grad or rows is not None)
+    inputs = (h.to(plan.dtype).contiguous(), targets, weight, bias, *(rows or (None, None)), token_weights)
+    return HeadLoss(*_HeadLoss.apply(plan, smoothing, grad, *inputs))

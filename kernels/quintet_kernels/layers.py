@@ -7,18 +7,22 @@ the parameters themselves, because activation checkpointing would hand back copi
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Optional
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from quintet_kernels import low_rank
+from quintet_kernels.low_rank import Adapter
 from quintet_kernels.operand import Operand
 from quintet_kernels.plan import Plan
 from quintet_kernels.products import products
 from quintet_kernels.rows import Rope
 
 ALIGNMENT = 16  # tensor cores leave their fast path at other widths
+Adapters = Sequence[Adapter]  # LoRA's, of one linear layer; they need a plan without FP8
 Grads = tuple[Optional[Tensor], ...]
 
 
@@ -82,15 +86,17 @@ def add_norm(x: Tensor, branch: Tensor | None, norm: Norm, plan: Plan) -> Tensor
 
 class _NormQkv(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, plan: Plan, eps: float, rope: Rope, *inputs: Any) -> tuple[Tensor, Tensor]:
-        x, branch, norm_weight, weight, bias, gains = inputs
+    def forward(ctx: Any, plan: Plan, eps: float, rope: Rope, adapters: Adapters, *inputs: Any) -> Grads:
+        x, branch, norm_weight, weight, bias, gains = inputs[:6]  # the adapters' matrices follow
         total, normed = plan.ops.add_norm(x, branch, norm_weight, eps, plan.forms.input)
         qkv = products(plan).output(normed, weight, bias)
+        for_adapters = low_rank.add_output_(qkv, normed.data, adapters, plan)
         ctx.plan = plan
         ctx.eps = eps
         ctx.rope = rope
         ctx.layer = Linear(weight, bias)
-        ctx.save_for_backward(total, norm_weight, gains, None if gains is None else qkv)
+        ctx.adapters = adapters
+        ctx.save_for_backward(total, norm_weight, gains, None if gains is None else qkv, *for_adapters)
         return total, plan.ops.rotate(qkv, rope, gains, eps)
 
     @staticmethod
@@ -98,10 +104,13 @@ class _NormQkv(torch.autograd.Function):
         plan = ctx.plan
         product = products(plan)
         dtotal, drotated = grads
-        total, norm_weight, gains, qkv = ctx.saved_tensors
+        total, norm_weight, gains, qkv, *for_adapters = ctx.saved_tensors
+        lora = low_rank.Backward(ctx.adapters, iter(for_adapters), plan)
         dqkv, dgains = plan.ops.rotate_backward(drotated, qkv, ctx.rope, gains, ctx.eps, plan.forms.grad)
+        dnormed = product.input_grad(dqkv, ctx.layer.weight)
+        lora.add_input_grad_(dnormed, dqkv.data)
         dx, dbranch, dnorm_weight, normed = plan.ops.norm_backward(
-            dnormed=product.input_grad(dqkv, ctx.layer.weight),
+            dnormed=dnormed,
             dtotal=dtotal,
             total=total,
             weight=norm_weight,
@@ -109,26 +118,36 @@ class _NormQkv(torch.autograd.Function):
             to=plan.forms.again,
             branch=plan.dtype,
         )
+        del dnormed
         dweight, dbias = product.weight_grads(dqkv, normed, *ctx.layer)
-        has_branch = ctx.needs_input_grad[4]
-        return None, None, None, dx, dbranch.data if has_branch else None, dnorm_weight, dweight, dbias, dgains
+        dadapters = lora.weight_grads(dqkv.data, normed.data)
+        dbranch = dbranch.data if ctx.needs_input_grad[5] else None
+        return None, None, None, None, dx, dbranch, dnorm_weight, dweight, dbias, dgains, *dadapters
 
 
 def norm_qkv(
-    x: Tensor, branch: Tensor | None, norm: Norm, qkv: Linear, rope: Rope, gains: Tensor | None, plan: Plan
+    x: Tensor,
+    branch: Tensor | None,
+    norm: Norm,
+    qkv: Linear,
+    rope: Rope,
+    gains: Tensor | None,
+    plan: Plan,
+    adapters: Adapters = (),
 ) -> tuple[Tensor, Tensor]:
     """A block up to attention: the residual x + branch, and its normed, projected and rotated q, k, v.
 
     `gains` [2, head size] are the weights of a q/k norm, which shares the norm's epsilon.
     """
-    return _NormQkv.apply(plan, norm.eps, rope, x, branch, norm.weight, *qkv, gains)
+    matrices = low_rank.parameters(adapters)
+    return _NormQkv.apply(plan, norm.eps, rope, adapters, x, branch, norm.weight, *qkv, gains, *matrices)
 
 
 class _BlockTail(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, plan: Plan, eps: float, x: Tensor, attended: Tensor, norm_weight: Tensor, *layers: Any
-    ) -> Grads:
+    def forward(ctx: Any, plan: Plan, eps: float, adapters: Sequence[Adapters], *inputs: Any) -> Grads:
+        x, attended, norm_weight, *layers = inputs  # after the layers come the adapters' matrices
+        out_adapters, up_adapters, down_adapters = adapters
         ops = plan.ops
         product = products(plan)
         form = plan.forms.input
@@ -137,57 +156,80 @@ class _BlockTail(torch.autograd.Function):
         down = Linear(*layers[4:6])
 
         projected = product.output(ops.quantize(attended, form), *out)
+        for_adapters = low_rank.add_output_(projected, attended, out_adapters, plan)
         total, normed = ops.add_norm(x, projected, norm_weight, eps, form)
         del projected  # as soon as it is used, here and below: these are the largest tensors of a block
         gate_up = product.output(normed, *up)
+        for_adapters += low_rank.add_output_(gate_up, normed.data, up_adapters, plan)
+        activation = ops.swiglu(gate_up, form)
+        branch = product.output(activation, *down)
+        for_adapters += low_rank.add_output_(branch, activation.data, down_adapters, plan)
         ctx.plan = plan
         ctx.eps = eps
         ctx.layers = (out, up, down)
-        ctx.save_for_backward(attended, total, norm_weight, gate_up)
-        return total, product.output(ops.swiglu(gate_up, form), *down)
+        ctx.adapters = adapters
+        ctx.save_for_backward(attended, total, norm_weight, gate_up, *for_adapters)
+        return total, branch
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Grads:
         ops = ctx.plan.ops
         product = products(ctx.plan)
         forms = ctx.plan.forms
-        attended, total, norm_weight, gate_up = ctx.saved_tensors
+        attended, total, norm_weight, gate_up, *for_adapters = ctx.saved_tensors
         out, up, down = ctx.layers
+        remaining = iter(for_adapters)
+        out_lora, up_lora, down_lora = (low_rank.Backward(one, remaining, ctx.plan) for one in ctx.adapters)
         dtotal, dbranch = grads
 
         # The down projection and SwiGLU, whose kernel also makes the activation again.
         dy = ops.quantize(dbranch, forms.grad)
         dactivation = product.input_grad(dy, down.weight)
+        down_lora.add_input_grad_(dactivation, dy.data)
         dgate_up, activation = ops.swiglu_backward(dactivation, gate_up, forms.grad, forms.again)
         del dactivation
         ddown = product.weight_grads(dy, activation, *down)
+        ddown_adapters = down_lora.weight_grads(dy.data, activation.data)
 
         # The gate and up projections and the norm, whose kernel also makes their input again.
         dnormed = product.input_grad(dgate_up, up.weight)
+        up_lora.add_input_grad_(dnormed, dgate_up.data)
         dx, dy, dnorm_weight, normed = ops.norm_backward(
             dnormed, dtotal, total, norm_weight, ctx.eps, forms.again, forms.grad
         )
         del dnormed
         dup = product.weight_grads(dgate_up, normed, *up)
+        dup_adapters = up_lora.weight_grads(dgate_up.data, normed.data)
 
         # Attention's output projection.
         dout = product.weight_grads(dy, ops.quantize(attended, forms.again), *out)
         dattended = product.input_grad(dy, out.weight)
-        return None, None, dx, dattended, dnorm_weight, *dout, *dup, *ddown
+        out_lora.add_input_grad_(dattended, dy.data)
+        dadapters = [*out_lora.weight_grads(dy.data, attended), *dup_adapters, *ddown_adapters]
+        return None, None, None, dx, dattended, dnorm_weight, *dout, *dup, *ddown, *dadapters
 
 
 def block_tail(
-    x: Tensor, mixed: Tensor, out: Linear, norm: Norm, gate_up: Linear, down: Linear, plan: Plan
+    x: Tensor,
+    mixed: Tensor,
+    out: Linear,
+    norm: Norm,
+    gate_up: Linear,
+    down: Linear,
+    plan: Plan,
+    adapters: Sequence[Adapters] = ((), (), ()),
 ) -> tuple[Tensor, Tensor]:
     """A block after attention, whose output is `mixed`.
 
     Returns the residual x + out(mixed), and the SwiGLU feed-forward's output, which the next norm adds to it.
+    `adapters` are those of out, gate_up and down.
     """
+    matrices = [matrix for of_layer in adapters for matrix in low_rank.parameters(of_layer)]
     spare = -down.weight.shape[1] % ALIGNMENT
     # Padding copies the weights, which pays only when there are more tokens than weight columns.
-    if plan.triton and spare and len(x) >= x.shape[1]:
+    if plan.triton and spare and len(x) >= x.shape[1] and not matrices:
         weight = F.pad(gate_up.weight.unflatten(0, (2, -1)), (0, 0, 0, spare)).flatten(0, 1)
         bias = None if gate_up.bias is None else F.pad(gate_up.bias.view(2, -1), (0, spare)).flatten()
         gate_up = Linear(weight, bias)
         down = Linear(F.pad(down.weight, (0, spare)), down.bias)
-    return _BlockTail.apply(plan, norm.eps, x, mixed, norm.weight, *out, *gate_up, *down)
+    return _BlockTail.apply(plan, norm.eps, adapters, x, mixed, norm.weight, *out, *gate_up, *down, *matrices)

@@ -1,0 +1,69 @@
+"""The adapters' own mathematics. tests/muse_sft/test_lora.py compares whole runs with PEFT, which needs dropout off."""
+
+import pytest
+import torch
+
+from common.models import lora
+from common.models.decoder import DecoderConfig, LanguageModel
+from quintet_kernels import Adapter, Plan, low_rank
+from tests.kernels.interpreter import mend
+
+CONFIG = DecoderConfig(70, width=32, layers=2, heads=2, kv_heads=1, head_size=16, hidden=40, qkv_bias=True, tied=False)
+IDS = torch.randint(60, 70, (1, 37), generator=torch.Generator().manual_seed(0))
+
+
+def adapted(plan, dropout):
+    spec = lora.Lora(lora.find_modules(CONFIG, ["all-linear"], ""), rank=3, dropout=dropout, tokens=(65, 62))
+    model = lora.adapted(LanguageModel, CONFIG, spec, plan, recompute=False)
+    torch.manual_seed(0)
+    for name, param in model.named_parameters():
+        param.data.copy_(torch.ones(param.shape) if "norm" in name else 0.1 * torch.randn(param.shape))
+    return model
+
+
+def loss_of(model):
+    torch.manual_seed(1)  # the same dropout
+    ids = IDS.to(model.table.device)
+    return model(ids, ids.roll(-1), weights=torch.linspace(0, 2, 37, device=ids.device))[0]
+
+
+def gradients(model):
+    loss_of(model).backward()
+    return {name: param.grad.cpu() for name, param in model.named_parameters() if param.grad is not None}
+
+
+def test_with_dropout_each_gradient_is_the_slope_of_the_loss():
+    model = adapted(Plan(), dropout=0.3)
+    grads = gradients(model)
+    assert len(grads) == 2 * 7 * 2 + 2
+    for name, grad in grads.items():
+        param = model.get_parameter(name)
+        step = 1e-3 * grad / grad.norm()
+        ends = []
+        for shift in (step, -2 * step):
+            param.data += shift
+            ends.append(loss_of(model).item())
+        param.data += step
+        assert (ends[0] - ends[1]) / 2e-3 == pytest.approx(grad.norm().item(), rel=0.02), name
+
+
+def test_dropout_keeps_its_share_and_the_mean_and_differs_between_adapters():
+    torch.manual_seed(0)
+    adapters = [Adapter(torch.ones(1, 333), torch.ones(1, 1), start, scale=1 / 333, dropout=0.2) for start in (0, 1)]
+    y = torch.zeros(501, 2)
+    first_mask, _, second_mask, _ = low_rank.add_output_(y, torch.ones(501, 333), adapters, Plan())
+    assert first_mask.float().mean().item() == pytest.approx(0.8, abs=0.005)
+    assert (first_mask & second_mask).float().mean().item() == pytest.approx(0.64, abs=0.005)
+    assert y.mean().item() == pytest.approx(1, abs=0.005)
+
+
+@pytest.mark.exhaustive
+def test_on_the_kernels_the_base_has_16_bits_and_the_gradients_are_the_twins():
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    if device == "cpu":
+        mend()
+    model = adapted(Plan(torch.float16, triton=True), dropout=0).to(device)
+    assert {param.dtype for param in model.parameters() if param.ndim == 2 and not param.requires_grad} == {torch.half}
+    wanted = gradients(adapted(Plan(), dropout=0))
+    for name, grad in gradients(model).items():
+        assert grad.dtype == torch.float32 and (grad - wanted[name]).norm() < 0.02 * wanted[name].norm(), name
