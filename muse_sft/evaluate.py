@@ -19,9 +19,12 @@ from muse_sft.data.selection import Dataset, read_dataset
 from muse_sft.data.sources import sources
 from muse_sft.data.tokenizer import open_encoder
 from muse_sft.formats.hf_folder import ModelFolder
-from muse_sft.settings import DataFlags
+from muse_sft.settings import DataFlags, data_flags
 
-RECORDED = ("system", "loss_scale", "add_non_thinking_prefix", "control_tokens", "max_length", "truncation_strategy")
+RECORDED = (
+    *("system", "loss_scale", "add_non_thinking_prefix", "control_tokens", "max_length", "truncation_strategy"),
+    *("model_name", "model_author", "agent_template", "chat_layout"),
+)
 
 
 @dataclass(frozen=True)
@@ -56,15 +59,18 @@ def measure(folder: ModelFolder, rows: Dataset, flags: DeviceFlags) -> dict[str,
 
 def main(argv: Sequence[str] | None = None) -> None:
     given = Parser("muse_sft.evaluate", __doc__, DataFlags, DeviceFlags).read(argv)
-    flags = build(DataFlags, given)
+    flags = data_flags(given)
     device_flags = build(DeviceFlags, given)
     data_sources = sources(flags.dataset, "dataset")
-    model = ModelFolder.open(flags.model)
+    model = ModelFolder.open(flags.model, *flags.adapters)
 
     # Read the flags again, with the checkpoint's own as defaults.
     recorded = {key: value for key, value in model.recorded.items() if key in RECORDED and value is not None}
-    flags = build(DataFlags, given, recorded)
-    encoder, flags = open_encoder(replace(flags, model=str(model.path)))
+    if recorded.get("agent_template") != "hermes":  # swift records formats that we lack even where no row has tools
+        recorded.pop("agent_template", None)
+    flags = data_flags(given, recorded)
+    adapters = (str(model.adapter),) if model.adapter else ()
+    encoder, flags = open_encoder(replace(flags, model=str(model.path), adapters=adapters))
 
     with tempfile.TemporaryDirectory() as scratch:
         rows = read_dataset(data_sources, flags.cache_dir or Path(scratch), encoder, flags)

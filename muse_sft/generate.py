@@ -1,6 +1,7 @@
 """Generates songs section by section, with the flags of Muse's batch_multi_generate.py.
 
 Each assistant slot is filled from the messages before it. The same command, run again, generates what is still missing.
+With --prompt or --interactive it chats instead, and streams each reply.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from common.cli import log
 from common.cli.errors import Halt, UserError, run_command
-from common.cli.flags import REQUIRED, as_data, option, parse
+from common.cli.flags import REQUIRED, Parser, as_data, build, option
 from common.cli.options import PRECISIONS, device_option
 from common.io import files
 from common.io.text import read_json_object
@@ -38,7 +39,7 @@ class GenerateFlags:
     input_path: Path = option(REQUIRED, "JSON lines of `messages`, with an assistant slot for each section.")
     output_dir: Path = option(REQUIRED, "Gets generate_multi_NAME.jsonl, where NAME is the last part of --ckpt_dir.")
     ckpt_dir: str = option(REQUIRED, "A checkpoint, a run folder or a hub id.", aliases=["--model"])
-    repetition_penalty: float = option(1.1, "Weakens the tokens of the context; 1 is off.", least=0.01)
+    repetition_penalty: float = option(1.1, "Weakens the context's tokens; 1 is off, as in a chat.", least=0.01)
     batch_size: int = option(8, "Songs at a time.", least=1)
     log_path: Path = option(Path("error.log"), "Where failed songs and malformed sections are listed.")
     temperature: float = option(0.0, "0 is greedy.", least=0)
@@ -55,6 +56,16 @@ class GenerateFlags:
     )
     device: str | None = device_option()
     precision: str = option("fp32", "bf16 halves the KV cache, and is faster on a GPU.", choices=PRECISIONS)
+    adapters: str | None = option(None, "A LoRA checkpoint to put on the model. It may stand in for --ckpt_dir.")
+
+
+@dataclass(frozen=True)
+class ChatFlags:
+    """A chat, which needs neither --input_path nor --output_dir."""
+
+    prompt: str | None = option(None, "Prints the reply to this message.")
+    interactive: bool = option(False, "Answers each line that is typed, after --prompt if that is given.")
+    system: str | None = option(None, "The system text. Unset: as in training.")
 
 
 class Outcome(NamedTuple):
@@ -81,7 +92,7 @@ def _generate_song(
             return Outcome(index, None, [*remarks, f"section {section} failed: {cause}"])
 
         new_ids = yield Request(prompt, max_tokens, seed_of(flags.seed, index, section))
-        reply = prompter.encoder.decode(new_ids).strip()
+        reply = (prompter.reply_start + prompter.encoder.decode(new_ids)).strip()
         messages[slot] = messages[slot] | {"content": reply}
 
         faults = section_faults(reply) if prompter.encoder.is_code.any() else []  # a chat model's replies have no form
@@ -105,8 +116,7 @@ def _outcomes(model: ModelFolder, songs: Mapping[int, Song], flags: GenerateFlag
     prompter = Prompter.of(model, flags.history)
     encoder = prompter.encoder
     sampling = Sampling(flags.temperature, flags.top_k, flags.top_p, flags.repetition_penalty)
-    end_of_turn = encoder.controls[encoder.template.format.closing[0]]
-    stop_ids = {*model.stop_ids, end_of_turn}
+    stop_ids = prompter.stop_ids
     waiting = deque(songs)
     ready: dict[int, Outcome] = {}  # finished before an earlier song
     try:
@@ -157,15 +167,39 @@ def _append(path: Path, text: str) -> None:
         file.write(text)
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    flags = parse(GenerateFlags, "muse_sft.generate", __doc__, argv)
+def _chat(flags: GenerateFlags, chat_flags: ChatFlags) -> None:
+    model = ModelFolder.open(flags.ckpt_dir, flags.adapters)
+    prompter = Prompter.of(model, flags.history)
+
+    from common.infer.inference import open_language_model
+    from common.infer.sampling import Sampling
+    from muse_sft.formats.weights import load_model
+    from muse_sft.infer.chat import Chat
+
+    chat = Chat(
+        open_language_model(lambda device: load_model(model, device), flags.device, flags.precision),
+        prompter,
+        Sampling(flags.temperature, flags.top_k, flags.top_p, flags.repetition_penalty),
+        system=chat_flags.system,
+        max_new_tokens=flags.max_new_tokens,
+        max_length=flags.max_model_len,
+        seed=flags.seed,
+    )
+    if chat_flags.prompt is not None:
+        chat.answer(chat_flags.prompt)
+    if chat_flags.interactive:
+        chat.interact()
+
+
+def _fill_songs(flags: GenerateFlags) -> None:
     numbered_songs = list(read_songs(flags.input_path))
     if not numbered_songs:
         raise UserError(f"{flags.input_path} holds no song.")
     line_numbers = [number for number, _ in numbered_songs]
     wanted = [blank(song) for _, song in numbered_songs]
-    model = ModelFolder.open(flags.ckpt_dir)
-    output = flags.output_dir / f"generate_multi_{Path(os.path.abspath(flags.ckpt_dir)).name}.jsonl"
+    model = ModelFolder.open(flags.ckpt_dir, flags.adapters)
+    name = Path(os.path.abspath(flags.adapters or flags.ckpt_dir)).name
+    output = flags.output_dir / f"generate_multi_{name}.jsonl"
     if output.exists() and output.samefile(flags.input_path):
         raise UserError(f"--input_path is {output}, where the result would go. Choose another --output_dir.")
 
@@ -197,6 +231,22 @@ def main(argv: Sequence[str] | None = None) -> None:
     log.say(f"{output}: {len(done)} of {len(wanted)} songs; {malformed} malformed sections among the new ones.")
     if len(done) < len(wanted):
         raise Halt(f"{len(wanted) - len(done)} songs failed (see {flags.log_path}). A rerun tries only those again.")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    given = Parser("muse_sft.generate", __doc__, GenerateFlags, ChatFlags).read(argv)
+    chat_flags = build(ChatFlags, given)
+    fallbacks = {"ckpt_dir": given.adapters} if "adapters" in given else {}
+    if chat_flags.prompt is None and not chat_flags.interactive:
+        if chat_flags.system is not None:
+            raise UserError("--system is for --prompt and --interactive. A song has its own system message.")
+        _fill_songs(build(GenerateFlags, given, fallbacks))
+    elif "input_path" in given or "output_dir" in given:
+        raise UserError("--prompt and --interactive print their replies, and take no --input_path or --output_dir.")
+    else:
+        # The penalty counts the prompt's tokens, the end of a turn among them: right for songs, and harmful in a chat.
+        chat_defaults = {"input_path": "-", "output_dir": "-", "repetition_penalty": 1.0}
+        _chat(build(GenerateFlags, given, fallbacks, chat_defaults), chat_flags)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from common.cli.flags import Parser, build, option
 from muse_sft.data.selection import read_dataset
 from muse_sft.data.sources import sources
 from muse_sft.data.tokenizer import Encoder, Row, open_encoder
-from muse_sft.settings import DataFlags
+from muse_sft.settings import DataFlags, data_flags
 
 GREEN = "\x1b[32m"
 DIM = "\x1b[2m"
@@ -46,7 +46,7 @@ def coloured(row: Row, encoder: Encoder) -> str:
 
 def main(argv: Sequence[str] | None = None) -> None:
     given = Parser("muse_sft.inspect", __doc__, DataFlags, ViewFlags).read(argv)
-    flags = build(DataFlags, given)
+    flags = data_flags(given)
     view = build(ViewFlags, given)
     named = sources(flags.dataset, "dataset")
     encoder, flags = open_encoder(flags)
@@ -61,7 +61,10 @@ def main(argv: Sequence[str] | None = None) -> None:
                 print(coloured(row, encoder))
             else:
                 place = {"file": str(corpus.path), "line": line, "row": row_number}
-                print(json.dumps({**place, "input_ids": row.ids.tolist(), "labels": row.labels.tolist()}))
+                tokens = {"input_ids": row.ids.tolist(), "labels": row.labels.tolist()}
+                if row.weighted:
+                    tokens["loss_scale"] = row.loss.tolist()
+                print(json.dumps({**place, **tokens}))
     for remark in data.report():
         log.note(remark)
 

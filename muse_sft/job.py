@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 import tempfile
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,25 +18,31 @@ from common.cli import log
 from common.cli.errors import UserError, nearest
 from common.cli.flags import as_data, convert
 from common.cli.options import RunOptions
-from common.cli.report_to import chosen_trackers, services
+from common.cli.report_to import Service, chosen_trackers, services
 from common.io.files import user_path
 from common.io.text import read_json_object
+from common.models import lora
 from common.models.decoder import DecoderConfig, LanguageModel
 from common.train.job import Job
 from common.train.optim import Adam, Rate
 from common.train.run import Launch, Run
 from common.train.schedules import warmup_constant, warmup_cosine, warmup_linear
-from muse_sft.data.cache import cache_key, format_1_key, token_cache
+from muse_sft.data.cache import cache_key, format_1_key, format_2_key, token_cache
 from muse_sft.data.feed import Songs
+from muse_sft.data.packs import make_packs
 from muse_sft.data.selection import Dataset, open_corpora, select
 from muse_sft.data.sources import sources
 from muse_sft.data.tokenizer import Encoder
-from muse_sft.formats.weights import decoder_config, read_weights
+from muse_sft.formats.weights import decoder_config
 from muse_sft.settings import DataFlags, Flags, TrainFlags, json_flag
+from muse_sft.tuning import Tuning, choose_tuning
 from quintet_kernels import Plan
 
 DATA_KEYS = "the checksum of the tokenised --dataset"  # in a run's identity
+EARLIER_KEYS = {format_1_key: 1, format_2_key: 2}  # how earlier formats of the cache named their entries
+FEATURE_KEYS = {"LoRA's scale": "--train_type", "the length of a packed row": "--packing"}
 DEFAULT_STEP_ROWS = 16  # the global batch, without --gradient_accumulation_steps
+FROZEN_FLOPS = 2 / 3  # a frozen weight has no gradient, which is one of its three products
 MAX_LOADERS = 2  # a batch is a few reads from the cache, so more processes would only cost memory
 # The names that --deepspeed takes: the ZeRO stage, and whether it offloads.
 ZERO = {
@@ -56,7 +63,7 @@ def open_datasets(
 ) -> Iterator[tuple[Dataset, Dataset]]:
     """The training and validation rows. A dry run uses the default cache, but adds nothing to it.
 
-    If `recorded_keys`, of the run that goes on, are the first release's, its entries are used: the rows stay the same.
+    If `recorded_keys`, of the run that goes on, are an earlier release's, its entries are used: the rows stay the same.
     """
     assert flags.output_dir
     train_sources = sources(data.dataset, "dataset")
@@ -70,10 +77,11 @@ def open_datasets(
 
         def tokenise() -> list[Path]:
             key = cache_key
-            if recorded_keys and format_1_key(train_sources[0].path, encoder) in recorded_keys:
-                key = format_1_key
-                log.note("An earlier release began this run, which goes on with the rows that it cached.")
-            entries = [cache.path(key(source.path, encoder)) for source in all_sources]
+            for earlier_key in EARLIER_KEYS:
+                if recorded_keys and earlier_key(train_sources[0].path, encoder) in recorded_keys:
+                    key = earlier_key
+                    log.note("An earlier release began this run, which goes on with the rows that it cached.")
+            entries = [cache.path(key(source.path, encoder.for_variant(source.variant))) for source in all_sources]
             open_corpora(all_sources, entries, encoder, data)
             return entries
 
@@ -116,36 +124,67 @@ def make_feed(run: Run, rows: Dataset, encoder: Encoder, data: DataFlags, flags:
     multiple = 1  # an epoch's rows are cut to a multiple of this
     if flags.dataloader_drop_last:
         multiple = max(1, step_rows // accumulation)
-    if len(rows) < multiple:
-        raise UserError(
-            f"--dataloader_drop_last leaves nothing: there are {len(rows)} rows, and a batch has {multiple}."
-        )
+    packs = None
+    if flags.packing:
+        assert data.max_length
+        packs = make_packs(rows.lengths.tolist(), flags.packing_length or data.max_length)
+    count = len(rows if packs is None else packs)
+    if count < multiple:
+        raise UserError(f"--dataloader_drop_last leaves nothing: there are {count} rows, and a batch has {multiple}.")
     feed = Songs(
         data=rows,
         batch_size=batch_size,
         step_rows=step_rows,
-        epoch_rows=len(rows) - len(rows) % multiple,
+        epoch_rows=count - count % multiple,
         ranks=run.world.size,
         seed=data.data_seed if flags.train_dataloader_shuffle else None,
         flops=decoder_config(encoder.model).flops,
+        packs=packs,
     )
     return feed, accumulation
 
 
 def _rows_were_read_again(run: Run, feed: Songs, encoder: Encoder) -> bool:
-    """Whether the first release's cache entries were lost, and made again with another number of rows."""
+    """Whether an earlier release's cache entries were lost, and made again with another number of rows."""
     before = run.recorded.get("identity", {})
     corpora = feed.data.corpora
     if before.get("the number of rows", len(feed.data)) == len(feed.data):
         return False
-    remade = any(read_json_object(corpus.folder / "about.json")["format"] > 1 for corpus in corpora)
-    return remade and before[DATA_KEYS] == [format_1_key(corpus.path, encoder) for corpus in corpora]
+    newest_format = max(read_json_object(corpus.folder / "about.json")["format"] for corpus in corpora)
+    for key, its_format in EARLIER_KEYS.items():
+        if newest_format > its_format and before[DATA_KEYS] == [key(corpus.path, encoder) for corpus in corpora]:
+            return True
+    return False
 
 
-def make_job(run: Run, feed: Songs, encoder: Encoder, data: DataFlags, flags: TrainFlags) -> Job:
+def _require_same_features(run: Run, identity: Mapping[str, Any]) -> None:
+    """The core compares only the keys that both identities have, and these are there only while a feature is on."""
+    before = run.earlier.get("identity")
+    for key, flag in FEATURE_KEYS.items():
+        if before and run.continues and (key in before) != (key in identity):
+            advice = "Restore that, or start over with another output folder or --fresh."
+            raise UserError(f"{run.folder} holds a run with another {flag}. {advice}")
+
+
+def _banner(feed: Songs, tuning: Tuning) -> tuple[str, ...]:
+    lines = list(tuning.remarks)
+    if tuning.lora:
+        lines.append(f"LoRA: {tuning.lora.describe()}")
+    if tuning.frozen:
+        lines.append(f"Frozen: {len(tuning.frozen)} tensors, from {tuning.frozen[0]} to {tuning.frozen[-1]}")
+    if feed.packs is not None:
+        lines.append(f"Packing: {len(feed.data):,} samples in {len(feed.packs):,} rows")
+    return tuple(lines)
+
+
+def make_job(
+    run: Run, feed: Songs, encoder: Encoder, data: DataFlags, flags: TrainFlags, tuning: Tuning | None = None
+) -> Job:
     """Everything that the shared loop needs for this run."""
     model = encoder.model
-    config = decoder_config(model)
+    tuning = tuning or choose_tuning(encoder, flags)
+    config = tuning.config
+    spec = tuning.lora
     settings = as_data(data, flags, run.options)
     steps = flags.max_steps
     if steps <= 0:
@@ -164,15 +203,31 @@ def make_job(run: Run, feed: Songs, encoder: Encoder, data: DataFlags, flags: Tr
         del identity["the number of rows"]
     for name in ("data_seed", "dataset_shuffle", "train_dataloader_shuffle", "max_length", "truncation_strategy"):
         identity[name] = settings[name]
+    identity |= tuning.identity()
+    if feed.packs is not None:
+        identity["the length of a packed row"] = flags.packing_length or data.max_length
+    _require_same_features(run, identity)
 
     # Sizes for the estimates of memory and FLOPs.
     batch_size = feed.batch_size
     lengths = feed.data.lengths
+    row_lengths = feed.row_lengths
     typical_length = float(np.average(lengths, weights=lengths))  # of the row that the average token is in
+    samples_a_row = max(1, int(row_lengths.mean() / typical_length)) if flags.packing else 1
 
     def activation_bytes(plan: Plan, recompute: bool) -> int:
-        most_tokens = int(np.sort(lengths)[-batch_size:].sum())
-        return config.activations(most_tokens, plan, recompute, ragged=batch_size > 1)
+        most_tokens = int(np.sort(row_lengths)[-batch_size:].sum())
+        ragged = batch_size > 1 or flags.packing
+        if not spec:
+            return config.activations(most_tokens, plan, recompute, ragged=ragged)
+        frozen_head = lora.HEAD not in spec.saved
+        base = config.activations(most_tokens, plan, recompute, ragged=ragged, frozen_head=frozen_head)
+        return base + lora.activation_bytes(config, spec, most_tokens, recompute)
+
+    def build(plan: Plan, recompute: bool) -> LanguageModel:
+        module = tuning.build(plan, recompute)
+        module.embedding_noise = flags.neftune_noise_alpha
+        return module
 
     smaller_batch = ""
     if batch_size % 2 == 0:
@@ -182,7 +237,7 @@ def make_job(run: Run, feed: Songs, encoder: Encoder, data: DataFlags, flags: Tr
     trackers = chosen_trackers(flags.report_to)
     tensorboard_dir = flags.logging_dir or run.folder / "runs"
     return Job(
-        build=lambda plan, recompute: LanguageModel(config, plan, recompute),
+        build=build,
         blocks=lambda module: list(module.layers),
         feed=feed,
         adam=optimizer,
@@ -190,16 +245,18 @@ def make_job(run: Run, feed: Songs, encoder: Encoder, data: DataFlags, flags: Tr
         seed=flags.seed,
         identity=identity,
         settings=settings,
-        batch=f"{feed.step_rows} rows, of {lengths.mean():,.0f} tokens on average",
+        batch=f"{feed.step_rows} rows, of {row_lengths.mean():,.0f} tokens on average",
         epochs=steps / feed.steps_an_epoch,
         activations=activation_bytes,
         smaller_batch=smaller_batch,
-        flops=config.flops(typical_length),
-        pretrained=lambda: read_weights(model, flags.seed),
+        flops=config.flops(typical_length) * (FROZEN_FLOPS if spec else 1),
+        pretrained=tuning.first_weights,
+        frozen=tuning.base_weights if spec else None,
+        banner=_banner(feed, tuning),
         loader_workers=min(flags.dataloader_num_workers, MAX_LOADERS),
         board=tensorboard_dir if "tensorboard" in trackers else None,
-        services=services(trackers),
-        shapes=config.shapes(batch_size, math.ceil(typical_length)),
+        services=services(trackers, *(Service(name, run_name=flags.run_name) for name in trackers)),
+        shapes=config.shapes(batch_size * samples_a_row, math.ceil(typical_length)),
     )
 
 

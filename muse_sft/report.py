@@ -79,6 +79,8 @@ class Report:
     def _keeps_row(self, row: dict[str, Any]) -> bool:
         """A resumed run drops the log's rows of later steps, and the final summary."""
         step = str(row.get(PROGRESS)).partition("/")[0]
+        if not self.training.step:  # a validation before the first step runs again
+            return False
         return step.isdecimal() and int(step) <= self.training.step and "train_runtime" not in row
 
     def count(self, step: Step, epoch: float) -> None:
@@ -111,12 +113,20 @@ class Report:
             }
         )
 
-    def validated(self, loss: float, accuracy: float, seconds: float, rows: int, batches: int) -> None:
-        self.training.record({"val_loss": loss, "val_token_acc": accuracy})
+    def validated(
+        self,
+        loss: float,
+        accuracy: float,
+        seconds: float,
+        rows: int,
+        batches: int,
+        others: Mapping[str, float] | None = None,
+    ) -> None:
+        scores = {"loss": loss, "token_acc": accuracy, **(others or {})}
+        self.training.record({f"val_{name}": value for name, value in scores.items()})
         self.line(
             {
-                "eval_loss": loss,
-                "eval_token_acc": accuracy,
+                **{f"eval_{name}": value for name, value in scores.items()},
                 "eval_runtime": seconds,
                 "eval_samples_per_second": rows / seconds,
                 "eval_steps_per_second": batches / seconds,
@@ -175,11 +185,13 @@ class Report:
         )
         if not self.run.world.main:
             return
-        millions = sum(param.numel() for param in self.training.model.parameters()) / 1e6
+        params = list(self.training.model.parameters())
+        millions = sum(param.numel() for param in params) / 1e6
+        trained = sum(param.numel() for param in params if param.requires_grad) / 1e6
         saved = [str(path) for path in checkpoints_in(self.run.folder.absolute())]
         summary = {
             **datasets,
-            "model_parameter_info": f"{millions:.4f}M Params ({millions:.4f}M Trainable [100.0000%])",
+            "model_parameter_info": f"{millions:.4f}M Params ({trained:.4f}M Trainable [{trained / millions:.4%}])",
             "last_model_checkpoint": saved[-1] if saved else None,
             "best_model_checkpoint": notes["best_model_checkpoint"],
             "best_metric": notes["best_metric"],

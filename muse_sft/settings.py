@@ -2,43 +2,47 @@
 
 from __future__ import annotations
 
+import argparse
 import json
-import re
-import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
 from common.cli import report_to
 from common.cli.errors import UserError
-from common.cli.flags import REQUIRED, Parser, build, keys_of, option, refuse_unknown
+from common.cli.flags import REQUIRED, Parser, build, keys_of, option
 from common.cli.options import RunOptions
 from common.cli.yaml_file import Section, read_yaml
 from common.io.files import user_path
 from common.io.text import parse_json
+from muse_sft import refusals
 from muse_sft.data.template import FORMATS, LOSS_SCALES, MODEL_TYPES
+from muse_sft.idle_flags import IdleFlags as IdleFlags
 
 STRATEGIES = ("no", "steps", "epoch")
 SCHEDULES = ("cosine", "cosine_with_min_lr", "linear", "constant", "constant_with_warmup")
 DTYPES = ("bfloat16", "float16", "float32")
 REPORTERS = ("tensorboard", "none", "all", "wandb", "swanlab", "comet_ml", "mlflow", "comet")
 MAX_SEED = 2**32 - 1
-# Flags and values of swift's that we know and lack. Naming them beats offering the nearest spelling.
-UNIMPLEMENTED = {
-    "LoRA": r"--(lora_\w+|target_modules|target_regex|modules_to_save|use_rslora|use_dora|adapters)(=.*)?",
-    "Preference training": r"--rlhf_type(=.*)?",
-    "Quantised training": r"--(quant_\w+|bnb_\w+)(=.*)?",
-    "The template for reasoning": r"(--template=|--model_type=)?qwen3_thinking",
-}
+LORA_LEARNING_RATE = 1e-4
+LORA_FLAGS = (
+    *("lora_rank", "lora_alpha", "lora_dropout", "use_rslora"),
+    *("target_modules", "target_regex", "modules_to_save", "train_audio_tokens"),
+)
+FREEZING_FLAGS = (
+    *("freeze_parameters", "freeze_parameters_regex", "freeze_parameters_ratio"),
+    *("trainable_parameters", "trainable_parameters_regex"),
+)
+UNIMPLEMENTED = {missing.names: missing.advice for missing in refusals.MISSING}
 
 
 @dataclass(frozen=True)
 class DataFlags:
     """The model, the data and the labels."""
 
-    model: str = option(REQUIRED, "A Hugging Face folder, or a hub id.")
-    dataset: tuple[str, ...] = option(REQUIRED, "Data files, separated by spaces or commas. PATH#N takes N rows.")
+    model: str = option(REQUIRED, "A Hugging Face folder, or a hub id. With --adapters it may be left out.")
+    dataset: tuple[str, ...] = option(REQUIRED, "Files, folders, patterns or hub ids. ID:SUBSET#N takes N rows.")
     model_type: str | None = option(None, "Selects the template. Unset: from config.json.", choices=MODEL_TYPES)
     template: str | None = option(None, "The chat format. Unset: the model's.", choices=FORMATS)
     system: str | None = option(None, "The system text of rows without one, or a .txt file that holds it.")
@@ -57,27 +61,34 @@ class DataFlags:
     data_seed: int = option(42, "Seeds the order, the split and PATH#N.", least=0, most=MAX_SEED)
     dataset_num_proc: int = option(1, "Processes that tokenise.", least=1)
     cache_dir: Path | None = option(None, "Where tokenised data is kept. Training's default is OUTPUT_DIR/cache.")
+    adapters: tuple[str, ...] = option((), "A LoRA checkpoint to put on the model. Training goes on with it.")
+    model_name: tuple[str, ...] = option((), "Fills {{NAME}} in the data: one name, or a Chinese and an English one.")
+    model_author: tuple[str, ...] = option((), "Fills {{AUTHOR}} likewise.")
+    agent_template: str | None = option(None, "The format of tools. Unset: hermes for ChatML.", choices=("hermes",))
+    chat_layout: str = option(
+        "swift", "Whose text to follow where swift and Qwen's own chat templates differ.", choices=("swift", "model")
+    )
 
 
 @dataclass(frozen=True)
 class TrainFlags:
     """Training."""
 
-    train_type: str = option("full", "Only full fine-tuning is implemented.", aliases=["--tuner_type"])
+    train_type: str = option("full", "full or lora. A flag of LoRA implies lora.", aliases=["--tuner_type"])
     val_dataset: tuple[str, ...] = option((), "Validation files.")
     split_dataset_ratio: float = option(0.0, "Without --val_dataset: the share held out.", least=0, most=1)
     dataset_shuffle: bool = option(True, "Shuffle the rows once.")
     train_dataloader_shuffle: bool = option(True, "Shuffle the rows again in each epoch.")
     dataloader_drop_last: bool = option(False, "Leave out an epoch's last batch if it is short.")
     dataloader_num_workers: int = option(1, "Loader processes a rank; more than 2 are never needed.", least=0)
-    packing: bool = option(False, "Only false: swift's packing changes what a step holds. Rows are never padded.")
+    packing: bool = option(False, "Fill each row with whole samples. The batch size then counts such rows.")
     num_train_epochs: float = option(3.0, "Epochs.", least=0)
     max_steps: int = option(-1, "Steps, if above 0, instead of epochs.")
     per_device_train_batch_size: int = option(1, "Rows in a micro-batch.", least=1)
     per_device_eval_batch_size: int = option(1, "Rows in a validation batch.", least=1)
     gradient_accumulation_steps: int | None = option(None, "Micro-batches a rank. Unset: 16 rows a step.", least=1)
     average_tokens_across_devices: bool = option(True, "Only true: the loss is the token mean of the whole step.")
-    learning_rate: float = option(1e-5, "The peak rate.", least=0)
+    learning_rate: float = option(1e-5, "The peak rate. Unset, it is 1e-4 for LoRA.", least=0)
     lr_scheduler_type: str = option("cosine", "The rate's curve.", choices=SCHEDULES)
     lr_scheduler_kwargs: str | None = option(None, 'For cosine_with_min_lr: {"min_lr": X} or {"min_lr_rate": X}.')
     warmup_ratio: float = option(0.0, "The share of steps that warm up.", least=0, most=1)
@@ -109,21 +120,28 @@ class TrainFlags:
     resume_from_checkpoint: Path | None = option(None, "A checkpoint to go on from. A plain rerun needs no flag.")
     resume_only_model: bool = option(False, "Take that checkpoint's weights and step, with a new optimiser.")
     ignore_data_skip: bool = option(False, "With --resume_only_model: start at step 0.")
-
-
-@dataclass(frozen=True)
-class IdleFlags:
-    """Accepted for swift's sake; they have no effect."""
-
-    attn_impl: str | None = option(None, "Attention always runs on fused kernels.")
-    use_liger_kernel: bool | None = option(None, "The kernels are fused already.")
-    padding_free: bool | None = option(None, "Rows are never padded.")
-    use_logits_to_keep: bool | None = option(None, "The head always runs at labelled positions only.")
-    lazy_tokenize: bool | None = option(None, "Data is tokenised once, into a cache on disk.")
-    load_from_cache_file: bool | None = option(None, "The cache is keyed on content, so it is always safe to use.")
-    check_model: bool | None = option(None, "Nothing is checked online.")
-    use_hf: bool | None = option(None, "A hub id always means Hugging Face.")
-    ddp_timeout: int | None = option(None, "See --peer_seconds.")
+    lora_rank: int = option(8, "The adapters' rank.", least=1, most=4096)
+    lora_alpha: float = option(32.0, "The adapters' output is multiplied by alpha / rank.", least=1e-6, most=1e6)
+    lora_dropout: float = option(0.05, "Dropout on each adapter's input.", least=0, most=0.99)
+    use_rslora: bool = option(False, "Multiply by alpha / sqrt(rank) instead.")
+    target_modules: tuple[str, ...] = option(("all-linear",), "The layers that get an adapter, such as q_proj v_proj.")
+    target_regex: str | None = option(None, "Those layers as a pattern of their whole names; it wins.")
+    modules_to_save: tuple[str, ...] = option((), "Modules that train whole, such as embed_tokens lm_head all-norm.")
+    train_audio_tokens: bool = option(False, "Train the audio tokens' rows of embedding and head beside the adapters.")
+    freeze_parameters: tuple[str, ...] = option((), "Without LoRA: freezes the tensors whose names start so.")
+    freeze_parameters_regex: str | None = option(None, "Freezes those whose names hold this pattern.")
+    freeze_parameters_ratio: float = option(0.0, "Freezes this share, from the embedding on.", least=0, most=1)
+    trainable_parameters: tuple[str, ...] = option((), "Tensors whose names start so train all the same.")
+    trainable_parameters_regex: str | None = option(None, "So do those whose names hold this pattern.")
+    packing_length: int | None = option(None, "Tokens in a packed row. Unset: --max_length.", least=2)
+    neftune_noise_alpha: float = option(0.0, "NEFTune: the size of the noise on the embeddings; 0 is off.", least=0)
+    eval_on_start: bool = option(False, "Validate before the first step too.")
+    eval_samples: int = option(0, "Log greedy replies to this many rows at each validation.", least=0, most=1024)
+    max_new_tokens: int | None = option(None, "Tokens in such a reply. Unset: twice the row's own.", least=1)
+    early_stop_interval: int | None = option(None, "Stop after this many checkpoints without a better loss.", least=1)
+    load_best_model_at_end: bool = option(False, "The run folder stands for its best checkpoint, not its last.")
+    run_name: str | None = option(None, "The run's name in W&B and Comet.")
+    fsdp: str | None = option(None, "Any value means --engine fsdp. A file's settings are not read.")
 
 
 @dataclass(frozen=True)
@@ -133,10 +151,11 @@ class Flags:
     idle: IdleFlags
     options: RunOptions
     engine_given: bool
+    remarks: tuple[str, ...] = ()
 
     def notices(self) -> list[str]:
         """A line for each flag that was given and has no effect."""
-        lines = []
+        lines = list(self.remarks)
         for field in fields(self.idle):
             if getattr(self.idle, field.name) is not None:
                 lines.append(f"--{field.name} has no effect. {field.metadata['help']}")
@@ -154,82 +173,134 @@ def json_flag(name: str, text: str | None) -> dict[str, Any]:
     return value
 
 
-def _read_config_file(path: Path, known: set[str]) -> Section:
+def data_flags(given: argparse.Namespace, *sections: Mapping[str, Any]) -> DataFlags:
+    """As `build`, but an adapter names its own base, so --adapters may stand in for --model."""
+    adapters = build(DataFlags, given, *sections, refusals.STAND_INS).adapters
+    if len(adapters) > 1:
+        raise UserError("--adapters takes one adapter. muse_sft.merge folds another into the model first.")
+    flags = build(DataFlags, given, *sections, {"model": adapters[0]} if adapters else {})
+    if len(flags.model_name) > 2 or len(flags.model_author) > 2:
+        raise UserError("--model_name and --model_author take one or two values. Put a name with spaces in quotes.")
+    return flags
+
+
+def _read_config_file(path: Path) -> Section:
     section = read_yaml(path)
-    refuse_unknown(section, known)
     for key, value in section.items():
         if isinstance(value, dict):
             section[key] = json.dumps(value, default=str)
-        elif value is False and key.endswith("_strategy"):  # YAML reads a bare `no` as false
+        elif value is False and str(key).endswith("_strategy"):  # YAML reads a bare `no` as false
             section[key] = "no"
     return section
 
 
-def _check_interval(name: str, value: float) -> None:
-    if value <= 0 or (value > 1 and value % 1):
-        raise UserError(f"--{name} is {value:g}, but must be a whole number of steps, or a share between 0 and 1.")
-
-
-def _check_train_flags(flags: TrainFlags) -> None:
-    """Refuses what is not implemented, and flags that contradict each other."""
-    if flags.train_type != "full":
-        raise UserError(f"--train_type {flags.train_type} is not implemented. Use --train_type full.")
-    if flags.packing:
-        raise UserError(
-            "--packing true changes what a step holds, and is not implemented. Rows run without padding anyway: "
-            "raise --per_device_train_batch_size to fill the device."
-        )
-    if not flags.average_tokens_across_devices:
-        raise UserError("--average_tokens_across_devices false is not implemented.")
-    if flags.bf16 and flags.fp16:
-        raise UserError("--bf16 and --fp16 are both true. Choose one.")
-    if not flags.num_train_epochs and flags.max_steps <= 0:
-        raise UserError("--num_train_epochs is 0, so nothing would be trained.")
-    if flags.resume_only_model and not flags.resume_from_checkpoint:
-        raise UserError("--resume_only_model needs --resume_from_checkpoint.")
-    if flags.ignore_data_skip and not flags.resume_only_model:
-        raise UserError("--ignore_data_skip is implemented only with --resume_only_model.")
-
-    _check_interval("logging_steps", flags.logging_steps)
+def _interval_problems(flags: TrainFlags, validates: bool) -> Iterator[str]:
+    intervals = {"logging_steps": flags.logging_steps}
     if flags.save_strategy == "steps":
-        _check_interval("save_steps", flags.save_steps)
-    has_val_data = flags.val_dataset or flags.split_dataset_ratio
-    if has_val_data and flags.eval_strategy == "steps":
+        intervals["save_steps"] = flags.save_steps
+    if validates and flags.eval_strategy == "steps":
         assert flags.eval_steps is not None
-        _check_interval("eval_steps", flags.eval_steps)
+        intervals["eval_steps"] = flags.eval_steps
+    for name, value in intervals.items():
+        if value <= 0 or (value > 1 and value % 1):
+            yield f"--{name} is {value:g}, but must be a whole number of steps, or a share between 0 and 1."
 
 
-def _refuse_unimplemented(words: Sequence[str]) -> None:
-    for word in words:
-        for feature, pattern in UNIMPLEMENTED.items():
-            if re.fullmatch(pattern, word):
-                raise UserError(f"{word}: {feature} is not implemented.")
+def _problems(data: DataFlags, flags: TrainFlags) -> Iterator[str]:
+    """Values that are not implemented, and flags that contradict each other."""
+    if flags.train_type not in ("full", "lora"):
+        yield f"--train_type {flags.train_type} is not implemented. Use --train_type lora or full."
+    if not flags.average_tokens_across_devices:
+        yield "--average_tokens_across_devices false is not implemented. Leave it out: the loss is the step's mean."
+    if flags.bf16 and flags.fp16:
+        yield "--bf16 and --fp16 are both true. Choose one."
+    if not flags.num_train_epochs and flags.max_steps <= 0:
+        yield "--num_train_epochs is 0, so nothing would be trained."
+    if flags.resume_only_model and not flags.resume_from_checkpoint:
+        yield "--resume_only_model needs --resume_from_checkpoint."
+    if flags.ignore_data_skip and not flags.resume_only_model:
+        yield "--ignore_data_skip is implemented only with --resume_only_model."
+    if flags.eval_samples and data.loss_scale == "all":
+        yield "--eval_samples finds a prompt's end by its labels, so it cannot run with --loss_scale all."
+
+    has_val_data = bool(flags.val_dataset or flags.split_dataset_ratio)
+    yield from _interval_problems(flags, has_val_data)
+    for name in ("eval_on_start", "eval_samples", "early_stop_interval", "load_best_model_at_end"):
+        if getattr(flags, name) and not has_val_data:
+            yield f"--{name} needs --val_dataset or --split_dataset_ratio."
+    for name in ("early_stop_interval", "load_best_model_at_end"):
+        if getattr(flags, name) and not _validates_each_checkpoint(flags):
+            yield (
+                f"--{name} compares checkpoints, so each must be validated. "
+                "Give --eval_strategy and --save_strategy one value, and make --save_steps a multiple of --eval_steps."
+            )
 
 
-def read_flags(description: str | None, argv: Sequence[str] | None) -> Flags:
-    classes = (DataFlags, TrainFlags, IdleFlags, RunOptions)
-    parser = Parser("muse_sft.train", description, *classes)
-    parser.add_argument("--config", metavar="FILE", help="A YAML file of these flags. The command line wins.")
-    _refuse_unimplemented(sys.argv[1:] if argv is None else argv)
-    given = parser.read(argv)
-    section = Section()
-    if given.config:
-        section = _read_config_file(user_path(given.config), keys_of(*classes))
-    data = build(DataFlags, given, section)
-    train = build(TrainFlags, given, section)
-    # Fill in the defaults that depend on other flags.
-    train = replace(
+def _validates_each_checkpoint(flags: TrainFlags) -> bool:
+    if flags.save_strategy != flags.eval_strategy or flags.save_strategy == "no":
+        return False
+    if flags.save_strategy == "epoch" or flags.save_steps == flags.eval_steps:
+        return True
+    eval_steps = flags.eval_steps or 0
+    return eval_steps >= 1 and flags.save_steps % eval_steps == 0
+
+
+def _with_defaults(train: TrainFlags, data: DataFlags, named: Collection[str]) -> TrainFlags:
+    """Fills in the defaults that depend on other flags. `named` are the flags that were given."""
+    if "train_type" not in named and any(name in named for name in (*LORA_FLAGS, "adapters")):
+        train = replace(train, train_type="lora")
+    if "learning_rate" not in named and train.train_type == "lora":
+        train = replace(train, learning_rate=LORA_LEARNING_RATE)
+    return replace(
         train,
         output_dir=train.output_dir or Path("output", user_path(data.model).absolute().name),
         eval_strategy=train.eval_strategy or train.save_strategy,
         eval_steps=train.save_steps if train.eval_steps is None else train.eval_steps,
         split_dataset_ratio=0.0 if train.val_dataset else train.split_dataset_ratio,
     )
-    _check_train_flags(train)
+
+
+def _remarks(train: TrainFlags, named: Collection[str]) -> Iterator[str]:
+    if "train_type" not in named and train.train_type == "full":
+        yield "--train_type is not given, so every weight trains. swift's default is lora."
+    for name in FREEZING_FLAGS if train.train_type == "lora" else LORA_FLAGS:
+        if name in named:
+            yield f"--{name} has no effect with --train_type {train.train_type}."
+    if "packing_length" in named and not train.packing:
+        yield "--packing_length has no effect without --packing true."
+    if train.fsdp:
+        yield f"--fsdp {train.fsdp} runs as --engine fsdp, unless --engine is given. Nothing is offloaded to the host."
+
+
+def read_flags(description: str | None, argv: Sequence[str] | None) -> Flags:
+    classes = (DataFlags, TrainFlags, IdleFlags, RunOptions)
+    parser = Parser("muse_sft.train", description, *classes)
+    parser.add_argument("--config", metavar="FILE", help="A YAML file of these flags. The command line wins.")
+    given, leftover = parser.parse_known_args(argv)
+    section = _read_config_file(user_path(given.config)) if given.config else Section()
+    if "tuner_type" in section and "train_type" not in section:  # its name since swift 4
+        section["train_type"] = section.pop("tuner_type")
+
+    # Gather all that is wrong before anything is refused.
+    problems = refusals.unknown_flags(refusals.leftover_flags(leftover), section, keys_of(*classes))
+    problems += refusals.take_bad_values(classes, given, section)
+    named = {*vars(given), *section}
+    try:
+        data = data_flags(given, section)
+    except UserError as error:
+        refusals.refuse([*problems, str(error)])
+        raise
+    train = _with_defaults(build(TrainFlags, given, section), data, named)
+    refusals.refuse([*problems, *_problems(data, train)])
+
+    options = build(RunOptions, given, section)
+    if train.fsdp and "engine" not in named:
+        options = replace(options, engine="fsdp")
     return Flags(
         data=data,
         train=train,
         idle=build(IdleFlags, given, section),
-        options=build(RunOptions, given, section),
-        engine_given="engine" in given or "engine" in section,
+        options=options,
+        engine_given="engine" in named or bool(train.fsdp),
+        remarks=tuple(_remarks(train, named)),
     )

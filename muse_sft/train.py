@@ -1,4 +1,4 @@
-"""Fine-tunes every weight of a Qwen3, Qwen2 or Llama model, with the flags of `swift sft`.
+"""Fine-tunes a Qwen3, Qwen2 or Llama model, in full or by LoRA, with the flags of `swift sft`.
 
 It starts its own workers if NPROC_PER_NODE, NNODES or their Arnold equivalents are set. The same command, run again,
 goes on with an unfinished run.
@@ -20,7 +20,7 @@ from muse_sft.settings import read_flags
 def main(argv: Sequence[str] | None = None) -> int:
     argv = list(sys.argv[1:] if argv is None else argv)
     flags = read_flags(__doc__, argv)
-    # Check the paths before the workers start, so that a wrong one is reported only once.
+    # Check the paths before the workers start, so that a wrong one is reported, and hub data fetched, only once.
     sources(flags.data.dataset, "dataset")
     sources(flags.train.val_dataset, "val_dataset")
     node = find_node(os.environ)

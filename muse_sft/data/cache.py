@@ -3,6 +3,7 @@
 An entry is a folder, named by a hash of the file, the tokenizer and the template:
 
     tokens.bin    int32; a token without loss is stored as ~id
+    weights.bin   float32, only if some row is weighted: that row's weights, at its place in tokens.bin; 0 elsewhere
     rows.bin      an `INDEX` record for each row of the file, the malformed ones too
     about.json    the format's version, why rows are malformed, and the remarks on rows and on the file
 """
@@ -29,7 +30,7 @@ from muse_sft.data.sources import BadRow, Record, read_records
 from muse_sft.data.tokenizer import Encoder, Row
 from muse_sft.settings import DataFlags
 
-FORMAT = 2  # the layout of 1, from stricter rules of reading, and with remarks
+FORMAT = 3  # 1 had looser rules of reading and no remarks; 2 dropped rows with tools, reasoning or weights
 # `first` and `last` are the positions of tokens with loss, 0 if there is none.
 # `fault` is 0 for a good row, or else the number of its reason in about.json, counted from 1.
 INDEX = np.dtype([(name, "<i4") for name in ("line", "length", "first", "last", "controls", "unknown", "fault")])
@@ -46,6 +47,7 @@ class Outcome(NamedTuple):
     reason: str = ""
     message: str = ""
     remarks: tuple[str, ...] = ()
+    weights: bytes = b""
 
 
 def _encode(encoder: Encoder, record: Record) -> Outcome:
@@ -60,7 +62,8 @@ def _encode(encoder: Encoder, record: Record) -> Outcome:
     controls, unknown = encoder.oddities(conversation, row)
     stored = np.where(row.loss, row.ids, ~row.ids).astype("<i4")
     entry = (record.line, len(row.ids), first, last, controls, unknown)
-    return Outcome(entry=entry, tokens=stored.tobytes(), remarks=tuple(remarks))
+    weights = row.loss.astype("<f4").tobytes() if row.weighted else b""
+    return Outcome(entry=entry, tokens=stored.tobytes(), remarks=tuple(remarks), weights=weights)
 
 
 def _strict_error(path: Path, line: int, message: str) -> UserError:
@@ -73,8 +76,13 @@ def _write(folder: Path, path: Path, encoder: Encoder, flags: DataFlags) -> None
     file_remarks: list[str] = []
     records = read_records(path, file_remarks.append)
     outcomes = ordered_map(lambda record: _encode(encoder, record), records, flags.dataset_num_proc, ROWS_A_TASK)
-    with open(folder / "tokens.bin", "wb") as tokens, open(folder / "rows.bin", "wb") as rows:
-        for entry, data, reason, message, remarks in log.progress(outcomes, f"Rows of {path.name} tokenised"):
+    outcomes = log.progress(outcomes, f"Rows of {path.name} tokenised")
+    with (
+        open(folder / "tokens.bin", "wb") as tokens,
+        open(folder / "weights.bin", "wb") as weights,
+        open(folder / "rows.bin", "wb") as rows,
+    ):
+        for entry, data, reason, message, remarks, row_weights in outcomes:
             for remark in remarks:
                 has_room = remark in row_remarks or len(row_remarks) < MOST_REMARKS
                 row_remarks[remark if has_room else "with yet other columns or fields"] += 1
@@ -84,14 +92,22 @@ def _write(folder: Path, path: Path, encoder: Encoder, flags: DataFlags) -> None
                     raise _strict_error(path, entry[0], message)
                 faults.setdefault(reason, message)
                 fault = list(faults).index(reason) + 1
+            if row_weights:
+                weights.seek(tokens.tell())
+                weights.write(row_weights)
             tokens.write(data)
             rows.write(np.array((*entry, fault), INDEX).tobytes())
+        weighted = weights.tell() > 0
+        if weighted:
+            weights.truncate(tokens.tell())
+    if not weighted:
+        (folder / "weights.bin").unlink()
     rows_read = (folder / "rows.bin").stat().st_size // INDEX.itemsize
     lines = [f"{count:,} of {rows_read:,} rows {remark}" for remark, count in row_remarks.items()]
     if file_remarks:
         more = f"; and {len(file_remarks) - LINES_SHOWN:,} more" if len(file_remarks) > LINES_SHOWN else ""
         lines.append(f"not rows: {'; '.join(file_remarks[:LINES_SHOWN])}{more}")
-    about = {"format": FORMAT, "source": path.name, "faults": faults, "remarks": lines}
+    about = {"format": FORMAT, "source": path.name, "faults": faults, "remarks": lines, "weighted": weighted}
     files.write_json(folder / "about.json", about)
 
 
@@ -105,6 +121,11 @@ def _key(rules: str, path: Path) -> str:
 
 def cache_key(path: Path, encoder: Encoder) -> str:
     return _key(f"{FORMAT} {suffix(path)} {encoder.fingerprint()} {encoder.model.listed_tokens_text()}", path)
+
+
+def format_2_key(path: Path, encoder: Encoder) -> str:
+    """The key of the runs that began before rows with tools were read."""
+    return _key(f"2 {suffix(path)} {encoder.fingerprint()} {encoder.model.listed_tokens_text()}", path)
 
 
 def format_1_key(path: Path, encoder: Encoder) -> str:
@@ -131,6 +152,8 @@ class Corpus:
     faults: dict[str, str]
     flags: DataFlags
     remarks: tuple[str, ...] = ()  # which columns became what, and what was not used
+    weighted: bool = False
+    variant: str = ""  # the rewrite that its rows got
 
     @property
     def limit(self) -> int:
@@ -161,8 +184,12 @@ class Corpus:
         count = int(self.index["length"][number])
         stored = np.fromfile(self.folder / "tokens.bin", "<i4", count, offset=offset)
         ids = np.where(stored < 0, ~stored, stored)
-        has_loss = stored >= 0
-        return Row(ids, has_loss).cut(self.limit, self.flags.truncation_strategy)
+        row = Row(ids, loss=stored >= 0)
+        if self.weighted:
+            weights = np.fromfile(self.folder / "weights.bin", "<f4", count, offset=offset)
+            if weights.any():
+                row = Row(ids, loss=weights)
+        return row.cut(self.limit, self.flags.truncation_strategy)
 
     def findings(self) -> Iterator[Finding]:
         """What was dropped or is unusual, by reason."""
@@ -211,7 +238,10 @@ def _is_whole(folder: Path) -> bool:
     if not all((folder / name).exists() for name in ("tokens.bin", "rows.bin", "about.json")):
         return False
     tokens = np.fromfile(folder / "rows.bin", INDEX)["length"].sum(dtype=np.int64)
-    return bool((folder / "tokens.bin").stat().st_size == 4 * tokens)
+    names = ["tokens.bin"]
+    if b'"weighted": true' in (folder / "about.json").read_bytes():
+        names.append("weights.bin")
+    return all((folder / name).exists() and (folder / name).stat().st_size == 4 * tokens for name in names)
 
 
 def token_cache(folder: Path, scratch: Path | None = None) -> DiskCache:
@@ -231,7 +261,17 @@ def open_corpus(path: Path, folder: Path, encoder: Encoder, flags: DataFlags) ->
         raise _strict_error(path, bad_lines[0], first_message)
     starts = np.cumsum(index["length"], dtype=np.int64) - index["length"]
     remarks = tuple(about.get("remarks", ()))
-    corpus = Corpus(path=path, folder=folder, index=index, starts=starts, faults=faults, flags=flags, remarks=remarks)
+    corpus = Corpus(
+        path=path,
+        folder=folder,
+        index=index,
+        starts=starts,
+        faults=faults,
+        flags=flags,
+        remarks=remarks,
+        weighted=about.get("weighted", False),
+        variant=encoder.variant,
+    )
     if not corpus.usable.any():
         raise UserError("\n".join([f"{path} has no row that can be used.", *corpus.report()]))
     return corpus

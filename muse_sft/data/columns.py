@@ -33,7 +33,9 @@ LABELS = ("id", "uid", "uuid", "source", "url", "category", "language", "lang", 
 
 # A message's fields.
 WEIGHTS = ("weight", "loss_weight", "loss_scale")
-NOT_IMPLEMENTED = ("tool_calls", "function_call", "reasoning_content", "reasoning", "thinking")
+CALLS = ("tool_calls", "function_call")
+REASONING = ("reasoning_content", "reasoning", "thinking")
+NOT_IMPLEMENTED: tuple[str, ...] = ()  # fields for which a row is dropped
 
 
 def plain_name(name: object) -> str:

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import ast
-import contextlib
-import json
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from muse_sft.data import columns
+from muse_sft.data import columns, tools
 from muse_sft.data.columns import MESSAGES, QUERY, REPLY, SYSTEM, Fields, is_empty, plain_name
 from muse_sft.data.sources import BadRow
 
@@ -21,7 +18,10 @@ ROLES = {
     "gpt": "assistant",
     "bot": "assistant",
 }
-TOOL_ROLES = ("tool", "tool_call", "tool_response", "function_call", "observation")
+CALL_ROLES = ("tool_call", "function_call", "function-call")
+RESULT_ROLES = ("tool", "tool_response", "function", "function_response", "function-response", "observation")
+TOOL_ROLES = (*CALL_ROLES, *RESULT_ROLES)
+MAX_WEIGHT = 1e6
 TRUTHS = {"true": True, "false": False}
 NAMES_SHOWN = 8
 
@@ -33,16 +33,27 @@ class Message(NamedTuple):
 
 
 class Round(NamedTuple):
-    """A user turn and the assistant's turn after it."""
+    """A user turn and the assistant's turn after it. Calls of tools are part of a reply, and results are a query."""
 
     query: str
-    reply: str | None = None  # only the last round may have none
-    loss: bool | None = None  # whether to train on the reply; None leaves it to --loss_scale
+    reply: str | None = None  # none in the last round, or where a user's turn and a tool's follow each other
+    loss: bool | float | None = None  # whether to train on the reply, or its weight; None leaves it to --loss_scale
 
 
-class Conversation(NamedTuple):
+class _Turns(NamedTuple):
     system: str | None
     rounds: list[Round]
+
+
+class Conversation(_Turns):
+    """The pair of system prompt and rounds. `tools` has a line of JSON for each tool that the model may call."""
+
+    tools: tuple[str, ...] = ()
+
+    def with_tools(self, signatures: tuple[str, ...]) -> Conversation:
+        talk = Conversation(self.system, self.rounds)
+        talk.tools = signatures
+        return talk
 
     def as_messages(self) -> list[dict[str, Any]]:
         messages: list[dict[str, Any]] = []
@@ -53,17 +64,13 @@ class Conversation(NamedTuple):
             if reply is not None:
                 message: dict[str, Any] = {"role": "assistant", "content": reply}
                 if loss is not None:
-                    message["loss"] = loss
+                    message["loss" if isinstance(loss, bool) else "loss_scale"] = loss
                 messages.append(message)
         return messages
 
 
 def _as_list(value: Any, what: str) -> list[Any]:
-    """A CSV or Parquet cell may hold a list as text: as JSON, or as pandas prints it."""
-    for parse in (json.loads, ast.literal_eval):
-        if isinstance(value, str):
-            with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                value = parse(value)
+    value = tools.parsed(value)
     if not isinstance(value, list | tuple):
         raise BadRow(f"{what} is not a list")
     return list(value)
@@ -79,15 +86,20 @@ def _truth(value: Any) -> Any:
     return TRUTHS.get(plain_name(value), value) if isinstance(value, str) else value
 
 
-def _loss(message: Fields) -> Any:
-    """The message's `loss`. A weight of 0 means false; others than 0 and 1 are not implemented."""
+def _loss(message: Fields) -> bool | float | None:
+    """The message's `loss`, or else its weight. A weight of 0 means false, and one of 1 says nothing."""
     loss = _truth(message.take(("loss",), "loss"))
+    if loss not in (None, True, False):
+        raise BadRow("loss is not true or false", repr(loss)[:40])
+    if loss is not None:
+        loss = bool(loss)
     for name in columns.WEIGHTS:
         weight = message.take((name,), "loss")
-        if weight not in (None, 0, 1):
-            raise BadRow(f"a message's {name} other than 0 or 1 is not implemented", repr(weight)[:40])
-        if weight == 0:
-            loss = False
+        if weight in (None, 1):
+            continue
+        if not isinstance(weight, int | float) or not 0 <= weight <= MAX_WEIGHT:
+            raise BadRow(f"a message's {name} is not a number from 0 to {MAX_WEIGHT:,.0f}", repr(weight)[:40])
+        loss = False if weight == 0 or loss is False else float(weight)
     return loss
 
 
@@ -104,6 +116,36 @@ def _text(content: Any) -> Any:
     return "".join(texts)
 
 
+def _first_filled(fields: Fields, names: tuple[str, ...]) -> Any:
+    filled = tuple(name for name in names if not is_empty(fields.peek(name)))
+    return fields.take(filled, "content")
+
+
+def _content(role: str, fields: Fields) -> Any:
+    """A message's content. A reply's reasoning stands before it as a think block, and its calls of tools after it."""
+    content = fields.take(("content", "value"), "content")
+    if role in RESULT_ROLES:  # a result is paired with its call by its place
+        fields.take(("tool_call_id",), "the call")
+        fields.take(("name",), "the call")
+    reasoning = _first_filled(fields, columns.REASONING)
+    calls = _first_filled(fields, columns.CALLS)
+    if reasoning is None and calls is None:
+        return content
+    if ROLES.get(role) != "assistant":
+        raise BadRow("reasoning or tool_calls in a message that is not the assistant's")
+
+    text = _text(content or "")
+    if not isinstance(text, str) or not isinstance(reasoning, str | None):
+        raise BadRow("content is not text", f"of the role {role}")
+    if reasoning is not None:
+        if "</think>" in text:
+            raise BadRow("a reply has both reasoning_content and a think block")
+        text = "<think>\n" + reasoning.strip("\n") + "\n</think>\n\n" + text.lstrip("\n")
+    if calls is not None:
+        text += tools.calls_text(calls)
+    return text
+
+
 def _item_messages(item: Any, unused: dict[Any, None]) -> list[Message]:
     """An item of a `messages` column is one message with a role, or a user's text with the assistant's reply.
 
@@ -112,20 +154,23 @@ def _item_messages(item: Any, unused: dict[Any, None]) -> list[Message]:
     if not isinstance(item, dict):
         raise BadRow("a message is not an object")
     fields = Fields(item)
-    for name in columns.NOT_IMPLEMENTED:
-        if not is_empty(fields.peek(name)):
-            raise BadRow(f"a message's {name} is not implemented")
     role = fields.take(("role", "from"), "role")
     if role is not None:
-        messages = [Message(role, fields.take(("content", "value"), "content"), _loss(fields))]
+        messages = [Message(role, _content(plain_name(role), fields), _loss(fields))]
     elif fields.has(*columns.USER_TURN):
         query = fields.take(columns.USER_TURN, "content")
         reply = fields.take(columns.ASSISTANT_TURN, "content")
         messages = [Message("user", query), Message("assistant", reply, _loss(fields))]
+        if _first_filled(fields, (*columns.REASONING, *columns.CALLS)) is not None:
+            raise BadRow("reasoning or tool_calls in a message without a role")
     else:
         raise BadRow("a message has no role")
     unused.update(dict.fromkeys(fields.unused()))
     return messages
+
+
+def _all_messages(items: list[Any], unused: dict[Any, None]) -> list[Message]:
+    return [message for item in tools.results_in_call_order(items) for message in _item_messages(item, unused)]
 
 
 def _number_as_text(value: Any) -> Any:
@@ -178,7 +223,7 @@ def _question_and_answer(row: Fields, unused: dict[Any, None]) -> list[Message]:
     query = _query(row)
     reply = row.take(REPLY, "the reply")
     if _is_message_list(query) and _is_message_list(reply):  # TRL's prompt and completion
-        return [message for item in query + reply for message in _item_messages(item, unused)]
+        return _all_messages(query + reply, unused)
     if isinstance(reply, list) and reply and not isinstance(reply[0], dict):  # several accepted answers
         reply = reply[0]
 
@@ -199,48 +244,71 @@ def _messages(row: Fields, unused: dict[Any, None]) -> list[Message]:
     """The row's messages, not yet checked."""
     items = row.take(MESSAGES, "the messages")
     if items is not None:
-        return [message for item in _as_list(items, "messages") for message in _item_messages(item, unused)]
+        return _all_messages(_as_list(items, "messages"), unused)
     if row.has(*MESSAGES) and all(row.peek(name) is None for name in REPLY):  # the column is there, but null
         return []
     return _question_and_answer(row, unused)
 
 
 def _checked(message: Message) -> Message:
-    """The message with its role as system, user or assistant. Raises BadRow."""
+    """The message as text, with its role as system, user, assistant, call or result. Raises BadRow."""
     role = plain_name(message.role)
-    if role in TOOL_ROLES:
-        raise BadRow("tool messages are not implemented")
-    if role not in ROLES:
+    content = message.content
+    if role not in ROLES and role not in TOOL_ROLES:
         raise BadRow("unknown role", repr(message.role)[:40])
-    content = _text(message.content)
+    if content is None:
+        raise BadRow("null content", f"of the role {role}")
+    if role in CALL_ROLES:
+        return Message("call", tools.calls_text(content), message.loss)
+    if role in RESULT_ROLES:
+        return Message("result", tools.result_text(_text(content) if _is_text_parts(content) else content))
+    content = _text(content)
     if not isinstance(content, str):
-        raise BadRow("null content" if content is None else "content is not text", f"of the role {role}")
-    if message.loss not in (None, True, False):
-        raise BadRow("loss is not true or false", repr(message.loss)[:40])
-    return Message(ROLES[role], content, None if message.loss is None else bool(message.loss))
+        raise BadRow("content is not text", f"of the role {role}")
+    return Message(ROLES[role], content, message.loss)
+
+
+def _is_text_parts(content: Any) -> bool:
+    return isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content)
+
+
+def _weight(loss: bool | float | None) -> float:
+    return 1.0 if loss is None else float(loss)
+
+
+def _with_reply(last: Round, text: str, loss: bool | float | None) -> Round:
+    if last.reply is None:
+        return Round(last.query, text, loss)
+    if _weight(loss) != _weight(last.loss):
+        raise BadRow("two replies in a row differ in loss")
+    return Round(last.query, last.reply + text, last.loss)
 
 
 def _joined(messages: list[Message]) -> Conversation:
-    """Neighbouring messages of one role are joined."""
+    """Neighbouring messages of one role are joined: calls and results with a newline, and others with nothing."""
     system: str | None = None
     rounds: list[Round] = []
+    previous_role = None
     for role, content, loss in map(_checked, messages):
+        continues = role == previous_role
+        if continues and role in ("call", "result"):
+            content = "\n" + content
         if role == "system":
             if rounds:
                 raise BadRow("a system message is not the first")
             system = (system or "") + content
-            continue
-        if not rounds or (role == "user" and rounds[-1].reply is not None):
-            rounds.append(Round(""))
-        last = rounds[-1]
-        if role == "user":
-            rounds[-1] = Round(last.query + content)
-        elif last.reply is None:
-            rounds[-1] = Round(last.query, content, loss)
-        elif (loss is False) != (last.loss is False):
-            raise BadRow("two replies in a row differ in loss")
+        elif role in ("assistant", "call"):
+            last = rounds.pop() if rounds else Round("")
+            rounds.append(_with_reply(last, content, loss))
+        elif role == "result" and not rounds:
+            raise BadRow("a tool's result is the first message")
+        elif role == "result" and "Action Input:" in (rounds[-1].reply or ""):
+            raise BadRow("a call in ReAct's format is not implemented", "give it the role tool_call")
+        elif continues:
+            rounds[-1] = Round(rounds[-1].query + content)
         else:
-            rounds[-1] = Round(last.query, last.reply + content, last.loss)
+            rounds.append(Round(content))
+        previous_role = role
     if not rounds:
         raise BadRow("no messages")
     return Conversation(system, rounds)
@@ -249,15 +317,14 @@ def _joined(messages: list[Message]) -> Conversation:
 def read_row(values: Mapping[str, Any]) -> tuple[Conversation, list[str]]:
     """The row's conversation, and remarks on which columns became what and what was not used. Raises BadRow."""
     row = Fields(values)
-    if not is_empty(row.peek("tools")):
-        raise BadRow("tool messages are not implemented")
+    signatures = tools.signatures(row.take(("tools", "functions"), "the tools"))
     if _truth(row.peek("label")) is False:
         raise BadRow("label is false, which marks a reply as bad")
     system = row.take(SYSTEM, "the system text")
     unused_fields: dict[Any, None] = {}
     talk = _joined(_messages(row, unused_fields))
     if system is not None and talk.system is None:
-        talk = talk._replace(system=_checked(Message("system", system)).content)
+        talk = Conversation(_checked(Message("system", system)).content, talk.rounds)
     elif system not in (None, talk.system):  # a system message wins over the column
         row.used = {name: use for name, use in row.used.items() if use != "the system text"}
 
@@ -268,7 +335,7 @@ def read_row(values: Mapping[str, Any]) -> tuple[Conversation, list[str]]:
         remarks.append(f"with columns that are not used: {_names(row.unused())}")
     if unused_fields:
         remarks.append(f"with fields of messages that are not used: {_names(unused_fields)}")
-    return talk, remarks
+    return talk.with_tools(signatures), remarks
 
 
 def conversation(row: Mapping[str, Any]) -> Conversation:

@@ -50,16 +50,22 @@ def load_rows(data: Dataset, part: Sequence[int], row_means: bool = False) -> Ba
     """Packs these rows into one batch, with the labels shifted to be next-token targets."""
     ids = []
     targets = []
-    for index in part:
-        row = data[index]
+    rows = [data[index] for index in part]
+    for row in rows:
         ids.append(torch.from_numpy(row.ids))
         targets.append(torch.from_numpy(np.roll(row.labels, -1)))  # the first label, always ignored, comes last
-    return pack(ids, targets, row_means)
+    weights = None
+    if any(row.weighted for row in rows):
+        weights = [torch.from_numpy(np.roll(row.loss, -1)).float() for row in rows]
+    return pack(ids, targets, row_means, weights)
 
 
 @dataclass
 class Songs:
-    """The feed. A position is epoch x rows + the rows of that epoch that are done."""
+    """The feed. A position is epoch x rows + the rows of that epoch that are done.
+
+    With `packs`, a row is a pack of samples: batch size, steps and epochs all count those.
+    """
 
     data: Dataset
     batch_size: int
@@ -69,6 +75,19 @@ class Songs:
     seed: int | None  # None keeps the order
     flops: Callable[[float], float]  # for one token in a row of this length
     _orders: dict[int, Numbers] = field(default_factory=dict)
+    packs: Sequence[Sequence[int]] | None = None
+
+    @property
+    def row_count(self) -> int:
+        return len(self.data if self.packs is None else self.packs)
+
+    @property
+    def row_lengths(self) -> Numbers:
+        lengths = self.data.lengths
+        return lengths if self.packs is None else np.array([lengths[samples].sum() for samples in self.packs])
+
+    def _samples(self, row: int) -> Sequence[int]:
+        return [row] if self.packs is None else self.packs[row]
 
     @property
     def steps_an_epoch(self) -> int:
@@ -76,32 +95,32 @@ class Songs:
 
     def _order(self, epoch: int) -> Numbers:
         if epoch not in self._orders:
-            count = len(self.data)
+            count = self.row_count
             order = np.arange(count) if self.seed is None else permutation(count, self.seed + epoch).numpy()
             self._orders = {epoch: order}
         return self._orders[epoch]
 
     def cost(self, row: int) -> float:
         """The row's FLOPs."""
-        length = int(self.data.lengths[row])
-        return length * self.flops(length)
+        lengths = [int(self.data.lengths[sample]) for sample in self._samples(row)]
+        return sum(length * self.flops(length) for length in lengths)
 
     def draw(self, position: int) -> Draw:
-        epoch, start = divmod(position, len(self.data))
+        epoch, start = divmod(position, self.row_count)
         end = min(start + self.step_rows, max(self.epoch_rows, start + 1))
         rows = self._order(epoch)[start:end].tolist()
         parts = deal(rows, self.cost, self.batch_size, self.ranks)
         ends_epoch = end >= self.epoch_rows
         if ends_epoch:
-            end = len(self.data)  # past the rows of a dropped last batch
-        return Draw(parts=parts, position=epoch * len(self.data) + end, epoch=epoch, ends_epoch=ends_epoch)
+            end = self.row_count  # past the rows of a dropped last batch
+        return Draw(parts=parts, position=epoch * self.row_count + end, epoch=epoch, ends_epoch=ends_epoch)
 
     def load(self, part: Sequence[int]) -> Batch:
-        return load_rows(self.data, part)
+        return load_rows(self.data, [sample for row in part for sample in self._samples(row)])
 
     def epochs_at(self, position: int) -> float:
         """swift's fractional epoch, which counts micro-batches."""
-        epoch, rows_done = divmod(position, len(self.data))
+        epoch, rows_done = divmod(position, self.row_count)
         rows_per_pass = self.batch_size * self.ranks
         passes_done = math.ceil(rows_done / rows_per_pass)
         passes_per_epoch = math.ceil(self.epoch_rows / rows_per_pass)

@@ -72,25 +72,33 @@ class Dataset:
         """Saves these rows as JSON lines, read again from their files."""
         with files.atomic(path) as temporary, open(temporary, "w", encoding="utf-8") as file:
             for number, corpus in enumerate(self.corpora):
+                reader = encoder.for_variant(corpus.variant)
                 wanted = set(self.picks[self.picks[:, 0] == number, 1].tolist())
                 for row_number, record in enumerate(read_records(corpus.path)):
                     if row_number in wanted:
-                        print(json.dumps(_as_messages(record, encoder), ensure_ascii=False), file=file)
+                        print(json.dumps(_as_messages(record, reader), ensure_ascii=False), file=file)
 
 
 def _as_messages(record: Record, encoder: Encoder) -> dict[str, object]:
     try:
-        return {"messages": encoder.conversation(record).as_messages()}
+        talk = encoder.conversation(record)
     except BadRow:  # a row that the first release took, in a run that goes on from its cache
         return record.columns()
+    row: dict[str, object] = {"messages": talk.as_messages()}
+    if talk.tools:
+        row["tools"] = list(talk.tools)
+    return row
 
 
 def cache_entries(named: Sequence[Source], cache: Path, encoder: Encoder) -> list[Path]:
-    return [cache / cache_key(source.path, encoder) for source in named]
+    return [cache / cache_key(source.path, encoder.for_variant(source.variant)) for source in named]
 
 
 def open_corpora(named: Sequence[Source], entries: Sequence[Path], encoder: Encoder, flags: DataFlags) -> list[Corpus]:
-    return [open_corpus(source.path, entry, encoder, flags) for source, entry in zip(named, entries)]
+    corpora = []
+    for source, entry in zip(named, entries):
+        corpora.append(open_corpus(source.path, entry, encoder.for_variant(source.variant), flags))
+    return corpora
 
 
 def _take(rows: Numbers, count: int, rng: np.random.RandomState) -> Numbers:
@@ -102,10 +110,21 @@ def _take(rows: Numbers, count: int, rng: np.random.RandomState) -> Numbers:
     return taken
 
 
-def _picks(rows_by_corpus: Sequence[Numbers]) -> Numbers:
-    """Each corpus's row numbers as one array of (corpus, row) pairs."""
-    pairs = [np.zeros((0, 2), np.int64)]  # there may be no corpus
-    for number, rows in enumerate(rows_by_corpus):
+def _data_sets(named: Sequence[Source]) -> list[list[int]]:
+    """The numbers of each data set's files."""
+    groups: list[list[int]] = []
+    for number, source in enumerate(named):
+        if not source.continues:
+            groups.append([])
+        groups[-1].append(number)
+    return groups
+
+
+def _all_picks(corpora: Sequence[Corpus], numbers: Sequence[int]) -> Numbers:
+    """The (corpus, row) pair of each row of these corpora."""
+    pairs = []
+    for number in numbers:
+        rows = np.arange(len(corpora[number].index))
         pairs.append(np.stack([np.full_like(rows, number), rows], axis=1))
     return np.concatenate(pairs)
 
@@ -113,28 +132,30 @@ def _picks(rows_by_corpus: Sequence[Numbers]) -> Numbers:
 def select(
     named: Sequence[Source], corpora: Sequence[Corpus], seed: int, shuffle: bool = False, split: float = 0.0
 ) -> tuple[Dataset, Dataset]:
-    """The training set and the validation set, which is the share `split` of each file.
+    """The training set and the validation set, which is the share `split` of each data set.
 
     A validation row is never a training row, even where PATH#N repeats the file.
     """
     rng = np.random.RandomState(seed)
-    train_rows = []
-    val_rows = []
-    for source, corpus in zip(named, corpora):
-        rows = np.arange(len(corpus.index))
-        count = source.take or len(rows)
+    train_picks = [np.zeros((0, 2), np.int64)]  # there may be no corpus
+    val_picks = [np.zeros((0, 2), np.int64)]
+    for numbers in _data_sets(named):
+        candidates = _all_picks(corpora, numbers)
+        rows = np.arange(len(candidates))
+        count = named[numbers[0]].take or len(rows)
         held_out = rows[:0]
         if split:
+            usable = np.concatenate([corpora[number].usable for number in numbers])
             val_count = max(1, math.floor(min(count, len(rows)) * split))
-            held_out = np.sort(rng.permutation(rows[corpus.usable])[:val_count])
-        val_rows.append(held_out)
-        train_rows.append(_take(np.setdiff1d(rows, held_out), count - len(held_out), rng))
+            held_out = np.sort(rng.permutation(rows[usable])[:val_count])
+        val_picks.append(candidates[held_out])
+        train_picks.append(candidates[_take(np.setdiff1d(rows, held_out), count - len(held_out), rng)])
 
-    picks = _picks(train_rows)
+    picks = np.concatenate(train_picks)
     if shuffle:  # as swift seeds the `datasets` library, before long rows are dropped
         shuffle_rng = np.random.default_rng(rng.randint(0, 2**31 - 1))
         picks = picks[shuffle_rng.permutation(len(picks))]
-    return Dataset(corpora, picks).usable(), Dataset(corpora, _picks(val_rows))
+    return Dataset(corpora, picks).usable(), Dataset(corpora, np.concatenate(val_picks))
 
 
 def dropped_rows(corpora: Sequence[Corpus]) -> Iterator[dict[str, object]]:

@@ -1,10 +1,13 @@
-"""Streams the rows of a data file: JSON lines, JSON arrays, CSV, plain text or Parquet."""
+"""Finds the data files, and streams their rows: JSON lines, JSON arrays, CSV, plain text or Parquet."""
 
 from __future__ import annotations
 
 import csv
+import functools
+import glob
 import itertools
 import json
+import os
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -13,10 +16,15 @@ from typing import Any, NamedTuple
 
 import ijson
 
+from common.cli import log
 from common.cli.errors import UserError, nearest
 from common.io.files import user_path
+from common.io.folder_walk import find_files
+from common.io.hub import is_hub_id
 from common.io.text import MAX_LINE, parse_json, read_lines, suffix
+from muse_sft.data import folders, hub
 from muse_sft.data.columns import KNOWN, plain_name
+from muse_sft.data.rewrites import SELF_COGNITION_SUBSETS, variant_of
 
 MAX_ROWS = 10**8  # of PATH#N
 MAX_DEPTH = 500  # of a row in a JSON array
@@ -59,33 +67,109 @@ class Record(NamedTuple):
         return value
 
 
-class Source(NamedTuple):
+class _File(NamedTuple):
     path: Path
-    take: int | None  # the N of PATH#N
+    take: int | None  # the N of PATH#N, which counts over all files of the data set
 
 
-def _source(word: str) -> Source:
-    """Reads PATH or PATH#N. A file whose name really ends in #N is taken whole."""
+class Source(_File):
+    """A data file. A folder, a pattern or a hub id is one data set of several files."""
+
+    continues = False  # it belongs to the data set of the source before it
+    variant = ""  # the rewrite that its rows need
+
+
+def _split_take(word: str) -> tuple[str, int | None]:
+    """Reads NAME or NAME#N. A file whose name really ends in #N is taken whole."""
     match = re.fullmatch(r"(.+)#(\d{1,18})", word)
-    if user_path(word).exists() or not match:
-        return Source(user_path(word), take=None)
-    return Source(user_path(match[1]), take=int(match[2]))
+    if os.path.exists(user_path(word)) or not match:
+        return word, None
+    return match[1], int(match[2])
+
+
+@functools.cache
+def _note_once(line: str) -> None:
+    """Training looks for its files twice: before its workers start, and in each of them."""
+    if os.environ.get("RANK", "0") == "0":
+        log.note(line)
+
+
+def _folder_files(folder: Path, subsets: Sequence[str], flag: str) -> list[Path]:
+    found = [Path(path).relative_to(folder).as_posix() for path in find_files(folder, lambda name: True)]
+    names = folders.data_files(found, READERS)
+    if flag == "val_dataset" and not subsets:  # a folder of nothing but held-out files is meant as it is
+        chosen = folders.held_out_only(names)
+        if chosen:
+            return [folder / name for name in chosen]
+    chosen = folders.training_files(names, folder / folders.CARD, subsets, str(folder))
+    left_out = sorted(set(names) - set(chosen))
+    if left_out:
+        shown = ", ".join(left_out[:5])
+        _note_once(f"{folder}: {len(left_out):,} data files are not of the train split and are left out: {shown}.")
+    return [folder / name for name in chosen]
+
+
+def _is_hub_id(name: str) -> bool:
+    """A mistyped path is none: its folder exists, or it ends as a data file does."""
+    if name.lower().startswith("hf::") or name in hub.MIRRORS:
+        return True
+    return is_hub_id(name) and suffix(user_path(name)) not in READERS
+
+
+def _files(word: str, flag: str) -> tuple[list[Path], str]:
+    """The files of a path, a pattern, or a folder or hub id with its `:SUBSET/SUBSET`; and their rows' variant."""
+    path = user_path(word)
+    if os.path.isfile(path):
+        return [path], ""
+    if not os.path.isdir(path) and glob.has_magic(word):
+        matches = [Path(name) for name in sorted(glob.glob(str(path), recursive=True)) if os.path.isfile(name)]
+        if not matches:
+            raise UserError(f"--{flag}: no file matches {word}.")
+        return matches, ""
+
+    name = word
+    subsets: list[str] = []
+    with_subsets = re.fullmatch(r"(.*[^:]):([^:]+)", word)
+    if with_subsets and not os.path.isdir(path):
+        name = with_subsets[1]
+        subsets = with_subsets[2].split("/")
+    variant = variant_of(user_path(name).name, subsets)
+    if variant in SELF_COGNITION_SUBSETS:
+        subsets = []
+    if os.path.isdir(user_path(name)):
+        return _folder_files(user_path(name), subsets, flag), variant
+    if name.lower().startswith("ms::"):
+        raise UserError(f"--{flag}: {name} is on ModelScope, which is not read. Download it, and name its folder.")
+    if _is_hub_id(name):
+        return hub.fetch(name.rpartition("::")[2], subsets, READERS), variant
+    siblings = [sibling.name for sibling in itertools.islice(path.parent.glob("*.*"), 1000)]
+    raise UserError(f"--{flag}: {path} is not a file.{nearest(path.name, siblings)}")
+
+
+def _data_set(word: str, flag: str) -> list[Source]:
+    name, take = _split_take(word)
+    if take is not None and not 0 < take <= MAX_ROWS:
+        raise UserError(f"--{flag}: {word} must take from 1 to {MAX_ROWS:,} rows.")
+    paths, variant = _files(name, flag)
+    found = []
+    for index, path in enumerate(paths):
+        if suffix(path) not in READERS:
+            raise UserError(f"--{flag}: {path} must end in one of {', '.join(READERS)}.")
+        source = Source(path, take)
+        source.continues = index > 0
+        source.variant = variant
+        found.append(source)
+    return found
 
 
 def sources(words: Sequence[str], flag: str) -> list[Source]:
-    """The files that a flag names. A comma separates them, unless it is part of a file's name."""
+    """The files that a flag names, fetched if need be. A comma separates them, unless it is part of a name."""
     found = []
     for word in words:
-        parts = [word] if _source(word).path.is_file() else [part.strip() for part in word.split(",")]
-        found += [_source(part) for part in parts if part]
-    for path, take in found:
-        if not path.is_file():
-            siblings = [sibling.name for sibling in itertools.islice(path.parent.glob("*.*"), 1000)]
-            raise UserError(f"--{flag}: {path} is not a file.{nearest(path.name, siblings)}")
-        if suffix(path) not in READERS:
-            raise UserError(f"--{flag}: {path} must end in one of {', '.join(READERS)}.")
-        if take is not None and not 0 < take <= MAX_ROWS:
-            raise UserError(f"--{flag}: {path}#{take} must take from 1 to {MAX_ROWS:,} rows.")
+        is_one_name = os.path.exists(user_path(_split_take(word)[0]))
+        parts = [word] if word and is_one_name else [part.strip() for part in word.split(",")]
+        for part in filter(None, parts):
+            found += _data_set(part, flag)
     if words and not found:
         raise UserError(f"--{flag} names no file.")
     return found
@@ -238,6 +322,15 @@ def _text(path: Path) -> Iterator[Record]:
             yield Record(number, {"text": line.removesuffix("\n")})
 
 
+def _without_padding(value: Any) -> Any:
+    """Parquet gives each object of a column the keys of all the others, as nulls. They would end up in tool calls."""
+    if isinstance(value, list):
+        return [_without_padding(item) for item in value]
+    if isinstance(value, dict):
+        return {key: _without_padding(item) for key, item in value.items() if item is not None}
+    return value
+
+
 def _parquet(path: Path) -> Iterator[Record]:
     import pyarrow
     from pyarrow.parquet import ParquetFile
@@ -248,7 +341,7 @@ def _parquet(path: Path) -> Iterator[Record]:
         for batch in file.iter_batches(batch_size=64, use_threads=False):
             for row in batch.to_pylist():
                 number += 1
-                yield Record(number, row)
+                yield Record(number, {name: _without_padding(cell) for name, cell in row.items()})
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
         raise UserError(f"{path}: damaged, or not a Parquet file ({error}).") from None
 

@@ -7,11 +7,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from muse_sft.data import tools
 from muse_sft.data.conversation import Conversation
+from muse_sft.data.rewrites import EMPTY_THINK as EMPTY_THINK
 
-EMPTY_THINK = "<think>\n\n</think>\n\n"
 LEADING_EMPTY_THINK = re.compile(r"<think>\s*</think>\s*")
-LOSS_SCALES = ("default", "all", "last_round", "ignore_empty_think", "last_round+ignore_empty_think")
+LOSS_SCALES = (
+    *("default", "all", "last_round"),
+    *("ignore_empty_think", "default+ignore_empty_think", "last_round+ignore_empty_think"),
+    *("hermes", "default+hermes", "last_round+hermes", "hermes+ignore_empty_think"),
+)
+HERMES_CALL_WEIGHT = 2.0
 
 
 class Control(str):
@@ -19,10 +25,10 @@ class Control(str):
 
 
 class Piece(NamedTuple):
-    """A stretch of the rendered conversation, and whether the loss covers it."""
+    """A stretch of the rendered conversation, and whether the loss covers it, or with which weight."""
 
     text: str
-    loss: bool
+    loss: bool | float
     closes: bool = False  # ends an earlier reply, and has loss if the token before it has
 
 
@@ -36,6 +42,7 @@ class Format:
     start: tuple[str, ...] = ()  # before the first turn
     system: str = ""  # the default system prompt
     thinks: bool = False  # replies start with a <think> block
+    always_thinks: bool = False  # no reply gets an empty block, and generation starts inside one
 
     @property
     def controls(self) -> list[str]:
@@ -49,6 +56,7 @@ class Format:
 FORMATS = {
     "qwen3": Format(thinks=True),
     "qwen3_nothinking": Format(),
+    "qwen3_thinking": Format(thinks=True, always_thinks=True),
     "qwen2_5": Format(system="You are Qwen, created by Alibaba Cloud. You are a helpful assistant."),
     "qwen": Format(system="You are a helpful assistant."),
     "chatml": Format(),
@@ -62,6 +70,7 @@ FORMATS = {
 MODEL_TYPES = {  # swift's --model_type, and the format that it implies
     "qwen3": "qwen3",
     "qwen3_nothinking": "qwen3_nothinking",
+    "qwen3_thinking": "qwen3_thinking",
     "qwen2_5": "qwen2_5",
     "llama3": "llama3",
     "qwen2": "qwen",
@@ -76,6 +85,7 @@ class Template:
     system: str | None = None  # for rows without one; None leaves it to the format
     loss_scale: str = "default"
     think: bool = True  # where the format thinks, put an empty block before each reply
+    layout: str = "swift"  # or "model": as Qwen's Jinja templates, where those differ from swift
 
     @property
     def format(self) -> Format:
@@ -83,36 +93,66 @@ class Template:
 
     @property
     def adds_think(self) -> bool:
-        return self.think and self.format.thinks
+        return self.think and self.format.thinks and not self.format.always_thinks
 
     @property
     def masks_think(self) -> bool:
         return "ignore_empty_think" in self.loss_scale
 
     def _system_prompt(self, conversation: Conversation) -> str:
-        if conversation.system is not None:
-            return conversation.system
-        if self.system is not None:
-            return self.system
-        return self.format.system
+        system = conversation.system
+        if system is None:
+            system = self.format.system if self.system is None else self.system
+        if not conversation.tools:
+            return system
+        gap = "\n\n" if system or self.layout == "swift" else ""
+        return system + gap + tools.tools_prompt(conversation.tools)
 
-    def _reply(self, text: str, loss: bool | None, last: bool) -> list[Piece]:
-        """A reply as its masked think block, which may be "", and the rest. `loss` overrides the loss scale."""
+    def _swift_reply(self, text: str, last: bool) -> str:
+        if self.format.thinks and "last_round" in self.loss_scale and not last:
+            return text.rpartition("</think>")[2].strip()
+        if self.adds_think and not text.startswith("<think>"):
+            return EMPTY_THINK + text
+        return text
+
+    def _model_reply(self, text: str, last: bool, current: bool) -> str:
+        """Only `current` replies, those after the user's last words, keep their reasoning. A call starts a line."""
+        block = ""
+        if self.format.thinks:
+            thought, mark, text = text.rpartition("</think>")
+            reasoning = thought.rpartition("<think>")[2].strip("\n")
+            if mark:
+                text = text.lstrip("\n")
+            if current and (reasoning or (last and self.think)):
+                block = f"<think>\n{reasoning}\n</think>\n\n"
+        words, call_start, calls = text.partition(tools.CALL_START)
+        if call_start and words and not words.endswith("\n"):
+            words += "\n"
+        return block + words + call_start + calls
+
+    def _weighted(self, text: str, loss: bool | float | None, last: bool) -> list[Piece]:
+        """A reply in pieces of one weight each, which may be "". `loss` overrides the loss scale."""
         is_history = "last_round" in self.loss_scale and not last
-        if is_history and self.format.thinks:
-            text = text.rpartition("</think>")[2].strip()
-        elif self.adds_think and not text.startswith("<think>"):
-            text = EMPTY_THINK + text
+        if isinstance(loss, float):
+            return [Piece(text, loss=False if is_history else loss)]
         if loss is None:
             loss = not is_history
         empty_think = LEADING_EMPTY_THINK.match(text) if self.masks_think else None
         masked = empty_think.end() if empty_think else 0
-        return [Piece(text[:masked], loss=False), Piece(text[masked:], loss=loss)]
+        pieces = [Piece(text[:masked], loss=False)]
+        if not loss or "hermes" not in self.loss_scale:
+            return [*pieces, Piece(text[masked:], loss=loss)]
+        for part in tools.CALL.split(text[masked:]):
+            pieces.append(Piece(part, loss=HERMES_CALL_WEIGHT if tools.CALL.fullmatch(part) else True))
+        return pieces
 
     def pieces(self, conversation: Conversation) -> Iterator[Piece]:
         """Renders the conversation."""
         chat_format = self.format
         prompt_loss = self.loss_scale == "all"
+        rounds = conversation.rounds
+        users_rounds = [index for index, turn in enumerate(rounds) if not tools.is_result(turn.query)]
+        last_users_round = max(users_rounds, default=0)
 
         preamble = list(chat_format.start)
         system = self._system_prompt(conversation)
@@ -121,11 +161,19 @@ class Template:
         for text in preamble:
             yield Piece(text, loss=prompt_loss)
 
-        for number, (query, reply, loss) in enumerate(conversation.rounds, 1):
-            for text in (*chat_format.header("user"), query, *chat_format.closing, *chat_format.header("assistant")):
+        for index, (query, reply, loss) in enumerate(rounds):
+            last = index == len(rounds) - 1
+            prompt = [*chat_format.header("user"), query, *chat_format.closing]
+            if reply is not None or last:
+                prompt += chat_format.header("assistant")
+            for text in prompt:
                 yield Piece(text, loss=prompt_loss)
-            if reply is not None:
-                last = number == len(conversation.rounds)
-                yield from self._reply(reply, loss, last)
-                for text in chat_format.closing:
-                    yield Piece(text, loss=prompt_loss or last, closes=True)
+            if reply is None:
+                continue
+            if self.layout == "model":
+                reply = self._model_reply(reply, last, current=index >= last_users_round)
+            else:
+                reply = self._swift_reply(reply, last)
+            yield from self._weighted(reply, loss, last)
+            for text in chat_format.closing:
+                yield Piece(text, loss=prompt_loss or last, closes=True)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import hashlib
 import json
 import os
 import re
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -18,24 +19,28 @@ from tokenizers import Tokenizer
 from common.cli.errors import UserError
 from common.io.files import user_path
 from common.io.text import read_text
+from muse_sft.data import rewrites, tools
 from muse_sft.data.chat_template import jinja_template
-from muse_sft.data.conversation import Conversation, read_row
+from muse_sft.data.conversation import Conversation, Round, read_row
 from muse_sft.data.music import CODE, MARKERS
 from muse_sft.data.pieces import PieceTokenizer
-from muse_sft.data.sources import Record
+from muse_sft.data.sources import BadRow, Record
 from muse_sft.data.template import FORMATS, MODEL_TYPES, Control, Piece, Template
-from muse_sft.formats.hf_folder import ModelFolder
+from muse_sft.formats.hf_folder import NEW_TOKEN_MULTIPLE, ModelFolder
 from muse_sft.settings import DataFlags, json_flag
 
 IGNORED = -100
-NEW_TOKEN_MULTIPLE = 128  # swift rounds a grown vocabulary up to this
 
 
 class Row(NamedTuple):
-    """A tokenised conversation with its loss mask."""
+    """A tokenised conversation with its loss mask, or with each token's weight if some are neither 0 nor 1."""
 
     ids: NDArray[np.int32]
-    loss: NDArray[np.bool_]
+    loss: NDArray[np.bool_ | np.float32]
+
+    @property
+    def weighted(self) -> bool:
+        return self.loss.dtype != np.bool_
 
     def cut(self, length: int, strategy: str) -> Row:
         """Truncates to `length` tokens. The strategy `left` drops the start, and any other the end."""
@@ -54,11 +59,20 @@ class Encoder:
     """A model's tokenizer with a template. Control tokens are its special tokens, except the music's."""
 
     def __init__(
-        self, model: ModelFolder, template: Template, control_tokens: str = "text", columns: str | None = None
+        self,
+        model: ModelFolder,
+        template: Template,
+        control_tokens: str = "text",
+        columns: str | None = None,
+        placeholders: Mapping[str, Sequence[str]] | None = None,
+        agent_template: str | None = None,
     ) -> None:
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the work is spread over forked processes instead
         self.model = model
         self.template = template
+        self.placeholders = dict(placeholders or {})
+        self.takes_tools = template.name != "llama3" or agent_template == "hermes"
+        self.variant = ""
         self.renames = json_flag("columns", columns)
         if not all(isinstance(name, str) for name in self.renames.values()):
             raise UserError(f"--columns is {columns}, but must map each old name to a new name.")
@@ -100,17 +114,46 @@ class Encoder:
         self._pieces = PieceTokenizer(tokenizer)
         self._control = re.compile("|".join(map(re.escape, self.controls)))
 
+    def for_variant(self, variant: str) -> Encoder:
+        """The encoder for a data set whose rows need this rewrite."""
+        encoder = copy.copy(self)
+        encoder.variant = variant
+        return encoder
+
     def fingerprint(self) -> str:
         """A hash of everything that decides a row's ids and labels, for the cache key."""
-        rules = [self.model.texts["tokenizer.json"], dataclasses.asdict(self.template), self.escapes, self.renames]
+        template = dataclasses.asdict(self.template)
+        # An option that is off stays out, so that the checksum is the one that older runs recorded.
+        options = {
+            "layout": template.pop("layout") != "swift",
+            "hermes": self.takes_tools and self.template.name == "llama3",
+            "placeholders": self.placeholders,
+            "variant": self.variant,
+        }
+        template |= {name: value for name, value in options.items() if value}
+        rules = [self.model.texts["tokenizer.json"], template, self.escapes, self.renames]
         return hashlib.sha256(json.dumps(rules, sort_keys=True).encode()).hexdigest()[:16]
 
     def read(self, record: Record) -> tuple[Conversation, list[str]]:
         """The record's conversation, and remarks on its columns."""
-        columns = record.columns()
+        columns = rewrites.rewritten(record.columns(), self.variant)
         kept = {name: value for name, value in columns.items() if name not in self.renames}
         renamed = {self.renames[name]: value for name, value in columns.items() if name in self.renames}
-        return read_row(kept | renamed)
+        talk, remarks = read_row(kept | renamed)
+        if not self.takes_tools and (talk.tools or any(tools.CALL_START in (turn.reply or "") for turn in talk.rounds)):
+            raise BadRow("Llama 3's format for tools is not implemented", "--agent_template hermes uses Qwen's")
+        if self.placeholders:
+            talk = self._with_names(talk, columns.get("tag"))
+        if any(name in (turn.reply or "") for turn in talk.rounds for name in (rewrites.NAME, rewrites.AUTHOR)):
+            remarks.append("with {{NAME}} or {{AUTHOR}} left in a reply; --model_name and --model_author fill those")
+        return talk, remarks
+
+    def _with_names(self, talk: Conversation, tag: object) -> Conversation:
+        def filled(text: str) -> str:
+            return rewrites.fill_placeholders(text, self.placeholders, tag)
+
+        rounds = [Round(filled(query), reply and filled(reply), loss) for query, reply, loss in talk.rounds]
+        return Conversation(talk.system and filled(talk.system), rounds).with_tools(talk.tools)
 
     def conversation(self, record: Record) -> Conversation:
         return self.read(record)[0]
@@ -118,7 +161,7 @@ class Encoder:
     def encode(self, pieces: Iterable[Piece]) -> Row:
         """Tokenises a rendered conversation, and spreads each piece's loss flag over its tokens."""
         parts = []
-        losses: list[bool] = []
+        losses: list[bool | float] = []
         after_control = True
         for run in _joined(pieces):
             if isinstance(run.text, Control):
@@ -126,8 +169,15 @@ class Encoder:
             else:
                 parts.append(self._pieces.encode(run.text, after_control))
             after_control = isinstance(run.text, Control)
-            losses.append(run.loss or (run.closes and losses[-1]))
-        return Row(ids=np.concatenate(parts), loss=np.repeat(losses, [len(part) for part in parts]))
+            losses.append(run.loss or (run.closes and losses[-1] > 0))
+        is_mask = all(loss in (0, 1) for loss in losses)
+        by_part = np.array(losses, np.bool_ if is_mask else np.float32)
+        return Row(ids=np.concatenate(parts), loss=by_part.repeat([len(part) for part in parts]))
+
+    @property
+    def stop_ids(self) -> set[int]:
+        """The model's own, and the end of a turn."""
+        return {*self.model.stop_ids, self.controls[self.template.format.closing[0]]}
 
     def trained_model(self) -> ModelFolder:
         """The model's files as a checkpoint has them: with the stop token that it is taught, and a chat template."""
@@ -209,7 +259,7 @@ def _text_or_file(word: str, flag: str) -> str:
 
 def open_encoder(flags: DataFlags) -> tuple[Encoder, DataFlags]:
     """The encoder that the flags describe, and the flags with the defaults that depend on the model filled in."""
-    model = ModelFolder.open(flags.model)
+    model = ModelFolder.open(flags.model, *flags.adapters)
     if flags.template:
         name = flags.template
     elif flags.model_type:
@@ -225,6 +275,8 @@ def open_encoder(flags: DataFlags) -> tuple[Encoder, DataFlags]:
 
     system = None if flags.system is None else _text_or_file(flags.system, "system")
     length = flags.max_length or model.size("max_position_embeddings")
-    template = Template(name, system=system, loss_scale=flags.loss_scale, think=flags.add_non_thinking_prefix)
-    encoder = Encoder(model, template, flags.control_tokens, flags.columns)
+    template = Template(name, system, flags.loss_scale, think=flags.add_non_thinking_prefix, layout=flags.chat_layout)
+    names = {rewrites.NAME: flags.model_name, rewrites.AUTHOR: flags.model_author}
+    placeholders = {placeholder: values for placeholder, values in names.items() if values}
+    encoder = Encoder(model, template, flags.control_tokens, flags.columns, placeholders, flags.agent_template)
     return encoder, dataclasses.replace(flags, template=name, system=system, max_length=length)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import json
 import math
-import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -19,7 +18,9 @@ from common.cli.errors import UserError
 from common.cli.flags import convert
 from common.formats.checkpoint_list import numbered_paths
 from common.io.files import user_path
+from common.io.hub import download_model, is_hub_id
 from common.io.text import parse_json, read_json_object, read_text
+from muse_sft.formats import adapter_folder
 
 TEXT_FILES = (
     "config.json",
@@ -44,6 +45,7 @@ TOKENIZER_FILES = (
 )
 TOKEN_OPTIONS = ("lstrip", "normalized", "rstrip", "single_word", "special")
 SAMPLED_BYTES = 2**20
+NEW_TOKEN_MULTIPLE = 128  # swift rounds a grown vocabulary up to this
 
 
 def _numbered_folders(folder: Path, pattern: str) -> dict[Path, int]:
@@ -60,34 +62,54 @@ def versions_in(folder: Path) -> dict[Path, int]:
     return _numbered_folders(folder, r"v(\d+).*")
 
 
-def _download(name: str) -> Path:
-    try:
-        from huggingface_hub import snapshot_download
-    except ImportError:
-        raise UserError(f"the model {name} is not a folder. If it is a hub id: pip install huggingface_hub.") from None
-    try:
-        return Path(snapshot_download(name, allow_patterns=[*TEXT_FILES, *TOKENIZER_FILES, "model*.safetensors*"]))
-    except Exception as error:  # the client's errors share no base class
-        cause = str(error).strip().partition("\n")[0]
-        raise UserError(f"the model {name} is not a folder, and the hub did not give it: {cause}") from None
+def _best_or_newest(newest: Path) -> Path:
+    """A run's newest checkpoint, or its best if it was trained with --load_best_model_at_end."""
+    args = newest / "args.json"
+    state = newest / "trainer_state.json"
+    if not (args.exists() and state.exists() and read_json_object(args).get("load_best_model_at_end")):
+        return newest
+    best_step = read_json_object(state).get("best_global_step")
+    return next((path for path, step in checkpoints_in(newest.parent).items() if step == best_step), newest)
 
 
 def find_model(name: str) -> Path:
     """The folder of a path or hub id. A run folder, or an output folder of runs, stands for its newest checkpoint."""
     path = user_path(name)
-    looks_like_hub_id = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)
-    if not path.exists() and looks_like_hub_id and not path.parent.exists():
-        return _download(name)
+    if not path.exists() and is_hub_id(name):
+        adapter_files = [adapter_folder.CONFIG, adapter_folder.WEIGHTS]
+        return download_model(name, [*TEXT_FILES, *TOKENIZER_FILES, "model*.safetensors*", *adapter_files])
     if not path.is_dir():
         raise UserError(f"the model {name} is not a folder.")
     saved: list[Path] = []
     for run in (*versions_in(path), path):
         saved.extend(checkpoints_in(run))
-    if (path / "config.json").exists():
+    if (path / "config.json").exists() or adapter_folder.is_adapter(path):
         return path
     if not saved:
         raise UserError(f"{path} has no config.json, and no checkpoint-N folder.")
-    return saved[-1]
+    return _best_or_newest(saved[-1])
+
+
+def _find_base(adapter: Path) -> tuple[str, Path]:
+    """The name and the folder of the model that an adapter was trained on."""
+    causes = []
+    for name in adapter_folder.base_names(adapter):
+        try:
+            return name, find_model(name)
+        except UserError as error:
+            causes.append(str(error))
+    cause = causes[0] if causes else "it names none."
+    raise UserError(f"{adapter} is an adapter whose base is not found: {cause} Pass --model BASE --adapters {adapter}.")
+
+
+def _read_files(path: Path) -> tuple[dict[str, str], dict[str, bytes]]:
+    texts = {file: read_text(path / file) for file in TEXT_FILES if (path / file).exists()}
+    others = {}
+    for pattern in TOKENIZER_FILES:
+        for file in path.glob(pattern):
+            if file.is_file() and file.name not in TEXT_FILES:
+                others[str(file.relative_to(path))] = file.read_bytes()
+    return texts, others
 
 
 def _dump(value: Any) -> str:
@@ -101,17 +123,38 @@ class ModelFolder:
     path: Path
     texts: Mapping[str, str]
     others: Mapping[str, bytes] = field(default_factory=dict)  # the rest of the tokenizer's files
+    adapter: Path | None = None  # a LoRA checkpoint; `path` is then its base, and the texts describe both together
+    hub_id: str | None = None  # of `path`
 
     @staticmethod
-    def open(name: str) -> ModelFolder:
+    def open(name: str, adapter: str | None = None) -> ModelFolder:
+        """`name` may be a LoRA checkpoint itself, whose own base is then taken."""
         path = find_model(name)
-        texts = {file: read_text(path / file) for file in TEXT_FILES if (path / file).exists()}
-        others = {}
-        for pattern in TOKENIZER_FILES:
-            for file in path.glob(pattern):
-                if file.is_file() and file.name not in TEXT_FILES:
-                    others[str(file.relative_to(path))] = file.read_bytes()
-        return ModelFolder(path, texts, others)
+        adapter_path = find_model(adapter) if adapter else None
+        if adapter_path and not adapter_folder.is_adapter(adapter_path):
+            raise UserError(f"{adapter_path} has no {adapter_folder.CONFIG}, so it is no adapter. Pass it as --model.")
+        if adapter_folder.is_adapter(path) and adapter_path in (None, path):
+            adapter_path = path
+            if not (path / "config.json").exists() or not any(path.glob("model*.safetensors")):
+                name, path = _find_base(path)
+        if not (path / "config.json").exists() and adapter_folder.is_adapter(path):
+            raise UserError(f"{path} is an adapter, and cannot be the base of another. muse_sft.merge makes it one.")
+        texts, others = _read_files(path)
+        model = ModelFolder(path, texts, others, hub_id=None if user_path(name).exists() else name)
+        return model._with_adapter(adapter_path) if adapter_path else model
+
+    def _with_adapter(self, adapter: Path) -> ModelFolder:
+        """A tokenizer that was saved with the adapter wins over the base's."""
+        texts, others = _read_files(adapter)
+        config = self.config | adapter_folder.config_changes(adapter, self.size("vocab_size"))
+        texts = {**self.texts, **texts, "config.json": _dump(config)}
+        model = replace(self, texts=texts, others={**self.others, **others}, adapter=adapter)
+        if (adapter / "tokenizer.json").exists():
+            return model
+        # swift saves none, but records the tokens that it added.
+        added = model.recorded.get("new_special_tokens") or []
+        tokens = convert(added, tuple[str, ...], f"{adapter / 'args.json'}: new_special_tokens")
+        return model.with_tokens(tokens, NEW_TOKEN_MULTIPLE) if tokens else model
 
     def _object(self, file: str) -> dict[str, Any]:
         value = parse_json(self.texts.get(file, "{}"), self.path / file)
@@ -141,7 +184,7 @@ class ModelFolder:
     @cached_property
     def recorded(self) -> dict[str, Any]:
         """The flags that a checkpoint was trained with, by swift or by us."""
-        path = self.path / "args.json"
+        path = (self.adapter or self.path) / "args.json"
         return read_json_object(path) if path.exists() else {}
 
     @property
@@ -224,7 +267,8 @@ class ModelFolder:
     def fingerprint(self) -> str:
         """A checksum of the weights. Both ends of each file are enough, as training changes every tensor."""
         digest = hashlib.sha256()
-        for path in sorted(self.path.glob("model*.safetensors")):
+        adapter_files = [self.adapter / adapter_folder.WEIGHTS] if self.adapter else []
+        for path in [*sorted(self.path.glob("model*.safetensors")), *adapter_files]:
             with open(path, "rb") as file:
                 digest.update(file.read(SAMPLED_BYTES))
                 file.seek(max(0, path.stat().st_size - SAMPLED_BYTES))
@@ -268,9 +312,14 @@ class ModelFolder:
         """Writes every file but the weights. config.json names `dtype`, under the keys that it had."""
         dtype_keys = [key for key in ("dtype", "torch_dtype") if key in self.config]
         config = self.config | dict.fromkeys(dtype_keys or ["torch_dtype"], dtype)
-        texts = {**self.texts, "config.json": _dump(config)}
-        for file, text in texts.items():
-            (folder / file).write_text(text, encoding="utf-8")
+        (folder / "config.json").write_text(_dump(config), encoding="utf-8")
+        self.write_tokenizer(folder)
+
+    def write_tokenizer(self, folder: Path) -> None:
+        """Writes the tokenizer's files, with the chat template and the stop tokens."""
+        for file, text in self.texts.items():
+            if file != "config.json":
+                (folder / file).write_text(text, encoding="utf-8")
         for file, content in self.others.items():
             (folder / file).parent.mkdir(exist_ok=True)
             (folder / file).write_bytes(content)

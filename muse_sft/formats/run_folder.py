@@ -16,7 +16,7 @@ from common.io import files
 from common.io.tensors import Damaged
 from common.io.text import read_json_object
 from muse_sft.formats.hf_folder import versions_in
-from muse_sft.settings import DataFlags, Flags
+from muse_sft.settings import DataFlags, Flags, TrainFlags
 
 FORMAT = 1
 MARK = "run.json"
@@ -33,6 +33,10 @@ FREE = (
     "gradient_accumulation_steps",
     "use_cpu",
     "report_to",
+    "run_name",
+    "fsdp",
+    "eval_samples",
+    "max_new_tokens",
 )
 # After a divergence these may change too, as its message advises.
 REMEDIES = ("learning_rate", "warmup_ratio", "warmup_steps", "max_grad_norm", "bf16", "fp16", "torch_dtype")
@@ -64,7 +68,8 @@ def _unfinished(folder: Path) -> dict[str, Any] | None:
     if mark.get("finished"):
         return None
     free = REMEDIES if mark.get("diverged") else ()
-    return {name: value for name, value in mark["arguments"].items() if name not in free}
+    defaults = as_data(DataFlags(model="", dataset=()), TrainFlags())  # for flags that are newer than the run
+    return {name: value for name, value in (defaults | mark["arguments"]).items() if name not in free}
 
 
 def _recorded(state: Path) -> dict[str, Any]:

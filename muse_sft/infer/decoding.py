@@ -38,7 +38,7 @@ class _Slot(Generic[T]):
     rng: random.Random = field(default_factory=random.Random)
 
 
-def _common_prefix_length(first: Sequence[int], second: Sequence[int]) -> int:
+def common_prefix_length(first: Sequence[int], second: Sequence[int]) -> int:
     for position, (one, other) in enumerate(zip(first, second)):
         if one != other:
             return position
@@ -68,7 +68,7 @@ class Decoding(Generic[T]):
         """Prefills the part of the prompt that is not cached. The last token always runs, for its hidden state."""
         slot = self.slots[row]
         self.cache.reserve(len(request.prompt) + request.most)
-        reused = _common_prefix_length(slot.cached, request.prompt[:-1])
+        reused = common_prefix_length(slot.cached, request.prompt[:-1])
         self.loop.prefill(row, request.prompt, cached=reused)
         slot.cached = list(request.prompt)
         slot.new = []

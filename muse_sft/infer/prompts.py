@@ -13,7 +13,7 @@ from common.cli import log
 from common.cli.errors import UserError
 from common.cli.flags import convert
 from common.io.text import parse_json, read_lines
-from muse_sft.data.conversation import ROLES, Conversation, conversation
+from muse_sft.data.conversation import RESULT_ROLES, ROLES, conversation
 from muse_sft.data.sources import BadRow, json_records
 from muse_sft.data.template import EMPTY_THINK, Piece, Template
 from muse_sft.data.tokenizer import Encoder, default_template
@@ -92,34 +92,40 @@ class Prompter:
     @staticmethod
     def of(model: ModelFolder, history: str = "auto") -> Prompter:
         def recorded(key: str, kind: Any, default: Any) -> Any:
-            return convert(model.recorded.get(key, default), kind, f"{model.path / 'args.json'}: {key}")
+            return convert(
+                model.recorded.get(key, default), kind, f"{(model.adapter or model.path) / 'args.json'}: {key}"
+            )
 
         name = default_template(model)
         trained = history == "trained" or (history == "auto" and "add_non_thinking_prefix" in model.recorded)
         if not trained:
-            return Prompter(Encoder(model, Template(name, think=False)), trained=False)
+            return Prompter(Encoder(model, Template(name, think=False, layout="model")), trained=False)
         system = recorded("system", str | None, None)
         think = recorded("add_non_thinking_prefix", bool, True)
         loss_scale = recorded("loss_scale", str, "default")
-        template = Template(name, system, loss_scale, think)
+        template = Template(name, system, loss_scale, think, layout=recorded("chat_layout", str, "swift"))
         control_tokens = recorded("control_tokens", str, "text")
         return Prompter(Encoder(model, template, control_tokens), trained=True)
 
+    @property
+    def stop_ids(self) -> set[int]:
+        return self.encoder.stop_ids
+
+    @property
+    def reply_start(self) -> str:
+        """The text with which each reply begins, and which the prompt already holds."""
+        return "<think>\n" if self.encoder.template.format.always_thinks else ""
+
     def prompt(self, song: Song, messages: Sequence[dict[str, Any]]) -> list[int]:
         """The ids before the reply that follows `messages`."""
-        opened = [*messages, {"role": "user", "content": ""}]  # joins a last user message, or else opens a round
-        system, rounds = conversation(song | {"messages": opened})
+        opened = list(messages)
+        if not opened or opened[-1]["role"] not in RESULT_ROLES:
+            opened.append({"role": "user", "content": ""})  # joins a last user message, or else opens a round
+        talk = conversation(song | {"messages": opened})
         template = self.encoder.template
-        if not self.trained and template.format.thinks:
-            rounds = [turn._replace(reply=_after_thinking(turn.reply)) if turn.reply else turn for turn in rounds]
-        pieces = list(template.pieces(Conversation(system, rounds)))
+        pieces = [*template.pieces(talk), Piece(self.reply_start, template.loss_scale != "all")]
         if not self.trained:  # a Jinja template's text is tokenised in one go
             pieces = [Piece(piece.text, False) for piece in pieces]
         elif template.adds_think and template.masks_think:  # the model saw this block, but never learned to write it
             pieces.append(Piece(EMPTY_THINK, False))
         return self.encoder.encode(pieces).ids.tolist()
-
-
-def _after_thinking(reply: str) -> str:
-    _, mark, rest = reply.rpartition("</think>")
-    return rest.lstrip("\n") if mark else reply

@@ -1,11 +1,18 @@
 """Each random or optional feature of fine-tuning does something: its test fails if it is switched off."""
 
 import json
+import re
+from unittest import mock
 
 import pytest
+import torch
 
 import muse_sft.train
+from common.cli.errors import UserError
+from common.cli.report_to import Service
 from common.models.decoder import LanguageModel
+from muse_sft.formats.hf_folder import find_model
+from quintet_kernels import Rows
 from tests.effects import (
     ROUNDING,
     changed_weights,
@@ -17,7 +24,7 @@ from tests.effects import (
     record_inputs,
 )
 from tests.muse_sft.helpers import MODEL, call, chat, edited_model, write_rows
-from tests.support import losses
+from tests.support import losses, rows
 
 ROWS = 8
 ONE_STEP = (
@@ -120,3 +127,81 @@ def test_the_best_checkpoint_stays_while_the_validation_loss_rises(tmp_path):
         assert first < min(later)
         state = json.loads((folder / f"checkpoint-{steps}/trainer_state.json").read_text())
         assert state["best_global_step"] == 1
+
+
+def test_packing_makes_a_row_of_several_samples_that_do_not_see_each_other(tmp_path):
+    packed = ("--packing", "--max_length", 100, "--max_steps=-1", "--num_train_epochs", 1, "--learning_rate", 0)
+    batches = record_inputs(LanguageModel, train, tmp_path / "packed", *packed).training
+    assert 1 < len(batches) < ROWS and max(lengths(batches)) <= 100
+    assert sum(len(batch["rows"].lengths) for batch in batches) == ROWS
+
+    together = train(tmp_path / "together", "--packing", "--max_length", 100, "--per_device_train_batch_size", ROWS)
+    apart = train(tmp_path / "apart", "--gradient_accumulation_steps", ROWS)
+    assert gradient_change(together, apart) < 1e-5
+    with pytest.raises(UserError, match="another --packing"):
+        train(tmp_path / "apart", "--gradient_accumulation_steps", ROWS, "--packing", "--max_steps", 2)
+
+
+def test_a_messages_weight_multiplies_its_loss_but_not_the_end_of_its_turn(tmp_path):
+    gradients = []
+    for weight in (1, 2, 3):
+        row = chat("q", "<AUDIO_1><AUDIO_2>")
+        row["messages"][1]["weight"] = weight
+        data = write_rows(tmp_path / f"{weight}.jsonl", [row])
+        gradients.append(first_gradient(train(tmp_path / str(weight), "--dataset", data)))
+    once, twice, thrice = gradients
+    torch.testing.assert_close(thrice - twice, twice - once, atol=1e-5, rtol=1e-4)
+    assert (twice - once).norm() / once.norm() > 0.1 and not torch.allclose(twice, 2 * once, atol=1e-3)
+
+
+def test_neftune_adds_noise_of_its_size_in_training_only(baseline, tmp_path):
+    assert gradient_change(train(tmp_path, "--neftune_noise_alpha", 5), baseline) > ROUNDING
+    model = muse_sft.load(MODEL)
+    model.embedding_noise = 5.0
+    ids = torch.arange(104)
+    noise = model._noisy_embeddings(ids, Rows.of([4, 100])) - model.embed(ids)
+    bounds = [part.abs().max().item() for part in noise.split([4, 100])]
+    assert bounds == pytest.approx([5 / (4 * 48) ** 0.5, 5 / (100 * 48) ** 0.5], rel=0.1)
+    assert torch.equal(model(ids[None]), muse_sft.load(MODEL)(ids[None]))
+
+
+@pytest.mark.parametrize(
+    ("flags", "trained"),
+    [
+        (("--freeze_parameters", "model.embed_tokens", "model.layers.0."), r"layers\.1|norm\."),
+        (("--freeze_parameters_ratio", 1, "--trainable_parameters_regex", "mlp"), r".*(gate_up|down)"),
+        (("--freeze_parameters_ratio", 0.45), r"layers|norm\."),  # it ends within the first q, k and v
+    ],
+)
+def test_frozen_tensors_stay_and_have_no_optimiser_state(flags, trained, tmp_path):
+    state = last_state(train(tmp_path, *flags, "--save_strategy", "steps"))
+    before = muse_sft.load(MODEL).state_dict()
+    after = muse_sft.load(tmp_path).state_dict()
+    changed = {name for name in before if not torch.equal(before[name], after[name])}
+    assert changed == set(state.exp_avg) == {name for name in before if re.match(trained, name)}
+
+
+def test_a_run_that_gets_worse_stops_early_and_stands_for_its_best(tmp_path, capsys):
+    val = write_rows(tmp_path / "val.jsonl", [chat("q", "<AUDIO_2>" * 30)])
+    schedule = ("--learning_rate", 10, "--warmup_steps", 4, "--save_strategy", "steps", "--save_steps", 1)
+    watching = ("--early_stop_interval", 2, "--load_best_model_at_end", "--eval_on_start", "--eval_samples", 1)
+    for _ in range(2):  # the rerun trains no further
+        folder = train(tmp_path / "run", "--val_dataset", val, *schedule, *watching, "--max_steps", 9)
+        assert [row["step"] for row in rows(folder, "val_loss")] == [0, 1, 2, 3]
+    assert find_model(str(folder)).name == "checkpoint-1"
+    assert losses(folder, "val_well_formed") == [0] * 4
+    assert 'Sample at step 3: {"prompt": "user\\nq\\nassistant\\n", "reply": ' in capsys.readouterr().out
+
+
+def test_samples_show_a_learnt_section_as_well_formed(tmp_path, capsys):
+    data = write_rows(tmp_path / "song.jsonl", [chat("q", "[SOA]<AUDIO_1>[EOA]")])
+    watching = ("--val_dataset", data, "--eval_strategy", "steps", "--eval_on_start", "--eval_samples", 2)
+    train(tmp_path, "--dataset", data, *watching, "--max_steps", 30, "--template", "chatml")
+    assert losses(tmp_path, "val_well_formed") == [0, 1]
+    assert '"reply": "[SOA]<AUDIO_1>[EOA]", "ended": true' in capsys.readouterr().out
+
+
+def test_the_run_name_reaches_the_trackers(tmp_path):
+    with mock.patch("common.train.trackers.usable_services", return_value=[]) as usable:
+        train(tmp_path, "--run_name", "first", "--report_to", "wandb")
+    assert usable.call_args.args[0] == (Service("wandb", run_name="first"),)

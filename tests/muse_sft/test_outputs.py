@@ -40,7 +40,8 @@ def test_the_chat_template_renders_what_training_saw(name, system):
         served = tokenizer.apply_chat_template(
             messages, chat_template=jinja_template(template), tokenize=False, add_generation_prompt=asks
         )
-        assert served == "".join(piece.text for piece in template.pieces(conversation({"messages": messages})))
+        trained = "".join(piece.text for piece in template.pieces(conversation({"messages": messages})))
+        assert served == trained + ("<think>\n" if asks and name == "qwen3_thinking" else "")
 
 
 def test_a_base_model_becomes_a_chat_model_that_stops_and_keeps_its_tokenizers_files(tmp_path, capsys):

@@ -192,10 +192,10 @@ def test_all_ranks_name_bad_data(tmp_path):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("--train_type lora", "--train_type lora is not implemented"),
+        ("--train_type vera", "--train_type vera is not implemented"),
         ("--learning_rat 1", "Did you mean --learning_rate"),
         ("--loss_scale last_rond", "Did you mean last_round"),
-        ("--packing true", "--packing true"),
+        ("--quant_bits 4", "--quant_bits 4 is not implemented"),
         ("--save_steps -1", "--save_steps is -1"),
         ("--bf16 true --fp16 true", "Choose one"),
     ],

@@ -124,7 +124,7 @@ def test_dropped_rows_are_counted_by_reason(tmp_path, capsys):
         "2, 7: 2 of 10 rows dropped: null content",
         "3: 1 of 10 rows dropped: no messages",
         "4: 1 of 10 rows dropped: unknown role ('singer')",
-        "5: 1 of 10 rows dropped: tool messages",
+        "5: 1 of 10 rows dropped: a tool's result is the first message",
         "6: 1 of 10 rows dropped: longer than --max_length 60",
         "8: 1 of 10 rows dropped: not a JSON object",
         "9: 1 of 10 rows without a labelled token",

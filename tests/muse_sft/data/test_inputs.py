@@ -13,8 +13,7 @@ from muse_sft.data.conversation import Conversation, Round, conversation
 from muse_sft.data.feed import balance
 from muse_sft.data.sources import BadRow
 from muse_sft.formats.hf_folder import ModelFolder
-from muse_sft.settings import read_flags
-from tests.muse_sft.helpers import MODEL, chat, edited_model, inspected, write_rows
+from tests.muse_sft.helpers import chat, edited_model, inspected, write_rows
 
 ASK = {"role": "user", "content": "q"}
 SAY = {"role": "assistant", "content": "a"}
@@ -53,10 +52,14 @@ def test_a_reply_without_weight_has_no_loss(field):
         ({"instruction": "q", "context": "c", "response": "a"}, "second column of prompts.*'context'"),
         ({"prompt": "q", "input": "c", "output": "a"}, "second column of prompts.*'input'"),
         ({"messages": [ASK, SAY], "label": False}, "label is false"),
-        ({"messages": [ASK, SAY], "tools": '[{"name": "f"}]'}, "tool"),
-        ({"messages": [ASK, SAY | {"tool_calls": [{}]}]}, "tool_calls"),
-        ({"messages": [ASK, SAY | {"Thinking": "hm"}]}, "thinking"),
-        ({"messages": [ASK, SAY | {"loss_scale": 2}]}, "loss_scale"),
+        ({"messages": [ASK, SAY], "tools": "a clock"}, "a tool is not an object"),
+        ({"messages": [ASK, SAY | {"tool_calls": [{"id": "1"}]}]}, "has no name"),
+        ({"messages": [ASK, SAY | {"function_call": {"name": "f", "arguments": "{cut"}}]}, "not a JSON object"),
+        ({"messages": [ASK | {"Thinking": "hm"}, SAY]}, "not the assistant's"),
+        ({"messages": [ASK, {"role": "assistant", "content": "<think></think>", "reasoning": "hm"}]}, "both"),
+        ({"messages": [ASK, SAY | {"content": "Action Input: 1"}, {"role": "tool", "content": "2"}]}, "ReAct"),
+        ({"messages": [ASK, SAY | {"loss_scale": -2}]}, "loss_scale"),
+        ({"messages": [ASK, SAY | {"weight": float("nan")}]}, "weight"),
         ({"messages": [ASK, SAY, SAY | {"weight": 0}]}, "differ in loss"),
         ({"messages": [ASK | {"content": [{"type": "image", "image": "a.png"}]}, SAY]}, "not text"),
     ],
@@ -157,12 +160,6 @@ def test_tokens_that_only_another_file_lists_are_tokens(file, tmp_path, capsys):
     (model / "added_tokens.json").write_text(json.dumps({"<far>": last["id"] + 5}))
     with pytest.raises(UserError, match="added_tokens.json gives <far> the id"):
         ids(capsys, path, model=model)
-
-
-@pytest.mark.parametrize("words", ["--tuner_type lora --lora_rank 8", "--rlhf_type dpo", "--template qwen3_thinking"])
-def test_what_is_not_implemented_is_named_and_no_other_flag_is_offered(words):
-    with pytest.raises(UserError, match=r"is not implemented\.$"):
-        read_flags(None, ["--model", str(MODEL), "--dataset", "a.jsonl", *words.split()])
 
 
 def test_dealing_puts_each_row_in_the_lightest_bin_with_room():

@@ -1,0 +1,48 @@
+"""Folds a LoRA adapter into its base, and writes a plain Hugging Face model."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from common.cli import log
+from common.cli.errors import UserError, run_command
+from common.cli.flags import REQUIRED, option, parse
+from common.io import files
+from muse_sft.formats.hf_folder import ModelFolder
+from muse_sft.settings import DTYPES
+
+
+@dataclass(frozen=True)
+class MergeFlags:
+    """Flags."""
+
+    adapters: str = option(REQUIRED, "A LoRA checkpoint, a run folder or a hub id.")
+    model: str | None = option(None, "Its base. Unset: the one that the adapter names.")
+    output_dir: Path | None = option(None, "The new folder. Unset: the checkpoint's, with -merged after its name.")
+    torch_dtype: str | None = option(None, "The type of the weights. Unset: the base's.", choices=DTYPES)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    flags = parse(MergeFlags, "muse_sft.merge", __doc__, argv)
+    model = ModelFolder.open(flags.model or flags.adapters, flags.adapters)
+    assert model.adapter
+    adapter = model.adapter.absolute()
+    output = flags.output_dir or adapter.with_name(f"{adapter.name}-merged")
+    if output.exists() and any(output.iterdir()):
+        raise UserError(f"--output_dir {output} is not empty. Choose a new folder.")
+
+    from muse_sft.formats.weights import read_weights, saved_dtype, write_model
+
+    dtype = saved_dtype(model, flags.torch_dtype)
+    with files.atomic(output.absolute(), folder=True) as temporary:
+        write_model(temporary, model, read_weights(model, merged_dtype=dtype), dtype)
+        if (adapter / "args.json").exists():  # it says in which template the model was trained
+            shutil.copyfile(adapter / "args.json", temporary / "args.json")
+    log.say(f"Wrote {output}: {model.path} with {adapter}, in {dtype}.")
+
+
+if __name__ == "__main__":
+    run_command(main)
