@@ -13,7 +13,7 @@ from common.cli.report_to import chosen_trackers, services
 from common.formats.resume_state import KEPT, State
 from common.models.decoder import DecoderConfig, LanguageModel
 from common.train.job import Job
-from common.train.optim import Adam
+from common.train.optim import Adam, Rate
 from common.train.run import Run
 from korean_llm import schedule
 from korean_llm.data.feed import Windows
@@ -31,8 +31,23 @@ def _adamw(train: Train) -> Adam:
     def weight_decay(name: str, param: Tensor) -> float:
         return train.weight_decay if names.decays(name, param.ndim) else 0.0
 
-    lr = functools.partial(schedule.learning_rate, train)
-    return Adam(rate=lr, decay=weight_decay, betas=checkpoint.BETAS, eps=checkpoint.EPS, clip=train.max_grad_norm)
+    def lr(steps_done: int) -> float:
+        return schedule.learning_rate(train, steps_done)
+
+    def embedding_lr(steps_done: int) -> float:
+        return train.embedding_lr_scale * lr(steps_done)
+
+    def own_lr(name: str) -> Rate | None:
+        return embedding_lr if name == "embedding.weight" and train.embedding_lr_scale != 1 else None
+
+    return Adam(
+        rate=lr,
+        decay=weight_decay,
+        betas=checkpoint.BETAS,
+        eps=checkpoint.EPS,
+        clip=train.max_grad_norm,
+        own_rate=own_lr,
+    )
 
 
 def _smaller_batch_flags(train: Train) -> str:
@@ -95,7 +110,7 @@ def job_and_data(run: Run, s: Settings, te: bool, base: Base | None = None) -> t
         banner = (f"First weights: {base.folder}; checkpoints are {saved_as}", *banner)
     trackers = chosen_trackers(train.report_to, default=["tensorboard"])
     job = Job(
-        build=functools.partial(LanguageModel, config),
+        build=functools.partial(LanguageModel, replace(config, init_std=train.init_std)),
         blocks=lambda model: list(model.layers),
         feed=data.feed,
         adam=_adamw(train),

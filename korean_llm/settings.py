@@ -21,6 +21,7 @@ MAX_VOCABULARY = 2**16  # of a uint16 token file
 MAMBA = ("d_state", "head_dim", "expand", "conv_kernel", "n_groups", "d_ffn", "chunk_size")
 HYBRID_KEYS = {"use_hybrid", "hybrid_pattern", *(f"mamba_{name}" for name in MAMBA)}
 SIZES = ("vocab_size", "d_model", "n_layers", "n_heads", "n_kv_heads", "d_ffn", "bias")  # which the weights fix
+OPTION_KEYS = ("optimizer", "muon_momentum", "skip_spikes")  # flags of all trainers that are part of a recipe
 SCHEDULES = ("cosine", "linear", "wsd", "constant")
 IDLE_TRAIN_KEYS = {
     "use_amp": "--precision decides",
@@ -122,6 +123,8 @@ class Train:
     val_tokens: int | None = option(None, "The most tokens to validate on, from each file.", least=1)
     document_mask: bool = option(False, "Keep attention inside documents.")
     eos_id: int | None = option(None, "The id that ends a document. Unset: the sidecar's, else 2.", least=0)
+    embedding_lr_scale: float = option(1.0, "The embedding's learning rate, as a multiple of the others'.", least=0)
+    init_std: float = option(0.02, "The standard deviation of new weights.", least=0)
 
 
 @dataclass(frozen=True)
@@ -180,7 +183,7 @@ def _read_config(name: str | None) -> tuple[Section, Section, list[str]]:
     refuse_unknown(top, sections)
     train = subsection(top, "train")
     tokenizer = subsection(top, "tokenizer")
-    refuse_unknown(train, keys_of(Train) | IDLE_TRAIN_KEYS.keys())
+    refuse_unknown(train, {*keys_of(Train), *OPTION_KEYS, *IDLE_TRAIN_KEYS})
     refuse_unknown(tokenizer, ("vocab_size", "type"))
     idle = [f"train.{key} ({why})" for key, why in IDLE_TRAIN_KEYS.items() if key in train]
     if tokenizer:
@@ -242,7 +245,7 @@ def read_settings(argv: Sequence[str] | None, description: str | None = None) ->
         files=files,
         model=replace(model, use_fp8=model.use_fp8 or files.use_fp8),
         train=train,
-        options=build(RunOptions, flags),
+        options=build(RunOptions, flags, train_section),
         remarks=tuple(remarks),
         model_flags=model_flags,
         model_keys={key: value for key, value in stated.items() if key in model_section},

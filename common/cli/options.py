@@ -35,9 +35,10 @@ class RunOptions:
         choices=KERNELS,
     )
     engine: str = option(
-        "ddp",
-        "ddp replicates the model; fsdp shards it over all ranks; hsdp shards it within each node.",
-        choices=("ddp", "fsdp", "hsdp"),
+        "auto",
+        "ddp replicates all; zero1 shards the optimiser; fsdp shards all; hsdp does so within each node. "
+        "auto is the cheapest that fits.",
+        choices=("auto", "ddp", "zero1", "fsdp", "hsdp"),
     )
     recompute: bool | None = option(None, "Recompute activations in backward. Unset: only if memory would not do.")
     fresh: bool = option(False, "Start over; what the output folder holds moves to superseded/.")
@@ -51,3 +52,7 @@ class RunOptions:
         None, "Skip an update whose gradient norm is over this many times the recent median, such as 5.", least=1
     )
     bind_numa: bool = option(True, "Keep each rank on its GPU's NUMA node, unless the launcher has bound it.")
+    optimizer: str = option(
+        "adamw", "muon orthogonalises the updates of the blocks' matrices.", choices=("adamw", "muon")
+    )
+    muon_momentum: float = option(0.95, "Muon's momentum.", least=0, most=0.999)

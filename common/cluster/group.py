@@ -34,6 +34,7 @@ class Group:
     device: torch.device = torch.device("cpu")
     host: Any = None  # the gloo group; None when this process is alone
     cpus: str = ""  # those that this rank has bound itself to
+    saving: Any = None  # another gloo group, for the thread that saves
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
@@ -177,7 +178,7 @@ def joined(world: World, options: RunOptions, cpu: bool = False) -> Iterator[Gro
             if backend == "gloo":
                 raise _gloo_failure(world, error) from None
             raise
-        yield Group(world, device, _host_group(world, timeout), cpus)
+        yield Group(world, device, host=_host_group(world, timeout), cpus=cpus, saving=_host_group(world, timeout))
     except RuntimeError as error:
         halt = explained(world, error)
         if halt is None:

@@ -6,4 +6,5 @@ names            Converts weights and Adam's state between our tensor names and 
 peft             LoRA adapters as the PEFT library saves them
 resume_search    Finding what a run resumes from, and moving what came after that into `superseded/`
 resume_state     `resume/step-N/`: everything that a run needs to go on, the same for all trainers, ranks and precisions
+tensor_pieces    Tensors that several ranks have saved, each some of the rows
 """

@@ -30,7 +30,7 @@ class Saver:
             return
         self._saving = None
         error = saving.exception()  # blocks until the save has ended
-        if isinstance(error, Diverged):
+        if error and type(error) in (Diverged, Halt):  # these say what to do
             raise error
         if error:
             raise Halt(

@@ -151,18 +151,25 @@ class Weights(nn.Module):
 
     def __init__(self, *shape: int, std: float = 0.0, bias: bool = False) -> None:
         super().__init__()
-        if len(shape) == 2:
-            self.weight = nn.Parameter(torch.empty(shape).normal_(std=std))
-        else:  # a norm's gain
-            self.weight = nn.Parameter(torch.ones(shape))
-        self.bias = nn.Parameter(torch.zeros(shape[0])) if bias else None
+        self.shape = shape
+        self.std = std
+        self.has_bias = bias
+        initial = self.initial_weights()
+        self.weight = nn.Parameter(initial["weight"])
+        self.bias = nn.Parameter(initial["bias"]) if bias else None
         # `lora` sets these: a linear layer's adapters by name, and the rows of a table that train.
         self.adapters: nn.ModuleDict | None = None
         self.token_rows: Any = None
 
+    def initial_weights(self) -> dict[str, Tensor]:
+        """New tensors on the default device. A model that was built on `meta` draws them again once it is sharded."""
+        is_gain = len(self.shape) == 1  # of a norm
+        weight = torch.ones(self.shape) if is_gain else torch.empty(self.shape).normal_(std=self.std)
+        return {"weight": weight, "bias": torch.zeros(self.shape[0])} if self.has_bias else {"weight": weight}
+
     @property
     def linear(self) -> qk.Linear:
-        return qk.Linear(self.weight, self.bias)
+        return qk.Linear(self.weight, None if self.bias is None else self.bias.float())
 
     @property
     def low_rank(self) -> list[Any]:
@@ -177,6 +184,7 @@ class Block(nn.Module):
         super().__init__()
         self.config = c
         self.index = index
+        self.fused_rows = {"qkv.weight": c.qkv_rows, "gate_up.weight": (c.hidden, c.hidden)}
         self.attn_norm = Weights(c.width)
         self.qkv = Weights(sum(c.qkv_rows), c.width, std=c.init_std, bias=c.qkv_bias)
         if c.qk_norm:
@@ -195,9 +203,10 @@ class Block(nn.Module):
         `x` and `branch` are that pair from the block before, each [N, D]. The first block has no `branch`.
         """
         config = self.config
-        attn_norm = qk.Norm(self.attn_norm.weight, config.eps)
-        ffn_norm = qk.Norm(self.ffn_norm.weight, config.ffn_eps or config.eps)
-        qk_gains = torch.stack([self.q_norm.weight, self.k_norm.weight]) if config.qk_norm else None
+        # The kernels take gains and biases in fp32, but FSDP2 gathers all of a block in 16 bits.
+        attn_norm = qk.Norm(self.attn_norm.weight.float(), config.eps)
+        ffn_norm = qk.Norm(self.ffn_norm.weight.float(), config.ffn_eps or config.eps)
+        qk_gains = torch.stack([self.q_norm.weight, self.k_norm.weight]).float() if config.qk_norm else None
 
         # x += branch; qkv = RoPE(QK-norm(qkv(norm(x))))
         x, qkv = qk.norm_qkv(x, branch, attn_norm, self.qkv.linear, rope, qk_gains, plan, self.qkv.low_rank)

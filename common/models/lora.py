@@ -122,12 +122,18 @@ class Adapter(nn.Module):
 
     def __init__(self, place: Place, lora: Lora) -> None:
         super().__init__()
-        outputs, inputs = place.shape
+        self.shape = place.shape
         self.start = place.start
         self.lora = lora
+        initial = self.initial_weights()
+        self.a = nn.Parameter(initial["a"])
+        self.b = nn.Parameter(initial["b"])
+
+    def initial_weights(self) -> dict[str, Tensor]:
+        outputs, inputs = self.shape
+        rank = self.lora.rank
         bound = 1 / math.sqrt(inputs)  # as torch starts a linear layer
-        self.a = nn.Parameter(torch.empty(lora.rank, inputs).uniform_(-bound, bound))
-        self.b = nn.Parameter(torch.zeros(outputs, lora.rank))
+        return {"a": torch.empty(rank, inputs).uniform_(-bound, bound), "b": torch.zeros(outputs, rank)}
 
     @property
     def operands(self) -> qk.Adapter:
@@ -149,6 +155,9 @@ class TokenRows(nn.Module):
         slots[ids] = torch.arange(len(ids), device="cpu")
         self.register_buffer("ids", ids, persistent=False)
         self.register_buffer("slots", slots, persistent=False)
+
+    def initial_weights(self) -> dict[str, Tensor]:
+        return {"weight": torch.zeros(self.weight.shape)}
 
     def forward(self, ids: Tensor, embedded: Tensor) -> Tensor:
         """`embedded` [N, D], with the rows of the tokens that train replaced."""

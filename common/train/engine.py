@@ -1,4 +1,10 @@
-"""A model and its optimiser spread over the ranks, by PyTorch's DDP or FSDP2."""
+"""A model and its optimiser spread over the ranks, by PyTorch's DDP or FSDP2.
+
+ddp    Each rank holds everything. The gradients are averaged once a step.
+zero1  As ddp, but each parameter has an owner, which alone keeps its optimiser state, updates it and broadcasts it.
+fsdp   Each rank holds some rows of everything. A block's weights are gathered for each pass.
+hsdp   As fsdp within a node, and as ddp between nodes.
+"""
 
 from __future__ import annotations
 
@@ -15,6 +21,8 @@ from torch.nn.parallel import DistributedDataParallel
 from common.cli.errors import UserError
 from common.cluster.group import Group
 from common.formats.resume_state import State
+from common.train import sharding
+from common.train.muon import Muon, MuonSettings, hidden_matrices
 from common.train.optim import Adam, Optimizer
 from quintet_kernels import accumulate_in_place, cached_weights
 from quintet_kernels.toolchain import torch_release
@@ -26,28 +34,45 @@ def shard_count(engine: str, size: int, local_size: int) -> int:
     """Over how many ranks one copy of the model is spread."""
     if engine == "hsdp" and size % local_size:
         raise UserError(f"--engine hsdp needs nodes of one size, but {size} ranks do not divide by {local_size}.")
-    return {"ddp": 1, "fsdp": size, "hsdp": local_size}[engine]
+    return {"auto": 1, "ddp": 1, "zero1": 1, "fsdp": size, "hsdp": local_size}[engine]
 
 
 class Engine:
-    """`model` is the bare module, with DTensor parameters if it is sharded; `wrapped` is the one to call."""
+    """`model` is the bare module, with DTensor parameters if it is sharded; `wrapped` is the one to call.
 
-    def __init__(self, model: nn.Module, blocks: list[nn.Module], adam: Adam, group: Group, kind: str) -> None:
+    `dtype` is that of the products. A model to be sharded may be on `meta`, and then comes back uninitialised.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        blocks: list[nn.Module],
+        adam: Adam,
+        group: Group,
+        kind: str,
+        muon: MuonSettings | None = None,
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
         world = group.world
         self.model = model
         self.group = group
         self.wrapped: Any = model
-        self.sharded = kind != "ddp" and world.size > 1
+        self.sharded = kind in sharding.SHARDS_WEIGHTS and world.size > 1
         self.shards = shard_count(kind, world.size, world.local_size)
         self._grads_in_buckets = False
         self._exchanges = True  # whether DDP's hook all-reduces
         self._all_reduces: list[Any] = []
         if self.sharded:
-            self._shard(blocks)
+            self._shard(blocks, dtype)
         elif world.size > 1:
             self._replicate()
         params = {name: param for name, param in model.named_parameters() if param.requires_grad}
-        self.optimizer = Optimizer(adam, params, group.device, self.sharded)
+        matrices = hidden_matrices(model, blocks) if muon else {}
+        self.owners = sharding.update_owners(params, matrices, kind, world.size)
+        elsewhere = {name for name, owner in self.owners.items() if owner != world.rank}
+        self.optimizer = Optimizer(adam, params, group.device, self.sharded, others={*elsewhere, *matrices})
+        own_matrices = {name: params[name] for name in matrices if name not in elsewhere}
+        self.muon = Muon(muon, adam, own_matrices, matrices, self.sharded) if muon else None
 
     def _replicate(self) -> None:
         device = self.group.device
@@ -83,11 +108,11 @@ class Engine:
             work.wait()
         self._all_reduces.clear()
 
-    def _shard(self, blocks: list[nn.Module]) -> None:
+    def _shard(self, blocks: list[nn.Module], dtype: torch.dtype) -> None:
         if torch_release() < (2, 7):
             raise UserError(f"--engine fsdp and hsdp need torch 2.7 or later; this is {torch.__version__}.")
         from torch.distributed.device_mesh import init_device_mesh
-        from torch.distributed.fsdp import fully_shard
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
         device_type = self.group.device.type
         replicas = self.group.world.size // self.shards
@@ -95,8 +120,16 @@ class Engine:
             mesh = init_device_mesh(device_type, (replicas, self.shards), mesh_dim_names=("replicate", "shard"))
         else:
             mesh = init_device_mesh(device_type, (self.shards,), mesh_dim_names=("shard",))
-        for module in [*blocks, self.model]:
-            fully_shard(module, mesh=mesh)
+        # Blocks are gathered in the products' type, and their gradients are summed in fp32. The rest stays fp32.
+        policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        for block in blocks:
+            fully_shard(block, mesh=mesh, mp_policy=policy)
+        fully_shard(self.model, mesh=mesh)
+        if any(param.is_meta for param in self.model.parameters()):
+            buffers = dict(self.model.named_buffers())
+            self.model.to_empty(device=self.group.device)
+            for name, buffer in self.model.named_buffers():
+                buffer.copy_(buffers[name])
 
     def still_weights(self) -> AbstractContextManager[None]:
         """The weight cache: inside it, each weight is cast or quantised once. Use it between two updates.
@@ -133,27 +166,44 @@ class Engine:
         *totals, square_norm = values.tolist()
         return totals, square_norm**0.5
 
+    def update(self, done: int, norm: float, loss_scale: float) -> None:
+        """One step of the optimisers, with the arguments of `Optimizer.step`. Afterwards all replicas agree."""
+        self.optimizer.step(done, norm, loss_scale)
+        if self.muon:
+            self.muon.step(done, self.optimizer.divisor(norm, loss_scale))
+        params = self.optimizer.params
+        broadcasts: list[Any] = [
+            td.broadcast(params[name].detach(), owner, async_op=True) for name, owner in self.owners.items()
+        ]
+        for work in broadcasts:
+            work.wait()
+
     def reshard(self) -> None:
         """After a forward without a backward, FSDP2 leaves the root's weights gathered."""
         if self.sharded:
             self.wrapped.reshard()
 
+    def slots(self) -> dict[str, dict[str, Tensor]]:
+        """The optimisers' state that this rank holds, by slot and parameter."""
+        moments = {kind: self.optimizer.moments(kind) for kind in ("exp_avg", "exp_avg_sq")}
+        return {**moments, "momentum": self.muon.momentum if self.muon else {}}
+
+    def load_weights(self, weights: Mapping[str, Tensor]) -> None:
+        """Some or all of the model's tensors."""
+        for name, tensor in self.model.state_dict().items():
+            if name in weights:
+                sharding.fill(tensor, weights, name)
+
     def restore_moments(self, state: State) -> None:
-        """Loads Adam's state from a resume state or checkpoint."""
-        for name, param in self.optimizer.params.items():
+        """Loads this rank's share of the optimisers' state from a resume state or checkpoint."""
+        for name, param in self.optimizer.updated.items():
             if name in state.exp_avg:
-                exp_avg = self._placed_like(state.exp_avg[name], param)
-                exp_avg_sq = self._placed_like(state.exp_avg_sq[name], param)
+                exp_avg = sharding.fill(torch.empty_like(param), state.exp_avg, name)
+                exp_avg_sq = sharding.fill(torch.empty_like(param), state.exp_avg_sq, name)
                 self.optimizer.restore(name, exp_avg, exp_avg_sq, state.updates)
-
-    def _placed_like(self, whole: Tensor, param: Any) -> Tensor:
-        """An fp32 copy of `whole` on the device, sharded as `param` is."""
-        copy = whole.to(self.group.device, torch.float32, copy=True).contiguous()
-        if not self.sharded:
-            return copy
-        from torch.distributed.tensor import distribute_tensor
-
-        return distribute_tensor(copy, param.device_mesh, param.placements, src_data_rank=None).clone()
+        for name, momentum in self.slots()["momentum"].items():
+            if name in state.momentum:
+                sharding.fill(momentum, state.momentum, name)
 
     def on_host(self, tensors: Mapping[str, Any]) -> dict[str, Tensor]:
         """Whole copies in rank 0's host memory, gathered one at a time; nothing on the other ranks. All must call."""
@@ -164,4 +214,17 @@ class Engine:
                 whole = whole.full_tensor()
             if self.group.world.main:
                 copies[name] = whole.to("cpu", copy=True)
+        return copies
+
+    def slot_on_host(self, slot: str) -> dict[str, Tensor]:
+        """`on_host` for one of the `slots`, some of whose tensors only their owners may have."""
+        held = self.slots()[slot]
+        copies = self.on_host({name: tensor for name, tensor in held.items() if name not in self.owners})
+        if not self.owners:
+            return copies
+        for owner, names in enumerate(self.group.gather([name for name in held if name in self.owners])):
+            for name in names:
+                tensor = held[name] if name in held else torch.empty_like(self.optimizer.params[name])
+                td.broadcast(tensor, owner)
+                copies.update(self.on_host({name: tensor}))
         return copies

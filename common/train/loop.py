@@ -25,9 +25,8 @@ from common.cli.errors import Diverged, Stopped
 from common.cluster.signals import requeue
 from common.data import feed
 from common.data.feed import Batch, Draw
-from common.formats.resume_state import State, write_state
-from common.io.tensors import first_not_finite
-from common.train import divergence, evaluation, metrics, trackers
+from common.formats.resume_state import SLOTS, State, as_pieces
+from common.train import divergence, evaluation, metrics, saving, trackers
 from common.train.job import Job
 from common.train.meter import Meter
 from common.train.optim import LossScale
@@ -103,6 +102,7 @@ class Training:
         self._epoch: int | None = None  # of the last step
         self._writers: list[Callable[[State], None]] = []  # the checkpoints that the next save writes
         self._saved_at = time.monotonic()
+        self._saves_together = saving.all_ranks_can_write(run)
         self._pin_memory = run.group.device.type == "cuda"
         run.launch.signals.listen()
         run.cleanup.push(self._finish_if_left_early)
@@ -197,7 +197,7 @@ class Training:
         is_spike = finite and self._is_spike(grad_norm)
         skipped = is_spike or not finite
         if not skipped:
-            self.engine.optimizer.step(self.step, grad_norm, loss_scale)
+            self.engine.update(self.step, grad_norm, loss_scale)
         self.engine.optimizer.clear()
         self._count_step(finite, is_spike, loss, grad_norm)
         if self.items is not None:
@@ -325,26 +325,44 @@ class Training:
         """Has rank 0 call `write` in the background, with a copy of the run as it is when this step's body ends."""
         self._writers.append(write)
 
-    def snapshot(self) -> State:
-        """A copy of the run in rank 0's host memory. The other ranks get it without tensors."""
+    def _weights(self) -> dict[str, Tensor]:
+        return {name: tensor for name, tensor in self.model.state_dict().items() if name not in self._frozen}
+
+    def _copy(self, weights: bool, slots: bool) -> State:
+        """The run's progress, with the weights or the optimiser's slots gathered on rank 0 if they are asked for."""
         engine = self.engine
-        weights = {name: tensor for name, tensor in self.model.state_dict().items() if name not in self._frozen}
+        gathered: dict[str, Any] = {slot: engine.slot_on_host(slot) for slot in SLOTS if slots}
         return State(
-            weights=engine.on_host(weights),
-            exp_avg=engine.on_host(engine.optimizer.moments("exp_avg")),
-            exp_avg_sq=engine.on_host(engine.optimizer.moments("exp_avg_sq")),
+            weights=engine.on_host(self._weights()) if weights else {},
             step=self.step,
             updates=self.updates,
             position=self.position,
             notes=copy.deepcopy(self.notes),
+            **gathered,
         )
 
+    def snapshot(self) -> State:
+        """What a checkpoint's writer gets: a copy of the run in rank 0's host memory, and elsewhere no tensors.
+
+        The originals' optimiser files cannot hold Muon's state, so under Muon it has the weights alone.
+        """
+        return self._copy(weights=True, slots=self.engine.muon is None)
+
+    def _copy_for_saving(self) -> tuple[State, dict[str, Tensor]]:
+        """The state for the pending checkpoints' writers, and this rank's pieces of the resume state."""
+        if self._saves_together:
+            state = self.snapshot() if self._writers else self._copy(weights=False, slots=False)
+            return state, saving.own_pieces(self.engine, self._weights())
+        whole = self._copy(weights=True, slots=True)
+        without_slots: dict[str, Any] = {slot: {} for slot in SLOTS if self.engine.muon}
+        return dataclasses.replace(whole, **without_slots), as_pieces(whole)
+
     def _save(self) -> None:
-        """Takes a snapshot, from which rank 0 writes the pending checkpoints and a resume state in the background."""
+        """Copies the run to the hosts. The pending checkpoints and a resume state are written in the background."""
         run = self.run
         with self.off_the_clock():
-            run.group.on_main(run.saver.wait)  # so that the host holds one copy, not two
-            state = self.snapshot()
+            run.group.on_main(run.saver.wait)  # so that a host holds one copy, not two
+            state, pieces = self._copy_for_saving()
         writers = self._writers
         self._writers = []
         self._saved_at = time.monotonic()
@@ -356,26 +374,14 @@ class Training:
             "loss_scale": dataclasses.asdict(self.loss_scale) if self.loss_scale else None,
             "identity": dict(self.job.identity),
             "settings": dict(self.job.settings),
+            "optimizer": run.options.optimizer,
             "kernels": str(self.plan),
             "race": run.race,
             "next_lr": self.job.adam.rate(self.step),
             "unfinished": self._unfinished,
         }
-
-        def save() -> None:
-            for tensors in (state.weights, state.exp_avg, state.exp_avg_sq):
-                name = first_not_finite(tensors)
-                if name:
-                    cause = f"after step {state.step}, {name} is not finite, so that step is not saved."
-                    raise Diverged(f"{cause} Is Adam's epsilon 0? {divergence.way_back(run)}")
-            # The state goes last: were it first, a kill in between would lose the checkpoint for good.
-            for write in writers:
-                write(state)
-            write_state(run.folder, state, record)
-
-        if run.world.main:
-            with self.off_the_clock():
-                run.saver.start(state.step, save)
+        with self.off_the_clock():
+            saving.start_save(run, state, pieces, writers, record, self._saves_together)
 
     def finish(self) -> None:
         """Writes the checkpoints that were asked for, and waits until they are safe. The loop's end calls it."""

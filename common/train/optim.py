@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,12 +57,28 @@ def local(x: Any) -> Tensor:
     return x.to_local() if hasattr(x, "to_local") else x
 
 
-class Optimizer:
-    """torch's Adam or AdamW, with a parameter group for each pair of weight decay and lr schedule."""
+def _grads(params: Mapping[str, nn.Parameter]) -> list[Tensor]:
+    return [local(param.grad) for param in params.values() if param.grad is not None]
 
-    def __init__(self, adam: Adam, params: Mapping[str, nn.Parameter], device: torch.device, sharded: bool) -> None:
+
+class Optimizer:
+    """torch's Adam or AdamW, with a parameter group for each pair of weight decay and lr schedule.
+
+    It measures and clears the gradients of all `params`, but leaves the update of those in `others` to another rank
+    or to Muon.
+    """
+
+    def __init__(
+        self,
+        adam: Adam,
+        params: Mapping[str, nn.Parameter],
+        device: torch.device,
+        sharded: bool,
+        others: Collection[str] = (),
+    ) -> None:
+        self.updated = {name: param for name, param in params.items() if name not in others}
         groups: dict[tuple[float, Rate], list[nn.Parameter]] = {}
-        for name, param in params.items():
+        for name, param in self.updated.items():
             weight_decay = adam.decay(name, param)
             schedule = adam.own_rate(name) or adam.rate
             groups.setdefault((weight_decay, schedule), []).append(param)
@@ -76,31 +92,35 @@ class Optimizer:
         self.folds_clip = self.fused and not sharded  # whether the update's kernel also clips
         adam_class = torch.optim.AdamW if adam.decoupled else torch.optim.Adam
         fused: dict[str, Any] = {"fused": True} if self.fused else {}  # torch 1.13's AdamW has no such argument
-        self.inner: Any = adam_class(param_groups, lr=0.0, betas=adam.betas, eps=adam.eps, **fused)
-
-    def _grads(self) -> list[Tensor]:
-        return [local(param.grad) for param in self.params.values() if param.grad is not None]
+        self.inner: Any = adam_class(param_groups or [{"params": []}], lr=0.0, betas=adam.betas, eps=adam.eps, **fused)
 
     def square_norm(self) -> Tensor:
         """The sum of this rank's squared gradients, on the device."""
-        return torch.stack(torch._foreach_norm(self._grads())).double().square().sum()
+        return torch.stack(torch._foreach_norm(_grads(self.params))).double().square().sum()
+
+    def divisor(self, norm: float, loss_scale: float) -> float:
+        """What undoes the loss scale, and clips gradients whose true norm is `norm`."""
+        if not self.adam.clip:
+            return loss_scale
+        return loss_scale * max(1.0, (norm + 1e-6) / self.adam.clip)
 
     def step(self, done: int, norm: float, loss_scale: float) -> None:
         """Updates from gradients that are `loss_scale` times too large, and whose true norm is `norm`."""
-        divisor = loss_scale
-        if self.adam.clip:
-            divisor *= max(1.0, (norm + 1e-6) / self.adam.clip)
+        grads = _grads(self.updated)
+        if not grads:
+            return
+        divisor = self.divisor(norm, loss_scale)
         if self.folds_clip:  # the fused kernel divides as it reads, which saves a pass over the gradients
             self.inner.grad_scale = torch.full((), divisor, device=self.device) if divisor != 1 else None
         elif divisor != 1:
-            torch._foreach_div_(self._grads(), divisor)
+            torch._foreach_div_(grads, divisor)
         for group, schedule in zip(self.inner.param_groups, self.rates):
             group["lr"] = schedule(done)
         self.inner.step()
 
     def clear(self) -> None:
         """Zeroes the gradients in place: the matmuls accumulate into them, and under DDP they are its buckets."""
-        self.inner.zero_grad(set_to_none=False)
+        torch._foreach_zero_(_grads(self.params))
 
     def moments(self, kind: str) -> dict[str, Tensor]:
         """Adam's `exp_avg` or `exp_avg_sq`, for each parameter that has been updated."""

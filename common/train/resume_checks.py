@@ -28,8 +28,18 @@ def _changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     return changes
 
 
+def _require_same_optimizer(run: Run) -> None:
+    saved = run.recorded.get("optimizer", "adamw")
+    if run.origin.state and saved != run.options.optimizer:
+        raise UserError(
+            f"{run.origin.state} holds the state of --optimizer {saved}, not of {run.options.optimizer}. Pass that to "
+            "go on. To change the optimiser, start from a checkpoint in another output folder."
+        )
+
+
 def require_same_run(run: Run, job: Job) -> None:
     """One output folder holds one model and one data set. A checkpoint may start another run in another folder."""
+    _require_same_optimizer(run)
     changes = _changes(run.earlier.get("identity", {}), job.identity)
     if not changes:
         return
@@ -71,6 +81,10 @@ def _lr_before_jump(run: Run, job: Job, state: State) -> float | None:
 def announce_changes(run: Run, job: Job, state: State) -> None:
     for change in _changes(run.earlier.get("settings", {}), job.settings):
         run.log.info(f"Changed since then: {change}.")
+    if run.origin.checkpoint and state.step and run.options.optimizer == "muon":
+        run.log.warn("A checkpoint holds no momentum, so Muon's starts at 0.")
+    elif run.origin.checkpoint and run.earlier.get("optimizer") == "muon":
+        run.log.warn("This checkpoint was trained with Muon and holds only weights, so Adam's moments start at 0.")
     before = _lr_before_jump(run, job, state)
     if before is not None and 0 < state.step < job.steps:
         run.log.warn(f"The lr jumps from {before:.3g} to {job.adam.rate(state.step):.3g} at step {state.step + 1}.")

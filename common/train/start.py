@@ -15,13 +15,15 @@ from common.cli.report_to import Service
 from common.cluster.hardware import GIB, plans_for_other_torch
 from common.data.feed import chunks, draws
 from common.formats.resume_search import Shelf, supersede
-from common.formats.resume_state import NONE_YET, State, read_state
+from common.formats.resume_state import NONE_YET, SLOTS, State, open_state
+from common.formats.tensor_pieces import shapes_of
 from common.io import files
 from common.io.tensors import check_shapes, first_not_finite
-from common.train import limits, memory, metrics, resume_checks, trackers
-from common.train.engine import Engine, shard_count
+from common.train import engine_choice, limits, memory, metrics, resume_checks, sharding, trackers
+from common.train.engine import Engine
 from common.train.job import Job
 from common.train.kernel_choice import agreed_plan, raced_plan
+from common.train.muon import MuonSettings, hidden_matrices
 from common.train.run import Run
 from quintet_kernels import Plan, old_torch
 
@@ -58,12 +60,14 @@ def _starting_state(run: Run, job: Job, meta_model: nn.Module, frozen: Mapping[s
         weights = _checked_pretrained(job.pretrained(), meta_model) if job.pretrained else {}
         return State(weights, position=0)
 
-    state = read_state(source) if origin.state else run.checkpoints.read(source)
-    check_shapes(state.weights, shapes, source)
-    resume_checks.require_finite(state, source)
-    moment_shapes = {name: shape for name, shape in shapes.items() if name in state.exp_avg}
-    for moments in (state.exp_avg, state.exp_avg_sq):
-        check_shapes(moments, moment_shapes, f"{source}'s optimiser")
+    state = open_state(source) if origin.state else run.checkpoints.read(source)
+    check_shapes(shapes_of(state.weights), shapes, source)
+    if not origin.record or origin.record["format"] == 1:  # later states were checked as they were saved
+        resume_checks.require_finite(state, source)
+    for slot in SLOTS:
+        holders = state.momentum if slot == "momentum" else state.exp_avg
+        slot_shapes = {name: shape for name, shape in shapes.items() if name in holders}
+        check_shapes(shapes_of(getattr(state, slot)), slot_shapes, f"{source}'s optimiser")
     if state.position is None:  # an original trainer's checkpoint: replay the data order up to its step
         state.position = 0
         for _, draw in zip(range(state.step), draws(job.feed, 0)):
@@ -73,25 +77,19 @@ def _starting_state(run: Run, job: Job, meta_model: nn.Module, frozen: Mapping[s
     return state
 
 
-def _fit_memory(run: Run, job: Job, plan: Plan, meta_model: nn.Module) -> tuple[bool, memory.Memory]:
-    """Whether to use activation checkpointing, and the memory that a rank then needs."""
-    shards = shard_count(run.options.engine, run.world.size, run.world.local_size)
-    recompute = run.options.recompute
-    if recompute is None:
-        without = memory.estimate(job, meta_model, plan, recompute=False, shards=shards)
-        recompute = without.total > _usable_memory(run)
-    return recompute, memory.estimate(job, meta_model, plan, recompute, shards)
-
-
-def _usable_memory(run: Run) -> float:
-    """Bytes on one device. A CPU reports none, and has no limit."""
-    device_memory = run.launch.hardware.memory
-    return device_memory * memory.USABLE_SHARE if device_memory else float("inf")
+def _optimizer_line(run: Run, job: Job, meta_model: nn.Module) -> str:
+    matrices = hidden_matrices(meta_model, job.blocks(meta_model))
+    return (
+        f"Optimiser: Muon with momentum {run.options.muon_momentum:g} for {len(matrices)} matrices, and Adam for the "
+        "rest. The original's files cannot hold it: checkpoints get the weights, and resume/ has all."
+    )
 
 
 def _print_banner(
-    run: Run, job: Job, plan: Plan, *, choice: str, meta_model: nn.Module, recompute: bool, need: memory.Memory
+    run: Run, job: Job, plan: Plan, *, choice: str, meta_model: nn.Module, fit: engine_choice.Choice
 ) -> None:
+    recompute = fit.recompute
+    need = fit.need
     options = run.options
     world = run.world
     hardware = run.launch.hardware
@@ -101,7 +99,9 @@ def _print_banner(
     for line in chunks([f"{key}={value}" for key, value in job.settings.items()], SETTINGS_A_LINE):
         log.info("Settings: " + ", ".join(line))
     rendezvous = f", at {world.address}" if world.size > 1 and not options.plan_for else ""
-    log.info(f"Launcher: {world.launcher}; {world.size} x {hardware.name}{rendezvous}; engine {options.engine}")
+    log.info(f"Launcher: {world.launcher}; {world.size} x {hardware.name}{rendezvous}; engine {fit.engine}")
+    if fit.reason:
+        log.info(f"Engine: {fit}: {fit.reason}")
     if run.group.cpus:
         log.info(f"Each rank is bound to its GPU's NUMA node; rank 0 to the CPUs {run.group.cpus}.")
     log.info(f"Kernels: {plan}{'; activations are recomputed' if recompute else ''}")
@@ -112,6 +112,8 @@ def _print_banner(
     for notice in plan.notices:
         log.warn(notice)
     log.info(f"Parameters: {trained:,}")
+    if options.optimizer == "muon":
+        log.info(_optimizer_line(run, job, meta_model))
     log.info(f"Effective batch: {job.batch}")
     log.info(f"Steps: {job.steps:,}; epochs: {job.epochs:,.2f}")
     for line in job.banner:
@@ -123,7 +125,7 @@ def _print_banner(
         f"Estimated memory a device: {need.total / GIB:.1f} GiB (state {need.state / GIB:.1f}, "
         f"working weights {need.copies / GIB:.1f}, activations {need.activations / GIB:.1f}{build_peak})"
     )
-    if need.total > _usable_memory(run):
+    if need.total > engine_choice.usable_memory(run):
         log.warn(f"That may not fit in {hardware.memory / GIB:.0f} GiB. {run.out_of_memory}")
 
 
@@ -148,22 +150,54 @@ def _prepare_folder(run: Run, job: Job, step: int, shelf: Shelf) -> None:
         run.log.info(f"What came after step {step} is kept in {shelf.path}.")
 
 
+def _build_engine(
+    run: Run,
+    job: Job,
+    plan: Plan,
+    fit: engine_choice.Choice,
+    meta_model: nn.Module,
+    weights: Sequence[Mapping[str, Tensor]],
+) -> Engine:
+    """Builds the real model, spreads it over the ranks, and loads the `weights`. What they lack is drawn."""
+    device = run.group.device
+    is_sharded = fit.engine in sharding.SHARDS_WEIGHTS and run.world.size > 1
+    on_meta = is_sharded and sharding.can_start_on_meta(meta_model)
+    muon = None
+    if run.options.optimizer == "muon":
+        dtype = torch.bfloat16 if plan.dtype == torch.bfloat16 else torch.float32  # fp16's range is too small
+        muon = MuonSettings(run.options.muon_momentum, dtype)
+
+    torch.manual_seed(job.seed)
+    with old_torch.default_device("meta" if on_meta else device):
+        model = job.build(plan, fit.recompute)
+    if not on_meta:
+        model.to(device)
+    model.train()
+    engine = Engine(model, job.blocks(model), job.adam, run.group, fit.engine, muon, plan.dtype)
+    if on_meta:
+        torch.manual_seed(job.seed)
+        with torch.device(device):
+            sharding.draw_weights(model, loaded={name for part in weights for name in part})
+    for part in weights:
+        engine.load_weights(part)
+    return engine
+
+
 def start(run: Run, job: Job) -> Start:
     """Builds the model and its optimiser, with the weights and moments that the run starts from.
 
     A dry run raises `DryRunDone` instead, before any weight is allocated or any file written.
     """
-    device = run.group.device
     limits.check_lr(run, job)
     resume_checks.require_same_run(run, job)
 
-    # Choose kernels and activation checkpointing, from a model that has only shapes.
+    # Choose kernels, the engine and activation checkpointing, from a model that has only shapes.
     plan, choice = raced_plan(run, job, agreed_plan(run, job))
     meta_model = limits.meta_model(job, plan)
-    recompute, need = _fit_memory(run, job, plan, meta_model)
-    run.out_of_memory = memory.advice(job, recompute, run.options.engine, run.world.size)
-    _print_banner(run, job, plan, choice=choice, meta_model=meta_model, recompute=recompute, need=need)
-    limits.check_memory(run, need)
+    fit = engine_choice.choose(run, job, plan, meta_model)
+    run.out_of_memory = memory.advice(job, fit.recompute, fit.engine, run.world.size)
+    _print_banner(run, job, plan, choice=choice, meta_model=meta_model, fit=fit)
+    limits.check_memory(run, fit.need)
 
     frozen = _checked_pretrained(job.frozen(), meta_model) if job.frozen else {}
     state = _starting_state(run, job, meta_model, frozen)
@@ -173,14 +207,7 @@ def start(run: Run, job: Job) -> Start:
         run.log.info("Dry run: all is in order, and nothing was trained.")
         raise DryRunDone(0)
 
-    # Build the real model, and spread it over the ranks.
-    torch.manual_seed(job.seed)
-    with old_torch.default_device(device):
-        model = job.build(plan, recompute)
-    model.to(device)
-    model.load_state_dict({**frozen, **state.weights}, strict=False)
-    model.train()
-    engine = Engine(model, job.blocks(model), job.adam, run.group, run.options.engine)
+    engine = _build_engine(run, job, plan, fit, meta_model, weights=[frozen, state.weights])
     engine.restore_moments(state)
 
     # The output folder changes last, so that a start which fails above leaves it as it was.

@@ -77,6 +77,7 @@ class Block(nn.Module):
         self.drop_path = drop_path
         self.plan = plan
         self.recompute = recompute  # activation checkpointing
+        self.fused_rows = {"qkv.weight": [net.width] * 3}  # the matrices that Muon sees in it
         self.norm1 = nn.LayerNorm(net.width, net.eps)
         self.qkv = nn.Linear(net.width, 3 * net.width)
         self.proj = nn.Linear(net.width, net.width)
@@ -110,7 +111,7 @@ class Block(nn.Module):
         return x, narrow, mlp
 
     def _linear(self, layer: nn.Linear, x: Tensor, dropout: float = 0.0) -> Tensor:
-        y = linear(x, layer.weight, layer.bias, self.plan)
+        y = linear(x, layer.weight, layer.bias.float(), self.plan)  # FSDP2 gathers all of a block in 16 bits
         return F.dropout(y, dropout) if dropout else y
 
     def _add_norm(self, norm: nn.LayerNorm, x: Tensor, branch: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
@@ -118,7 +119,7 @@ class Block(nn.Module):
         if self.training and self.drop_path:
             kept = F.dropout(branch.new_ones(len(rows.lengths), 1, 1), self.drop_path)
             branch = (branch.unflatten(0, (len(kept), -1)) * kept).flatten(0, 1)
-        return add_layer_norm(x, branch, norm.weight, norm.bias, norm.eps, self.plan)
+        return add_layer_norm(x, branch, norm.weight.float(), norm.bias.float(), norm.eps, self.plan)
 
 
 class Encoder(nn.Module):

@@ -117,7 +117,7 @@ class RowScaled(Plain):
 
     def _quantize(self, weight: Tensor) -> tuple[Operand, Operand]:
         """The weight and its transpose: FP8 tensor cores want the summed axis contiguous on both sides."""
-        scale = torch.linalg.vector_norm(weight, float("inf")).clamp_min(SMALLEST_PEAK) / FP8_MAX
+        scale = torch.linalg.vector_norm(weight, float("inf")).float().clamp_min(SMALLEST_PEAK) / FP8_MAX
         transposed = self.ops.transpose(weight, scale.reciprocal().expand(len(weight)))
         return Operand(self.ops.transpose(transposed), scale), Operand(transposed, scale)
 

@@ -67,7 +67,7 @@ def patch_engine(engine):
     def restore_moments(self, state):
         """With NULLGPU_RESUMED=1, Adam's moments exist before the first step, without their gigabytes on disk."""
         if counts.setting("RESUMED"):
-            for name, param in self.optimizer.params.items():
+            for name, param in self.optimizer.updated.items():
                 self.optimizer.restore(name, torch.zeros_like(param), torch.zeros_like(param), 1)
         plain_restore(self, state)
 

@@ -1,0 +1,85 @@
+"""Who holds what: whole tensors dealt out to the ranks, and the rows of a tensor that FSDP2 has sharded."""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from common.formats.tensor_pieces import rows_of
+from common.train.optim import local
+
+SHARDS_WEIGHTS = ("fsdp", "hsdp")
+
+
+def assign(sizes: Mapping[str, int], ranks: int) -> dict[str, int]:
+    """A rank for each name: from the largest on, each goes to the rank that has the least so far."""
+    loads = [(0, rank) for rank in range(ranks)]
+    owners = {}
+    for name in sorted(sizes, key=lambda name: (-sizes[name], name)):
+        load, rank = loads[0]
+        owners[name] = rank
+        heapq.heapreplace(loads, (load + sizes[name], rank))
+    return owners
+
+
+def slot_bytes(params: Mapping[str, Tensor], matrices: Collection[str]) -> dict[str, int]:
+    """The optimiser's state for each parameter: Muon's momentum for the `matrices`, and else Adam's two moments."""
+    return {name: param.numel() * (4 if name in matrices else 8) for name, param in params.items()}
+
+
+def update_owners(params: Mapping[str, Tensor], matrices: Collection[str], engine: str, ranks: int) -> dict[str, int]:
+    """The parameters that one rank updates and sends to the others: under zero1 all, and under ddp Muon's."""
+    if ranks == 1 or engine in SHARDS_WEIGHTS:
+        return {}
+    sizes = slot_bytes(params, matrices)
+    return assign(sizes if engine == "zero1" else {name: sizes[name] for name in matrices}, ranks)
+
+
+def own_rows(tensor: Any) -> slice:
+    """The rows of a DTensor that this rank has. FSDP2 splits them as `torch.chunk` does, along the mesh's last axis."""
+    mesh = tensor.device_mesh
+    per_rank = math.ceil(len(tensor) / mesh.shape[-1])
+    start = min(len(tensor), per_rank * mesh.get_coordinate()[-1])
+    return slice(start, min(len(tensor), start + per_rank))
+
+
+def is_sharded(tensor: Any) -> bool:
+    return hasattr(tensor, "device_mesh")
+
+
+@torch.no_grad()
+def fill(target: Tensor, tensors: Mapping[str, Tensor], name: str) -> Tensor:
+    """Copies `tensors[name]` into `target`. Of a sharded one, only this rank's rows are read."""
+    values = rows_of(tensors, name, own_rows(target)) if is_sharded(target) else tensors[name]
+    local(target).copy_(values)
+    return target
+
+
+def _has_own_parameters(module: nn.Module) -> bool:
+    return next(module.parameters(recurse=False), None) is not None
+
+
+def can_start_on_meta(meta_model: nn.Module) -> bool:
+    """Whether each module can draw its weights again through `initial_weights`, and each buffer has its values."""
+    holders = filter(_has_own_parameters, meta_model.modules())
+    can_draw = all(hasattr(module, "initial_weights") for module in holders)
+    return can_draw and not any(buffer.is_meta for buffer in meta_model.buffers())
+
+
+def draw_weights(model: nn.Module, loaded: Collection[str]) -> None:
+    """Fills the sharded modules whose weights are not `loaded`, one whole module at a time.
+
+    They draw in the order in which they were built, so the weights are those of a model built on one device.
+    """
+    module: Any
+    for prefix, module in model.named_modules():
+        params = dict(module.named_parameters(recurse=False))
+        if any(f"{prefix}.{name}" not in loaded for name in params):
+            drawn = module.initial_weights()
+            for name, param in params.items():
+                fill(param, drawn, name)
