@@ -11,6 +11,7 @@ from pathlib import Path
 from common.cli.errors import UserError
 from common.formats.resume_search import Checkpoints
 from common.formats.resume_state import State
+from common.io.files import link
 from common.train.best_score import BestScore
 from common.train.loop import Step, Training
 from common.train.run import Run, launched, open_run
@@ -161,12 +162,17 @@ def train(s: Settings) -> Iterator[Step]:
         if validation:
             BestScore(training.notes).measure_on(_validation_fingerprint(validation, recipe), training.step, run.log)
 
-        def write(name: str, state: State) -> None:
-            is_milestone = name != checkpoint.BEST and schedule.is_milestone(recipe, state.step)
+        def write(names: list[str], state: State) -> None:
+            """The first name gets the checkpoint. The best, if it is the second, shares its files."""
+            path = folder / names[0]
+            is_milestone = names[0] != checkpoint.BEST and schedule.is_milestone(recipe, state.step)
             files = {**carried, checkpoint.MILESTONE: b""} if is_milestone else carried
-            checkpoint.write(folder / name, state, s.model, recipe, next_rate=job.adam.rate(state.step), files=files)
+            checkpoint.write(path, state, s.model, recipe, next_rate=job.adam.rate(state.step), files=files)
+            for name in names[1:]:
+                link(path, folder / name, leave_out=[checkpoint.MILESTONE])
             checkpoint.prune(folder, keep=recipe.keep_checkpoints, spare=run.origin.given_path)
-            run.log.info(f"Saved {folder / name}")
+            for name in names:
+                run.log.info(f"Saved {folder / name}")
 
         unreported: list[Step] = []
         for step in training:
@@ -175,12 +181,14 @@ def train(s: Settings) -> Iterator[Step]:
             if step.number % recipe.log_interval == 0 or step.last:
                 report(training, unreported)
                 unreported = []
-            is_best = False
-            if validation and (step.number % recipe.eval_interval == 0 or step.last):
-                is_best = validate(training, validation, recipe.val_tokens)
-            if is_best:
-                training.checkpoint(functools.partial(write, checkpoint.BEST))
+            names = []
             is_due = step.number % recipe.save_interval == 0 or schedule.is_milestone(recipe, step.number)
             if is_due or step.last or step.stopping:
-                training.checkpoint(functools.partial(write, checkpoint.name_of(step.number)))
+                names.append(checkpoint.name_of(step.number))
+            if validation and (step.number % recipe.eval_interval == 0 or step.last):
+                is_best = validate(training, validation, recipe.val_tokens)
+                if is_best:
+                    names.append(checkpoint.BEST)
+            if names:
+                training.checkpoint(functools.partial(write, names))
             yield step

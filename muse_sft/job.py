@@ -354,7 +354,7 @@ def zero_stage(name: str) -> tuple[int, bool]:
 def choose_engine(flags: Flags, config: DecoderConfig, memory: int) -> tuple[str, list[str]]:
     """The engine for --deepspeed on a device of `memory` bytes, and the log lines that say why.
 
-    ZeRO changes memory use and not results, so it becomes FSDP2 only where DDP, which is faster, would not fit.
+    ZeRO changes memory use and not results, so it becomes FSDP2 only where a faster engine would not fit.
     """
     name = flags.train.deepspeed
     if not name:
@@ -371,6 +371,9 @@ def choose_engine(flags: Flags, config: DecoderConfig, memory: int) -> tuple[str
     elif not stage:
         engine = "ddp"
         reason = "nothing is to be sharded"
+    elif stage < 3 and not 0 < REPLICATED_SHARE * memory < state_bytes / 2:  # half is weights and gradients
+        engine = "zero1"
+        reason = "the optimiser's state is sharded"
     elif memory > 0 and state_bytes > REPLICATED_SHARE * memory:
         engine = "fsdp"
         reason = f"a replica's state, {state_bytes / 2**30:.1f} GiB, would fill over half of a device"

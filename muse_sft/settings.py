@@ -105,7 +105,7 @@ class TrainFlags:
     fp16: bool = option(False, "Compute in fp16, as --precision fp16.")
     use_cpu: bool = option(False, "Leave the GPUs alone.")
     gradient_checkpointing: bool | None = option(None, "As --recompute. Unset: only if memory would not do.")
-    deepspeed: str | None = option(None, "zero0 to zero3, or a JSON file: DDP if the state fits, else FSDP2.")
+    deepspeed: str | None = option(None, "zero0 to zero3, or a JSON file. It chooses the --engine.")
     output_dir: Path | None = option(None, "Holds the run folders. Unset: output/MODEL.")
     add_version: bool = option(True, "Write into OUTPUT_DIR/vN-DATE-TIME, not OUTPUT_DIR itself.")
     save_strategy: str = option("steps", "When to save a checkpoint.", choices=STRATEGIES)

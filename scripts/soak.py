@@ -1,30 +1,34 @@
-"""Kills a training run at random moments, a third of them during a save, and compares its end with an unbroken run."""
+"""Kills a training run at random moments, half of them inside a save, and compares its end with an unbroken run."""
 
 from __future__ import annotations
 
+import multiprocessing
 import os
 import random
-import signal
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 import numpy as np
 import torch
 
+from common import workers
 from common.cli import log
 from common.cli.errors import Halt, run_command
 from common.cli.flags import option, parse
 from common.formats.resume_state import PARTS, read_state, saved_states
 from common.io.files import PARTIAL
 from common.train.metrics import read_metrics
+from korean_llm import pretrain
 
-CONFIG = "{vocab_size: 256, d_model: 64, n_layers: 2, n_heads: 4, d_ffn: 128, max_seq_len: 32, dropout: 0.1}"
-STEPS_A_KILL = 12
+MODEL = "--vocab_size 256 --d_model 64 --n_layers 2 --n_heads 4 --n_kv_heads 2 --d_ffn 128 --max_seq_len 32"
+RECIPE = "--dropout 0.1 --warmup_steps 5 --batch_size 4 --save_interval 4 --state_minutes 0 --report_to none"
+STEPS_A_KILL = 5
+# Importing torch takes longer than all else here, so the ranks are forked from a process that has done it.
+PRELOADED = ["korean_llm.training", "torch._dynamo", "torch.distributed.fsdp"]
 
 
 @dataclass(frozen=True)
@@ -34,64 +38,77 @@ class Settings:
     kills: int = option(30, "How often the run is killed.", least=1)
     ranks: int = option(2, "CPU ranks.", least=1)
     seed: int = option(0, "Of the moments.")
+    engine: str = option("zero1", "The trainer's.")
+    optimizer: str = option("adamw", "The trainer's.")
 
 
-def launch(folder: Path, name: str, s: Settings) -> subprocess.Popen[bytes]:
-    command = [sys.executable, "-m", "common.workers", "--nproc_per_node", s.ranks, "-m", "korean_llm.pretrain"]
-    command += [
-        "--config",
-        folder / "model.yaml",
-        "--train_data",
-        folder / "train.bin",
-        "--checkpoint_dir",
-        folder / name,
-    ]
-    command += [
-        "--max_steps",
-        STEPS_A_KILL * (s.kills + 1),
-        "--warmup_steps",
-        5,
-        "--save_interval",
-        4,
-        "--batch_size",
-        4,
-    ]
-    env = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
-    return subprocess.Popen(list(map(str, command)), env=env, stdout=subprocess.DEVNULL, start_new_session=True)
+def _rank(variables: dict[str, str], flags: list[str]) -> None:
+    os.environ.update(variables, CUDA_VISIBLE_DEVICES="")
+    torch.set_num_threads(1)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    run_command(lambda: pretrain.main(flags))
 
 
-def wait_until(condition: Callable[[], object], process: subprocess.Popen[bytes]) -> None:
+def launch(folder: Path, name: str, s: Settings) -> list[BaseProcess]:
+    """Starts a run that saves a state after every step, and a checkpoint after every fourth."""
+    flags = [*MODEL.split(), *RECIPE.split(), f"--engine={s.engine}", f"--optimizer={s.optimizer}"]
+    flags += [f"--train_data={folder / 'train.bin'}", f"--checkpoint_dir={folder / name}"]
+    flags.append(f"--max_steps={STEPS_A_KILL * (s.kills + 2)}")
+    address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(workers.free_port()), "WORLD_SIZE": str(s.ranks)}
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(PRELOADED)
+    ranks: list[BaseProcess] = []
+    for rank in range(s.ranks):
+        variables = {**address, "RANK": str(rank), "LOCAL_RANK": str(rank)}
+        ranks.append(context.Process(target=_rank, args=(variables, flags)))
+        ranks[-1].start()
+    return ranks
+
+
+def wait_until(condition: Callable[[], object], ranks: Sequence[BaseProcess]) -> None:
     while not condition():
-        if process.poll() is not None:
-            raise Halt(f"the run ended by itself, with status {process.returncode}.")
-        time.sleep(0.001)
+        for process in ranks:
+            if process.exitcode is not None:
+                raise Halt(f"the run ended by itself, with status {process.exitcode}.")
+        time.sleep(0.002)
 
 
 def kill_once(folder: Path, s: Settings, rng: random.Random, in_save: bool) -> bool:
-    """Starts the run and kills all its processes. Returns whether that left half of a save behind."""
+    """Starts the run and kills all its processes. Returns whether that left a resume state half written."""
     out = folder / "broken"
+    metrics = out / "metrics.jsonl"
 
     def half_written() -> bool:
-        return any(any(place.glob(PARTIAL + "*")) for place in (out, out / "resume"))
+        try:
+            return any(any(unfinished.iterdir()) for unfinished in (out / "resume").glob(PARTIAL + "*"))
+        except FileNotFoundError:  # it has just taken its name
+            return False
 
-    def last_step() -> int:
-        path = out / "metrics.jsonl"
-        rows = read_metrics(path) if path.exists() else []
-        return max((row["step"] for row in rows), default=0)
+    def saved_step() -> int:
+        return max(saved_states(out).values(), default=0)
 
-    goal = last_step() + rng.randint(1, 6)
-    process = launch(folder, "broken", s)
+    goal = saved_step() + rng.randint(1, 2)
+    ranks = launch(folder, "broken", s)
     try:
-        wait_until(lambda: last_step() >= goal, process)
+        wait_until(lambda: metrics.exists() and saved_step() >= goal, ranks)
         if in_save:
-            wait_until(half_written, process)
+            wait_until(half_written, ranks)
         else:
             time.sleep(rng.random() * 0.02)
     finally:
-        if process.poll() is None:
-            os.killpg(process.pid, signal.SIGKILL)
-    process.wait()
+        for process in rng.sample(ranks, len(ranks)):
+            process.kill()
+    for process in ranks:
+        process.join()
     return half_written()
+
+
+def _run_to_the_end(folder: Path, name: str, s: Settings) -> Path:
+    for process in launch(folder, name, s):
+        process.join()
+        if process.exitcode:
+            raise Halt("a run that was left alone failed.")
+    return folder / name
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -99,13 +116,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     rng = random.Random(s.seed)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        (folder / "model.yaml").write_text(CONFIG)
         np.random.default_rng(s.seed).integers(0, 256, 5000).astype("<u2").tofile(folder / "train.bin")
         kills = log.progress(range(s.kills), "kills", s.kills)
-        torn = sum(kill_once(folder, s, rng, in_save=kill % 3 == 0) for kill in kills)
-        if launch(folder, "broken", s).wait() or launch(folder, "whole", s).wait():
-            raise Halt("a run that was left alone failed.")
-        runs = [folder / "broken", folder / "whole"]
+        torn = sum(kill_once(folder, s, rng, in_save=kill % 2 == 0) for kill in kills)
+        runs = [_run_to_the_end(folder, "broken", s), _run_to_the_end(folder, "whole", s)]
         broken, whole = (read_state(list(saved_states(run))[-1]) for run in runs)
         curves = [[(row["step"], row["loss"]) for row in read_metrics(run / "metrics.jsonl")] for run in runs]
         same = all(
@@ -113,7 +127,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         )
         if not same or curves[0] != curves[1]:
             raise Halt("the killed run differs from the unbroken one.")
-    log.say(f"{s.kills} kills, {torn} during a save: weights, moments and {whole.step} losses equal an unbroken run's.")
+    log.say(f"{s.kills} kills, {torn} inside a state's save: all tensors and {whole.step} losses are as unbroken.")
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import os
 import shutil
 import socket
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -90,6 +90,24 @@ def atomic(path: Path, folder: bool = False) -> Iterator[Path]:
     finally:
         if temporary.exists():
             remove(temporary)
+
+
+def _link_or_copy(source: Path, target: Path) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # as on a mounted bucket
+        shutil.copyfile(source, target)
+
+
+def link(source: Path, target: Path, leave_out: Collection[str] = ()) -> None:
+    """Gives a file, or each file of a flat folder, a second name. Nothing is ever changed in place, so both last."""
+    with atomic(target, folder=source.is_dir()) as temporary:
+        if not source.is_dir():
+            _link_or_copy(source, temporary)
+            return
+        for path in source.iterdir():
+            if path.name not in leave_out:
+                _link_or_copy(path, temporary / path.name)
 
 
 def tidy(folder: Path) -> None:

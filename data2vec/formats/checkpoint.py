@@ -166,8 +166,9 @@ def contents(task: Task, state: State, score: float | None, loss_scale: float | 
 
 def save(folder: Path, names: Sequence[str], data: Mapping[str, Any], output: Output) -> None:
     """Writes one checkpoint under each of `names`, and only then prunes. The file that the run began from stays."""
-    for name in names:
-        pt_file.write(folder / name, data)
+    pt_file.write(folder / names[0], data)
+    for name in names[1:]:
+        pt_file.link(folder / names[0], folder / name, data)
     for pattern, kept in ((BY_UPDATES, output.keep_updates), (BY_EPOCH, output.keep_epochs)):
         prune(
             numbered_paths(folder, pattern),

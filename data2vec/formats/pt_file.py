@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 
 from common.cli.errors import UserError
+from common.io import files
 from common.io.files import atomic
 from common.io.tensors import SAFE_TORCH, Damaged, load_pt, load_safetensors
 
@@ -165,3 +166,11 @@ def write(path: Path, data: Any) -> None:
         torch.save(data, temporary)
         if needs_twin() or twin_of(path).exists():
             write_twin(twin_of(path), data, original=temporary)
+
+
+def link(source: Path, path: Path, data: Any) -> None:
+    """Gives `source`, which holds `data`, a second name. A safetensors copy must be in place before the file is."""
+    if needs_twin() or twin_of(path).exists():
+        write(path, data)
+    else:
+        files.link(source, path)

@@ -212,7 +212,7 @@ class Writer:
         with files.atomic(path) as temporary, open(temporary, "wb") as file:
             torch.save(saved, file)
         if state.notes.get("best_step") == state.step:
-            copy(path, path.with_name(BEST))
+            files.link(path, path.with_name(BEST))
 
     def _model_state_dict(self, state: State) -> dict[str, torch.Tensor]:
         """MODEL-W also stores a tied head, and each layer's RoPE frequencies."""

@@ -221,10 +221,11 @@ def test_the_advice_after_running_out_of_memory_gives_the_same_run(trained, flag
     assert losses(tmp_path) == pytest.approx(losses(trained), rel=1e-5)
 
 
-def test_a_dry_run_counts_the_whole_model_that_fsdp_builds_first(flags, tmp_path):
-    (tmp_path / "a.yaml").write_text("{d_model: 32768, n_layers: 2, n_heads: 256, max_seq_len: 16}")
-    plan = ["--dry_run", "--plan_for", "64xH100", "--engine", "fsdp", "--config", tmp_path / "a.yaml"]
-    assert "builds the whole model in fp32" in run(PRETRAIN, *flags, *plan, cwd=tmp_path, status=2).err
+def test_a_model_that_no_gpu_could_build_whole_is_planned_in_shards(flags, tmp_path):
+    (tmp_path / "a.yaml").write_text("{d_model: 16384, n_layers: 8, n_heads: 128, max_seq_len: 16}")
+    plan = ["--dry_run", "--plan_for", "64xH100", "--config", tmp_path / "a.yaml"]
+    out = run(PRETRAIN, *flags, *plan, cwd=tmp_path).out
+    assert "Parameters: 25," in out and "engine fsdp" in out and "may not fit" not in out
 
 
 def test_the_launch_script_keeps_the_originals_settings_and_the_users_config(tmp_path):

@@ -237,6 +237,7 @@ def test_zero_shards_only_a_state_that_would_not_fit(tmp_path):
 
     assert [engine(10**6, "zero0"), engine(10**6, "zero3"), engine(10**6, str(path))] == ["ddp", "fsdp", "fsdp"]
     assert [engine(10**7, str(path)), engine(10**6, "zero3", "--engine", "ddp")] == ["ddp", "ddp"]
+    assert [engine(10**7, "zero1"), engine(0, "zero2"), engine(10**5, "zero2")] == ["zero1", "zero1", "fsdp"]
 
 
 def test_help_does_not_import_torch():

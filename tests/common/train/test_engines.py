@@ -3,7 +3,11 @@
 import json
 
 import pytest
+import safetensors.torch
+import torch
 
+from common.formats.resume_state import PARTS, as_pieces, read_state
+from tests.effects import last_state
 from tests.support import Ranks, losses, run, torchrun_envs
 
 TOY = "tests.common.toy"
@@ -33,7 +37,6 @@ def test_the_toy_learns(alone):
         (2, "--accumulation 3"),
         (3, "--batch 2 --accumulation 1"),
         (2, "--accumulation 3 --recompute"),
-        (2, "--accumulation 3 --engine fsdp"),
         (3, "--accumulation 2 --engine fsdp --recompute"),
     ],
 )
@@ -59,7 +62,7 @@ def test_fp8_agrees_between_one_process_and_each_engine(tmp_path, engine):
     assert_same_run(tmp_path / "two", tmp_path / "one", 1e-3)
 
 
-@pytest.mark.parametrize(("ranks", "flags"), [(1, ""), (3, ""), (2, "--engine fsdp"), (4, "")])
+@pytest.mark.parametrize(("ranks", "flags"), [(1, ""), (4, "")])
 def test_resuming_on_other_ranks_keeps_the_global_batch(alone, tmp_path, ranks, flags):
     run(TOY, "--out", tmp_path, "--accumulation", 3, "--steps", 2, "--engine", "fsdp", ranks=2)
     result = run(TOY, "--out", tmp_path, "--accumulation", 3, *flags.split(), ranks=ranks)
@@ -73,3 +76,79 @@ def test_ddp_syncs_once_a_step_and_fsdp_divides_the_state(tmp_path, engine, rank
     rank = json.loads((tmp_path / "rank0.json").read_text())
     assert rank["held"] == pytest.approx(16 * rank["parameters"] / (ranks if engine == "fsdp" else 1), rel=0.02)
     assert rank["synced"] == (3 * rank["parameters"] if engine == "ddp" else 0)
+
+
+def run_on(out, engine, ranks, *flags):
+    """hsdp gets two nodes where the ranks divide by two."""
+    per_node = ranks // 2 if engine == "hsdp" and ranks % 2 == 0 else ranks
+    flags = ["--out", out, "--engine", engine, "--accumulation", 12 // ranks, "--save_every", 100, *flags]
+    result = Ranks(TOY, flags, torchrun_envs(ranks, per_node)).wait()
+    assert result.codes == [0] * ranks and "Warning" not in result.err, result.text
+
+
+RELAYS = {
+    "quick": [("zero1", 2), ("fsdp", 3), ("ddp", 2), ("zero1", 1)],
+    "all": [(engine, ranks) for ranks in (3, 2, 1) for engine in ("hsdp", "zero1", "fsdp", "ddp")] + [("hsdp", 4)] * 2,
+}
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+@pytest.mark.parametrize("relay", ["quick", pytest.param("all", marks=pytest.mark.exhaustive)])
+def test_engines_take_over_each_others_states(tmp_path, optimizer, relay):
+    """Each leg is one step, so a slot that was lost on the way shows in the next step's weights."""
+    legs = RELAYS[relay]
+    run_on(tmp_path / "alone", "ddp", 1, "--optimizer", optimizer, "--steps", len(legs))
+    for step, (engine, ranks) in enumerate(legs, 1):
+        run_on(tmp_path / "relay", engine, ranks, "--optimizer", optimizer, "--steps", step)
+    assert losses(tmp_path / "relay") == pytest.approx(losses(tmp_path / "alone"), rel=2e-5)
+    expected = as_pieces(last_state(tmp_path / "alone"))
+    found = as_pieces(last_state(tmp_path / "relay"))
+    assert found.keys() == expected.keys()
+    for key, tensor in expected.items():
+        assert (found[key] - tensor).norm() <= 1e-3 * tensor.norm(), key
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_zero1_has_ddps_bits_and_each_rank_holds_and_saves_its_share(tmp_path, optimizer):
+    for engine in ("ddp", "zero1"):
+        flags = ["--engine", engine, "--optimizer", optimizer, "--steps", 2, "--accumulation", 2]
+        run("tests.common.probe", "--out", tmp_path / engine, *flags, ranks=2)
+    ddp = as_pieces(last_state(tmp_path / "ddp"))
+    zero1 = as_pieces(last_state(tmp_path / "zero1"))
+    assert ddp.keys() == zero1.keys() and all(torch.equal(zero1[key], tensor) for key, tensor in ddp.items())
+    gathered = torch.load(tmp_path / "zero1" / "2.pt", weights_only=True)
+    saved = read_state(tmp_path / "zero1" / "resume" / "step-2")
+    for part in PARTS[:3] if optimizer == "adamw" else PARTS[:1]:
+        assert all(torch.equal(gathered[part][name], x) for name, x in getattr(saved, part).items())
+
+    total = sum(tensor.nbytes for tensor in zero1.values())
+    largest = max(tensor.nbytes for tensor in zero1.values())  # tensors are dealt out whole
+    for rank in range(2):
+        sizes = json.loads((tmp_path / "zero1" / f"rank{rank}.json").read_text())
+        slots = total - 4 * sizes["parameters"]
+        assert sizes["held"] == pytest.approx(8 * sizes["parameters"] + slots / 2, rel=0.02)
+        assert sizes["synced"] == 2 * sizes["parameters"]
+        pieces = safetensors.torch.load_file(tmp_path / f"zero1/resume/step-2/rank-{rank}-000.safetensors")
+        assert sum(tensor.nbytes for tensor in pieces.values()) == pytest.approx(total / 2, abs=largest)
+
+
+def test_a_model_that_is_built_in_shards_has_the_weights_of_one_built_whole(tmp_path):
+    flags = ["--steps", 1, "--lr", 0]
+    run_on(tmp_path / "whole", "ddp", 1, *flags)
+    run_on(tmp_path / "shards", "fsdp", 3, *flags, "--precision", "bf16")
+    weights = last_state(tmp_path / "shards").weights
+    assert all(torch.equal(weights[name], x) for name, x in last_state(tmp_path / "whole").weights.items())
+    for key in ("loss", "grad_norm"):  # the blocks were gathered in bf16
+        assert losses(tmp_path / "shards", key) == pytest.approx(losses(tmp_path / "whole", key), rel=0.01)
+
+
+def test_without_a_shared_folder_rank_0_saves_for_all(tmp_path):
+    envs = torchrun_envs(2)
+    flags = ["--out", "run", "--engine", "zero1", "--optimizer", "muon", "--steps", 2]
+    for rank in range(2):
+        (tmp_path / f"node{rank}").mkdir()
+    nodes = [Ranks(TOY, flags, [envs[rank]], cwd=tmp_path / f"node{rank}") for rank in range(2)]
+    results = [node.wait() for node in nodes]
+    assert [result.codes for result in results] == [[0], [0]] and "rank 0 saves for all" in results[0].out
+    state = last_state(tmp_path / "node0" / "run")
+    assert {*state.momentum, *state.exp_avg} == state.weights.keys() and not list((tmp_path / "node1").iterdir())

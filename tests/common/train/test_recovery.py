@@ -105,7 +105,7 @@ def test_a_finished_run_has_nothing_left_to_do(done, whole):
     assert_identical(done, whole)
 
 
-@pytest.mark.parametrize("file", ["tensors-000.safetensors", "state.json"])
+@pytest.mark.parametrize("file", ["rank-0-000.safetensors", "state.json"])
 @pytest.mark.parametrize("harm", ["flip", "cut", "delete"])
 def test_a_damaged_state_is_named_and_the_one_before_is_used(done, whole, file, harm):
     path = done / "resume/step-6" / file
@@ -134,7 +134,7 @@ def test_a_kill_between_the_first_checkpoint_and_its_state_starts_again(whole, t
 
 def test_a_newer_format_is_refused_not_skipped(done):
     path = done / "resume/step-6/state.json"
-    path.write_text(json.dumps({**json.loads(path.read_text()), "format": 2}))
+    path.write_text(json.dumps({**json.loads(path.read_text()), "format": 3}))
     assert "from a newer Quintet" in run(TOY, "--out", done, *NOISY, status=2).err
 
 
