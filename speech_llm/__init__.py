@@ -1,9 +1,9 @@
 """Text and a reference voice to speech tokens: Qwen2 with a learnable speaker encoder.
 
 Commands:
-evaluate  Prints a model's loss and token accuracy on a data set, as JSON. The metrics are those of validation
+evaluate  Prints a model's loss and token accuracy on a data set as JSON, and with --wer its word error rate
 export    Writes an llm.pt of tensors alone, which the original's strict loaders take
-generate  Turns text and a reference clip into speech tokens, which it prints as a JSON list while they come
+generate  Turns text and a reference clip into speech tokens, which it prints as a JSON list, and with Mimi into sound
 prepare   Checks a corpus, prints its hours, speakers and problems as JSON, and writes train.list and cv.list
 train     Trains the text-to-speech-token model, alone or under torchrun
 
@@ -13,7 +13,7 @@ report    The original's TRAIN and CV log lines, and the trackers that the flags
 settings  The command lines of training, and of the commands that open a trained model
 training  The training run: its schedule of logging, validation and checkpoints
 data/     From the user's files to batches
-models/   The speech embeddings, speech head and speaker encoder around the shared decoder
+models/   The speech embeddings, speech head and speaker encoder around the shared decoder; codecs and Whisper
 formats/  The original's checkpoints, configs and run folders
 infer/    Loading a trained model, and generating with it
 """

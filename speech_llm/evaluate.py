@@ -1,4 +1,4 @@
-"""Prints a model's loss and token accuracy on a data set, as JSON. The metrics are those of validation."""
+"""Prints a model's loss and token accuracy on a data set as JSON, and with --wer its word error rate."""
 
 from __future__ import annotations
 
@@ -8,11 +8,19 @@ import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from common.cli import log
-from common.cli.errors import run_command
-from common.cli.flags import REQUIRED, Parser, build, option
+from common.cli.errors import UserError, run_command
+from common.cli.flags import REQUIRED, Parser, as_data, build, keys_of, option
+from speech_llm.formats.config import Sampling
 from speech_llm.settings import INDEX_WORKERS, ModelFlags
+
+if TYPE_CHECKING:
+    from speech_llm.data.selection import Corpus
+    from speech_llm.infer.loading import Setup
+    from speech_llm.infer.word_errors import Scorer
+    from speech_llm.models.model import SpeechModel
 
 
 @dataclass(frozen=True)
@@ -24,23 +32,76 @@ class Data:
     num_workers: int = option(0, "Loader processes.", least=0)
 
 
+@dataclass(frozen=True)
+class Listening:
+    """The word error rate."""
+
+    wer: bool = option(False, "Speak the transcripts, and score what Whisper hears. It needs a model of Mimi's tokens.")
+    wer_utterances: int = option(200, "At most so many, evenly spaced in the data.", least=1)
+    whisper: str = option("openai/whisper-base", "The recogniser's hub id or folder.")
+    language: str = option("en", "Whisper's code for the language of the speech.")
+    output_dir: Path | None = option(None, "Keep the sound and transcripts.jsonl here.")
+    greedy: bool = option(False, "Always take the likeliest token.")
+    seed: int = option(0, "Of the sampling.", least=0, most=2**63 - 1)
+    batch_size: int = option(16, "Utterances that are generated at once.", least=1)
+
+
+def _word_errors(
+    model: SpeechModel, setup: Setup, corpus: Corpus, scorer: Scorer, listening: Listening, sampling: Sampling
+) -> dict[str, Any]:
+    from speech_llm.data.tokenizer import decode
+    from speech_llm.infer.samples import respeak, spread
+
+    numbers = spread(corpus, listening.wer_utterances)
+    starts = range(0, len(numbers), listening.batch_size)
+    unended = 0
+    for start in log.progress(starts, "Speaking and transcribing batches", len(starts)):
+        batch = numbers[start : start + listening.batch_size]
+        for number, speaker in zip(batch, respeak(model, setup.recipe, corpus, batch, sampling, listening.seed)):
+            row = corpus[number]
+            scorer.add(decode(setup.tokenizer, row["text"]), generated=speaker.tokens, recorded=row["speech"])
+            if not speaker.ended:
+                unended += 1
+    return {**scorer.finish(), "unended": unended}
+
+
 def main(argv: Sequence[str] | None = None) -> None:
-    given = Parser("speech_llm.evaluate", __doc__, ModelFlags, Data).read(argv)
+    given = Parser("speech_llm.evaluate", __doc__, ModelFlags, Data, Listening, Sampling).read(argv)
     flags = build(ModelFlags, given)
     data = build(Data, given)
+    listening = build(Listening, given)
+    idle = sorted(keys_of(Listening, Sampling).intersection(vars(given)) - {"wer"})
+    if idle and not listening.wer:
+        raise UserError(f"--{idle[0]} has no effect without --wer.")
     from common.data import feed
     from common.infer.inference import sum_losses
     from speech_llm.data.cache import Indexer, open_index
     from speech_llm.data.feed import load_part, validation_parts
     from speech_llm.data.selection import Corpus
     from speech_llm.data.sources import expand
+    from speech_llm.infer.decoding import GREEDY
     from speech_llm.infer.loading import for_inference
+    from speech_llm.infer.word_errors import Scorer
+    from speech_llm.models.codec import open_codec
+    from speech_llm.models.whisper import Whisper
 
-    model, setup, _ = for_inference(flags)
+    model, setup, device = for_inference(flags)
+    sampling = GREEDY if listening.greedy else build(Sampling, given, as_data(setup.recipe.sampling))
     with tempfile.TemporaryDirectory() as scratch:
+        scorer = None
+        if listening.wer:
+            codec = open_codec(setup.recipe.codec, device, "--wer")
+            recogniser = Whisper(listening.whisper, listening.language, device)
+            scorer = Scorer(codec, recogniser, listening.output_dir or Path(scratch))
+
         # Index and filter the data, as training does.
-        cache = data.cache_dir or Path(scratch)
-        indexer = Indexer(setup.tokenizer, keep_audio=model.lm.use_speaker_encoder, cache=cache, workers=INDEX_WORKERS)
+        indexer = Indexer(
+            setup.tokenizer,
+            keep_audio=model.lm.use_speaker_encoder,
+            cache=data.cache_dir or Path(scratch),
+            workers=INDEX_WORKERS,
+            codec=setup.recipe.codec,
+        )
         index_files = indexer.build(expand(str(data.data), "--data"))
         corpus = Corpus(open_index(index_files), setup.recipe, setup.qwen.vocab_size)
         log.note("\n".join(corpus.report(data.data)))
@@ -50,12 +111,14 @@ def main(argv: Sequence[str] | None = None) -> None:
         load = functools.partial(load_part, corpus, setup.recipe)
         batches = feed.loaded(load, shares, workers=data.num_workers, pin=False)
         totals = sum_losses(model, (batch for batch, _ in batches), len(shares))
+        word_errors = _word_errors(model, setup, corpus, scorer, listening, sampling) if scorer else {}
     result = {
         "loss": totals["loss"] / totals["weight"],
         "acc": totals["right"] / totals["targets"],
         "utterances": len(corpus),
         "targets": int(totals["targets"]),
         "skipped": {reason: len(rows) for reason, rows in corpus.skipped.items()},
+        **word_errors,
     }
     print(json.dumps(result))
 

@@ -1,49 +1,66 @@
-"""Turns text and a reference clip into speech tokens, which it prints as a JSON list while they come."""
+"""Turns text and a reference clip into speech tokens, which it prints as a JSON list, and with Mimi into sound."""
 
 from __future__ import annotations
 
 import io
 import itertools
+import json
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from common.cli import log
 from common.cli.errors import UserError, run_command
-from common.cli.flags import REQUIRED, Parser, as_data, build, option
-from common.io.text import NOT_TEXT
+from common.cli.flags import Parser, as_data, build, option
+from common.io.text import NOT_TEXT, read_lines
 from speech_llm.formats.config import Recipe, Sampling
 from speech_llm.settings import ModelFlags
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from speech_llm.infer.decoding import Speaker
     from speech_llm.infer.loading import Setup
+    from speech_llm.models.codec import Codec
     from speech_llm.models.model import SpeechModel
 
-MAX_TEXT_TOKENS = 2000
+MAX_TEXT_TOKENS = 2000  # of one utterance
+MAX_CHARACTERS = 1_000_000  # of one text, before it is split
+TOKEN_SUFFIXES = (".pt", ".pth", "")
+SOUND_SUFFIXES = (".wav", ".flac")
 
 
 @dataclass(frozen=True)
 class Request:
     """What to say, and in which voice."""
 
-    text: str = option(REQUIRED, "The text; - reads it from stdin, line by line.")
+    text: str | None = option(None, "The text; - reads it from stdin, line by line.")
     reference: Path | None = option(None, "A clip of the voice.")
     speaker_vector: Path | None = option(None, "A .pt file with a speaker vector, in place of a clip.")
     prompt_text: str = option("", "The transcript of speech to continue.")
-    prompt_tokens: Path | None = option(None, "That speech's _fsq.pt.")
+    prompt_tokens: Path | None = option(None, "That speech's token file.")
     stream: bool = option(False, "Speak while the text arrives, in the bistream layout.")
     greedy: bool = option(False, "Always take the likeliest token.")
     no_cache: bool = option(False, "Recompute the whole sequence for each token, as a check.")
     seed: int = option(0, "Of the sampling.", least=0, most=2**63 - 1)
-    output: Path | None = option(None, "Also save the tokens here, in the form of an _fsq.pt.")
+    output: Path | None = option(None, "X.wav or X.flac for sound, or X.pt for the tokens.")
+    text_file: Path | None = option(None, "A text on each line, in place of --text. Line 7 goes to X_0007.wav.")
+    batch_size: int = option(16, "Texts or sentences that are generated at once.", least=1)
+    split_over: int | None = option(
+        None, "Split a text of more tokens into sentences. Unset: token_max_length.", least=4, most=MAX_TEXT_TOKENS
+    )
 
     def __post_init__(self) -> None:
-        if self.output and self.output.suffix.lower() not in (".pt", ".pth", ""):
-            raise UserError(f"--output {self.output} must end in .pt: it gets a tensor of speech tokens, not sound.")
+        if self.output and self.output.suffix.lower() not in TOKEN_SUFFIXES + SOUND_SUFFIXES:
+            raise UserError(f"--output {self.output} must end in .pt for speech tokens, or in .wav or .flac for sound.")
+        if (self.text is None) == (self.text_file is None):
+            raise UserError("give either --text or --text_file.")
+        if self.stream and (self.text_file or self.split_over):
+            raise UserError("--stream speaks one unbroken text, so it does not go with --text_file or --split_over.")
+        if self.text_file and self.output and not self.output.suffix:
+            raise UserError(f"with --text_file, --output names the files and their format, as {self.output}/line.wav.")
 
 
 def voice_of(model: SpeechModel, recipe: Recipe, reference: Path | None, vector: Path | None = None) -> Tensor | None:
@@ -110,49 +127,141 @@ def _encode_all(text: str, setup: Setup) -> list[int]:
     return list(itertools.chain.from_iterable(_encode_lines(text, setup)))
 
 
+def _read_texts(request: Request) -> dict[int, str]:
+    """Each text by its line in --text_file; --text is line 0."""
+    if not request.text_file:
+        text = ""
+        for line in _lines(request.text or ""):
+            text += line
+            if len(text) > MAX_CHARACTERS:
+                raise UserError(f"the text is over the limit of {MAX_CHARACTERS:,} characters.")
+        if NOT_TEXT.search(text):
+            raise UserError("the text is not UTF-8.")
+        return {0: text}
+    texts = {number: line.strip() for number, line in read_lines(request.text_file, MAX_CHARACTERS) if line.strip()}
+    if not texts:
+        raise UserError(f"{request.text_file} has no text.")
+    return texts
+
+
+def _encode_pieces(text: str, setup: Setup, limit: int) -> list[list[int]]:
+    """The token ids of each utterance that a text is spoken in."""
+    from speech_llm.data.tokenizer import encode
+    from speech_llm.infer.sentences import split_text
+
+    pieces = split_text(text, fits=lambda piece: len(encode(setup.tokenizer, piece)) <= limit)
+    # The space in front keeps a piece that is a lone hyphen from meaning stdin; it is stripped again.
+    return [_encode_all(f" {piece}", setup) for piece in pieces]
+
+
+def _read_prompt_speech(path: Path | None, recipe: Recipe) -> list[int]:
+    from common.io.tensors import load_pt
+    from speech_llm.data.cache import token_list
+
+    if path is None:
+        return []
+    tokens = token_list(load_pt(path), path)
+    if max(tokens, default=0) >= recipe.lm.speech_token_size:
+        raise UserError(f"{path} has token {max(tokens)}; the model has {recipe.lm.speech_token_size}.")
+    recipe.codec.check(tokens, path)
+    return tokens
+
+
+def _print_as_they_come(tokens: Iterator[int]) -> None:
+    separator = "["
+    for token in tokens:
+        print(f"{separator}{token}", end="", flush=True)
+        separator = ", "
+    print("]")
+
+
+def _speak(request: Request, setup: Setup, new_speaker: Callable[[], Speaker]) -> Iterator[tuple[int, list[Speaker]]]:
+    """Generates and prints each text. Yields its line number, and the speaker of each of its pieces."""
+    from speech_llm.infer.decoding import say_together
+
+    prompt_speech = _read_prompt_speech(request.prompt_tokens, setup.recipe)
+    prompt_text = _encode_all(request.prompt_text, setup) if request.prompt_text else []
+    if request.stream:
+        speaker = new_speaker()
+        _print_as_they_come(speaker.stream(_encode_lines(request.text or "", setup), prompt_text, prompt_speech))
+        yield 0, [speaker]
+        return
+
+    limit = request.split_over or min(setup.recipe.limits.token_max_length, MAX_TEXT_TOKENS)
+    texts = {number: _encode_pieces(text, setup, limit) for number, text in _read_texts(request).items()}
+    pieces = [piece for text in texts.values() for piece in text]
+    if len(pieces) > len(texts):
+        log.note(f"Text of over {limit} tokens is split into sentences: {len(pieces):,} pieces in all.")
+    if len(pieces) == 1:
+        speaker = new_speaker()
+        _print_as_they_come(speaker.say(pieces[0], prompt_text, prompt_speech))
+        yield next(iter(texts)), [speaker]
+        return
+
+    def in_batches() -> Iterator[Speaker]:
+        for start in range(0, len(pieces), request.batch_size):
+            batch = pieces[start : start + request.batch_size]
+            speakers = [new_speaker() for _ in batch]
+            if request.no_cache:
+                for speaker, piece in zip(speakers, batch):
+                    list(speaker.say(piece, prompt_text, prompt_speech))
+            else:
+                say_together(speakers, batch, prompt_text, prompt_speech)
+            yield from speakers
+
+    spoken = in_batches()
+    for number, text in texts.items():
+        speakers = list(itertools.islice(spoken, len(text)))
+        print(json.dumps([token for speaker in speakers for token in speaker.tokens]), flush=True)
+        yield number, speakers
+
+
+def _save(path: Path, speakers: list[Speaker], codec: Codec | None) -> None:
+    """One text's sound if there is a `codec`, and else its tokens."""
+    import torch
+
+    from speech_llm.data import audio
+    from speech_llm.data.token_files import save_tokens
+
+    if codec:
+        audio.write(path, (codec.decode(speaker.tokens) for speaker in speakers), codec.sample_rate)
+    else:
+        tokens = [token for speaker in speakers for token in speaker.tokens]
+        save_tokens(path, torch.tensor(tokens, dtype=torch.int32))
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     given = Parser("speech_llm.generate", __doc__, ModelFlags, Request, Sampling).read(argv)
     flags = build(ModelFlags, given)
     request = build(Request, given)
-    import torch
-
     from common.infer.inference import frozen_weights
-    from common.io.files import atomic
-    from common.io.tensors import load_pt
-    from speech_llm.data.cache import token_list
-    from speech_llm.infer.decoding import GREEDY, Speaker
+    from speech_llm.infer.decoding import GREEDY, Speaker, rules_of
     from speech_llm.infer.loading import for_inference
+    from speech_llm.models.codec import open_codec
 
-    model, setup, _ = for_inference(flags)
-    sampling = GREEDY if request.greedy else build(Sampling, given, as_data(setup.recipe.sampling))
+    model, setup, device = for_inference(flags)
+    recipe = setup.recipe
+    output = request.output
+    codec = None
+    if output and output.suffix.lower() in SOUND_SUFFIXES:
+        codec = open_codec(recipe.codec, device, f"--output {output}")
+    sampling = GREEDY if request.greedy else build(Sampling, given, as_data(recipe.sampling))
+    voice = voice_of(model, recipe, request.reference, request.speaker_vector)
+    rules = rules_of(recipe)
 
-    # Read the voice, and the speech to continue.
-    prompt_speech = []
-    if request.prompt_tokens:
-        prompt_speech = token_list(load_pt(request.prompt_tokens), request.prompt_tokens)
-    top_token = max(prompt_speech, default=0)
-    if top_token >= model.lm.speech_token_size:
-        raise UserError(f"{request.prompt_tokens} has token {top_token}; the model has {model.lm.speech_token_size}.")
-    voice = voice_of(model, setup.recipe, request.reference, request.speaker_vector)
-    speaker = Speaker(model, voice, sampling, seed=request.seed, cached=not request.no_cache)
-    prompt_text = _encode_all(request.prompt_text, setup) if request.prompt_text else []
+    def new_speaker() -> Speaker:
+        return Speaker(model, voice, sampling, seed=request.seed, cached=not request.no_cache, rules=rules)
 
-    # Generate, and print each token at once.
     with frozen_weights():
-        if request.stream:
-            tokens = speaker.stream(_encode_lines(request.text, setup), prompt_text, prompt_speech)
-        else:
-            tokens = speaker.say(_encode_all(request.text, setup), prompt_text, prompt_speech)
-        separator = "["
-        for token in tokens:
-            print(f"{separator}{token}", end="", flush=True)
-            separator = ", "
-    print("]")
-    if not speaker.ended:
-        log.note("The model did not end by itself: it was stopped at 20 speech tokens for each text token.")
-    if request.output:
-        with atomic(request.output) as temporary, open(temporary, "wb") as file:
-            torch.save(torch.tensor(speaker.tokens, dtype=torch.int32), file)
+        for number, speakers in _speak(request, setup, new_speaker):
+            if not all(speaker.ended for speaker in speakers):
+                where = f"{request.text_file}:{number}: " if number else ""
+                log.note(
+                    f"{where}The model did not end by itself: it was stopped at {rules.most} speech tokens for each "
+                    "text token."
+                )
+            if output:
+                _save(output.with_stem(f"{output.stem}_{number:04}") if number else output, speakers, codec)
 
 
 if __name__ == "__main__":

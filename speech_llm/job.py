@@ -26,13 +26,14 @@ from speech_llm.data.selection import Corpus
 from speech_llm.data.sources import expand
 from speech_llm.data.tokenizer import read_tokenizer
 from speech_llm.formats import checkpoint, names
+from speech_llm.formats.choices import COSYVOICE_TOKENS_PER_SECOND
 from speech_llm.formats.config import Lm, Recipe, flat
 from speech_llm.infer.loading import Setup, tell_of_other_tokenizer
 from speech_llm.models.model import SpeechModel
 from speech_llm.report import comet_service, trackers_of
 from speech_llm.settings import INDEX_WORKERS, Flags, Settings
 
-TOKENS_A_SECOND = 25
+TOKENS_A_SECOND = COSYVOICE_TOKENS_PER_SECOND
 SPEAKER_BYTES = 24  # of activations in a block of the speaker encoder, per frame and channel
 
 
@@ -69,8 +70,8 @@ def index_format(run: Run) -> int:
 
 def with_run_tokenizer(run: Run, s: Settings, setup: Setup) -> Setup:
     """`setup` with the tokenizer as this run reads it. Warns if the weights that it starts from had another."""
-    folder = s.config.tokenizer or s.config.needs_qwen()
-    if index_format(run) == 1:
+    folder = s.config.tokenizer or s.config.qwen  # None for a size preset that reads bytes
+    if index_format(run) == 1 and folder:
         run.log.warn(
             "This run goes on reading its data as it began: with cut WAVs, and without MP3s of unstated length, "
             "transcripts not named .txt, or added_tokens.json. A new --model_dir with --checkpoint reads it anew."
@@ -97,6 +98,7 @@ def open_corpus(run: Run, flags: Flags, name: str, setup: Setup) -> Corpus:
         spare=scratch,
         workers=INDEX_WORKERS,
         index_format=index_format(run),
+        codec=setup.recipe.codec,
     )
     paths = run.group.on_main(lambda: indexer.build(expand(str(source), f"--{name}")))
     corpus = Corpus(open_index(paths), setup.recipe, setup.qwen.vocab_size)
@@ -117,11 +119,13 @@ def _resume_point(run: Run, setup: Setup) -> tuple[int, int]:
 
 
 def _pretrained(run: Run, settings: Settings, setup: Setup) -> dict[str, Tensor]:
-    """The weights of a new run: --pretrained_model's, or else Qwen's without its text head."""
+    """The weights of a new run: --pretrained_model's, none for a size preset, or else Qwen's without its text head."""
     path = settings.flags.pretrained_model
     if path:
         tensors, _, _ = names.read_file(path)
         return names.to_ours(tensors, setup.qwen, setup.recipe, path, run.log.warn)
+    if setup.recipe.backbone.model_size:
+        return {}
     qwen = hf.read_weights(settings.config.needs_qwen(), setup.qwen)
     return {f"llm.{name}": tensor for name, tensor in qwen.items() if name != "head.weight"}
 
@@ -185,7 +189,7 @@ def make_job(run: Run, s: Settings, setup: Setup) -> Job:
         total = qwen.activations(tokens, plan, recompute, classes, ragged=True)
         if lm.use_speaker_encoder:  # a crop is at most `max_length` seconds, and no longer than its clip
             most_rows = feed.most_rows / flags.batch_pieces
-            seconds = min(most_rows * recipe.crop.max_length, speech_tokens / TOKENS_A_SECOND)
+            seconds = min(most_rows * recipe.crop.max_length, speech_tokens / recipe.codec.tokens_per_second)
             frames = seconds * recipe.crop.num_crops * recipe.mel.sampling_rate / recipe.mel.hop_size
             total += int(frames * lm.speaker_blocks * lm.speaker_width * SPEAKER_BYTES)
         return total

@@ -10,34 +10,39 @@ from typing import TYPE_CHECKING, Any
 
 from common.cli import log
 from common.cli.errors import UserError, run_command
-from common.cli.flags import REQUIRED, option, parse
+from common.cli.flags import REQUIRED, Parser, build, option
 from common.io import files
-from speech_llm.data.sources import Recording, expand, located, recording
-from speech_llm.formats.config import read_config
+from speech_llm.data.sources import Recording, expand, located, recording, with_tokens_of
+from speech_llm.formats.choices import COSYVOICE_TOKENS_PER_SECOND, Backbone, CodecChoice
+from speech_llm.formats.config import Config, read_config
 from speech_llm.settings import INDEX_WORKERS
 
 if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
     from speech_llm.data.selection import Corpus
+
+MIMI_BATCH_SECONDS = 120  # of padded sound; the encoder needs about 30 MB for each
 
 
 @dataclass(frozen=True)
 class Prepare:
     """The corpus and the lists."""
 
-    data: tuple[Path, ...] = option(REQUIRED, "Folders, recordings, list files, JSON indexes or Parquet shards.")
+    data: tuple[Path, ...] = option(REQUIRED, "Folders, recordings, lists, transcript tables, JSON indexes or shards.")
     output_dir: Path = option(REQUIRED, "For train.list, cv.list, report.json, problems.txt and the index.")
     config: str = option("config", "The config or preset whose filter is applied.")
     qwen_pretrain_path: Path | None = option(None, "The Qwen2 folder; with it, text lengths are checked too.")
     cv_share: float = option(0.02, "Share of recordings, and of shards, to validate on.", least=0, most=0.5)
     seed: int = option(1986, "Of that choice.", least=0)
-    make_tokens: bool = option(False, "Write missing _fsq.pt files beside the recordings, with s3tokenizer.")
-    s3_model: str = option("speech_tokenizer_v2_25hz", "Its model, or the path of speech_tokenizer_v2.onnx.")
-    batch_size: int = option(16, "Clips that it takes at once.", least=1)
+    make_tokens: bool | None = option(None, "Write missing token files beside the recordings. Unset: only for Mimi.")
+    s3_model: str = option("speech_tokenizer_v2_25hz", "s3tokenizer's model, or the path of its ONNX file.")
+    batch_size: int = option(16, "Clips that the codec takes at once.", least=1)
     device: str | None = option(None, "Where it runs: cpu, cuda or cuda:N.")
     num_workers: int = option(INDEX_WORKERS, "Processes that read the corpus.", least=1)
 
 
-def summary(corpus: Corpus) -> dict[str, Any]:
+def summary(corpus: Corpus, tokens_per_second: float = COSYVOICE_TOKENS_PER_SECOND) -> dict[str, Any]:
     """The content of report.json."""
     import numpy as np
 
@@ -50,8 +55,8 @@ def summary(corpus: Corpus) -> dict[str, Any]:
 
     # Tokens of another tokenizer or another recording load without complaint, and teach nothing.
     seconds = corpus.all_seconds[corpus.rows]
-    tolerance = 3 + 2.5 * seconds
-    wrong_token_rate = np.abs(corpus.lengths - 25 * seconds) > tolerance
+    tolerance = (0.12 + 0.1 * seconds) * tokens_per_second
+    wrong_token_rate = np.abs(corpus.lengths - tokens_per_second * seconds) > tolerance
     return {
         "format": 1,
         "found": len(names),
@@ -61,7 +66,7 @@ def summary(corpus: Corpus) -> dict[str, Any]:
         "hours": corpus.hours,
         "speakers": len(speaker_hours),
         "problems": {reason: len(rows) for reason, rows in corpus.skipped.items()},
-        "not_25_tokens_a_second": int(wrong_token_rate.sum()),
+        f"not_{tokens_per_second:g}_tokens_a_second": int(wrong_token_rate.sum()),
         "hours_of_top_speakers": dict(top_speakers),
     }
 
@@ -102,20 +107,45 @@ def _on_one_line(text: str) -> str:
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
 
 
+def _make_tokens(recordings: list[Recording], flags: Prepare, codec: CodecChoice) -> int:
+    from common.cluster.hardware import inference_device
+    from speech_llm.data.s3tokenizer import make_tokens
+    from speech_llm.data.token_files import write_missing
+    from speech_llm.models.codec import open_codec
+
+    device = inference_device(flags.device)
+    if not codec.is_mimi:
+        return make_tokens(recordings, flags.s3_model, device, flags.batch_size)
+    recordings = [with_tokens_of(item, codec) for item in recordings]
+    return write_missing(recordings, lambda: open_codec(codec, device, "--codec"), flags.batch_size, MIMI_BATCH_SECONDS)
+
+
+def _text_vocabulary(config: Config) -> tuple[Tokenizer | None, int | None]:
+    """The tokenizer and the model's number of text tokens, as far as the config names them."""
+    from common.models import hf
+    from speech_llm.data.tokenizer import read_tokenizer
+    from speech_llm.infer.loading import Setup
+
+    if config.recipe.backbone.model_size:
+        setup = Setup.of(config)
+        return setup.tokenizer, setup.qwen.vocab_size
+    tokenizer = read_tokenizer(config.tokenizer) if config.tokenizer else None
+    vocab_size = hf.read_config(config.qwen)[0].vocab_size if config.qwen else None
+    return tokenizer, vocab_size
+
+
 def main(argv: Sequence[str] | None = None) -> None:
-    flags = parse(Prepare, "speech_llm.prepare", __doc__, argv)
-    config = read_config(flags.config, flags.qwen_pretrain_path)
+    given = Parser("speech_llm.prepare", __doc__, Prepare, CodecChoice, Backbone).read(argv)
+    flags = build(Prepare, given)
+    config = read_config(flags.config, flags.qwen_pretrain_path, given)
+    codec = config.recipe.codec
     folder = flags.output_dir
     outputs = {(folder / name).resolve() for name in ("train.list", "train.json", "cv.list", "cv.json")}
     for source in flags.data:
         if source.resolve() in outputs:
             raise UserError(f"--data {source} would be overwritten. Choose another --output_dir.")
-    from common.cluster.hardware import inference_device
-    from common.models import hf
     from speech_llm.data.cache import Indexer, open_index
-    from speech_llm.data.s3tokenizer import make_tokens
     from speech_llm.data.selection import Corpus
-    from speech_llm.data.tokenizer import read_tokenizer
 
     # Find the recordings and shards.
     items: list[Recording | Path] = []
@@ -123,16 +153,14 @@ def main(argv: Sequence[str] | None = None) -> None:
         items.extend(expand(str(source), "--data"))
     recordings = [located(item) for item in items if isinstance(item, Recording)]
     shards = list(dict.fromkeys(item for item in items if isinstance(item, Path)))
-    if flags.make_tokens:
-        made = make_tokens(recordings, flags.s3_model, inference_device(flags.device), flags.batch_size)
-        log.note(f"Made {made:,} token files.")
+    if flags.make_tokens or (flags.make_tokens is None and codec.is_mimi):
+        log.note(f"Made {_make_tokens(recordings, flags, codec):,} token files.")
 
     # Index and filter them, as training does.
-    tokenizer = read_tokenizer(config.tokenizer) if config.tokenizer else None
-    vocab_size = hf.read_config(config.qwen)[0].vocab_size if config.qwen else None
+    tokenizer, vocab_size = _text_vocabulary(config)
     if vocab_size is None:
         log.note("Without --qwen_pretrain_path the limits on text tokens are not checked; training checks them.")
-    indexer = Indexer(tokenizer, keep_audio=False, cache=folder / "cache", workers=flags.num_workers)
+    indexer = Indexer(tokenizer, keep_audio=False, cache=folder / "cache", workers=flags.num_workers, codec=codec)
     index_files = indexer.build([*recordings, *shards])
     corpus = Corpus(open_index(index_files), config.recipe, vocab_size)
 
@@ -142,7 +170,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         for row in rows:
             problems.append(f"{reason}\t{_on_one_line(corpus.detail(row))}\n")
     files.write_text(folder / "problems.txt", "".join(problems))
-    report = summary(corpus)
+    report = summary(corpus, codec.tokens_per_second)
     files.write_json(folder / "report.json", report)
     print(json.dumps(report, indent=2))
     data_name = ", ".join(str(source) for source in flags.data)

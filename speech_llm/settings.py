@@ -11,6 +11,7 @@ from common.cli.errors import UserError
 from common.cli.flags import REQUIRED, Parser, build, option
 from common.cli.options import RunOptions, device_option, precision_option
 from common.cli.report_to import report_to_option
+from speech_llm.formats.choices import Backbone, CodecChoice
 from speech_llm.formats.config import Batching, Config, Train, read_config
 
 INDEX_WORKERS = min(16, os.cpu_count() or 1)
@@ -20,7 +21,7 @@ INDEX_WORKERS = min(16, os.cpu_count() or 1)
 class Flags:
     """Model, data and output."""
 
-    config: str = option(REQUIRED, "A HyperPyYAML file, or a preset: config, config_hf, tiny.")
+    config: str = option(REQUIRED, "A HyperPyYAML file, or a preset: config, config_hf, mimi, tiny.")
     train_data: Path = option(REQUIRED, "A list of folders, recordings, .txt lists, JSON indexes or Parquet shards.")
     cv_data: Path = option(REQUIRED, "The same, for validation.")
     model_dir: Path = option(REQUIRED, "The output folder. A run that it holds goes on.")
@@ -38,6 +39,7 @@ class Flags:
     comet_experiment_name: str = option("test", "Comet's experiment.")
     dpo: bool = option(False, "Preference training is not implemented.")
     report_to: tuple[str, ...] | None = report_to_option("tensorboard and comet")
+    audio_samples: int = option(0, "Validation texts that are spoken for the trackers, with Mimi.", least=0, most=64)
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,7 @@ class ModelFlags:
     config: str | None = option(None, "The config or preset, for a checkpoint of the original.")
     device: str | None = device_option()
     precision: str = precision_option()
+    codec_model: str | None = option(None, "Mimi's hub id or folder, in place of the one that the run recorded.")
 
 
 @dataclass(frozen=True)
@@ -75,7 +78,8 @@ class Settings:
 
 
 def read_settings(argv: Sequence[str] | None, description: str | None = None) -> Settings:
-    given = Parser("speech_llm.train", description, Flags, Train, Batching, RunOptions, Idle).read(argv)
+    groups = (Flags, CodecChoice, Backbone, Train, Batching, RunOptions, Idle)
+    given = Parser("speech_llm.train", description, *groups).read(argv)
     flags = build(Flags, given)
     idle = build(Idle, given)
     if flags.model != "llm":

@@ -7,19 +7,23 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+
 from common.cli.flags import as_data
 from common.formats.resume_search import Checkpoints
 from common.formats.resume_state import State
 from common.io import files
 from common.train.best_score import BestScore
 from common.train.loop import Step, Training
-from common.train.run import launched, open_run
+from common.train.run import Run, launched, open_run
 from speech_llm.data.feed import EPOCH, load_part, validation_parts
 from speech_llm.data.selection import Corpus
 from speech_llm.formats import checkpoint, names
 from speech_llm.infer import loading
 from speech_llm.infer.loading import Setup
+from speech_llm.infer.samples import write_samples
 from speech_llm.job import index_format, make_job, open_corpus, read_checkpoint, with_run_tokenizer, with_saved_speaker
+from speech_llm.models.codec import Codec, open_codec
 from speech_llm.report import log_training, log_validation, utterances
 from speech_llm.settings import Flags, Settings
 
@@ -29,10 +33,14 @@ __all__ = ["Keeper", "train", "utterances"]  # the first release defined `uttera
 class Keeper:
     """Logs, validates and saves checkpoints as the original does, beside the core's own metrics and resume states."""
 
-    def __init__(self, training: Training, flags: Flags, setup: Setup, validation: Corpus) -> None:
+    def __init__(
+        self, training: Training, flags: Flags, setup: Setup, validation: Corpus, codec: Codec | None = None
+    ) -> None:
         self.training = training
         self.flags = flags
         self.setup = setup
+        self.validation = validation
+        self.codec = codec  # for --audio_samples, on rank 0
         self.run = training.run
         self.names = names.layout(setup.qwen, setup.recipe.lm)
         self.parts = validation_parts(validation, setup.recipe, flags.batch_pieces)
@@ -65,7 +73,23 @@ class Keeper:
         accuracy = sums["right"] / sums["targets"]
         is_best = self.best.update(loss)
         log_validation(self.training, step, loss, accuracy, is_best)
+        if self.flags.audio_samples and math.isfinite(loss):
+            self._speak_samples(step)
         return {"loss": loss, "acc": accuracy}
+
+    def _speak_samples(self, step: Step) -> None:
+        """Rank 0 speaks the same few validation texts each time, into samples/ and the trackers."""
+        weights = self.training.engine.on_host(self.training.model.state_dict())
+        count = min(self.flags.audio_samples, len(self.validation))
+        folder = self.run.folder / "samples"
+        paths = {f"CV/sample_{number}": folder / f"step_{step.number}_{number}.wav" for number in range(count)}
+
+        def speak() -> None:
+            assert self.codec
+            write_samples(weights, self.setup, self.codec, self.validation, list(paths.values()))
+            self.training.board.audio(step.number, paths)
+
+        self.run.group.on_main(speak)
 
     def checkpoint(self, name: str, epoch: int, results: dict[str, float]) -> None:
         """Saves NAME.pt with the validation `results` in its sidecar, marks the best, and prunes."""
@@ -96,6 +120,13 @@ def _checkpoint_names(step: Step, save_per_step: int) -> list[str]:
     return due
 
 
+def _sample_codec(run: Run, setup: Setup) -> Codec | None:
+    """The codec of --audio_samples on rank 0, and None on the others. All ranks stop if it cannot be loaded."""
+    opened: list[Codec] = []
+    run.group.on_main(lambda: opened.append(open_codec(setup.recipe.codec, torch.device("cpu"), "--audio_samples")))
+    return opened[0] if opened else None
+
+
 def train(s: Settings) -> Iterator[Step]:
     """Runs the training that the settings `s` describe, and yields each step."""
     flags = s.flags
@@ -116,10 +147,11 @@ def train(s: Settings) -> Iterator[Step]:
         # Build the job, and start or resume it.
         setup = with_saved_speaker(run, flags, setup)
         setup = with_run_tokenizer(run, s, setup)
+        codec = _sample_codec(run, setup) if flags.audio_samples else None
         job = make_job(run, s, setup)
         validation = open_corpus(run, flags, "cv_data", setup)
         training = Training(run, job, {"index_format": index_format(run)})
-        keeper = Keeper(training, flags, setup, validation)
+        keeper = Keeper(training, flags, setup, validation, codec)
         keeper.begin()
 
         position = training.position

@@ -1,15 +1,29 @@
-# Sourced by demo.sh. A tiny model learns how two hummed voices say letters, then says a new word in each.
+# Sourced by demo.sh. Recordings of digits -> Mimi's tokens -> a tiny model -> a wav, which Whisper checks.
 export PYTHONPATH="$ROOT:$ROOT/kernels${PYTHONPATH:+:$PYTHONPATH}"
 TAKE=$(mktemp -d "$OUT/take-XXXX") # each run of the demo has a folder of its own
 
-"$PYTHON" -m scripts.demos.speech_llm_data --output_dir "$TAKE" --utterances 1500
-"$PYTHON" -m speech_llm.prepare --config tiny --data "$TAKE/corpus" --output_dir "$TAKE/lists"
-"$PYTHON" -m speech_llm.train --config tiny --qwen_pretrain_path "$TAKE/qwen" --model_dir "$TAKE/run" \
-    --train_data "$TAKE/lists/train.list" --cv_data "$TAKE/lists/cv.list" --max_epoch 14 --comet_disabled
+make_tokens() {
+    [[ -n ${QUINTET_NO_VENV:-} ]] || "$PYTHON" -m pip --quiet install --editable "$ROOT[sound]" || return
+    "$PYTHON" -m scripts.demos.speech_llm_digits --output_dir "$TAKE/digits" || return
+    local prepare=("$PYTHON" -m speech_llm.prepare --config mimi --batch_size 2)
+    "${prepare[@]}" --data "$TAKE/digits/metadata.csv" --output_dir "$TAKE/lists" || return
+    "${prepare[@]}" --data "$TAKE/digits/unseen.csv" --output_dir "$TAKE/unseen" >/dev/null
+}
+
+if ! make_tokens; then
+    echo "For the reason above this demo can make no sound here. It goes on with hummed voices, and ends with tokens."
+    source "$ROOT/scripts/demos/speech_llm_tokens.sh"
+    exit
+fi
+
+"$PYTHON" -m speech_llm.train --config mimi --model_size tiny --model_dir "$TAKE/run" --comet_disabled \
+    --train_data "$TAKE/lists/train.list" --cv_data "$TAKE/lists/cv.list" \
+    --max_epoch 16 --lr 2e-3 --warmup_steps 40 --max_frames_in_batch 1200
 "$PYTHON" -m speech_llm.export --checkpoint "$TAKE/run" --output "$TAKE/export" --average 3
 
-printf '\nThe letters a to h are the tokens 0 1, 2 3, ... 14 15 in the low voice, and 32 more in the high one.\n'
-for voice in low high; do
-    printf '  "faced", %4s: ' "$voice"
-    "$PYTHON" -m speech_llm.generate --checkpoint "$TAKE/export" --text faced --reference "$TAKE/$voice.wav" --greedy
-done
+text=$(head -n 1 "$TAKE/digits/unseen.csv" | cut -d '|' -f 2)
+"$PYTHON" -m speech_llm.generate --checkpoint "$TAKE/export" --text "$text" --greedy --output "$TAKE/speech.wav"
+echo "Whisper listens to strings that were not in training. wer_floor is its error on their recordings' own tokens."
+"$PYTHON" -m speech_llm.evaluate --checkpoint "$TAKE/export" --data "$TAKE/digits/unseen.csv" --wer --greedy \
+    --output_dir "$TAKE/heard" || echo "For the reason above the speech is not scored."
+echo "Listen to $TAKE/speech.wav, which says \"$text\"."

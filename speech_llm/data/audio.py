@@ -8,7 +8,7 @@ import math
 import os
 import random
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -19,6 +19,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from common.cli.errors import UserError
+from common.io import files
 from speech_llm.data import mp3
 from speech_llm.formats.config import Crop, Mel
 
@@ -132,6 +133,18 @@ def read(sound: soundfile.SoundFile, rate: int, start: int = 0, count: int | Non
     windows = wave.unfold(dimension=0, size=filters.shape[1], step=old)
     resampled = (windows @ filters.T).flatten()
     return resampled[skipped:][:count]
+
+
+def write(path: Path, waves: Iterable[Tensor], rate: int) -> None:
+    """Mono waves, one after another, as a 16-bit file of the format that the suffix names."""
+    file_format = path.suffix[1:].upper()
+    with (
+        files.atomic(path) as temporary,
+        open(temporary, "wb") as file,
+        soundfile.SoundFile(file, "w", rate, channels=1, subtype="PCM_16", format=file_format) as sound,
+    ):
+        for wave in waves:
+            sound.write(wave.clamp(-1, 1).numpy())
 
 
 @functools.lru_cache(4)

@@ -24,9 +24,10 @@ from common.data.disk_cache import DiskCache
 from common.io.process_map import ordered_map
 from common.io.tensors import load_pt
 from common.io.text import read_text
-from speech_llm.data import audio
-from speech_llm.data.sources import Recording, located
+from speech_llm.data import audio, transcripts
+from speech_llm.data.sources import Recording, located, with_tokens_of
 from speech_llm.data.tokenizer import encode, one_line
+from speech_llm.formats.choices import CodecChoice
 
 FORMAT = 2  # 1, of release 0.1.0, let cut WAVs in, and left out MP3s without a length and transcripts of other names
 CHUNK = 1000  # recordings in one index file
@@ -56,6 +57,12 @@ def token_list(value: Any, source: object) -> list[int]:
     if not isinstance(value, list) or not all(type(token) is int and 0 <= token < 2**31 for token in value):
         raise UserError(f"{source}: expected one row of whole numbers from 0 on.")
     return value
+
+
+def _transcript(path: Path, utt: str) -> str:
+    if path.exists() and transcripts.is_table(path):
+        return transcripts.transcript_in(path, utt)
+    return read_text(path, MAX_TRANSCRIPT)
 
 
 def _stamp(path: str | Path) -> tuple[int, int] | None:
@@ -132,6 +139,7 @@ class Indexer:
     spare: Path | None = None  # where new files go if `cache` must not be written
     workers: int = 1
     index_format: int = FORMAT  # a run keeps the one that it began with, as it decides what is usable
+    codec: CodecChoice = CodecChoice()
 
     @property
     def _disk_cache(self) -> DiskCache:
@@ -150,7 +158,7 @@ class Indexer:
 
             if isinstance(text, Path):
                 reason = "unreadable transcript" if text.exists() else "no transcript"
-                text = read_text(text, MAX_TRANSCRIPT)
+                text = _transcript(text, row["utt"])
             reason = "no transcript"
             if not isinstance(text, str):
                 text = ""
@@ -169,6 +177,8 @@ class Indexer:
             reason = NO_TOKENS
             if not speech:
                 raise UserError(f"{row['wav']} has an empty list of tokens.")
+            reason = "tokens of another codec"
+            self.codec.check(speech, row["wav"])
         except UserError as error:
             return row | {"problem": reason, "detail": str(error)}
 
@@ -211,6 +221,7 @@ class Indexer:
         else:
             if self.index_format > 1:
                 chunk = [located(recording) for recording in chunk]
+            chunk = [with_tokens_of(recording, self.codec) for recording in chunk]
             stamps = []
             for recording in chunk:
                 paths = (recording.wav, recording.text_path, recording.token_path)
@@ -227,6 +238,8 @@ class Indexer:
     def build(self, items: Iterable[Recording | Path]) -> list[Path]:
         """The index files of these recordings and shards. An unchanged file is looked up, but not opened."""
         salt = hashlib.sha256(self.tokenizer.to_str().encode()).hexdigest() if self.tokenizer else ""
+        if self.codec.is_mimi:
+            salt += self.codec.suffix
         chunks = _chunks(_noting_unused_columns(items))
         first = list(itertools.islice(chunks, 2))  # a single chunk is not worth starting processes
         workers = self.workers if len(first) > 1 else 1

@@ -1,4 +1,4 @@
-"""Makes missing speech token files, `_fsq.pt`, with the optional s3tokenizer package."""
+"""CosyVoice's encoder, from the optional s3tokenizer package."""
 
 from __future__ import annotations
 
@@ -6,17 +6,14 @@ import importlib
 import os
 import re
 from collections.abc import Sequence
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import torch
 
-from common.cli import log
 from common.cli.errors import UserError
-from common.io import files
-from speech_llm.data import audio
 from speech_llm.data.sources import Recording
+from speech_llm.data.token_files import write_missing
 
 RATE = 16000  # Hz
 MAX_SECONDS = 30
@@ -38,46 +35,30 @@ def _load(s3: ModuleType, name: str) -> Any:
     return model
 
 
-def _read_mels(s3: ModuleType, recordings: Sequence[Recording]) -> dict[str, torch.Tensor]:
-    """Each recording's log-mel, by the path of its token file. One that cannot be used is skipped with a note."""
-    mels = {}
-    for recording in recordings:
+class S3Encoder:
+    """Recordings to CosyVoice's tokens. Their decoder is CosyVoice's own."""
+
+    sample_rate = RATE
+    max_seconds = MAX_SECONDS
+
+    def __init__(self, name: str, device: torch.device) -> None:
         try:
-            with audio.opened(recording.wav) as sound:
-                seconds = sound.frames / sound.samplerate
-                if not 0.1 <= seconds <= MAX_SECONDS or not audio.is_whole(sound):
-                    raise UserError(f"{recording.wav}: only whole clips of 0.1 to {MAX_SECONDS} s are tokenised.")
-                mels[recording.token_path] = s3.log_mel_spectrogram(audio.read(sound, RATE))
-        except UserError as error:
-            log.note(str(error))
-    return mels
+            self.s3 = importlib.import_module("s3tokenizer")
+        except ImportError as error:
+            raise UserError(f"--make_tokens needs s3tokenizer ({error}): pip install s3tokenizer.") from None
+        try:
+            self.model = _load(self.s3, name).to(device).eval()
+        except Exception as error:  # onnx and protobuf raise types of their own
+            raise UserError(f"--s3_model {name} cannot be loaded: {error}") from None
+        self.device = device
+
+    @torch.no_grad()
+    def encode(self, waves: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        padded, frames = self.s3.padding([self.s3.log_mel_spectrogram(wave) for wave in waves])
+        codes, lengths = self.model.quantize(padded.to(self.device), frames.to(self.device))
+        return [row[:length] for row, length in zip(codes.cpu(), lengths.tolist())]
 
 
 def make_tokens(recordings: Sequence[Recording], name: str, device: torch.device, batch_size: int) -> int:
-    """Returns how many files it wrote. Those that exist are left alone, so a second run goes on where one stopped."""
-    missing = [recording for recording in dict.fromkeys(recordings) if not os.path.exists(recording.token_path)]
-    if not missing:
-        return 0
-    try:
-        s3 = importlib.import_module("s3tokenizer")
-    except ImportError as error:
-        raise UserError(f"--make_tokens needs s3tokenizer ({error}): pip install s3tokenizer.") from None
-    try:
-        model = _load(s3, name).to(device).eval()
-    except Exception as error:  # onnx and protobuf raise types of their own
-        raise UserError(f"--s3_model {name} cannot be loaded: {error}") from None
-
-    made = 0
-    starts = range(0, len(missing), batch_size)
-    for start in log.progress(starts, "Tokenising batches", len(starts)):
-        mels = _read_mels(s3, missing[start : start + batch_size])
-        if not mels:
-            continue
-        with torch.no_grad():
-            padded, frames = s3.padding(list(mels.values()))
-            codes, lengths = model.quantize(padded.to(device), frames.to(device))
-        for path, row, length in zip(mels, codes.cpu(), lengths.tolist()):
-            with files.atomic(Path(path)) as temporary, open(temporary, "wb") as file:
-                torch.save(row[:length].clone(), file)
-        made += len(mels)
-    return made
+    """Writes the missing `_fsq.pt` files, and returns their number."""
+    return write_missing(recordings, lambda: S3Encoder(name, device), batch_size, batch_size * MAX_SECONDS)

@@ -111,5 +111,6 @@ class Corpus:
             lines = [f"{name} has no usable utterance among {len(self.table):,}.", *skips]
             if NO_TOKENS in self.skipped:
                 lines.append("python -m speech_llm.prepare --make_tokens makes missing tokens.")
+                lines.append("If it has made them, give this command the same --codec and --codebooks.")
             raise UserError("\n".join(lines))
         return [f"{name}: {len(self):,} utterances, {self.hours:,.3f} hours.", *skips]

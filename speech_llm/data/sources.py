@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +13,8 @@ from common.cli import log
 from common.cli.errors import UserError
 from common.io import text
 from common.io.folder_walk import find_files
+from speech_llm.data import transcripts
+from speech_llm.formats.choices import COSYVOICE_SUFFIX, CodecChoice
 
 AUDIO = (".wav", ".flac", ".ogg", ".opus", ".mp3")
 TRANSCRIPTS = (".txt", ".TXT", ".Txt", ".normalized.txt", ".original.txt", ".lab")  # the first that exists counts
@@ -20,7 +23,10 @@ MAX_PATH = 4096
 
 
 class Recording(NamedTuple):
-    """An utterance's files, id and speaker. Paths are plain strings, as there may be millions."""
+    """An utterance's files, id and speaker. Paths are plain strings, as there may be millions.
+
+    `text_path` is its own transcript, or a table of transcripts that has it under `utt`.
+    """
 
     wav: str
     text_path: str
@@ -34,7 +40,16 @@ def recording(path: str) -> Recording:
     path = os.path.abspath(path)
     stem, _ = os.path.splitext(path)
     utt = os.path.basename(stem)
-    return Recording(wav=path, text_path=f"{stem}.txt", token_path=f"{stem}_fsq.pt", utt=utt, spk=utt.split("_")[0])
+    token_path = stem + COSYVOICE_SUFFIX
+    return Recording(wav=path, text_path=f"{stem}.txt", token_path=token_path, utt=utt, spk=utt.split("_")[0])
+
+
+def with_tokens_of(item: Recording, codec: CodecChoice) -> Recording:
+    """The recording with that codec's token file, unless a JSON index has named another."""
+    stem, _ = os.path.splitext(item.wav)
+    if item.token_path != stem + COSYVOICE_SUFFIX:
+        return item
+    return item._replace(token_path=stem + codec.suffix)
 
 
 def located(item: Recording) -> Recording:
@@ -50,6 +65,9 @@ def located(item: Recording) -> Recording:
 
 
 def _folder(root: str) -> Iterator[Recording]:
+    for name in ("metadata.csv", "wav.scp"):
+        if os.path.exists(os.path.join(root, name)):
+            log.note(f"{root} is read as a folder of recordings. To use its {name}, name that file in its place.")
     for path in find_files(root, lambda name: name.lower().endswith(AUDIO)):
         yield recording(path)
 
@@ -76,6 +94,46 @@ def _index(path: Path) -> Iterator[Recording]:
         yield recording(paths["wav"])._replace(**(given | paths))
 
 
+def _audio_named(utt: str, folder: Path) -> str:
+    """The recording of a table's id, beside the table or in wavs/. If there is none, indexing will say so."""
+    stems = [os.path.join(folder, "wavs", utt), os.path.join(folder, utt)]
+    suffixes = ("",) if utt.lower().endswith(AUDIO) else AUDIO
+    candidates = [stem + suffix for suffix in suffixes for stem in stems]
+    return next(filter(os.path.exists, candidates), candidates[0])
+
+
+def _table(path: Path) -> Iterator[Recording]:
+    """The recordings of LJSpeech's metadata.csv, which has one speaker, or of a LibriTTS or LibriSpeech chapter."""
+    for _, utt, _ in transcripts.rows(path):
+        speaker = path.parent.name if path.suffix.lower() == ".csv" else re.split("[_-]", utt)[0]
+        yield recording(_audio_named(utt, path.parent))._replace(text_path=str(path), utt=utt, spk=speaker)
+
+
+def _has_ids(scp: Path) -> bool:
+    """Whether its lines are Kaldi's `ID PATH`, and not paths alone."""
+    line = transcripts.first_line(scp)
+    return len(line.split()) > 1 and not os.path.exists(line.strip('"'))
+
+
+def _kaldi(scp: Path) -> Iterator[Recording]:
+    """The recordings of a wav.scp, with the `text` and `utt2spk` beside it."""
+    if scp.with_name("segments").exists():
+        raise UserError(f"{scp.with_name('segments')} is not implemented. Cut the recordings into a file each.")
+    utt2spk = scp.with_name("utt2spk")
+    speakers = transcripts.read_table(utt2spk) if utt2spk.exists() else {}
+    table = scp.with_name("text")
+    has_table = table.exists() and transcripts.is_table(table)
+    for number, utt, path in transcripts.rows(scp):
+        if not path.lower().endswith(AUDIO):
+            raise UserError(
+                f"{scp}:{number}: expected an id and the path of a recording. Commands are not run and archives are "
+                "not read: write their sound to files."
+            )
+        item = located(recording(os.path.expanduser(path)))
+        text_path = str(table) if has_table else item.text_path
+        yield item._replace(text_path=text_path, utt=utt, spk=speakers.get(utt, item.spk))
+
+
 def _is_parquet(path: Path) -> bool:
     with open(path, "rb") as file:
         return file.read(4) == b"PAR1"
@@ -99,11 +157,6 @@ def _list_file(path: Path, depth: int) -> Iterator[Recording | Path]:
             continue
         if len(source) > 2 and source.startswith('"') and source.endswith('"'):
             source = source[1:-1]
-        if path.suffix.lower() == ".scp" and len(source.split()) > 1 and not os.path.exists(source):
-            raise UserError(
-                f"{path}:{number}: Kaldi's lines of `ID PATH` are not read. List the paths alone, each with its "
-                "transcript in a .txt file beside it, or give a JSON index."
-            )
         yield from expand(source, f"{path}:{number}", depth + 1)
 
 
@@ -123,6 +176,12 @@ def _expand(source: str, where: str, depth: int) -> Iterator[Recording | Path]:
         yield path.absolute()
     elif text.suffix(path) == ".json":
         yield from _index(path)
+    elif path.suffix.lower() == ".scp" and _has_ids(path):
+        yield from _kaldi(path.absolute())
+    elif path.name == "text" and transcripts.is_table(path):
+        yield from _kaldi(path.absolute().with_name("wav.scp"))
+    elif transcripts.is_table(path):
+        yield from _table(path.absolute())
     elif depth >= MAX_NESTING:
         raise UserError(f"{where}: lists name each other in a circle, or over {MAX_NESTING} deep.")
     else:

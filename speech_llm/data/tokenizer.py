@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from pathlib import Path
 
-from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from common.cli.errors import UserError
 from common.io.text import read_json_object, read_lines, read_text
@@ -44,7 +44,19 @@ def _from_vocab_and_merges(folder: Path) -> Tokenizer:
         if line.strip() and not line.startswith("#version"):
             first, second = line.split()
             merges.append((first, second))
-    tokenizer = Tokenizer(models.BPE(read_json_object(folder / "vocab.json"), merges))
+    return _byte_level_bpe(read_json_object(folder / "vocab.json"), merges)
+
+
+def byte_tokenizer() -> Tokenizer:
+    """One token for each byte, for a model that starts without Qwen."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = _byte_level_bpe({letter: number for number, letter in enumerate(alphabet)}, merges=[])
+    tokenizer.add_special_tokens(list(SPECIAL))
+    return tokenizer
+
+
+def _byte_level_bpe(vocab: dict[str, int], merges: list[tuple[str, str]]) -> Tokenizer:
+    tokenizer = Tokenizer(models.BPE(vocab, merges))
     tokenizer.normalizer = normalizers.NFC()
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
         [
@@ -106,6 +118,12 @@ def same_tokenizer(first: Tokenizer, second: Tokenizer) -> bool:
 
 def encode(tokenizer: Tokenizer, text: str) -> list[int]:
     return tokenizer.encode(text, add_special_tokens=False).ids
+
+
+def decode(tokenizer: Tokenizer, ids: list[int]) -> str:
+    """The text of these ids, without special tokens such as [laughter]."""
+    special = tokenizer.get_added_tokens_decoder()
+    return decoders.ByteLevel().decode([tokenizer.id_to_token(token) for token in ids if token not in special])
 
 
 def one_line(text: str) -> str:

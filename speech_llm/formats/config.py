@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import argparse
+import os
 import typing
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from common.cli.errors import UserError, intended, nearest
 from common.cli.flags import as_data, build, convert, find_config, keys_of, option
 from common.cli.yaml_file import Section, subsection
+from common.io.files import user_path
 from common.train.schedules import warmup_constant, warmup_inverse_sqrt
+from speech_llm.formats.choices import MIMI_BOOK_SIZE, Backbone, CodecChoice
 from speech_llm.formats.hyperyaml import Call, Document
 
 PRESETS = Path(__file__).parent.parent / "presets"
@@ -23,6 +26,7 @@ IDLE_STAGES = ("parquet_opener", "compute_fbank", "compute_whisper_fbank", "pars
 # Read by hand below, or without effect on the language model.
 OTHER_KEYS = {"llm", "sampling", "feat_extractor", "sample_rate", "optim_conf", "scheduler_conf", "total_iters"}
 OTHER_KEYS |= {"speaker_encoder_config", "speaker_encoder_path", "max_conditioning_inputs", "token_latent_ratio"}
+OTHER_KEYS |= keys_of(CodecChoice, Backbone)
 
 
 @dataclass(frozen=True)
@@ -130,6 +134,8 @@ class Recipe:
     batching: Batching
     train: Train
     fork: bool  # a config of learnable-speech, not of stock CosyVoice
+    codec: CodecChoice = CodecChoice()
+    backbone: Backbone = Backbone()
 
     @property
     def frames_per_token(self) -> int:
@@ -150,7 +156,7 @@ class Recipe:
         """The inverse of `as_data`."""
         sections = {}
         for name, kind in typing.get_type_hints(Recipe).items():
-            if name != "fork":
+            if name != "fork" and name in data:  # older runs have no codec or backbone
                 sections[name] = build(kind, None, data[name])
         return Recipe(**sections, fork=data["fork"])
 
@@ -166,7 +172,7 @@ class Config:
 
     def needs_qwen(self) -> Path:
         if self.qwen is None:
-            raise UserError("--qwen_pretrain_path is required, as the config names no Qwen2 folder.")
+            raise UserError("--qwen_pretrain_path is required, as the config names no Qwen2 folder and no model_size.")
         return self.qwen
 
 
@@ -231,8 +237,17 @@ def _check(recipe: Recipe, path: Path) -> None:
         raise UserError(f"{path}: the scheduler {scheduler} is not implemented; use constantlr or warmuplr.")
 
 
+def _with_codec(recipe: Recipe, codec: CodecChoice) -> Recipe:
+    """Mimi decides the number of speech tokens. Its folder is made absolute, as the run records it."""
+    if not codec.is_mimi:
+        return recipe
+    if codec.codec_model and user_path(codec.codec_model).is_dir():
+        codec = replace(codec, codec_model=os.path.abspath(user_path(codec.codec_model)))
+    return replace(recipe, codec=codec, lm=replace(recipe.lm, speech_token_size=codec.books * MIMI_BOOK_SIZE))
+
+
 def read_config(name: str, qwen: Path | None = None, flags: argparse.Namespace | None = None) -> Config:
-    """A config by path or preset name. `flags` win over its batching and training values."""
+    """A config by path or preset name. `flags` win over its codec, size, batching and training values."""
     path = find_config(name, PRESETS)
     document = Document(path, {"qwen_pretrain_path": str(qwen)} if qwen else {})
     remarks: list[str] = []
@@ -255,11 +270,12 @@ def read_config(name: str, qwen: Path | None = None, flags: argparse.Namespace |
     def read(kind: Any, *sections: Section, flags: argparse.Namespace | None = None) -> Any:
         """Builds the dataclass `kind`. An unknown key is an error if it looks like a typo, and else a remark."""
         known = keys_of(kind)
+        spellings = sorted(known | keys_of(CodecChoice, Backbone))
         for section in sections:
             for key in section:
                 if key in known or key in OTHER_KEYS:
                     continue
-                close = intended(str(key), sorted(known))
+                close = intended(str(key), spellings)
                 if close:
                     raise UserError(f"{section.where(key)}: unknown key {key}. Did you mean {close}?")
                 remarks.append(f"{section.where(key)}: {key} has no effect here.")
@@ -278,7 +294,12 @@ def read_config(name: str, qwen: Path | None = None, flags: argparse.Namespace |
         batching=read(Batching, stage("batch"), stage("sort"), flags=flags),
         train=read(Train, train_conf, optim_conf, scheduler_conf, seed, flags=flags),
         fork="use_speaker_encoder" in llm or "individual_file_opener" in stages,
+        backbone=build(Backbone, flags, llm),
     )
+    stated_size = recipe.lm.speech_token_size
+    recipe = _with_codec(recipe, build(CodecChoice, flags, llm))
+    if "speech_token_size" in llm and stated_size != recipe.lm.speech_token_size:
+        remarks.append(f"speech_token_size is {recipe.lm.speech_token_size}, as the codec has that many tokens.")
     _check(recipe, path)
     if recipe.fork and recipe.train.scheduler != "constantlr":
         remarks.append(

@@ -1,9 +1,10 @@
-"""From text tokens to speech tokens, whole or while the text still arrives."""
+"""From text tokens to speech tokens: one text, several at once, or while the text still arrives."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -12,7 +13,8 @@ from common.infer.kv_cache import Cache
 from common.infer.sampling import require_finite
 from quintet_kernels import Rows
 from speech_llm.data.sequences import SOS, TASK
-from speech_llm.formats.config import Sampling
+from speech_llm.formats.choices import COSYVOICE_TOKENS_PER_SECOND
+from speech_llm.formats.config import Recipe, Sampling
 from speech_llm.models.model import SpeechModel
 
 # The minimum and maximum of speech tokens for each text token.
@@ -20,6 +22,25 @@ FEWEST = 2
 MOST = 20
 GREEDY = Sampling(top_k=1, win_size=0)
 FIRST_CAPACITY = 1023  # positions in the KV cache before it has to grow
+
+
+@dataclass(frozen=True)
+class Rules:
+    """Which rows of speech tokens may be generated. The defaults are CosyVoice2's."""
+
+    books: int = 1  # they take turns, and speech ends only after the last
+    fewest: float = FEWEST
+    most: int = MOST
+
+
+COSYVOICE_RULES = Rules()
+
+
+def rules_of(recipe: Recipe) -> Rules:
+    """The limits follow the codec's token rate. A size preset may read bytes, each shorter than two speech tokens."""
+    scale = recipe.codec.tokens_per_second / COSYVOICE_TOKENS_PER_SECOND
+    fewest = 0 if recipe.backbone.model_size else FEWEST * scale
+    return Rules(books=recipe.codec.books, fewest=fewest, most=round(MOST * scale))
 
 
 def sample(logits: Tensor, earlier: Sequence[int], s: Sampling, dice: torch.Generator) -> int:
@@ -42,13 +63,21 @@ class Speaker:
     """Generates one utterance. `voice` is the speaker embedding [D]; without it, the SPK position gets zeros."""
 
     def __init__(
-        self, model: SpeechModel, voice: Tensor | None, sampling: Sampling, seed: int = 0, cached: bool = True
+        self,
+        model: SpeechModel,
+        voice: Tensor | None,
+        sampling: Sampling,
+        seed: int = 0,
+        cached: bool = True,
+        rules: Rules = COSYVOICE_RULES,
     ) -> None:
         self.model = model
         self.sampling = sampling
+        self.rules = rules
         self.dice = torch.Generator().manual_seed(seed)  # the rng
         self.special = model.llm_embedding.weight.detach()  # the embeddings of SOS and TASK
-        self.cache = Cache(model.llm, 1, FIRST_CAPACITY) if cached else None
+        self.cached = cached
+        self.cache: Cache | None = None  # made at the first token; `say_together` has its own
         self.inputs = [self.special[SOS]]  # the embedding of each position so far
         if model.lm.use_speaker_encoder:
             self.inputs.append(torch.zeros_like(self.special[SOS]) if voice is None else voice.detach())
@@ -61,9 +90,11 @@ class Speaker:
 
     def _hidden(self) -> Tensor:
         """Runs the inputs that are not cached yet, and returns the last hidden state [D]."""
-        if self.cache is None:
+        if not self.cached:
             x = torch.stack(self.inputs)
             return self.model.llm(x, Rows.uniform(1, len(x), x.device))[-1]
+        if self.cache is None:
+            self.cache = Cache(self.model.llm, 1, FIRST_CAPACITY)
         if len(self.inputs) > self.cache.capacity:  # the length of streamed text is not known beforehand
             self.cache = Cache(self.model.llm, 1, 2 * len(self.inputs))
         new = torch.stack(self.inputs[self.cache.lengths[0] :])
@@ -71,31 +102,45 @@ class Speaker:
             return self.cache.step(new)[-1]
         return self.cache.extend(0, new)[-1]
 
-    @torch.no_grad()
-    def _next(self, may_end: bool) -> bool:
+    def choose(self, logits: Tensor, may_end: bool) -> bool:
         """Samples the next token and appends it. Returns False, and appends nothing, at EOS."""
-        logits = self.model.logits(self._hidden()).cpu()
         require_finite(logits)
         eos = self.model.lm.speech_token_size
-        first_forbidden = eos + 1 if may_end else eos
-        logits[first_forbidden:] = -math.inf
-        token = sample(logits, self.tokens, self.sampling, self.dice)
+        book_size = eos // self.rules.books
+        book = len(self.tokens) % self.rules.books
+        allowed = torch.zeros_like(logits, dtype=torch.bool)
+        allowed[book * book_size : (book + 1) * book_size] = True
+        allowed[eos] = may_end and book == 0
+        token = sample(logits.masked_fill(~allowed, -math.inf), self.tokens, self.sampling, self.dice)
         self.ended = token == eos
         if not self.ended:
             self.tokens.append(token)
             self._feed(self.model.speech_embedding.weight, [token])
         return not self.ended
 
-    def _tail(self, text: Sequence[int], speech: Sequence[int], text_length: int) -> Iterator[int]:
-        """Feeds the remaining text, TASK and the remaining prompt speech, then generates to the end."""
+    @torch.no_grad()
+    def _next(self, may_end: bool) -> bool:
+        return self.choose(self.model.logits(self._hidden()).cpu(), may_end)
+
+    def may_end(self, text_length: int) -> bool:
+        return len(self.tokens) >= max(1, self.rules.fewest * text_length)
+
+    def is_done(self, text_length: int) -> bool:
+        whole_frames = len(self.tokens) % self.rules.books == 0
+        return self.ended or (whole_frames and len(self.tokens) >= self.rules.most * text_length)
+
+    def begin_speech(self, text: Sequence[int], speech: Sequence[int]) -> None:
+        """Feeds the remaining text, TASK and the remaining prompt speech."""
         self._feed(self.model.llm.embedding.weight, text)
         self._feed(self.special, [TASK])
         self._feed(self.model.speech_embedding.weight, speech)
-        while len(self.tokens) < MOST * text_length:
-            may_end = len(self.tokens) >= FEWEST * text_length
-            if not self._next(may_end):
-                break
-            yield self.tokens[-1]
+
+    def _tail(self, text: Sequence[int], speech: Sequence[int], text_length: int) -> Iterator[int]:
+        """Generates to the end, after the remaining text and prompt speech."""
+        self.begin_speech(text, speech)
+        while not self.is_done(text_length):
+            if self._next(self.may_end(text_length)):
+                yield self.tokens[-1]
 
     def say(
         self, text: Sequence[int], prompt_text: Sequence[int] = (), prompt_speech: Sequence[int] = ()
@@ -125,3 +170,28 @@ class Speaker:
                 text = text[text_block:]
                 speech = speech[speech_block:]
         yield from self._tail(text, speech, text_length)
+
+
+@torch.no_grad()
+def say_together(
+    speakers: Sequence[Speaker],
+    texts: Sequence[Sequence[int]],
+    prompt_text: Sequence[int] = (),
+    prompt_speech: Sequence[int] = (),
+) -> None:
+    """`Speaker.say` for a batch. Each speaker has its own rng, and so gets the tokens that it would get alone."""
+    model = speakers[0].model
+    for speaker, text in zip(speakers, texts):
+        speaker.begin_speech([*prompt_text, *text], prompt_speech)
+    cache = Cache(model.llm, len(speakers), max(len(speaker.inputs) for speaker in speakers))
+    last_states = [cache.extend(row, torch.stack(speaker.inputs))[-1] for row, speaker in enumerate(speakers)]
+    hidden = torch.stack(last_states)  # [B, D]
+    while True:
+        for speaker, text, logits in zip(speakers, texts, model.logits(hidden).cpu()):
+            if not speaker.is_done(len(text)):
+                speaker.choose(logits, speaker.may_end(len(text)))
+        active = [not speaker.is_done(len(text)) for speaker, text in zip(speakers, texts)]
+        if not any(active):
+            return
+        cache.reserve(max(cache.lengths) + 1)
+        hidden = cache.step(torch.stack([speaker.inputs[-1] for speaker in speakers]), active)

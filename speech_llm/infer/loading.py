@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -19,8 +19,9 @@ from common.io.text import read_json_object
 from common.models import hf
 from common.models.decoder import DecoderConfig
 from quintet_kernels import Plan
-from speech_llm.data.tokenizer import read_tokenizer, same_tokenizer
+from speech_llm.data.tokenizer import byte_tokenizer, read_tokenizer, same_tokenizer
 from speech_llm.formats import checkpoint, names
+from speech_llm.formats.choices import preset_json
 from speech_llm.formats.config import Config, Recipe, read_config
 from speech_llm.models.model import SpeechModel
 from speech_llm.settings import ModelFlags
@@ -46,6 +47,10 @@ class Setup:
 
     @staticmethod
     def of(config: Config) -> Setup:
+        model_size = config.recipe.backbone.model_size
+        if model_size:
+            tokenizer = read_tokenizer(config.tokenizer) if config.tokenizer else byte_tokenizer()
+            return Setup(config.recipe, preset_json(model_size, tokenizer.get_vocab_size()), tokenizer)
         folder = config.needs_qwen()
         _, qwen_json = hf.read_config(folder)
         return Setup(config.recipe, qwen_json, read_tokenizer(config.tokenizer or folder))
@@ -69,8 +74,8 @@ def tell_of_other_tokenizer(folder: Path, given: Tokenizer, source: Path | None,
     """Warns if the checkpoints in `folder` were trained with another tokenizer than the one `given` by `source`."""
     if (folder / FILE).exists() and not same_tokenizer(Setup.read(folder / FILE).tokenizer, given):
         warn(
-            f"{source} has another tokenizer than the one that the model was trained with, which is in "
-            f"{folder / FILE}. Its ids may mean other text to the model."
+            f"{source or '--model_size'} has another tokenizer than the one that the model was trained with, which "
+            f"is in {folder / FILE}. Its ids may mean other text to the model."
         )
 
 
@@ -79,11 +84,12 @@ def find_setup(folder: Path, qwen: Path | None, config: str | None) -> Setup:
     if (folder / FILE).exists():
         setup = Setup.read(folder / FILE)
         if qwen:
-            _, qwen_json = hf.read_config(qwen)
+            qwen_json = setup.qwen_json if setup.recipe.backbone.model_size else hf.read_config(qwen)[1]
             setup = Setup(setup.recipe, qwen_json, read_tokenizer(qwen))
             tell_of_other_tokenizer(folder, setup.tokenizer, qwen, log.note)
         if config:
-            setup = replace(setup, recipe=read_config(config).recipe)
+            recipe = replace(read_config(config).recipe, codec=setup.recipe.codec, backbone=setup.recipe.backbone)
+            setup = replace(setup, recipe=recipe)
         return setup
 
     if not qwen:
@@ -113,18 +119,25 @@ def open_model(path: Path, qwen: Path | None = None, config: str | None = None) 
     )
     setup = replace(setup, recipe=replace(setup.recipe, lm=lm))
 
-    # Build the model without memory, and hand it the weights.
     ours = names.to_ours(theirs, setup.qwen, setup.recipe, path, log.note)
+    return model_with(ours, setup), setup
+
+
+def model_with(weights: Mapping[str, torch.Tensor], setup: Setup) -> SpeechModel:
+    """A model in eval mode with fp32 copies of these weights. It is built without memory or random numbers."""
     with torch.device("meta"):
-        model = SpeechModel(setup.qwen, lm)
-    weights = {name: tensor.to(torch.float32, copy=True) for name, tensor in ours.items()}
-    model.load_state_dict(weights, assign=True)
-    return model.eval(), setup
+        model = SpeechModel(setup.qwen, setup.recipe.lm)
+    copies = {name: tensor.to(torch.float32, copy=True) for name, tensor in weights.items()}
+    model.load_state_dict(copies, assign=True)
+    return model.eval()
 
 
 def for_inference(flags: ModelFlags) -> tuple[SpeechModel, Setup, torch.device]:
     """The model that the flags name, on their device and in their precision."""
     model, setup = open_model(flags.checkpoint, flags.qwen_pretrain_path, flags.config)
+    if flags.codec_model:
+        codec = replace(setup.recipe.codec, codec_model=flags.codec_model)
+        setup = replace(setup, recipe=replace(setup.recipe, codec=codec))
 
     def place(device: torch.device, plan: Plan) -> SpeechModel:
         model.llm.plan = plan

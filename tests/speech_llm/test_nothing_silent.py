@@ -79,9 +79,6 @@ def test_transcripts_and_lists_as_people_save_them(data, tmp_path):
 
 
 def test_what_a_list_holds_in_vain_is_named(tmp_path, capfd):
-    (tmp_path / "wav.scp").write_text("first a.wav\n")
-    with pytest.raises(UserError, match="wav.scp:1: Kaldi"):
-        list(expand(str(tmp_path / "wav.scp"), "--data"))
     (tmp_path / "a.json").write_text(json.dumps({"data": [{"wav": "a.wav", "text": "hello"}]}))
     list(expand(str(tmp_path / "a.json"), "--data"))
     assert "not used: text (1 entries)" in capfd.readouterr().err
@@ -156,7 +153,7 @@ def test_an_epsilon_of_0_is_refused(data, tmp_path):
 
 
 def test_outputs_are_what_their_names_say(trained, tmp_path):
-    with pytest.raises(UserError, match="a.wav must end in .pt"):
+    with pytest.raises(UserError, match="a.wav needs sound, but this model speaks CosyVoice2"):
         generate.main(["--checkpoint", str(trained), "--text", "a", "--output", str(tmp_path / "a.wav")])
     with pytest.raises(UserError, match="a.safetensors must end in .pt"):
         export.main(["--checkpoint", str(trained), "--output", str(tmp_path / "a.safetensors")])

@@ -1,0 +1,37 @@
+"""The interface of a codec, which turns sound into speech tokens and back."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from common.cli.errors import UserError
+from speech_llm.formats.choices import CodecChoice
+from speech_llm.models.mimi import DEFAULT_MODEL, Mimi
+
+
+class Encoder(Protocol):
+    sample_rate: int
+    max_seconds: int  # of one recording
+
+    def encode(self, waves: Sequence[Tensor]) -> list[Tensor]:
+        """The tokens [T] of each mono wave [samples]. They do not depend on the other waves."""
+
+
+class Codec(Encoder, Protocol):
+    def decode(self, tokens: Sequence[int]) -> Tensor:
+        """The mono wave [samples], on the CPU."""
+
+
+def open_codec(choice: CodecChoice, device: torch.device, purpose: str) -> Codec:
+    """A codec that can make sound. `purpose` names the flag that needs one."""
+    if not choice.is_mimi:
+        raise UserError(
+            f"{purpose} needs sound, but this model speaks CosyVoice2's tokens, whose decoder runs only in CosyVoice's "
+            "own environment. Save the tokens as .pt files and give them to scripts/cosyvoice_wavs.py, or train with "
+            "--codec mimi."
+        )
+    return Mimi(choice.codec_model or DEFAULT_MODEL, choice.books, device)

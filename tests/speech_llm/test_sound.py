@@ -1,0 +1,264 @@
+"""From recordings to a wav and a word error rate, with a tiny random Mimi and a tiny random Whisper."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import types
+
+import pytest
+import soundfile
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tokenizers.pre_tokenizers import ByteLevel
+
+from common.cli.errors import UserError
+from scripts.demos.speech_llm_data import sentences, write_hum
+from speech_llm import evaluate, generate, prepare, train
+from speech_llm.infer.decoding import GREEDY, Speaker, rules_of
+from speech_llm.infer.loading import open_model
+from speech_llm.infer.word_errors import Scorer
+from speech_llm.models.mimi import Mimi
+from speech_llm.models.whisper import Whisper
+from tests.speech_llm.helpers import flags
+from tests.support import ROOT, losses, run
+
+CPU = torch.device("cpu")
+FRAME = 1920  # samples
+
+
+def words(*values):
+    return [str(value) for value in values]
+
+
+@pytest.fixture(scope="module")
+def mimi(tmp_path_factory):
+    from transformers import MimiConfig, MimiModel
+
+    torch.manual_seed(0)
+    sizes = dict(hidden_size=16, num_filters=2, codebook_dim=8, vector_quantization_hidden_dimension=8)
+    sizes |= dict(num_hidden_layers=1, intermediate_size=16, num_attention_heads=2, num_key_value_heads=2, head_dim=8)
+    model = MimiModel(MimiConfig(num_quantizers=4, upsample_groups=16, **sizes))
+    for name, buffer in model.named_buffers():
+        if name.endswith("embed_sum"):  # the codebooks start as zeros
+            buffer.normal_(std=0.1)
+    folder = tmp_path_factory.mktemp("mimi")
+    model.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def whisper(tmp_path_factory):
+    import transformers as hf
+
+    folder = tmp_path_factory.mktemp("whisper")
+    names = [*sorted(ByteLevel.alphabet()), "<|endoftext|>", "<|startoftranscript|>", "<|notimestamps|>"]
+    tokenizer = hf.WhisperTokenizer(vocab={name: number for number, name in enumerate(names)}, merges=[])
+    hf.WhisperProcessor(hf.WhisperFeatureExtractor(), tokenizer).save_pretrained(folder)
+    (folder / "normalizer.json").write_text('{"colour": "color"}')
+    ids = dict(bos_token_id=256, eos_token_id=256, pad_token_id=256, decoder_start_token_id=257)
+    sizes = dict(encoder_layers=1, decoder_layers=1, encoder_attention_heads=1, decoder_attention_heads=1)
+    config = hf.WhisperConfig(vocab_size=259, d_model=8, encoder_ffn_dim=8, decoder_ffn_dim=8, **sizes, **ids)
+    model = hf.WhisperForConditionalGeneration(config)
+    model.generation_config = hf.GenerationConfig(is_multilingual=False, no_timestamps_token_id=258, **ids)
+    model.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def corpus(mimi, tmp_path_factory):
+    """Seven recordings in LJSpeech's layout, prepared."""
+    folder = tmp_path_factory.mktemp("lj")
+    texts = sentences(7)
+    for number in range(len(texts)):
+        write_hum(folder / f"wavs/LJ-{number}.wav", "low", 0.3 + 0.1 * number, number, rate=22050)
+    (folder / "metadata.csv").write_text("".join(f"LJ-{number}|{text}\n" for number, text in enumerate(texts)))
+    codec = ("--codec", "mimi", "--codec_model", mimi)
+    prepare.main(words("--config", "tiny", "--data", folder / "metadata.csv", "--output_dir", folder, *codec))
+    return folder
+
+
+def training(corpus, mimi, folder):
+    data = ("--train_data", corpus / "train.list", "--cv_data", corpus / "metadata.csv", "--model_dir", folder)
+    model = ("--config", "tiny", "--model_size", "tiny", "--codec", "mimi", "--codec_model", mimi)
+    return words(*data, *model, "--max_epoch", 2, "--max_frames_in_batch", 130, "--comet_disabled")
+
+
+@pytest.fixture(scope="module")
+def spoken(corpus, mimi, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("mimi-run")
+    train.main([*training(corpus, mimi, folder), "--audio_samples", "2"])
+    return folder
+
+
+@pytest.mark.parametrize("books", [1, 2, 4])
+def test_tokens_are_mimis_own_codes_whatever_the_batch(mimi, books):
+    codec = Mimi(str(mimi), books, CPU)
+    waves = [torch.randn(3 * FRAME), torch.randn(5 * FRAME + 7), torch.randn(900)]
+    together = codec.encode(waves)
+    assert [len(tokens) for tokens in together] == [3 * books, 6 * books, books]
+    assert all(tokens.equal(codec.encode([wave])[0]) for tokens, wave in zip(together, waves))
+    codes = codec.model.encode(waves[0][None, None], num_quantizers=books).audio_codes
+    assert len(codes.unique()) > 1
+    assert together[0].tolist() == [2048 * book + codes[0, book, frame] for frame in range(3) for book in range(books)]
+    assert codec.decode(together[0].tolist()).equal(codec.model.decode(codes).audio_values[0, 0])
+
+
+def test_prepare_goes_on_where_it_stopped(corpus, mimi, tmp_path, capfd):
+    report = json.loads((corpus / "report.json").read_text())
+    assert (report["usable"], report["speakers"], report["not_25_tokens_a_second"]) == (7, 1, 0)
+    copy = shutil.copytree(corpus, tmp_path / "copy")
+    (copy / "wavs/LJ-3_mimi2.pt").unlink()
+    torch.save(torch.tensor([1, 2, 3, 4]), copy / "wavs/LJ-4_mimi2.pt")
+    command = words("--config", "mimi", "--data", copy / "metadata.csv", "--output_dir", copy, "--codec_model", mimi)
+    prepare.main(command)
+    out, err = capfd.readouterr()
+    assert "Made 1 token files" in err and json.loads(out)["problems"] == {"tokens of another codec": 1}
+    assert torch.load(copy / "wavs/LJ-3_mimi2.pt").equal(torch.load(corpus / "wavs/LJ-3_mimi2.pt"))
+    prepare.main([*command, "--codebooks", "4"])
+    assert json.loads(capfd.readouterr().out)["not_50_tokens_a_second"] == 0
+    assert len(torch.load(copy / "wavs/LJ-0_mimi4.pt")) == 16
+
+
+def test_samples_reach_the_tracker_and_leave_training_and_resuming_alone(corpus, mimi, spoken, tmp_path):
+    board = EventAccumulator(str(spoken / "tensorboard")).Reload()
+    assert board.Tags()["audio"] == ["CV/sample_0", "CV/sample_1"]
+    events = board.Audio("CV/sample_1")
+    assert [event.length_frames for event in events] == [
+        soundfile.info(spoken / f"samples/step_{event.step}_1.wav").frames for event in events
+    ]
+    assert len(events) == 2
+    train.main([*training(corpus, mimi, tmp_path), "--max_epoch", "1"])
+    train.main(training(corpus, mimi, tmp_path))
+    assert losses(tmp_path) == losses(spoken) and not (tmp_path / "samples").exists()
+
+
+@pytest.mark.exhaustive
+def test_samples_on_two_sharded_ranks(corpus, mimi, tmp_path):
+    run("speech_llm.train", *training(corpus, mimi, tmp_path), "--audio_samples", 1, "--engine", "fsdp", ranks=2)
+    assert len(list(tmp_path.glob("samples/*.wav"))) == 2
+
+
+@pytest.mark.parametrize("eos_bias", [50, -50])
+def test_the_books_take_turns_and_speech_ends_on_a_whole_frame(spoken, eos_bias):
+    model, setup = open_model(spoken, config="tiny")  # the run's codec outlasts another config
+    model.llm_decoder.bias.data[7] = 40  # unmasked, the first book would speak at every turn
+    model.llm_decoder.bias.data[4096] = eos_bias
+    for how in (lambda speaker: speaker.say([1, 2, 3]), lambda speaker: speaker.stream([[1], [2, 3]])):
+        tokens = list(how(Speaker(model, None, GREEDY, rules=rules_of(setup.recipe))))
+        assert set(tokens[::2]) == {7} and min(tokens[1::2]) >= 2048 and len(tokens) % 2 == 0
+        assert len(tokens) <= 4 if eos_bias > 0 else len(tokens) == 60
+
+
+def test_a_file_of_texts_becomes_wavs_with_the_tokens_of_one_by_one(corpus, spoken, tmp_path, capfd):
+    def say(*more):
+        generate.main(words("--checkpoint", spoken, "--reference", corpus / "wavs/LJ-0.wav", "--seed", 3, *more))
+        return [json.loads(line) for line in capfd.readouterr().out.splitlines()]
+
+    (tmp_path / "texts").write_bytes("\ufeffab\r\n\r\nc\r\nde. f!\r\n".encode())
+    batched = say(
+        "--text_file", tmp_path / "texts", "--split_over", 4, "--batch_size", 3, "--output", tmp_path / "x.wav"
+    )
+    alone = [say("--text", text)[0] for text in ("ab", "c", "de.", "f!")]
+    assert batched == [alone[0], alone[1], alone[2] + alone[3]]
+    for line, tokens in zip((1, 3, 4), batched):
+        sound = soundfile.info(tmp_path / f"x_000{line}.wav")
+        assert (sound.format, sound.samplerate, sound.frames) == ("WAV", 24000, len(tokens) // 2 * FRAME)
+    say("--text", "c", "--output", tmp_path / "c.FLAC")
+    assert soundfile.info(tmp_path / "c.FLAC").format == "FLAC"
+    assert (soundfile.read(tmp_path / "c.FLAC")[0] == soundfile.read(tmp_path / "x_0003.wav")[0]).all()
+
+
+def test_evaluate_speaks_decodes_and_transcribes(corpus, spoken, whisper, tmp_path, capfd):
+    data = ("--data", corpus / "metadata.csv", "--wer_utterances", 2, "--output_dir", tmp_path)
+    evaluate.main(words("--checkpoint", spoken, *data, "--wer", "--whisper", whisper))
+    result = json.loads(capfd.readouterr().out)
+    assert result["wer"] >= 1 and result["wer_floor"] >= 1 and result["wer_words"] == 2
+    rows = [json.loads(line) for line in (tmp_path / "transcripts.jsonl").read_text().splitlines()]
+    assert [row["text"] for row in rows] == [sentences(7)[0], sentences(7)[3]]
+    assert soundfile.info(tmp_path / "0001_floor.wav").frames == 4 * FRAME
+
+
+def test_errors_are_counted_over_all_words_in_their_normal_form(mimi, whisper, tmp_path):
+    heard = iter(["1, 2, 3.", "123", "The color of", "the colour, red"])
+    normalize = Whisper(str(whisper), "en", CPU).normalize
+    recogniser = types.SimpleNamespace(transcribe=lambda wave: next(heard), normalize=normalize)
+    scorer = Scorer(Mimi(str(mimi), 2, CPU), recogniser, tmp_path)
+    for text in ("one two three", "The colour is red."):
+        scorer.add(text, [0, 2048], [0, 2048])
+    result = scorer.finish()
+    assert (result["wer"], result["wer_floor"], result["wer_words"]) == (2 / 7, 1 / 7, 7)
+
+
+def test_mistakes_are_named(data, trained, corpus, mimi, whisper, spoken, tmp_path):
+    torch.save(torch.tensor([1, 2048, 2]), tmp_path / "half.pt")
+    speak = ("--checkpoint", spoken, "--text", "a")
+    wav = ("--output", tmp_path / "a.wav")
+    score = ("--checkpoint", spoken, "--data", corpus / "cv.list")
+    for command, arguments, message in [
+        (generate, (*speak, "--prompt_tokens", tmp_path / "half.pt"), "not the tokens of Mimi with 2"),
+        (generate, (*speak, *wav, "--codec_model", tmp_path), "cannot be loaded.*--codec_model"),
+        (generate, (*speak, "--output", tmp_path / "a.mp3"), "must end in .pt"),
+        (generate, (*speak, "--text_file", tmp_path / "half.pt"), "either --text or --text_file"),
+        (evaluate, (*score, "--greedy"), "no effect without --wer"),
+        (evaluate, (*score, "--wer", "--whisper", whisper, "--language", "ko"), "knows en"),
+        (evaluate, ("--checkpoint", trained, "--data", data / "corpus", "--wer"), "--wer needs sound"),
+        (train, (*flags(data, tmp_path / "a"), "--audio_samples", 1), "--audio_samples needs sound"),
+        (train, (*flags(data, tmp_path / "b"), "--codebooks", 4), "Add --codec mimi"),
+        (train, (*training(corpus, mimi, tmp_path / "c"), "--codebooks", 3), "the same --codec and --codebooks"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            command.main(words(*arguments))
+    with pytest.raises(UserError, match="has 4 books"):
+        Mimi(str(mimi), 8, CPU)
+
+
+COSYVOICE = """
+import torch, types
+class CosyVoice2:
+    sample_rate = 24000
+    def __init__(self, folder):
+        self.frontend = types.SimpleNamespace(frontend_vc=lambda *_: {"source_speech_token": None})
+        self.model = types.SimpleNamespace(tts=self.tts)
+    def tts(self, source_speech_token):
+        yield {"tts_speech": torch.zeros(1, 960 * source_speech_token.shape[1])}
+"""
+
+
+def test_the_cosyvoice_script_against_a_stand_in(data, tmp_path, monkeypatch, capfd):
+    from scripts import cosyvoice_wavs
+
+    (tmp_path / "cosyvoice/cli").mkdir(parents=True)
+    (tmp_path / "cosyvoice/cli/cosyvoice.py").write_text(COSYVOICE)
+    (tmp_path / "third_party/Matcha-TTS/matcha").mkdir(parents=True)
+    folders = ("--cosyvoice", tmp_path, "--model", tmp_path, "--tokens", data / "corpus", "--output_dir", tmp_path)
+    monkeypatch.setattr(sys, "argv", words("script", *folders, "--voice", data / "low.wav"))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    with pytest.raises(SystemExit):
+        cosyvoice_wavs.main()
+    assert "lacks cosyvoice2.yaml, flow.pt" in capfd.readouterr().err
+    for name in cosyvoice_wavs.MODEL_FILES:
+        (tmp_path / name).touch()
+    cosyvoice_wavs.main()
+    tokens = torch.load(data / "corpus/low_00000_fsq.pt")
+    assert soundfile.info(tmp_path / "low_00000_fsq.wav").frames == 960 * len(tokens)
+
+
+def demo(folder, **env):
+    env = {**os.environ, "PYTHON": sys.executable, "QUINTET_NO_VENV": "1", **env}
+    command = ["bash", ROOT / "scripts/demo.sh", "speech_llm", folder]
+    return subprocess.run(command, env=env, capture_output=True, text=True, check=True).stdout
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("flite"), reason="needs the program flite")
+def test_whisper_understands_the_demos_model(tmp_path):
+    [result] = [json.loads(line) for line in demo(tmp_path).splitlines() if '"wer_floor"' in line]
+    assert result["wer"] <= 0.15 and list(tmp_path.glob("*/speech.wav"))
+
+
+@pytest.mark.slow
+def test_without_downloads_the_demo_ends_with_tokens(tmp_path):
+    out = demo(tmp_path, HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(tmp_path / "empty"))
+    assert "can make no sound" in out and '"faced", high: [' in out
