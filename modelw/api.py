@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import secrets
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +14,9 @@ from common.cli.errors import UserError, run_command
 from common.cli.flags import Parser, build, option
 from modelw.data.labels import Labels
 from modelw.data.song import Song
+from modelw.infer import rendering
 from modelw.infer.prompts import Decoding, Prompt, read_with_model
+from modelw.infer.rendering import Sound, render
 
 if TYPE_CHECKING:
     from modelw.infer.decoding import Composer
@@ -26,21 +29,19 @@ MIDI_SUFFIXES = (".mid", ".midi", ".smf", ".kar", "")
 class Output:
     """The output."""
 
-    output: Path = option(Path("output.mid"), "The MIDI file to write.")
+    output: Path = option(Path("output.mid"), "X.mid, or X.wav or X.flac for sound from fluidsynth.")
 
     def __post_init__(self) -> None:
-        if self.output.suffix.lower() not in MIDI_SUFFIXES:
-            raise UserError(
-                f"--output {self.output} must end in .mid, as only MIDI is written. "
-                "A synthesiser such as fluidsynth turns that into sound, and --piano_roll adds a picture."
-            )
+        if self.output.suffix.lower() not in MIDI_SUFFIXES + rendering.SUFFIXES:
+            raise UserError(f"--output {self.output} must end in .mid, or for sound in .wav or .flac.")
 
 
 def compose(checkpoint: Path, prompt: Prompt, decoding: Decoding) -> Song:
     """One song, which `modelw.data.midi_write.write_midi` saves."""
     from modelw.infer.decoding import Composer
 
-    return _compose_with(Composer.load(checkpoint, decoding), prompt)
+    composer = Composer.load(checkpoint, decoding)
+    return prompt.whole(_compose_with(composer, prompt), composer.encoding)
 
 
 def _compose_with(composer: Composer, prompt: Prompt) -> Song:
@@ -52,23 +53,33 @@ def _compose_with(composer: Composer, prompt: Prompt) -> Song:
     opening, labels = prompt.opening(composer.encoding) or (None, DEFAULT_LABELS)
     seed = secrets.randbits(32) if decoding.seed is None else decoding.seed
     log.note(f"Seed: {seed}")
-    request = Request(prompt.over(composer.trained_only(labels)), seed, opening)
-    [piece] = composer.compose([request])
+    form = prompt.form(composer.encoding, opening)
+    [piece] = composer.compose([Request(prompt.over(composer.trained_only(labels)), seed, opening, form)])
+    new_notes = composer.encoding.decode([composer.encoding.bar, *piece.ids[piece.given :]]).notes
+    prompt.tell_players({note.program for note in new_notes})
     return composer.encoding.decode(piece.ids)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    checkpoint, flags = read_with_model(Parser("modelw.api", __doc__, Output, Prompt, Decoding), argv)
+    checkpoint, flags = read_with_model(Parser("modelw.api", __doc__, Output, Prompt, Decoding, Sound), argv)
     output = build(Output, flags).output
     prompt = build(Prompt, flags)
     decoding = build(Decoding, flags)
+    sound = build(Sound, flags)
+    is_sound = output.suffix.lower() in rendering.SUFFIXES
+    sound.check(renders=is_sound or sound.wav)
     if prompt.continue_from and output.resolve() == prompt.continue_from.resolve():
         raise UserError(f"--output {output} would replace the file that is continued. Choose another.")
     from modelw.infer.decoding import Composer
 
     composer = Composer.load(checkpoint, decoding)
     song = _compose_with(composer, prompt)
-    prompt.write(song, composer.encoding, output)
+    with tempfile.TemporaryDirectory() as scratch:
+        midi = Path(scratch, "song.mid") if is_sound else output
+        prompt.write(song, composer.encoding, midi)
+        if is_sound or sound.wav:
+            render(midi, output if is_sound else output.with_suffix(".wav"), sound.soundfont)
+    song = prompt.whole(song, composer.encoding)
     if decoding.piano_roll:
         from modelw.infer.piano_roll import draw
 

@@ -20,6 +20,7 @@ from common.io import files
 from common.io.text import read_json_object
 from modelw.data.labels import Labels
 from modelw.infer.prompts import Decoding, Prompt, read_with_model
+from modelw.infer.rendering import SILENT, Sound, render
 
 if TYPE_CHECKING:
     from modelw.data.encoding import Encoding
@@ -78,33 +79,39 @@ def _attempts(composer: Composer, prompt: Prompt, bulk: Bulk, rng: random.Random
     from modelw.infer.decoding import Request
 
     opening, opening_labels = prompt.opening(composer.encoding) or (None, None)
+    form = prompt.form(composer.encoding, opening)
     attempts_left = bulk.max_attempts or ATTEMPTS_A_SONG * bulk.num_samples
     while count := min(bulk.batch_size, bulk.num_samples, attempts_left):
         requests = []
         for _ in range(count):
             random_labels = Labels(rng.randint(*TEMPOS), rng.choice(INSTRUMENTS), rng.choice(MOODS))
             labels = prompt.over(composer.trained_only(opening_labels or random_labels))
-            requests.append(Request(labels, seed=rng.getrandbits(64), opening=opening))
+            requests.append(Request(labels, seed=rng.getrandbits(64), opening=opening, form=form))
         for request, piece in zip(requests, composer.compose(requests)):
             yield request.labels, piece
         attempts_left -= count
 
 
-def _save(folder: Path, number: int, labels: Labels, piece: Piece, composer: Composer, asked: Prompt) -> dict[str, Any]:
+def _save(
+    folder: Path, number: int, labels: Labels, piece: Piece, composer: Composer, asked: Prompt, sound: Sound
+) -> dict[str, Any]:
     """Writes a song's files, and returns its entry for metadata.json."""
     name = f"gen_{number:08}"
     song = composer.encoding.decode(piece.ids)
     prompt = {kind: value for kind, value in dataclasses.asdict(labels).items() if value is not None}
-    asked.write(song, composer.encoding, folder / "midi" / f"{name}.mid")
+    midi = folder / "midi" / f"{name}.mid"
+    asked.write(song, composer.encoding, midi)
     files.write_json(folder / "tokens" / f"{name}.json", {"id": number, "tokens": piece.ids, "prompt": prompt})
+    if sound.wav:
+        render(midi, folder / "wav" / f"{name}.wav", sound.soundfont)
     if composer.decoding.piano_roll:
         from modelw.infer.piano_roll import draw
 
-        draw(song, folder / "piano_roll" / f"{name}.png")
+        draw(asked.whole(song, composer.encoding), folder / "piano_roll" / f"{name}.png")
     return {"id": number, "prompt": prompt, "length": len(piece.ids)}
 
 
-def generate(composer: Composer, prompt: Prompt, bulk: Bulk) -> None:
+def generate(composer: Composer, prompt: Prompt, bulk: Bulk, sound: Sound = SILENT) -> None:
     """Adds songs to the output folder until `bulk.num_samples` have passed the filter."""
     folder = bulk.output_dir
     seed = composer.decoding.seed
@@ -125,7 +132,7 @@ def generate(composer: Composer, prompt: Prompt, bulk: Bulk) -> None:
                 stats["failed_quality"] += 1
                 rejected[failed_flag] = rejected.get(failed_flag, 0) + 1
                 continue
-            yield _save(folder, first_number + stats["passed_quality"], labels, piece, composer, prompt)
+            yield _save(folder, first_number + stats["passed_quality"], labels, piece, composer, prompt, sound)
             stats["passed_quality"] += 1
             if stats["passed_quality"] == bulk.num_samples:
                 return
@@ -151,10 +158,14 @@ def generate(composer: Composer, prompt: Prompt, bulk: Bulk) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    checkpoint, flags = read_with_model(Parser("modelw.generate", __doc__, Bulk, Prompt, Decoding), argv)
+    checkpoint, flags = read_with_model(Parser("modelw.generate", __doc__, Bulk, Prompt, Decoding, Sound), argv)
     bulk = build(Bulk, flags)
     prompt = build(Prompt, flags)
     decoding = build(Decoding, flags)
+    sound = build(Sound, flags)
+    sound.check(renders=sound.wav)
+    if prompt.bars and prompt.bars < bulk.min_bars:
+        raise UserError(f"--bars {prompt.bars} is below --min_bars {bulk.min_bars}, so no song would be kept.")
     if bulk.min_notes > bulk.max_notes:
         raise UserError(f"--min_notes {bulk.min_notes} is above --max_notes {bulk.max_notes}.")
     from modelw.infer.decoding import Composer
@@ -163,7 +174,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     prompt.tell_limits(composer.encoding)
     prompt.tell_untrained(composer.trained_labels)
     with files.locked(bulk.output_dir):
-        generate(composer, prompt, bulk)
+        generate(composer, prompt, bulk, sound)
 
 
 if __name__ == "__main__":

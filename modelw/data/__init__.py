@@ -5,8 +5,9 @@ encoding             The base of both MIDI tokenizers
 encoding_multitrack  The default encoding
 encoding_original    MODEL-W's 434 tokens: `BAR (POS PITCH VEL DUR)*` in 4/4, at one tempo, with all instruments merged
 feed                 Training batches
+instruments          General MIDI's instruments by name
 labels               The labels that a song is conditioned on, and how they are inferred from a file's name and notes
-midi_append          Adds a model's new bars to the user's own MIDI file, whose events all stay as they are
+midi_append          Adds new bars or a new part to the user's own MIDI file, whose events all stay as they are
 midi_controls        The sustain pedal, and drum parts as GS, XG and GM2 declare them
 midi_notes           Pairs a track's note-ons with its note-offs
 midi_read            A MIDI file parser that is as forgiving as players are. mido refuses many files that play well

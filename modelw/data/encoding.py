@@ -129,7 +129,7 @@ class Encoding(ABC):
         ids.append(SEP)
         return ids
 
-    def _bar_start(self, metre: Metre, previous_metre: Metre) -> list[int]:
+    def bar_start(self, metre: Metre, previous_metre: Metre) -> list[int]:
         if metre == previous_metre:
             return [self.bar]
         return [self.bar, self.ids["METRE", metre]]
@@ -141,7 +141,7 @@ class Encoding(ABC):
         ids = self.header(replace(labels, tempo=tempo, instrument=instrument))
         previous_metre = COMMON_TIME
         for bar, body in zip(bars, bodies):
-            ids += self._bar_start(bar.metre, previous_metre)
+            ids += self.bar_start(bar.metre, previous_metre)
             ids += body
             previous_metre = bar.metre
         return ids
@@ -217,7 +217,7 @@ class Encoding(ABC):
         for index, token_id in enumerate(header):
             if token_id in self.block("TEMPO"):
                 header[index] = self.ids["TEMPO", latest["TEMPO"]]
-        bar_start = self._bar_start(latest.get("METRE", COMMON_TIME), previous_metre=COMMON_TIME)
+        bar_start = self.bar_start(latest.get("METRE", COMMON_TIME), previous_metre=COMMON_TIME)
         return [*header, *bar_start, *ids[cut:]]
 
     def known(self, ids: Sequence[int]) -> Iterator[tuple[str, Any]]:

@@ -51,7 +51,8 @@ def parts_of(notes: list[Note], in_use: Mapping[int, int]) -> dict[int, list[Tim
                 free = min(melodic, key=lambda channel: busy_until[channel])
             channels = {other: channel for other, channel in channels.items() if channel != free}
             channels[program] = free
-            change_tick = start if busy_until[free] >= 0 else 0
+            # A piece may set up even the channels that it leaves silent, so there the change comes with the note.
+            change_tick = start if in_use or busy_until[free] >= 0 else 0
             if free in in_use:  # the piece may have ended with the pedal down, or a note bent
                 reset = mido.Message("control_change", channel=free, control=RESET_CONTROLLERS)
                 parts[program].append((change_tick, CHANGE, reset))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,8 +20,10 @@ from common.infer.sampling import Sampling
 from common.models.decoder import LanguageModel
 from modelw.data.encoding import EOS, FRAME, LONGEST_EVENT, Encoding
 from modelw.data.labels import Labels
-from modelw.data.song import Song
+from modelw.data.song import COMMON_TIME, Song
 from modelw.formats.checkpoint import Checkpoint
+from modelw.infer.added_part import PartWriter
+from modelw.infer.form import FREE, Form
 from modelw.infer.grammar import Grammar, finished
 from modelw.infer.prompts import Decoding
 
@@ -31,34 +34,47 @@ PENALISED = ("PITCH", "DRUM", "VEL", "DUR")  # bars, positions and programs must
 class Request:
     labels: Labels
     seed: int  # a song depends on this, not on the rest of its batch
-    opening: Song | None = None  # to go on from, after its last bar
+    opening: Song | None = None  # to go on from, after its last bar, or to add a part to
+    form: Form = FREE
 
 
 @dataclass(frozen=True)
 class Piece:
-    ids: list[int]  # from BOS to EOS
+    ids: list[int]  # from BOS to EOS; of an added part, only its own notes
     given: int  # how many of them are the prompt
+
+
+def _prompt(encoding: Encoding, request: Request) -> tuple[list[int], list[int]]:
+    """The ids before the first new bar, and those that open it."""
+    form = request.form
+    if not request.opening:
+        return encoding.header(request.labels), encoding.bar_start(form.metre or COMMON_TIME, COMMON_TIME)
+    ids = encoding.encode(request.opening, request.labels)[:-1]  # without EOS
+    metres = [bar.metre for bar in encoding.bars(request.opening)]
+    kept = form.from_bar - 1 if form.from_bar else len(metres)
+    bar_lines = [index for index, token in enumerate(ids) if token == encoding.bar] + [len(ids)]
+    metre = form.metre or metres[min(kept, len(metres) - 1)]
+    return ids[: bar_lines[kept]], encoding.bar_start(metre, previous_metre=metres[kept - 1])
 
 
 class _Row:
     """One song of a batch, while it is being sampled."""
 
     def __init__(self, encoding: Encoding, request: Request, decoding: Decoding) -> None:
-        if request.opening:
-            prompt = encoding.encode(request.opening, request.labels)[:-1]  # without EOS
-        else:
-            prompt = encoding.header(request.labels)
-        self.ids = [*prompt, encoding.bar]
-        self.prompt_length = len(self.ids)
+        prompt, bar_start = _prompt(encoding, request)
+        self.ids = [*prompt, *bar_start]
+        self.prompt_length = len(prompt) + 1  # with the BAR
         self.rng = random.Random(request.seed)
         self.max_length = decoding.max_length
         if request.opening:
             self.max_length += self.prompt_length
-        self.grammar = Grammar(encoding, self.ids, request.labels.instrument, decoding.instruments)
+        if request.form.bars:
+            self.max_length = sys.maxsize
+        self.grammar = Grammar(encoding, self.ids, request.labels.instrument, decoding.instruments, request.form)
         self.active = True
 
     def add(self, token: int) -> None:
-        if token == EOS:
+        if token == EOS or (token == self.grammar.encoding.bar and self.grammar.is_last_bar):
             self.active = False
             return
         self.ids.append(token)
@@ -107,9 +123,24 @@ class Composer:
         cache.truncate(number)
         cache.extend(number, torch.tensor(context[:-1]))
 
-    @torch.no_grad()
     def compose(self, requests: Sequence[Request]) -> list[Piece]:
         """A song for each request. One that outgrows the window goes on from its header and last bars."""
+        songs = [request for request in requests if not request.form.added]
+        sampled = iter(self._sample(songs) if songs else [])
+        return [self._add_part(request) if request.form.added else next(sampled) for request in requests]
+
+    def _add_part(self, request: Request) -> Piece:
+        form = request.form
+        assert request.opening and form.added
+        bars = self.encoding.bars(request.opening)
+        first = (form.from_bar or 1) - 1
+        playing = range(first, first + form.bars if form.bars else len(bars))
+        header = self.encoding.header(request.labels)
+        writer = PartWriter(self.model, self.encoding, self.window, self.sampling, form.added, request.seed)
+        return Piece(writer.write(header, bars, playing), given=len(header) + 1)
+
+    @torch.no_grad()
+    def _sample(self, requests: Sequence[Request]) -> list[Piece]:
         rows = [_Row(self.encoding, request, self.decoding) for request in requests]
         capacity = min(self.window - 1, max(row.max_length for row in rows))
         if not self._cache or len(self._cache.lengths) != len(rows) or self._cache.capacity != capacity:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import bisect
 from collections.abc import Sequence
 
 import numpy as np
 
 from modelw.data.encoding import EOS, Encoding
-from modelw.data.encoding_multitrack import SLOTS, bar_slots
+from modelw.data.encoding_multitrack import DURATIONS, SLOTS, bar_slots
 from modelw.data.encoding_original import Original
 from modelw.data.labels import family
 from modelw.data.song import COMMON_TIME, DRUMS
+from modelw.infer.form import FREE, Form
 
 MAX_EMPTY_BARS = 4  # in a row
 MAX_CHORD = 32  # notes that start at once
@@ -22,11 +24,16 @@ class Grammar:
 
     `instruments` says how strictly `instrument` is enforced in the multitrack encoding. With `lead` it plays the first
     new note and never fewer notes than the other pitched instruments together; with `solo` it plays all; `free` leaves
-    it to the model. The original encoding has one instrument anyway.
+    it to the model. The original encoding has one instrument anyway. The band of `form` must include `instrument`.
     """
 
     def __init__(
-        self, encoding: Encoding, prompt: Sequence[int], instrument: str | None = None, instruments: str = "lead"
+        self,
+        encoding: Encoding,
+        prompt: Sequence[int],
+        instrument: str | None = None,
+        instruments: str = "lead",
+        form: Form = FREE,
     ) -> None:
         self.encoding = encoding
         self.single = isinstance(encoding, Original)  # a single instrument, and a POS before every note
@@ -37,10 +44,13 @@ class Grammar:
         self.slot = -1  # until the bar's first POS
         self.program: int | None = None
         self.chord: set[tuple[int | None, int]] = set()  # the program and token of each note at this slot
+        self.form = form
+        self.players: list[set[int]] = []
         self._reset_counts()
         for token_id in prompt:
             self.advance(token_id)
         self._reset_counts()  # only what is new counts
+        self.players = [set(player) for player in form.band or ()]
 
     def _reset_counts(self) -> None:
         self.notes = 0
@@ -63,6 +73,7 @@ class Grammar:
             self.chord = set()
         elif kind == "PROGRAM":
             self.program = value
+            self._settle_player(value)
         elif kind in ("PITCH", "DRUM"):
             program = DRUMS if kind == "DRUM" else self.program
             self.chord.add((program, number))
@@ -75,6 +86,16 @@ class Grammar:
             self.empty_bars = 0
         self.last = kind
 
+    def _settle_player(self, program: int) -> None:
+        """A player who was named by a family keeps the first program of it that is played."""
+        player = next((player for player in self.players if program in player), None)
+        if player and {program} not in self.players:
+            player.intersection_update({program})
+
+    @property
+    def is_last_bar(self) -> bool:
+        return self.bars + 1 == self.form.bars  # the prompt has the first bar's BAR
+
     def allowed(self) -> np.ndarray:
         """A boolean mask over the vocabulary; at least one id is allowed."""
         mask = np.zeros(len(self.encoding), bool)
@@ -84,7 +105,7 @@ class Grammar:
             self._allow(mask, "VEL")
             return mask
         if self.last == "VEL":
-            self._allow(mask, "DUR")
+            self._allow(mask, "DUR", stop=self._durations_that_fit())
             return mask
 
         chord_has_room = self.slot >= 0 and len(self.chord) < MAX_CHORD
@@ -105,16 +126,26 @@ class Grammar:
         ids = self.encoding.block(kind)[start:stop]
         mask[ids.start : ids.stop] = True
 
+    def _durations_that_fit(self) -> int | None:
+        """How many of the shortest durations end within the song's fixed length, if it has one."""
+        if not self.form.bars or self.single:
+            return None
+        slots_left = (self.form.bars - self.bars) * bar_slots(self.metre) - self.slot
+        return bisect.bisect_right(DURATIONS, slots_left)
+
     def _allow_moving_on(self, mask: np.ndarray, same_slot: bool) -> None:
         """A later position in the bar, or with `same_slot` this one again; a new bar; or the end."""
         first_slot = self.slot if same_slot else self.slot + 1
         bar_length = bar_slots(self.metre) * self.encoding.slots // SLOTS
         self._allow(mask, "POS", start=first_slot, stop=bar_length)
-        if self.slot >= 0 or self.empty_bars < MAX_EMPTY_BARS:
+        may_rest = self.empty_bars < MAX_EMPTY_BARS and not self.is_last_bar
+        if self.slot >= 0 or may_rest:
             self._allow(mask, "BAR")
-        if self.last == "BAR":
+        if self.last == "BAR" and not self.form.metre:
             self._allow(mask, "METRE")
         mask[EOS] = self.notes > 0
+        if self.form.bars:
+            mask[EOS] = self.is_last_bar and self.slot >= 0
 
     def _allow_events(self, mask: np.ndarray) -> None:
         """The start of a drum hit, a pitched note or a tempo change at this slot, in the multitrack encoding."""
@@ -130,8 +161,21 @@ class Grammar:
             mask[self.encoding.block("PROGRAM")[self.program]] = False  # it is in force already
             if not only_wanted or self.program in self.wanted:
                 self._allow(mask, "PITCH")
-        if self.last == "POS" and self.notes and self.bars:  # the prompt's tempo holds for the first bar at least
+        # The prompt's tempo holds for the first bar at least. In a last bar, each onset is a note's.
+        if self.last == "POS" and self.notes and self.bars and not self.is_last_bar:
             self._allow(mask, "TEMPO")
+        if self.players:
+            self._keep_to_band(mask)
+
+    def _keep_to_band(self, mask: np.ndarray) -> None:
+        band = set().union(*self.players)
+        program_ids = self.encoding.block("PROGRAM")
+        in_band = np.zeros(len(program_ids), bool)
+        in_band[list(band - {DRUMS})] = True
+        mask[program_ids.start : program_ids.stop] &= in_band
+        if DRUMS not in band:
+            drum_ids = self.encoding.block("DRUM")
+            mask[drum_ids.start : drum_ids.stop] = False
 
 
 def finished(encoding: Encoding, ids: Sequence[int]) -> list[int]:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,10 +12,14 @@ from common.cli import log
 from common.cli.errors import UserError, nearest
 from common.cli.flags import Parser, option
 from common.io.files import user_path
+from modelw.data.encoding_original import Original
+from modelw.data.instruments import name_of, programs_named
 from modelw.data.labels import CHOICES, Labels, label
+from modelw.data.midi_append import free_channels, in_ticks_of, open_to_append, write_appended, write_with_part
 from modelw.data.midi_read import read_midi
 from modelw.data.midi_write import write_midi
-from modelw.data.song import Song, Unusable
+from modelw.data.song import COMMON_TIME, DRUMS, MAX_BARS, Metre, Song, Unusable
+from modelw.infer.form import Form, Player, family_of, leader, read_band, read_metre
 
 if TYPE_CHECKING:
     from modelw.data.encoding import Encoding
@@ -59,7 +62,14 @@ class Prompt:
     key: str | None = option(None, "Such as 'A minor' or Bb_major.")
     role: str | None = _any_of("role")
     section: str | None = _any_of("section")
-    continue_from: Path | None = option(None, "A MIDI file to go on from. It sets the tempo.")
+    continue_from: Path | None = option(
+        None, "A MIDI file to go on from, or to add a track to. It sets the tempo and the band.", aliases=["--piece"]
+    )
+    band: str | None = option(None, "The only instruments, as violin,cello,drums or 40,42; `any` frees a continuation.")
+    bars: int | None = option(None, "Exactly so many new bars, in place of --max_length.", least=1, most=MAX_BARS)
+    metre: str | None = option(None, "Such as 3/4, for all new bars.", aliases=["--meter", "--time_signature"])
+    from_bar: int | None = option(None, "The piece's bar at which the new music starts, from 1.", least=1)
+    add_track: str | None = option(None, "Write a part for this instrument against --piece, and no new bars.")
 
     def __post_init__(self) -> None:
         for kind, choices in CHOICES.items():
@@ -68,10 +78,70 @@ class Prompt:
                 raise UserError(f"--{kind} {text} is not a choice.{nearest(text.lower(), choices)}")
         if self.tempo and self.continue_from:
             raise UserError("--tempo cannot go with --continue_from, whose file sets the tempo.")
+        if (self.from_bar or self.add_track is not None) and not self.continue_from:
+            raise UserError("--from_bar and --add_track need a MIDI file, in --piece or --continue_from.")
+        if self.add_track is not None:
+            programs_named(self.add_track, "--add_track")
+            if self.band is not None or self.metre is not None or self.instrument:
+                raise UserError("--add_track follows its piece, so --band, --metre and --instrument cannot go with it.")
+        if self.metre is not None:
+            read_metre(self.metre)
+        families = [family_of(player) for player in self.players or ()]
+        if families and self.instrument and label("instrument", self.instrument) not in families:
+            raise UserError(f"--instrument {self.instrument} is to lead, but --band has only {', '.join(families)}.")
+
+    @property
+    def players(self) -> tuple[Player, ...] | None:
+        """Those of --band."""
+        return None if self.band is None else read_band(self.band)
+
+    def form(self, encoding: Encoding, piece: Song | None) -> Form:
+        """What the flags and the given `piece` fix. Refuses what the encoding or the piece has no room for."""
+        metre = read_metre(self.metre) if self.metre else None
+        if isinstance(encoding, Original):
+            self._refuse_for_original(metre, piece)
+        if piece:
+            self._check_bars(encoding, piece)
+        if piece and self.add_track:
+            added = programs_named(self.add_track, "--add_track")
+            if DRUMS not in added and not free_channels(piece):
+                raise UserError(f"{self.continue_from} uses all 15 melodic channels, so none is left for a new track.")
+            unused = added - {note.program for note in piece.notes}  # of a family, a sound that the piece lacks
+            return Form(bars=self.bars, from_bar=self.from_bar, added=unused or added)
+
+        band = self.players
+        if piece and self.band is None:
+            band = tuple(frozenset({program}) for program in sorted({note.program for note in piece.notes}))
+            if self.instrument and label("instrument", self.instrument) not in map(family_of, band):
+                band += (programs_named(str(label("instrument", self.instrument)), "--instrument"),)
+        return Form(band=band, bars=self.bars, metre=metre, from_bar=self.from_bar)
+
+    def _refuse_for_original(self, metre: Metre | None, piece: Song | None) -> None:
+        if self.players or self.add_track or metre not in (None, COMMON_TIME):
+            raise UserError(
+                "this checkpoint has the original encoding, with one instrument in 4/4. --band, --add_track and "
+                "--metre need one of multitrack-v1."
+            )
+        if piece and self.from_bar and (len(piece.tempos) > 1 or any(one != COMMON_TIME for _, one in piece.metres)):
+            raise UserError("with the original encoding, --from_bar needs a piece in 4/4 at one tempo.")
+
+    def _check_bars(self, encoding: Encoding, piece: Song) -> None:
+        count = len(encoding.bars(piece))
+        if self.add_track:
+            last = (self.from_bar or 1) + (self.bars or 1) - 1
+            if last > count:
+                raise UserError(f"--from_bar and --bars reach bar {last}, but {self.continue_from} has {count} bars.")
+        elif self.from_bar:
+            if not 2 <= self.from_bar <= count + 1:
+                raise UserError(f"--from_bar must be 2 to {count + 1}, as {self.continue_from} has {count} bars.")
+            if self.from_bar <= count:
+                log.note(f"In the output, the new bars take the place of bars {self.from_bar} to {count}.")
 
     def over(self, labels: Labels) -> Labels:
         """`labels`, overridden by whatever this prompt sets."""
         words: dict[str, Any] = {}
+        if self.players:
+            words["instrument"] = leader(self.players)
         for kind in CHOICES:
             text = getattr(self, kind)
             if text:
@@ -82,8 +152,6 @@ class Prompt:
         """The song to continue, with its labels."""
         if not self.continue_from:
             return None
-        from modelw.data.midi_append import open_to_append
-
         try:
             song = read_midi(self.continue_from, encoding.as_played)
             bars = encoding.bars(song)
@@ -104,23 +172,47 @@ class Prompt:
         return song, replace(labels, tempo=round(song.bpm, 2), instrument=encoding.instrument(song, bars))
 
     def write(self, song: Song, encoding: Encoding, path: Path) -> None:
-        """Saves a song that answers this prompt. A continued piece is kept as it is, and gains the new bars."""
-        from modelw.data.midi_append import open_to_append, write_appended
+        """Saves a song that answers this prompt. A given piece is kept as it is, and gains the new bars or part."""
+        if not self.continue_from:
+            write_midi(song, path)
+            return
+        piece = read_midi(self.continue_from, encoding.as_played)
+        try:
+            midi = open_to_append(self.continue_from)
+        except Unusable:  # `opening` has said so
+            write_midi(self.whole(song, encoding), path)
+            return
+        if self.add_track:
+            write_with_part(midi, piece, song, path)
+        else:
+            write_appended(midi, piece, song, encoding, path, self.from_bar)
 
-        if self.continue_from:
-            with suppress(Unusable):  # `opening` has said so
-                midi = open_to_append(self.continue_from)
-                write_appended(midi, read_midi(self.continue_from, encoding.as_played), song, encoding, path)
-                return
-        write_midi(song, path)
+    def whole(self, song: Song, encoding: Encoding) -> Song:
+        """A decoded song as it is; an added part together with its piece."""
+        if not (self.add_track and self.continue_from):
+            return song
+        piece = read_midi(self.continue_from, encoding.as_played)
+        return replace(piece, notes=piece.notes + in_ticks_of(piece, song))
+
+    def tell_players(self, programs: Collection[int]) -> None:
+        """Names the `programs` of the new notes, and those of --band that got none."""
+        if self.players or self.add_track:
+            names = [name_of(one) if one == DRUMS else f"{name_of(one)} ({one})" for one in sorted(programs)]
+            log.note(f"The new notes are for: {', '.join(names) or 'nobody'}.")
+        for name, player in zip((self.band or "").split(","), self.players or ()):
+            if player.isdisjoint(programs):
+                log.note(f"--band {name.strip()}: the model gave it no note. Try another --seed, or name it first.")
 
     def tell_untrained(self, trained: Mapping[str, Sequence[str]] | None) -> None:
         """Warns about each label that is not among the `trained` words of its kind."""
+        asked = self.over(Labels())
         for kind, words in (trained or {}).items():
-            text = getattr(self, kind)
-            if text and label(kind, text) not in words:
+            word = getattr(asked, kind)
+            if word and word not in words:
+                text = getattr(self, kind)
+                what = f"--{kind} {text}" if text else f"--band is led by {word}"
                 others = f"only {', '.join(words)}" if words else f"no {kind} at all"
-                log.note(f"--{kind} {text}: the model never trained on this label. Its data had {others}.")
+                log.note(f"{what}: the model never trained on this label. Its data had {others}.")
 
     def tell_limits(self, encoding: Encoding) -> None:
         """Warns about the parts of the prompt that the encoding drops or rounds."""
@@ -144,4 +236,6 @@ def read_with_model(parser: Parser, argv: Sequence[str] | None) -> tuple[Path, a
     given = [path for path in (flags.checkpoint, flags.model_path) if path]
     if len(given) != 1:
         raise UserError("give one checkpoint, as the first argument or as --model_path.")
+    if {"bars", "add_track"} & vars(flags).keys() and {"max_length", "min_length"} & vars(flags).keys():
+        raise UserError("--bars and --add_track set the length, so --max_length and --min_length cannot go with them.")
     return user_path(given[0]), flags

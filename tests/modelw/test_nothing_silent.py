@@ -55,8 +55,8 @@ def test_a_piece_that_cannot_be_kept_is_named(trained, tmp_path, capfd):
 
 
 def test_an_output_is_named_after_its_content(trained, songs, tmp_path):
-    with pytest.raises(UserError, match="x.wav must end in .mid"):
-        api.main(words(trained, "--output", tmp_path / "x.wav"))
+    with pytest.raises(UserError, match="x.mp3 must end in .mid"):
+        api.main(words(trained, "--output", tmp_path / "x.mp3"))
     with pytest.raises(UserError, match="x.csv must end in .json"):
         evaluate.main(words(songs, "--output", tmp_path / "x.csv"))
     assert not list(tmp_path.iterdir())

@@ -1,0 +1,223 @@
+"""A band, a length and a metre; continuing and adding to the user's own piece; and sound."""
+
+import random
+import shutil
+from collections import Counter
+
+import mido
+import numpy as np
+import pytest
+import soundfile
+import torch
+
+from common.cli.errors import UserError
+from modelw import api, generate
+from modelw.data.encoding import EOS
+from modelw.data.encoding_multitrack import Multitrack
+from modelw.data.instruments import NAMES, programs_named
+from modelw.data.labels import Labels
+from modelw.data.midi_read import read_midi
+from modelw.data.midi_write import write_midi
+from modelw.data.song import DRUMS, Note, Song
+from modelw.infer.added_part import _Predictor
+from modelw.infer.decoding import Request
+from modelw.infer.form import Form, leader, read_band
+from modelw.infer.grammar import Grammar
+from modelw.infer.rendering import render
+from tests.modelw.infer.test_generation import composer
+from tests.modelw.tiny import midi_bytes
+from tests.support import reference
+
+needs_sound = pytest.mark.skipif(not shutil.which("fluidsynth"), reason="needs fluidsynth and a default soundfont")
+BAR = 3 * 96
+# Four bars of 3/4. A named guitar with pan, a bend, a pedal over the second bar line and a fade-out; and a flute.
+PIECE = midi_bytes(
+    "00 ff580403021808",
+    "00 ff030141 00 c319 00 b30a20 00 b3075a 00 933c40 30 e30050 30 833c00 8141 934040 10 b3407f 8240 834000"
+    "10 b34000 8241 934340 60 834300 00 b30700",
+    "00 c549 05 954840 60 854800 8400 954a40 60 854a00",
+)
+
+
+@pytest.fixture
+def piece(tmp_path):
+    (tmp_path / "piece.mid").write_bytes(PIECE)
+    return tmp_path / "piece.mid"
+
+
+def write(checkpoint, output, *flags):
+    api.main([str(word) for word in (checkpoint, "--output", output, "--seed=1", *flags)])
+    return output
+
+
+def events(path):
+    """Each message with its track and tick."""
+    found = Counter()
+    for number, track in enumerate(mido.MidiFile(path).tracks):
+        tick = 0
+        for message in track:
+            tick += message.time
+            if message.type != "end_of_track":
+                found[number, tick, bytes(message.bytes())] += 1
+    return found
+
+
+def new_notes(output, piece):
+    return sorted((Counter(read_midi(output).notes) - Counter(read_midi(piece).notes)).elements())
+
+
+def test_instruments_by_name_number_and_family():
+    assert len(set(NAMES)) == 128
+    assert read_band("Violin, 42,drums,Acoustic Guitar (nylon),alto-sax") == ({40}, {42}, {DRUMS}, {24}, {65})
+    assert read_band("bass,flute,gunshot") == (set(range(32, 40)), {73}, {127})
+    for text, message in [("violine", "Did you mean violin"), ("128", "0 to 127"), ("", "no General MIDI")]:
+        with pytest.raises(UserError, match=message):
+            programs_named(text, "--band")
+
+
+@pytest.mark.parametrize("mode", ["lead", "solo", "free"])
+@pytest.mark.parametrize("band", ["violin,cello,drums", "drums", "flute", "drums,bass,piano"])
+def test_every_walk_keeps_to_the_band_the_bars_and_the_metre(band, mode):
+    encoding = Multitrack()
+    players = read_band(band)
+    rng = random.Random(0)
+    for _ in range(4):
+        ids = [*encoding.header(Labels(100, leader(players))), *encoding.bar_start((3, 8), (4, 4))]
+        grammar = Grammar(encoding, ids, leader(players), mode, Form(players, bars=3, metre=(3, 8)))
+        taste = {kind: 10 ** rng.uniform(-2, 2) for kind, _ in encoding.meanings}
+        while True:
+            choices = grammar.allowed().nonzero()[0].tolist()
+            [token] = rng.choices(choices, [taste[encoding.meanings[choice][0]] for choice in choices])
+            if token == EOS or (token == encoding.bar and grammar.is_last_bar):
+                break
+            ids.append(token)
+            grammar.advance(token)
+        song = encoding.decode(ids)
+        programs = {note.program for note in song.notes}
+        assert programs <= set().union(*players) and all(len(programs & player) <= 1 for player in players)
+        assert [bar.metre for bar in encoding.bars(song)] == [(3, 8)] * 3
+        assert max(note.end for note in song.notes) <= 3 * 720
+
+
+def test_a_song_has_the_band_bars_and_metre_of_its_flags(trained, tmp_path, capfd):
+    song = read_midi(write(trained, tmp_path / "a.mid", "--band=violin,42,drums", "--bars=5", "--metre=6/8"))
+    assert [bar.metre for bar in Multitrack().bars(song)] == [(6, 8)] * 5
+    assert {note.program for note in song.notes} <= {40, 42, DRUMS}
+    assert "The new notes are for" in capfd.readouterr().err
+    write(trained, tmp_path / "b.mid", "--band=tuba,flute", "--bars=1", "--instruments=solo")
+    err = capfd.readouterr().err
+    assert "--band is led by brass: the model never trained" in err and "--band flute: the model gave it no note" in err
+
+
+def test_a_continuation_keeps_the_piece_and_its_band_and_undoes_a_fade(trained, piece, tmp_path):
+    output = write(trained, tmp_path / "a.mid", "--continue_from", piece, "--bars=6")
+    new = new_notes(output, piece)
+    assert events(piece) <= events(output)
+    assert {note.program for note in new} <= {25, 73} and new[0].start >= 4 * BAR
+    assert len(Multitrack().bars(read_midi(output))) == 10
+    guitar = next(track for track in mido.MidiFile(output).tracks[3:] if "guitar" in track.name)
+    assert [message.value for message in guitar if message.is_cc(7)] == [90]
+    free = write(trained, tmp_path / "b.mid", "--continue_from", piece, "--bars=6", "--band=any", "--instruments=free")
+    assert {note.program for note in new_notes(free, piece)} - {25, 73}
+
+
+def test_an_old_model_goes_on_with_the_pieces_own_sound(tmp_path):
+    write_midi(Song([Note(0, 480, 60, 64, 27)]), tmp_path / "piece.mid")
+    old = reference("modelw") / "checkpoint"
+    output = write(old, tmp_path / "a.mid", "--continue_from", tmp_path / "piece.mid", "--max_length=40")
+    assert {note.program for note in new_notes(output, tmp_path / "piece.mid")} == {27}
+    with pytest.raises(UserError, match="need one of multitrack-v1"):
+        write(old, output, "--band=violin")
+
+
+def test_from_bar_keeps_what_is_before_it_and_lets_go_of_keys_and_pedal(trained, piece, tmp_path, capfd):
+    output = write(trained, tmp_path / "a.mid", "--piece", piece, "--from_bar=3", "--bars=1", "--metre=2/4")
+    assert "take the place of bars 3 to 4" in capfd.readouterr().err
+    own = Counter({event: count for event, count in events(output).items() if event[0] in (1, 2)})
+    before = Counter(event for event in events(piece) if event[0] in (1, 2) and event[1] < 2 * BAR)
+    assert before <= own and {event[1:] for event in own - before} == {(576, b"\x83\x40\x40"), (576, b"\xb3\x40\x00")}
+    assert [bar.metre for bar in Multitrack().bars(read_midi(output))] == [(3, 4), (3, 4), (2, 4)]
+
+
+@pytest.mark.parametrize(("name", "programs"), [("bass", range(32, 40)), ("drums", [DRUMS]), ("25", [25])])
+def test_an_added_track_leaves_the_piece_as_it_is(trained, piece, tmp_path, name, programs):
+    output = write(trained, tmp_path / "a.mid", "--piece", piece, "--add_track", name, "--from_bar=2")
+    added = events(output) - events(piece)
+    new = new_notes(output, piece)
+    assert events(piece) <= events(output) and {event[0] for event in added} == {3}
+    assert not Counter(read_midi(piece).notes) - Counter(read_midi(output).notes)
+    [program] = {note.program for note in new}
+    assert program in programs and new[0].start >= BAR and new[-1].start < 4 * BAR
+    assert {message.channel for message in mido.MidiFile(output).tracks[3] if not message.is_meta}.isdisjoint({3, 5})
+
+
+def test_an_added_part_depends_on_the_pieces_notes_and_the_seed():
+    sampler = composer(Multitrack(), window=48)
+
+    def part(shift, seed):
+        song = Song([Note(480 * beat, 480 * beat + 480, 50 + shift + beat, 64, 48) for beat in range(24)])
+        [piece] = sampler.compose([Request(Labels(120, "ensemble"), seed, song, Form(added=frozenset({33})))])
+        return sampler.encoding.decode(piece.ids).notes
+
+    assert part(5, 0) != part(0, 0) == part(0, 0) != part(0, 1)
+    bars = {note.start // 1920 for note in part(0, 0)}
+    assert all(bar in bars or bar + 1 in bars for bar in range(5))
+
+
+def test_the_predictors_cache_changes_no_logit(songs):
+    sampler = composer(Multitrack(), window=48)
+    ids = sampler.encoding.encode(read_midi(songs / "sad_001.mid"), Labels())
+    predict = _Predictor(sampler.model, sampler.encoding, 48)
+    for end in (20, 30, 25, 25, 70, 72):
+        whole = sampler.model(torch.tensor([sampler.encoding.recent(ids[:end], 47)]))[0, -1]
+        torch.testing.assert_close(predict(ids[:end]), whole, atol=1e-4, rtol=0)
+
+
+def test_mistakes_are_named_before_anything_is_written(trained, piece, tmp_path, monkeypatch):
+    write_midi(Song([Note(0, 480, 60, 64, program) for program in range(15)]), tmp_path / "full.mid")
+    for flags, message in [
+        (["--metre=3/5"], "such as 3/4"),
+        (["--add_track=bass"], "need a MIDI file"),
+        (["--band=violin", "--instrument=piano"], "--band has only strings"),
+        (["--bars=2", "--max_length=99"], "set the length"),
+        (["--piece", piece, "--from_bar=6"], "must be 2 to 5"),
+        (["--piece", piece, "--add_track=bass", "--bars=5"], "has 4 bars"),
+        (["--piece", tmp_path / "full.mid", "--add_track=bass"], "all 15 melodic channels"),
+        (["--soundfont", piece], "no effect without --wav"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            write(trained, tmp_path / "out/a.mid", *flags)
+    monkeypatch.setenv("PATH", "")
+    with pytest.raises(UserError, match="^sound needs the program fluidsynth: `apt install fluidsynth`[^\n]*$"):
+        write(trained, tmp_path / "out/a.wav")
+    assert not (tmp_path / "out").exists()
+
+
+@needs_sound
+def test_a_lone_a4_peaks_at_440_hz(tmp_path):
+    write_midi(Song([Note(0, 1920, 69, 100, 0)]), tmp_path / "-a.mid")
+    render(tmp_path / "-a.mid", tmp_path / "a.wav")
+    samples, rate = soundfile.read(tmp_path / "a.wav")
+    spectrum = np.abs(np.fft.rfft(samples.mean(1)))
+    assert spectrum.argmax() * rate / len(samples) == pytest.approx(440, abs=2)  # a semitone is 26 Hz
+    assert 2 <= len(samples) / rate <= 7 and np.abs(samples).max() == pytest.approx(0.89, abs=1e-3)
+
+
+@needs_sound
+def test_each_output_holds_what_its_suffix_says(trained, piece, tmp_path):
+    assert soundfile.info(write(trained, tmp_path / "a.WAV", "--bars=1")).format == "WAV"
+    assert soundfile.info(write(trained, tmp_path / "a.flac", "--bars=1")).format == "FLAC"
+    assert read_midi(write(trained, tmp_path / "b.mid", "--bars=1", "--wav")).notes
+    assert (tmp_path / "b.wav").read_bytes() == (tmp_path / "a.WAV").read_bytes()
+    loose = ["--min_notes=1", "--min_pitches=1", "--num_samples=1", "--seed=0", "--wav"]
+    generate.main([str(trained), f"--output_dir={tmp_path}", f"--piece={piece}", "--add_track=bass", *loose])
+    assert soundfile.info(tmp_path / "wav/gen_00000000.wav").duration > 5
+
+
+@needs_sound
+@pytest.mark.parametrize(("content", "message"), [(b"junk", "not a SoundFont"), (b"RIFF\4\0\0\0sfbk", "not written")])
+def test_a_bad_soundfont_is_not_passed_over(trained, tmp_path, content, message):
+    (tmp_path / "a.sf2").write_bytes(content)
+    with pytest.raises(UserError, match=message):
+        write(trained, tmp_path / "a.wav", "--bars=1", "--soundfont", tmp_path / "a.sf2")
+    assert not (tmp_path / "a.wav").exists()
