@@ -13,6 +13,8 @@ from tests.support import ROOT, run
 TRAINERS = ("korean_llm", "muse_sft", "modelw", "speech_llm", "data2vec")
 FOLDERS = {name: ROOT / name for name in (*TRAINERS, "common")} | {"quintet_kernels": ROOT / "kernels/quintet_kernels"}
 PEERS = {"transformers", "swift", "fairseq", "deepspeed", "transformer_engine", "torchao", "liger_kernel"}
+# A pretrained codec and a speech recogniser come through transformers, as an extra.
+PRETRAINED = {ROOT / "speech_llm/models/mimi.py", ROOT / "speech_llm/models/whisper.py"}
 COMMANDS = sorted(
     f"{name}.{path.stem}"
     for name in (*TRAINERS, "common")
@@ -29,19 +31,20 @@ for name in sys.argv[1:]:
 """
 
 
-def imports(folder):
-    for path in folder.rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import):
-                yield from (alias.name.split(".")[0] for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
-                yield (node.module or "").split(".")[0]
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".")[0] for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield (node.module or "").split(".")[0]
 
 
 @pytest.mark.parametrize("name", FOLDERS)
 def test_imports_point_one_way(name):
     allowed = {name, "quintet_kernels"} | ({"common"} if name in TRAINERS else set())
-    used = set(imports(FOLDERS[name]))
+    used = set()
+    for path in FOLDERS[name].rglob("*.py"):
+        used |= set(imports(path)) - ({"transformers"} if path in PRETRAINED else set())
     assert "torch" in used and not used & ({*FOLDERS, *PEERS, "scripts", "tests"} - allowed)
 
 

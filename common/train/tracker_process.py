@@ -27,11 +27,12 @@ ORPHAN_SECONDS = 60  # how long the process outlives a trainer that was killed
 
 
 class Scalars(NamedTuple):
-    """The metrics of one step, by tag."""
+    """The metrics of one step, by tag, and the paths of its WAV files."""
 
     step: int
     epoch: int | None
     values: dict[str, float]
+    audio: dict[str, str] | None = None
 
 
 @dataclass(frozen=True)
@@ -107,7 +108,8 @@ def _log_to_wandb(run: RemoteRun, rows: Iterable[Scalars]) -> None:
         settings={"login_timeout": LOGIN_SECONDS, "console": "off"},
     )
     for row in rows:
-        remote.log(row.values, step=row.step)
+        clips = {tag: wandb.Audio(path) for tag, path in (row.audio or {}).items()}
+        remote.log({**row.values, **clips}, step=row.step)
     remote.finish()
 
 
@@ -125,7 +127,10 @@ def _log_to_comet(run: RemoteRun, rows: Iterable[Scalars]) -> None:
     )
     experiment.log_parameters(run.config)
     for row in rows:
-        experiment.log_metrics(row.values, step=row.step, epoch=row.epoch)
+        if row.values:
+            experiment.log_metrics(row.values, step=row.step, epoch=row.epoch)
+        for tag, path in (row.audio or {}).items():
+            experiment.log_audio(path, file_name=f"{tag}.wav", step=row.step)
     experiment.end()
 
 

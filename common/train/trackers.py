@@ -8,10 +8,13 @@ import queue
 import threading
 import time
 import uuid
+import wave
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
+
+import numpy as np
 
 from common.cli.errors import UserError
 from common.cli.log import Log
@@ -40,16 +43,25 @@ class Sink(Protocol):
     def kill(self) -> None: ...
 
 
+class _BoardWithAudio(Board):
+    def audio(self, step: int, tag: str, path: str) -> None:
+        with wave.open(path) as file:
+            samples = np.frombuffer(file.readframes(file.getnframes()), "<i2") / 2**15
+            self._writer.add_audio(tag, samples, step, sample_rate=file.getframerate())
+
+
 class _TensorBoard:
     def __init__(self, folder: Path, step: int) -> None:
         # Not in `open`: a thread must not be importing while the loader's processes are forked.
-        self._board = Board(folder, step)
+        self._board = _BoardWithAudio(folder, step)
 
     def open(self) -> None:
         """It is open already."""
 
     def write(self, scalars: Scalars) -> None:
         self._board.scalars(scalars.step, scalars.values)
+        for tag, path in (scalars.audio or {}).items():
+            self._board.audio(scalars.step, tag, path)
 
     def close(self) -> None:
         self._board.close()
@@ -118,7 +130,13 @@ class Trackers:
 
     def scalars(self, step: int, values: Mapping[str, float], epoch: int | None = None) -> None:
         """Queues metrics, by tag, for every sink."""
-        row = Scalars(step, epoch, {tag: float(value) for tag, value in values.items()})
+        self._queue(Scalars(step, epoch, {tag: float(value) for tag, value in values.items()}))
+
+    def audio(self, step: int, paths: Mapping[str, Path]) -> None:
+        """Queues 16-bit mono WAV files, by tag, for every sink. They are read later, so they must stay."""
+        self._queue(Scalars(step, None, {}, audio={tag: os.path.abspath(path) for tag, path in paths.items()}))
+
+    def _queue(self, row: Scalars) -> None:
         for feeder in self._feeders:
             if feeder.is_alive():
                 feeder.rows.put(row)

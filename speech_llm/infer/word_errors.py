@@ -52,11 +52,13 @@ class Scorer:
         floor = self._normalized("heard_in_floor")
         if not all(texts):
             log.note(f"{texts.count('')} transcripts have no words; what is heard there counts as inserted.")
+        counts = self.jiwer.process_words(texts, heard)
         return {
-            "wer": self.jiwer.wer(texts, heard),
+            "wer": counts.wer,
             "wer_floor": self.jiwer.wer(texts, floor),
             "cer": self.jiwer.cer(texts, heard),
             "cer_floor": self.jiwer.cer(texts, floor),
             "wer_utterances": len(texts),
             "wer_words": sum(len(text.split()) for text in texts),
+            "wer_words_right": counts.hits,
         }

@@ -167,7 +167,8 @@ def test_a_file_of_texts_becomes_wavs_with_the_tokens_of_one_by_one(corpus, spok
         assert (sound.format, sound.samplerate, sound.frames) == ("WAV", 24000, len(tokens) // 2 * FRAME)
     say("--text", "c", "--output", tmp_path / "c.FLAC")
     assert soundfile.info(tmp_path / "c.FLAC").format == "FLAC"
-    assert (soundfile.read(tmp_path / "c.FLAC")[0] == soundfile.read(tmp_path / "x_0003.wav")[0]).all()
+    say("--text", "c", "--output", tmp_path / "c.wav")
+    assert (tmp_path / "c.wav").read_bytes() == (tmp_path / "x_0003.wav").read_bytes()
 
 
 def test_evaluate_speaks_decodes_and_transcribes(corpus, spoken, whisper, tmp_path, capfd):
@@ -189,6 +190,7 @@ def test_errors_are_counted_over_all_words_in_their_normal_form(mimi, whisper, t
         scorer.add(text, [0, 2048], [0, 2048])
     result = scorer.finish()
     assert (result["wer"], result["wer_floor"], result["wer_words"]) == (2 / 7, 1 / 7, 7)
+    assert result["wer_words_right"] == 5
 
 
 def test_mistakes_are_named(data, trained, corpus, mimi, whisper, spoken, tmp_path):

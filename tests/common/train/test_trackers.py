@@ -3,8 +3,11 @@
 import os
 import signal
 import sys
+import zipfile
 
+import numpy as np
 import pytest
+import soundfile
 
 from common.cli.log import Log
 from common.cli.report_to import Service, chosen_trackers
@@ -99,3 +102,18 @@ def test_a_missing_or_disabled_service_gets_a_line(monkeypatch, capsys):
     out = capsys.readouterr().out
     assert "Weights & Biases is off (WANDB_MODE is disabled)" in out
     assert "Comet is off (comet_ml is not installed)" in out
+
+
+@pytest.mark.exhaustive
+def test_sound_reaches_the_real_libraries_offline(tmp_path, capsys):
+    soundfile.write(tmp_path / "a.wav", np.linspace(-1, 1, 800), 8000)
+    sinks = started(tmp_path)
+    sinks.scalars(3, {"loss": 2.0})
+    sinks.audio(3, {"CV/sample": tmp_path / "a.wav"})
+    sinks.close(seconds=120)
+    assert "WARN" not in capsys.readouterr().out
+    sound = (tmp_path / "a.wav").read_bytes()
+    assert [path.read_bytes() for path in tmp_path.glob("wandb/offline-run-*/files/media/**/*.wav")] == [sound]
+    [archive] = tmp_path.glob("comet/*.zip")
+    with zipfile.ZipFile(archive) as comet:
+        assert sound in map(comet.read, comet.namelist())
