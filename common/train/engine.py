@@ -9,6 +9,7 @@ hsdp   As fsdp within a node, and as ddp between nodes.
 from __future__ import annotations
 
 import inspect
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -120,6 +121,8 @@ class Engine:
             mesh = init_device_mesh(device_type, (replicas, self.shards), mesh_dim_names=("replicate", "shard"))
         else:
             mesh = init_device_mesh(device_type, (self.shards,), mesh_dim_names=("shard",))
+        # A padded product's output is a view. FSDP2 warns against changing one in place, which nothing here does.
+        warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
         # Blocks are gathered in the products' type, and their gradients are summed in fp32. The rest stays fp32.
         policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         for block in blocks:

@@ -56,7 +56,7 @@ def test_a_new_run_on_one_rank(null, name, gpu):
 
 @pytest.mark.parametrize(("name", "gpu"), PAIRS)
 def test_a_resumed_run_on_two_ranks(null, name, gpu):
-    result = null(command(name, gpu), gpu, ranks=2, STEPS=2, RESUMED=1)
+    result = null(f"{command(name, gpu)} --engine ddp", gpu, ranks=2, STEPS=2, RESUMED=1)
     assert_sound(result)
     assert len(result.of("step", step=2)) == 2
     for step in result.of("step"):
@@ -69,7 +69,8 @@ def test_a_resumed_run_on_two_ranks(null, name, gpu):
 def test_the_main_job_starts_on_two_ranks_within_74_gib(null, gpu, flags):
     result = null(f"{COMMANDS['korean_llm']} {flags}", gpu, ranks=2, STEPS=3)
     assert_sound(result)
-    assert result.peak <= 74
+    assert result.peak <= (65 if gpu == "H100" else 74)
+    assert ("engine zero1" if gpu == "H100" else "engine ddp") in result.out
     assert all("Triton kernels" in step["kernels"] and "FP8" in step["kernels"] for step in result.of("step"))
 
 
@@ -97,8 +98,20 @@ def test_the_main_job_on_other_paths(null, gpu, flags):
 
 
 @pytest.mark.exhaustive
-def test_fsdp_divides_the_main_job(null):
-    result = null(f"{COMMANDS['korean_llm']} --grad_accum 2 --engine fsdp", ranks=2, STEPS=2)
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_fsdp_divides_the_main_job(null, optimizer):
+    result = null(f"{COMMANDS['korean_llm']} --grad_accum 2 --engine fsdp --optimizer {optimizer}", ranks=2, STEPS=2)
     assert_sound(result)
-    # Each micro-batch gathers the weights twice, and scatters their gradients.
-    assert result.of("step", step=2)[0]["nccl_bytes"] <= 2 * 3 * 4 * result.parameters
+    assert "returned a view" not in result.err
+    # Each micro-batch gathers the blocks twice in bf16, and scatters their gradients in fp32.
+    moved = 2 * (2 + 2 + 4) if optimizer == "adamw" else 2 * (2 + 2 + 4) + 2 + 4
+    assert result.of("step", step=2)[0]["nccl_bytes"] <= moved * result.parameters
+
+
+@pytest.mark.exhaustive
+def test_zero1_with_muon_exchanges_each_gradient_and_weight_once(null):
+    result = null(f"{COMMANDS['korean_llm']} --grad_accum 2 --engine zero1 --optimizer muon", ranks=2, STEPS=2)
+    assert_sound(result)
+    for step in result.of("step", step=2):
+        assert step["nccl_bytes"] == pytest.approx(8 * result.parameters, rel=0.001)
+        assert step["syncs"] <= 1 + DDP_SYNCS
