@@ -97,5 +97,6 @@ class Backward:
         grads = []
         for adapter, (keep, narrow), dnarrow in zip(self.adapters, self.saved, self.dnarrows):
             grads.append(add_product(self.plan, dnarrow.T, _masked(x, keep), None))
-            grads.append(add_product(self.plan, dy[:, adapter.columns].T, narrow, None) * adapter.factor)
+            db = add_product(self.plan, narrow.T, dy[:, adapter.columns], None).T  # this way round is faster on a CPU
+            grads.append(db.contiguous() * adapter.factor)
         return grads
