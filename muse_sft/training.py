@@ -21,20 +21,17 @@ from muse_sft.data.feed import load_rows
 from muse_sft.data.music import section_faults
 from muse_sft.data.selection import Dataset, dropped_rows
 from muse_sft.data.tokenizer import Encoder, open_encoder
+from muse_sft.data.training_data import DATA_KEYS, DEFAULT_STEP_ROWS, make_feed, open_datasets
 from muse_sft.formats import run_folder
 from muse_sft.formats.checkpoint import Writer, known_checkpoints
 from muse_sft.formats.weights import saved_dtype
 from muse_sft.infer.samples import draw_samples
 from muse_sft.job import (
-    DATA_KEYS,
-    DEFAULT_STEP_ROWS,
     MAX_LOADERS,
     REPLICATED_SHARE,
     choose_engine,
     interval,
-    make_feed,
     make_job,
-    open_datasets,
     rate_floor,
     run_options,
     zero_stage,

@@ -23,6 +23,7 @@ from common.models.decoder import Decoder, DecoderConfig
 from quintet_kernels import Plan
 
 D = TypeVar("D", bound=Decoder)
+FLOPS_SHARE = 2 / 3  # of full training: a frozen weight needs two of its three products
 EMBEDDING = "model.embed_tokens"
 HEAD = "lm_head"
 # swift's names for kinds of modules.

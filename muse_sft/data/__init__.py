@@ -16,4 +16,5 @@ sources        Finds the data files, and streams their rows: JSON lines, JSON ar
 template       swift's chat templates: which text a conversation becomes, and which of it has loss
 tokenizer      Conversations to token ids and labels
 tools          Tools, their calls and their results as text, in the Hermes format
+training_data  A run's training and validation rows, and the feed that draws its steps from them
 """
