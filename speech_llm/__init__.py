@@ -12,6 +12,7 @@ job       Builds the Job: the data, the model with the weights that it starts fr
 report    The original's TRAIN and CV log lines, and the trackers that the flags ask for
 settings  The command lines of training, and of the commands that open a trained model
 training  The training run: its schedule of logging, validation and checkpoints
+tuning    LoRA for the speech model, as for adding a voice
 data/     From the user's files to batches
 models/   The speech embeddings, speech head and speaker encoder around the shared decoder; codecs and Whisper
 formats/  The original's checkpoints, configs and run folders

@@ -12,10 +12,11 @@ from typing import Any
 
 from torch import Tensor
 
+from common.cli.errors import UserError
 from common.cli.flags import as_data
 from common.cli.report_to import services
 from common.formats.resume_state import State
-from common.models import hf
+from common.models import hf, lora
 from common.train.job import Job
 from common.train.optim import Adam
 from common.train.run import Run
@@ -32,6 +33,7 @@ from speech_llm.infer.loading import Setup, tell_of_other_tokenizer
 from speech_llm.models.model import SpeechModel
 from speech_llm.report import comet_service, trackers_of
 from speech_llm.settings import INDEX_WORKERS, Flags, Settings
+from speech_llm.tuning import Tuning
 
 TOKENS_A_SECOND = COSYVOICE_TOKENS_PER_SECOND
 SPEAKER_BYTES = 24  # of activations in a block of the speaker encoder, per frame and channel
@@ -130,6 +132,25 @@ def _pretrained(run: Run, settings: Settings, setup: Setup) -> dict[str, Tensor]
     return {f"llm.{name}": tensor for name, tensor in qwen.items() if name != "head.weight"}
 
 
+def choose_tuning(run: Run, settings: Settings, setup: Setup) -> Tuning | None:
+    """What LoRA trains and what it leaves; None if every weight trains."""
+    flags = settings.flags
+    if flags.train_type != "lora":
+        return None
+    if run.origin.checkpoint:
+        raise UserError(
+            f"{run.folder} has no resume state, and {run.origin.checkpoint} holds no adapters. "
+            "Pass it as --pretrained_model, with a new --model_dir."
+        )
+    start = _pretrained(run, settings, setup)
+    fresh = set()
+    if flags.pretrained_model:
+        stored, _, _ = names.read_file(flags.pretrained_model)
+        if not any(name.startswith(names.ENCODER) for name in stored):  # stock CosyVoice has none
+            fresh = {"speaker_encoder", "spk_embed_affine_layer"}
+    return Tuning.of(flags, setup.qwen, setup.recipe.lm, start, fresh)
+
+
 def _adam(recipe: Recipe) -> Adam:
     train_conf = recipe.train
     is_adamw = train_conf.optim == "adamw"
@@ -157,12 +178,13 @@ def _identity(setup: Setup, corpus: Corpus) -> dict[str, Any]:
     return identity
 
 
-def make_job(run: Run, s: Settings, setup: Setup) -> Job:
+def make_job(run: Run, s: Settings, setup: Setup, tuning: Tuning | None = None) -> Job:
     """Everything that the shared loop needs for a run with the settings `s`."""
     flags = s.flags
     recipe = setup.recipe
     qwen = setup.qwen
     lm = recipe.lm
+    tuning = tuning or choose_tuning(run, s, setup)
     if any(size not in (None, qwen.width) for size in (lm.llm_input_size, lm.llm_output_size)):
         run.log.warn(f"llm_input_size and llm_output_size can only be Qwen's hidden_size, so {qwen.width} is used.")
 
@@ -187,6 +209,8 @@ def make_job(run: Run, s: Settings, setup: Setup) -> Job:
         speech_tokens = feed.most_speech / flags.batch_pieces
         tokens = int(speech_tokens * mean_length / corpus.lengths.mean())
         total = qwen.activations(tokens, plan, recompute, classes, ragged=True)
+        if tuning:
+            total += lora.activation_bytes(qwen, tuning.spec, tokens, recompute)
         if lm.use_speaker_encoder:  # a crop is at most `max_length` seconds, and no longer than its clip
             most_rows = feed.most_rows / flags.batch_pieces
             seconds = min(most_rows * recipe.crop.max_length, speech_tokens / recipe.codec.tokens_per_second)
@@ -196,7 +220,7 @@ def make_job(run: Run, s: Settings, setup: Setup) -> Job:
 
     trackers = trackers_of(flags, run.log)
     tensorboard_dir = flags.tensorboard_dir or run.folder / "tensorboard"
-    return Job(
+    job = Job(
         build=functools.partial(SpeechModel, qwen, lm),
         blocks=lambda model: list(model.llm.layers),
         feed=feed,
@@ -215,4 +239,15 @@ def make_job(run: Run, s: Settings, setup: Setup) -> Job:
         board=tensorboard_dir if "tensorboard" in trackers else None,
         services=services(trackers, comet_service(flags)),
         shapes=qwen.shapes(math.ceil(mean_rows / flags.batch_pieces), math.ceil(mean_length), classes=classes),
+    )
+    if not tuning:
+        return job
+    return replace(
+        job,
+        build=tuning.build,
+        identity={**job.identity, **tuning.identity()},
+        flops=job.flops * lora.FLOPS_SHARE,
+        pretrained=tuning.first_weights,
+        frozen=tuning.frozen,
+        banner=(*job.banner, f"LoRA: {tuning.spec.describe()}"),
     )

@@ -15,6 +15,8 @@ from speech_llm.formats.choices import Backbone, CodecChoice
 from speech_llm.formats.config import Batching, Config, Train, read_config
 
 INDEX_WORKERS = min(16, os.cpu_count() or 1)
+SPEECH_MODULES = ("llm_embedding", "speech_embedding", "llm_decoder", "speaker_encoder", "spk_embed_affine_layer")
+LORA_FLAGS = ("lora_rank", "lora_alpha", "lora_dropout", "use_rslora", "target_modules", "modules_to_save")
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,13 @@ class Flags:
     dpo: bool = option(False, "Preference training is not implemented.")
     report_to: tuple[str, ...] | None = report_to_option("tensorboard and comet")
     audio_samples: int = option(0, "Validation texts that are spoken for the trackers, with Mimi.", least=0, most=64)
+    train_type: str = option("full", "lora trains adapters beside frozen weights.", choices=("full", "lora"))
+    lora_rank: int = option(8, "The adapters' rank.", least=1, most=4096)
+    lora_alpha: float = option(32.0, "Their output is multiplied by alpha / rank.", least=1e-6, most=1e6)
+    lora_dropout: float = option(0.05, "Dropout on their inputs.", least=0, most=0.99)
+    use_rslora: bool = option(False, "Multiply by alpha / sqrt(rank) instead.")
+    target_modules: tuple[str, ...] = option(("all-linear",), "Qwen2's layers that get one, such as q_proj v_proj.")
+    modules_to_save: tuple[str, ...] = option((), "Under LoRA, these train whole.", choices=SPEECH_MODULES)
 
 
 @dataclass(frozen=True)
@@ -92,6 +101,11 @@ def read_settings(argv: Sequence[str] | None, description: str | None = None) ->
             "--dpo is not implemented, and cannot run in the fork either. Fine-tune on the preferred recordings "
             "without it, or give an exported llm.pt to stock CosyVoice's train.py --dpo."
         )
+    lora_flags = [name for name in LORA_FLAGS if name in given]
+    if lora_flags and flags.train_type != "lora":
+        raise UserError(f"--{lora_flags[0]} needs --train_type lora.")
+    if flags.checkpoint and flags.train_type == "lora":
+        raise UserError("--checkpoint holds no adapters to go on with. To adapt it, pass it as --pretrained_model.")
     config = read_config(flags.config, flags.qwen_pretrain_path, given)
     remarks = list(config.remarks)
     for field in fields(idle):

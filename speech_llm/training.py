@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from common.cli.flags import as_data
 from common.formats.resume_search import Checkpoints
@@ -22,10 +23,19 @@ from speech_llm.formats import checkpoint, names
 from speech_llm.infer import loading
 from speech_llm.infer.loading import Setup
 from speech_llm.infer.samples import write_samples
-from speech_llm.job import index_format, make_job, open_corpus, read_checkpoint, with_run_tokenizer, with_saved_speaker
+from speech_llm.job import (
+    choose_tuning,
+    index_format,
+    make_job,
+    open_corpus,
+    read_checkpoint,
+    with_run_tokenizer,
+    with_saved_speaker,
+)
 from speech_llm.models.codec import Codec, open_codec
 from speech_llm.report import log_training, log_validation, utterances
 from speech_llm.settings import Flags, Settings
+from speech_llm.tuning import Tuning
 
 __all__ = ["Keeper", "train", "utterances"]  # the first release defined `utterances` here
 
@@ -34,13 +44,20 @@ class Keeper:
     """Logs, validates and saves checkpoints as the original does, beside the core's own metrics and resume states."""
 
     def __init__(
-        self, training: Training, flags: Flags, setup: Setup, validation: Corpus, codec: Codec | None = None
+        self,
+        training: Training,
+        flags: Flags,
+        setup: Setup,
+        validation: Corpus,
+        codec: Codec | None = None,
+        tuning: Tuning | None = None,
     ) -> None:
         self.training = training
         self.flags = flags
         self.setup = setup
         self.validation = validation
         self.codec = codec  # for --audio_samples, on rank 0
+        self.tuning = tuning
         self.run = training.run
         self.names = names.layout(setup.qwen, setup.recipe.lm)
         self.parts = validation_parts(validation, setup.recipe, flags.batch_pieces)
@@ -62,6 +79,10 @@ class Keeper:
             self.training.shelf.place(path).write_bytes(path.read_bytes())
         files.write_text(path, text)
         checkpoint.mark_best(self.run.folder, checkpoint.ranked(self.run.folder))
+
+    def _whole(self, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        """Under LoRA, checkpoints and samples are of the merged model."""
+        return self.tuning.merged(weights) if self.tuning else weights
 
     def report(self, step: Step, batches: int) -> None:
         log_training(self.training, step, batches)
@@ -86,7 +107,7 @@ class Keeper:
 
         def speak() -> None:
             assert self.codec
-            write_samples(weights, self.setup, self.codec, self.validation, list(paths.values()))
+            write_samples(self._whole(weights), self.setup, self.codec, self.validation, list(paths.values()))
             self.training.board.audio(step.number, paths)
 
         self.run.group.on_main(speak)
@@ -100,7 +121,7 @@ class Keeper:
 
         def write(state: State) -> None:
             progress = {"step": state.step, "lr": recipe.rate(state.step), "tag": "CV" if results else "TRAIN"}
-            tensors = names.to_theirs(state.weights, self.names, recipe)
+            tensors = names.to_theirs(self._whole(state.weights), self.names, recipe)
             checkpoint.write(folder / f"{name}.pt", tensors, notes | progress)
             losses = checkpoint.ranked(folder)
             checkpoint.mark_best(folder, losses)
@@ -148,10 +169,11 @@ def train(s: Settings) -> Iterator[Step]:
         setup = with_saved_speaker(run, flags, setup)
         setup = with_run_tokenizer(run, s, setup)
         codec = _sample_codec(run, setup) if flags.audio_samples else None
-        job = make_job(run, s, setup)
+        tuning = choose_tuning(run, s, setup)
+        job = make_job(run, s, setup, tuning)
         validation = open_corpus(run, flags, "cv_data", setup)
         training = Training(run, job, {"index_format": index_format(run)})
-        keeper = Keeper(training, flags, setup, validation, codec)
+        keeper = Keeper(training, flags, setup, validation, codec, tuning)
         keeper.begin()
 
         position = training.position

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 import quintet_kernels as qk
 from common.models.decoder import TWINS, Decoder, DecoderConfig
+from common.models.lora import Lora, adapted
 from quintet_kernels import Plan, Rows
 from speech_llm.formats.config import Lm
 from speech_llm.models.speaker import SpeakerEncoder
@@ -21,11 +22,13 @@ class SpeechModel(nn.Module):
     Outside `llm`, the parameters have the original's names. Qwen's own text head does not exist here.
     """
 
-    def __init__(self, qwen: DecoderConfig, lm: Lm, plan: Plan = TWINS, recompute: bool = False) -> None:
+    def __init__(
+        self, qwen: DecoderConfig, lm: Lm, plan: Plan = TWINS, recompute: bool = False, lora: Lora | None = None
+    ) -> None:
         super().__init__()
         self.lm = lm
         self.llm_embedding = nn.Embedding(2, qwen.width)  # SOS and TASK
-        self.llm = Decoder(qwen, plan, recompute)
+        self.llm = adapted(Decoder, qwen, lora, plan, recompute) if lora else Decoder(qwen, plan, recompute)
         self.llm_decoder = nn.Linear(qwen.width, lm.speech_token_size + 3)
         self.speech_embedding = nn.Embedding(lm.speech_token_size + 3, qwen.width)
         if lm.use_speaker_encoder:
