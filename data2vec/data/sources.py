@@ -72,7 +72,7 @@ def scan(*roots: Path, columns: Columns = USUAL_COLUMNS, keep_index: bool = True
     common_prefix = os.path.join(common_root, "")
 
     # An image's name is relative to the common root, and its class is the first folder below its own root.
-    names = []
+    names: list[bytes] = []
     labels = []
     others: list[str] = []
     shards = list(given_shards)
