@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import random
 from collections.abc import Iterable, Sequence
 
@@ -28,8 +29,14 @@ class _Predictor:
         self.cache = Cache(model, 1, window - 1)
         self.cached: list[int] = []
 
+    def _context(self, ids: Sequence[int]) -> list[int]:
+        """The window moves on by a quarter of itself at a time, as each move empties the cache."""
+        stride = self.cache.capacity // 4
+        strides = math.ceil(max(0, len(ids) - self.cache.capacity) / stride)
+        return self.encoding.recent(ids, len(ids) - strides * stride)
+
     def __call__(self, ids: Sequence[int]) -> Tensor:
-        context = self.encoding.recent(ids, self.cache.capacity)
+        context = self._context(ids)
         shared = 0
         for old, new in zip(self.cached, context[:-1]):
             if old != new:

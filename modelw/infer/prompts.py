@@ -112,8 +112,9 @@ class Prompt:
         band = self.players
         if piece and self.band is None:
             band = tuple(frozenset({program}) for program in sorted({note.program for note in piece.notes}))
-            if self.instrument and label("instrument", self.instrument) not in map(family_of, band):
-                band += (programs_named(str(label("instrument", self.instrument)), "--instrument"),)
+            lead = label("instrument", self.instrument or "")
+            if lead and lead not in map(family_of, band):
+                band += (programs_named(lead, "--instrument"),)
         return Form(band=band, bars=self.bars, metre=metre, from_bar=self.from_bar)
 
     def _refuse_for_original(self, metre: Metre | None, piece: Song | None) -> None:

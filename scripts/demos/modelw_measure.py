@@ -30,7 +30,7 @@ from modelw.infer.form import Form
 from modelw.infer.prompts import Decoding, Prompt
 
 BASS = frozenset(range(32, 40))
-BASS_BARS = 24
+BASS_BARS = 12  # in the middle of the song
 SHUFFLES = 100
 
 
@@ -101,8 +101,11 @@ def bass_fits(composer: Composer, song: Song, name: str) -> dict[str, tuple[floa
     rest = replace(song, notes=[note for note in song.notes if family(note.program) != "bass"])
     bars = encoding.bars(rest)
     labels = replace(encoding.labels(rest, name), tempo=rest.bpm, instrument=encoding.instrument(rest, bars))
-    [piece] = composer.compose([Request(composer.trained_only(labels), 0, rest, Form(bars=BASS_BARS, added=BASS))])
-    chords = [chord_of(bar) for bar in bars[:BASS_BARS]]
+    first = max(0, len(bars) - BASS_BARS) // 2
+    playing = range(first, first + BASS_BARS)
+    form = Form(bars=BASS_BARS, from_bar=first + 1, added=BASS)
+    [piece] = composer.compose([Request(composer.trained_only(labels), 0, rest, form)])
+    chords = [chord_of(bar) if number in playing else set() for number, bar in enumerate(bars)]
     return {"added": fit(chords, encoding.bars(encoding.decode(piece.ids))), "own": fit(chords, encoding.bars(song))}
 
 
@@ -118,29 +121,38 @@ def summary(fits: Sequence[tuple[float, float]]) -> dict[str, float]:
     }
 
 
+def measure_bass(composer: Composer, paths: Sequence[Path]) -> dict[str, dict[str, float]]:
+    fits: dict[str, list[tuple[float, float]]] = {"added": [], "own": []}
+    for path in log.progress(paths, "Bass parts", len(paths)):
+        for whose, result in bass_fits(composer, read_midi(path), path.name).items():
+            if result:
+                fits[whose].append(result)
+    return {f"{whose}_bass": summary(results) for whose, results in fits.items()}
+
+
+def measure_files(composer: Composer, paths: Sequence[Path]) -> dict[str, Counter[str]]:
+    continued: Counter[str] = Counter()
+    with_bass: Counter[str] = Counter()
+    with tempfile.TemporaryDirectory() as scratch:
+        output = Path(scratch, "song.mid")
+        for path in log.progress(paths, "Files", len(paths)):
+            continued.update(answer(composer, Prompt(continue_from=path, bars=2), output))
+            try:
+                with_bass.update(answer(composer, Prompt(continue_from=path, add_track="bass", bars=2), output))
+            except UserError as error:
+                log.note(str(error))
+    return {"continued": continued, "with_bass": with_bass}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checkpoint", type=Path)
     parser.add_argument("folder", type=Path)
     flags = parser.parse_args()
     composer = Composer.load(flags.checkpoint, Decoding())
-    totals: dict[str, Counter[str]] = {"continued": Counter(), "with_bass": Counter()}
-    fits: dict[str, list[tuple[float, float]]] = {"added": [], "own": []}
     paths = sorted(flags.folder.rglob("*.mid"))
-    with tempfile.TemporaryDirectory() as scratch:
-        output = Path(scratch, "song.mid")
-        for path in log.progress(paths, "Songs", len(paths)):
-            totals["continued"].update(answer(composer, Prompt(continue_from=path, bars=4), output))
-            try:
-                totals["with_bass"].update(
-                    answer(composer, Prompt(continue_from=path, add_track="bass", bars=2), output)
-                )
-            except UserError as error:
-                log.note(str(error))
-            for whose, result in bass_fits(composer, read_midi(path), path.name).items():
-                if result:
-                    fits[whose].append(result)
-    print(json.dumps({**totals, "added_bass": summary(fits["added"]), "own_bass": summary(fits["own"])}, indent=2))
+    print(json.dumps(measure_bass(composer, paths)), flush=True)
+    print(json.dumps(measure_files(composer, paths)))
 
 
 if __name__ == "__main__":

@@ -123,7 +123,8 @@ def encode(tokenizer: Tokenizer, text: str) -> list[int]:
 def decode(tokenizer: Tokenizer, ids: list[int]) -> str:
     """The text of these ids, without special tokens such as [laughter]."""
     special = tokenizer.get_added_tokens_decoder()
-    return decoders.ByteLevel().decode([tokenizer.id_to_token(token) for token in ids if token not in special])
+    pieces = [str(tokenizer.id_to_token(token)) for token in ids if token not in special]
+    return decoders.ByteLevel().decode(pieces)
 
 
 def one_line(text: str) -> str:

@@ -169,8 +169,9 @@ def test_the_predictors_cache_changes_no_logit(songs):
     ids = sampler.encoding.encode(read_midi(songs / "sad_001.mid"), Labels())
     predict = _Predictor(sampler.model, sampler.encoding, 48)
     for end in (20, 30, 25, 25, 70, 72):
-        whole = sampler.model(torch.tensor([sampler.encoding.recent(ids[:end], 47)]))[0, -1]
-        torch.testing.assert_close(predict(ids[:end]), whole, atol=1e-4, rtol=0)
+        logits = predict(ids[:end])
+        assert len(predict.cached) <= 47 and predict.cached[-1] == ids[end - 1]
+        torch.testing.assert_close(logits, sampler.model(torch.tensor([predict.cached]))[0, -1], atol=1e-4, rtol=0)
 
 
 def test_mistakes_are_named_before_anything_is_written(trained, piece, tmp_path, monkeypatch):
