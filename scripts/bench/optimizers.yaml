@@ -2,3 +2,4 @@
 AdamW 2e-3: --config tiny --precision bf16 --max_steps 1200 --lr 2e-3
 AdamW 4e-3: --config tiny --precision bf16 --max_steps 1200 --lr 4e-3
 AdamW 8e-3: --config tiny --precision bf16 --max_steps 1200 --lr 8e-3
+tiny_fast: --config tiny_fast --precision bf16 --max_steps 600

@@ -262,3 +262,11 @@ def test_smollm2_goes_on_in_korean(tmp_path, capsys):
     ids = transformers.AutoTokenizer.from_pretrained(result)("봄이 오면", return_tensors="pt").input_ids
     logits = transformers.AutoModelForCausalLM.from_pretrained(result)(ids).logits
     torch.testing.assert_close(logits, korean_llm.load(result)(ids), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(("fast", "usual"), [("tiny_fast", "tiny"), ("3b_fast", "3b_pretrain")])
+def test_the_fast_presets_train_the_same_models_with_muon(fast, usual):
+    ours, theirs = (read_settings(["--train_data=x", f"--config={name}"]) for name in (fast, usual))
+    assert ours.model == theirs.model and ours.train.max_steps < theirs.train.max_steps
+    assert (ours.options.optimizer, ours.options.muon_momentum, theirs.options.optimizer) == ("muon", 0.9, "adamw")
+    assert read_settings(["--train_data=x", f"--config={fast}", "--optimizer=adamw"]).options.optimizer == "adamw"
