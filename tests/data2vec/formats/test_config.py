@@ -234,4 +234,4 @@ def test_help_does_not_import_torch():
                 importlib.import_module("data2vec." + name).main(["--help"])
         sys.exit("torch" in sys.modules)"""
     shown = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
-    assert shown.count("usage: python -m data2vec.") == 5 and "model.cls_rows" in shown
+    assert shown.count("usage: python -m data2vec.") == 6 and "model.cls_rows" in shown
