@@ -86,7 +86,12 @@ class Fp16ByWayOfFp32(TorchDispatchMode):
 
 
 def cast(old, new):
-    return lambda x: x.to(new) if isinstance(x, torch.Tensor) and x.dtype == old else x
+    def convert(x):
+        if isinstance(x, torch.Tensor) and x.dtype == old:
+            return x.to(new)
+        return new if x is old else x  # softmax's backward is told its input's type
+
+    return convert
 
 
 @lacks_cpu_fp16
