@@ -168,8 +168,14 @@ def test_a_checkpoint_resumes_without_its_run(trained, tmp_path):
         train(tmp_path / "full", "--resume_from_checkpoint", alone)
 
 
-@pytest.mark.exhaustive
-@pytest.mark.parametrize(("ranks", "engine"), [(1, "ddp"), (2, "ddp"), (2, "fsdp")])
+@pytest.mark.parametrize(
+    ("ranks", "engine"),
+    [
+        pytest.param(1, "ddp", marks=pytest.mark.slow),
+        pytest.param(2, "ddp", marks=pytest.mark.exhaustive),
+        pytest.param(2, "fsdp", marks=pytest.mark.slow),
+    ],
+)
 def test_a_killed_run_resumes_exactly(ranks, engine, tmp_path):
     """With all else that is new and random or stateful. The base has 16 bits, as on a GPU."""
     lora = ("--train_type", "lora", "--train_audio_tokens", "--bf16", "--engine", engine, "--eval_on_start")
@@ -252,7 +258,7 @@ def test_a_real_base_model_learns_to_chat_and_to_stop(tmp_path):
         "Where do you practise?": "In the lighthouse, every morning.",
     }
     data = write_rows(tmp_path / "a.jsonl", [chat(*pair) for pair in taught.items()])
-    steps = ("--max_steps", 60, "--per_device_train_batch_size", 4, "--gradient_accumulation_steps", 1)
+    steps = ("--max_steps", 40, "--per_device_train_batch_size", 4, "--gradient_accumulation_steps", 1)
     lora = ("--train_type", "lora", "--learning_rate", 1e-3, "--report_to", "none")
     model = ("--model", "HuggingFaceTB/SmolLM2-135M")
     call(muse_sft.train, *model, "--dataset", data, "--output_dir", tmp_path / "run", *steps, *lora)
@@ -263,6 +269,8 @@ def test_a_real_base_model_learns_to_chat_and_to_stop(tmp_path):
     for folder in (checkpoint, tmp_path / "merged"):
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
         served = base_model(folder)
+        if folder == checkpoint:  # under an adapter, transformers takes the stop tokens of the base
+            served.generation_config = transformers.GenerationConfig.from_pretrained(checkpoint)
         for query, reply in taught.items():
             prompt = tokenizer.apply_chat_template(chat(query)["messages"], add_generation_prompt=True)["input_ids"]
             ids = served.generate(torch.tensor([prompt]), max_new_tokens=40, do_sample=False)
