@@ -68,6 +68,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     recorded = {key: value for key, value in model.recorded.items() if key in RECORDED and value is not None}
     if recorded.get("agent_template") != "hermes":  # swift records formats that we lack even where no row has tools
         recorded.pop("agent_template", None)
+    for key in ("model_name", "model_author"):
+        if recorded.get(key) == [None, None]:  # as swift 3 records none
+            del recorded[key]
     flags = data_flags(given, recorded)
     adapters = (str(model.adapter),) if model.adapter else ()
     encoder, flags = open_encoder(replace(flags, model=str(model.path), adapters=adapters))

@@ -22,7 +22,7 @@ class Missing(NamedTuple):
 
 
 OFF = ("false", "none")
-USE_LORA = "Plain --train_type lora is."
+USE_LORA = "Plain --train_type lora works."
 MISSING = (
     Missing("use_dora", USE_LORA, OFF),
     Missing("init_weights|init_lora_weights", "Adapters start as in plain LoRA; leave the flag out.", ("true",)),
@@ -32,8 +32,8 @@ MISSING = (
     Missing(r"(lora_ga|adalora|boft|vera|reft|fourier|llamapro)_\w+|adapter_(act|length)|target_parameters", USE_LORA),
     Missing(r"use_galore|galore_\w+|lisa_\w+", "--train_type lora also saves memory.", (*OFF, "0")),
     Missing(r"(quant|bnb|hqq)_\w+", "Without it, LoRA holds the base in 16 bits; --engine fsdp shards that.", OFF),
-    Missing("rlhf_type|ref_model|beta", "Preference training is not; fine-tune on the preferred replies."),
-    Missing("task_type", "Only causal_lm is.", ("causal_lm",)),
+    Missing("rlhf_type|ref_model|beta", "Fine-tune on the preferred replies."),
+    Missing("task_type", "Only causal_lm works.", ("causal_lm",)),
     Missing("sequence_parallel_size", "--gradient_checkpointing true makes long rows fit.", ("1",)),
     Missing("deepspeed_autotp_size|device_map|max_memory", "--engine fsdp spreads a model over GPUs.", ("none",)),
     Missing("cached_(val_)?dataset", "Name the data by --dataset; --cache_dir keeps it tokenised."),
@@ -53,7 +53,7 @@ MISSING = (
     Missing("disable_ignore_empty_think", "Use --loss_scale ignore_empty_think.", ("true",)),
     Missing("rope_scaling|max_model_len", "RoPE is as config.json has it; --max_length limits rows."),
     Missing("group_by_length", "Rows are never padded, so it would save nothing.", OFF),
-    Missing("packing_strategy", "Only binpack is.", ("binpack",)),
+    Missing("packing_strategy", "Only binpack works.", ("binpack",)),
     Missing("max_epochs", "Use --num_train_epochs."),
     Missing("label_smoothing_factor", "--neftune_noise_alpha also regularises.", ("0", "0.0")),
     Missing("freeze_llm", "That would leave nothing to train.", OFF),
@@ -92,7 +92,8 @@ def _refusal(name: str, value: object, known: Collection[str], place: str) -> st
         return f"unknown argument {value}."
     for names, advice, harmless in MISSING:
         if re.fullmatch(names, name):
-            return None if str(value).lower() in harmless else f"{place}--{name} {value} is not implemented. {advice}"
+            shown = f"--{name}" if name.endswith("_token") else f"--{name} {value}"  # a secret stays out of logs
+            return None if str(value).lower() in harmless else f"{place}{shown} is not implemented. {advice}"
     if place:
         return f"{place}unknown key {name}.{nearest(name, known)}"
     return f"unknown flag --{name}.{nearest(f'--{name}', [f'--{flag}' for flag in known])}"

@@ -171,7 +171,7 @@ class Encoder:
             after_control = isinstance(run.text, Control)
             losses.append(run.loss or (run.closes and losses[-1] > 0))
         is_mask = all(loss in (0, 1) for loss in losses)
-        by_part = np.array(losses, np.bool_ if is_mask else np.float32)
+        by_part: NDArray[np.bool_ | np.float32] = np.array(losses, "bool" if is_mask else "float32")
         return Row(ids=np.concatenate(parts), loss=by_part.repeat([len(part) for part in parts]))
 
     @property

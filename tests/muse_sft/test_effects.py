@@ -11,6 +11,7 @@ import muse_sft.train
 from common.cli.errors import UserError
 from common.cli.report_to import Service
 from common.models.decoder import LanguageModel
+from muse_sft.data.cache import format_2_key
 from muse_sft.formats.hf_folder import find_model
 from quintet_kernels import Rows
 from tests.effects import (
@@ -205,3 +206,10 @@ def test_the_run_name_reaches_the_trackers(tmp_path):
     with mock.patch("common.train.trackers.usable_services", return_value=[]) as usable:
         train(tmp_path, "--run_name", "first", "--report_to", "wandb")
     assert usable.call_args.args[0] == (Service("wandb", run_name="first"),)
+
+
+def test_a_run_on_the_cache_of_format_2_goes_on_with_it(tmp_path, capsys):
+    with mock.patch("muse_sft.data.training_data.cache_key", format_2_key):
+        train(tmp_path)
+    train(tmp_path, "--max_steps", 2)
+    assert len(losses(tmp_path)) == 2 and "An earlier release began this run" in capsys.readouterr().err
