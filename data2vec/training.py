@@ -284,7 +284,8 @@ class Routine:
     def _probe(self, epoch: int) -> dict[str, float]:
         if not isinstance(self.task, Pretraining):
             return {}
-        accuracy = self.task.probe(self.training)
+        with self.training.off_the_clock():
+            accuracy = self.task.probe(self.training)
         if accuracy is None:
             return {}
         self.training.record({"knn_accuracy": accuracy})

@@ -8,6 +8,7 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import sentencepiece
 
@@ -22,7 +23,11 @@ from korean_llm.formats.hf_tokenizer import tokenizer_json
 SENTENCE_BYTES = 4096  # SentencePiece drops longer lines, so they are cut
 MAX_PIECES = 2**20
 # Control symbols are never found in text, so only a chat template can write them.
-BPE_OPTIONS = {"split_digits": True, "allow_whitespace_only_pieces": True, "control_symbols": list(CHAT_TOKENS)}
+BPE_OPTIONS: dict[str, Any] = {
+    "split_digits": True,
+    "allow_whitespace_only_pieces": True,
+    "control_symbols": list(CHAT_TOKENS),
+}
 
 
 @dataclass(frozen=True)

@@ -95,7 +95,8 @@ class Keeper:
         is_best = self.best.update(loss)
         log_validation(self.training, step, loss, accuracy, is_best)
         if self.flags.audio_samples and math.isfinite(loss):
-            self._speak_samples(step)
+            with self.training.off_the_clock():
+                self._speak_samples(step)
         return {"loss": loss, "acc": accuracy}
 
     def _speak_samples(self, step: Step) -> None:

@@ -29,8 +29,8 @@ class Choice:
 
 
 def usable_memory(run: Run) -> float:
-    """Bytes on one device. A CPU reports none, and has no limit."""
-    device_memory = run.launch.hardware.memory
+    """Bytes on the smallest device, so that all ranks choose alike. A CPU reports none, and has no limit."""
+    device_memory = min(run.group.gather(run.launch.hardware.memory))
     return device_memory * memory.USABLE_SHARE if device_memory else float("inf")
 
 
@@ -43,10 +43,11 @@ def _candidates(run: Run) -> list[tuple[str, bool]]:
     elif world.size == 1:
         families = [["ddp"]]
     else:
-        has_equal_nodes = 1 < world.local_size < world.size and world.size % world.local_size == 0
+        node_sizes = set(run.group.gather(world.local_size))
+        has_equal_nodes = len(node_sizes) == 1 and world.size % world.local_size == 0
         families = [["ddp", "zero1"]]
         if torch_release() >= (2, 7):
-            families += [["hsdp"], ["fsdp"]] if has_equal_nodes else [["fsdp"]]
+            families += [["hsdp"], ["fsdp"]] if has_equal_nodes and 1 < world.local_size < world.size else [["fsdp"]]
     recomputing = [False, True] if options.recompute is None else [options.recompute]
     return [(engine, recompute) for family in families for recompute in recomputing for engine in family]
 
@@ -55,13 +56,14 @@ def choose(run: Run, job: Job, plan: Plan, meta_model: nn.Module) -> Choice:
     """The first candidate that fits, or else the last, which needs the least."""
     world = run.world
     has_choice = run.options.engine == "auto" and world.size > 1
+    muon = run.options.optimizer == "muon"
+    usable = usable_memory(run)
     passed_over = []
     for engine, recompute in _candidates(run):
         shards = shard_count(engine, world.size, world.local_size)
-        muon = run.options.optimizer == "muon"
         need = memory.estimate(job, meta_model, plan, recompute, shards, engine, world.size, muon)
         choice = Choice(engine, recompute, need)
-        limit = usable_memory(run)
+        limit = usable
         if has_choice and engine == "ddp":
             limit *= ROOMY_SHARE / memory.USABLE_SHARE
         if need.total <= limit:

@@ -37,7 +37,7 @@ def _param_count(module: nn.Module) -> int:
 
 def _copied_params(model: nn.Module, plan: Plan) -> int:
     """Parameters that get a working copy: not an embedding that enters no product, nor what has the right type."""
-    lookup_only = set()
+    lookup_only: set[nn.Parameter] = set()
     for module in model.modules():
         is_head = isinstance(module, LanguageModel) and module.config.tied
         if isinstance(module, Decoder) and not is_head:
