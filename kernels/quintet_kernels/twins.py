@@ -220,13 +220,14 @@ def rotate_backward(
 def _argmax(x: Tensor) -> Tensor:
     """x.argmax(1). On a CPU that is ten times slower than amax, so amax first finds the block that holds it."""
     blocks = x.shape[1] // ARGMAX_BLOCK
-    if x.is_cuda or blocks < 2:
+    if x.device.type != "cpu" or blocks < 2:
         return x.argmax(1)
     whole = blocks * ARGMAX_BLOCK
     peaks = x[:, :whole].unflatten(1, (blocks, ARGMAX_BLOCK)).amax(2)
     best_block = torch.cat([peaks, x[:, whole:]], 1).argmax(1).clamp_max(blocks)  # the rest is a last, short block
-    columns = (best_block[:, None] * ARGMAX_BLOCK + torch.arange(ARGMAX_BLOCK)).clamp_max(x.shape[1] - 1)
-    return best_block * ARGMAX_BLOCK + x.gather(1, columns).argmax(1)
+    start = best_block * ARGMAX_BLOCK
+    columns = (start[:, None] + torch.arange(ARGMAX_BLOCK, device="cpu")).clamp_max(x.shape[1] - 1)
+    return start + x.gather(1, columns).argmax(1)
 
 
 def cross_entropy_(
@@ -248,7 +249,7 @@ def cross_entropy_(
     if grad:
         p = log_p.exp_().sub_(other) if smoothing else log_p.exp_()
         p.scatter_add_(1, at, torch.full_like(losses, smoothing + other - 1)[:, None])
-        if logits.is_cuda or not counted.all():  # on a GPU, asking would make the host wait
+        if logits.device.type != "cpu" or not counted.all():  # on a GPU, asking would make the host wait
             p.masked_fill_(~counted[:, None], 0)
         logits[:, :classes] = p
         logits[:, classes:] = 0
