@@ -7,9 +7,12 @@ import itertools
 import json
 import math
 import shutil
+import wave
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from common.cli.errors import UserError
 from common.io.files import write_text
@@ -63,7 +66,7 @@ def rewind(path: Path, keep: Callable[[dict[str, Any]], bool], shelve: Callable[
 
 
 class Board:
-    """TensorBoard scalars. Points after `step`, from a run that was cut short, are hidden. No folder: no writing."""
+    """TensorBoard scalars and sound. Points after `step`, from a run that was cut short, are hidden. No folder: no writing."""
 
     def __init__(self, folder: Path | None, step: int) -> None:
         self._writer: Any = None
@@ -77,6 +80,14 @@ class Board:
             return
         for tag, value in values.items():
             self._writer.add_scalar(tag, value, step)
+
+    def audio(self, step: int, tag: str, path: str) -> None:
+        """A mono WAV file of 16 bits."""
+        if not self._writer:
+            return
+        with wave.open(path) as file:
+            samples = np.frombuffer(file.readframes(file.getnframes()), "<i2") / 2**15
+            self._writer.add_audio(tag, samples, step, sample_rate=file.getframerate())
 
     def close(self) -> None:
         if self._writer:

@@ -8,13 +8,10 @@ import queue
 import threading
 import time
 import uuid
-import wave
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
-
-import numpy as np
 
 from common.cli.errors import UserError
 from common.cli.log import Log
@@ -43,17 +40,10 @@ class Sink(Protocol):
     def kill(self) -> None: ...
 
 
-class _BoardWithAudio(Board):
-    def audio(self, step: int, tag: str, path: str) -> None:
-        with wave.open(path) as file:
-            samples = np.frombuffer(file.readframes(file.getnframes()), "<i2") / 2**15
-            self._writer.add_audio(tag, samples, step, sample_rate=file.getframerate())
-
-
 class _TensorBoard:
     def __init__(self, folder: Path, step: int) -> None:
         # Not in `open`: a thread must not be importing while the loader's processes are forked.
-        self._board = _BoardWithAudio(folder, step)
+        self._board = Board(folder, step)
 
     def open(self) -> None:
         """It is open already."""
