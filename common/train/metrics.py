@@ -66,7 +66,7 @@ def rewind(path: Path, keep: Callable[[dict[str, Any]], bool], shelve: Callable[
 
 
 class Board:
-    """TensorBoard scalars and sound. Points after `step`, from a run that was cut short, are hidden. No folder: no writing."""
+    """TensorBoard. Points after `step`, from a run that was cut short, are hidden. No folder: no writing."""
 
     def __init__(self, folder: Path | None, step: int) -> None:
         self._writer: Any = None
