@@ -249,8 +249,6 @@ def cross_entropy_(
     if grad:
         p = log_p.exp_().sub_(other) if smoothing else log_p.exp_()
         p.scatter_add_(1, at, torch.full_like(losses, smoothing + other - 1)[:, None])
-        if logits.device.type != "cpu" or not counted.all():  # on a GPU, asking would make the host wait
-            p.masked_fill_(~counted[:, None], 0)
-        logits[:, :classes] = p
+        logits[:, :classes] = p.mul_(counted[:, None].float())
         logits[:, classes:] = 0
     return losses.masked_fill(~counted, 0), right.float()

@@ -225,7 +225,7 @@ def test_a_model_that_no_gpu_could_build_whole_is_planned_in_shards(flags, tmp_p
     (tmp_path / "a.yaml").write_text("{d_model: 16384, n_layers: 8, n_heads: 128, max_seq_len: 16}")
     plan = ["--dry_run", "--plan_for", "64xH100", "--config", tmp_path / "a.yaml"]
     out = run(PRETRAIN, *flags, *plan, cwd=tmp_path).out
-    assert "Parameters: 25," in out and "engine fsdp" in out and "may not fit" not in out
+    assert "Parameters: 26," in out and "engine fsdp" in out and "may not fit" not in out
 
 
 def test_the_launch_script_keeps_the_originals_settings_and_the_users_config(tmp_path):

@@ -1,0 +1,30 @@
+"""Every trainer takes --optimizer muon, and goes on from a checkpoint that it wrote under it."""
+
+import shutil
+
+import pytest
+
+from tests.effects import last_state
+from tests.support import losses, run
+from tests.test_stored_runs import STOPPED_RUNS, copy_of, read_case
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", STOPPED_RUNS[:5])
+def test_muon_trains_the_matrices_and_its_checkpoints_open(name, tmp_path):
+    folder = copy_of(name, tmp_path)
+    case = read_case(folder)
+    shutil.rmtree(folder / "run")
+    command = [*" ".join(case["command"]).split(), "--optimizer", "muon"]
+    assert "Optimiser: Muon" in run(*command, cwd=folder).out
+
+    (metrics,) = folder.glob("run/**/metrics.jsonl")
+    output = metrics.parent
+    adamw = case["unbroken"]["loss"]
+    assert losses(output)[0] == pytest.approx(adamw[0], rel=1e-5)
+    assert losses(output)[-1] != pytest.approx(adamw[-1], rel=1e-5)
+    state = last_state(output)
+    assert state.momentum and state.exp_avg and not state.momentum.keys() & state.exp_avg.keys()
+
+    shutil.rmtree(output / "resume")
+    assert "Muon's starts at 0" in run(*command, cwd=folder).out
