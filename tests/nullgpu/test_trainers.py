@@ -103,9 +103,11 @@ def test_fsdp_divides_the_main_job(null, optimizer):
     result = null(f"{COMMANDS['korean_llm']} --grad_accum 2 --engine fsdp --optimizer {optimizer}", ranks=2, STEPS=2)
     assert_sound(result)
     assert "returned a view" not in result.err
-    # Each micro-batch gathers the blocks twice in bf16, and scatters their gradients in fp32.
-    moved = 2 * (2 + 2 + 4) if optimizer == "adamw" else 2 * (2 + 2 + 4) + 2 + 4
-    assert result.of("step", step=2)[0]["nccl_bytes"] <= moved * result.parameters
+    # Each micro-batch gathers the blocks twice in bf16 and the rest once in fp32, and scatters gradients in fp32.
+    moved = 2 * (4 + 4) * result.parameters
+    if optimizer == "muon":  # each matrix is gathered in bf16, and its update is broadcast in fp32
+        moved += (2 + 4) * (result.parameters - 64_000 * 2560)
+    assert result.of("step", step=2)[0]["nccl_bytes"] == pytest.approx(moved, rel=0.001)
 
 
 @pytest.mark.exhaustive
