@@ -57,7 +57,7 @@ def sentences(corpus: Corpus, faults: list[UserError]) -> Iterator[str]:
             for line in unicodedata.normalize("NFC", document).splitlines():
                 for start in range(0, len(line), max_characters):
                     yield line[start : start + max_characters]
-        log.note("The corpus is read. Fitting the pieces takes one to three minutes for each 50 MB of sampled lines.")
+        log.note("The corpus is read. Fitting the pieces prints nothing, and for a large corpus takes long.")
     except UserError as fault:
         faults.append(fault)
         raise

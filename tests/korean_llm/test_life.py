@@ -247,7 +247,7 @@ def test_smollm2_goes_on_in_korean(tmp_path, capsys):
         call(evaluate, "--checkpoint", model, *scoring)
         return json.loads(capsys.readouterr().out)["bits_per_byte"]
 
-    flags = ["--init_from", name, "--train_data", tmp_path / "train.bin", "--max_seq_len", 256, "--lr", 3e-4]
+    flags = ["--init_from", name, "--train_data", tmp_path / "train.bin", "--max_seq_len", 256, "--lr", 3e-5]
     inputs = record_inputs(LanguageModel, train, tmp_path / "run", *flags, "--max_steps", 16, "--warmup_steps", 3)
     first = inputs.training[0]
     theirs = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
