@@ -27,4 +27,6 @@ def test_muon_trains_the_matrices_and_its_checkpoints_open(name, tmp_path):
     assert state.momentum and state.exp_avg and not state.momentum.keys() & state.exp_avg.keys()
 
     shutil.rmtree(output / "resume")
+    if name.startswith("muse_sft"):  # after a finished run, the same command starts another
+        command += ["--resume_from_checkpoint", min(output.glob("checkpoint-*"))]
     assert "Muon's starts at 0" in run(*command, cwd=folder).out
