@@ -253,6 +253,7 @@ def choose_engine(flags: Flags, config: DecoderConfig, memory: int) -> tuple[str
     stage, offloads = zero_stage(name)
     with torch.device("meta"):
         state_bytes = STATE_BYTES * sum(param.numel() for param in LanguageModel(config).parameters())
+    room = REPLICATED_SHARE * memory if memory else float("inf")  # a CPU reports none
     if flags.engine_given:
         engine = flags.options.engine
         reason = "--engine says so"
@@ -262,10 +263,10 @@ def choose_engine(flags: Flags, config: DecoderConfig, memory: int) -> tuple[str
     elif not stage:
         engine = "ddp"
         reason = "nothing is to be sharded"
-    elif stage < 3 and not 0 < REPLICATED_SHARE * memory < state_bytes / 2:  # half is weights and gradients
+    elif stage < 3 and state_bytes / 2 <= room:  # half of the state is weights and gradients
         engine = "zero1"
         reason = "the optimiser's state is sharded"
-    elif memory > 0 and state_bytes > REPLICATED_SHARE * memory:
+    elif state_bytes > room:
         engine = "fsdp"
         reason = f"a replica's state, {state_bytes / 2**30:.1f} GiB, would fill over half of a device"
     else:

@@ -55,7 +55,9 @@ class Flags:
 class Idle:
     """Accepted for the original's sake, without effect."""
 
-    train_engine: str | None = option(None, "--engine chooses ddp or fsdp.", choices=("torch_ddp", "deepspeed"))
+    train_engine: str | None = option(
+        None, "--engine chooses how ranks share the model.", choices=("torch_ddp", "deepspeed")
+    )
     use_amp: bool | None = option(None, "A GPU computes in bf16 unless --precision says otherwise.")
     prefetch: int | None = option(None, "Each loader process keeps two batches ready.")
     pin_memory: bool | None = option(None, "Batches for a GPU are always pinned.")
