@@ -1,10 +1,14 @@
-"""What `scripts.bench.step` needs of a trainer. Each `NAME_case.py` defines `cases(tiny) -> {name: Case}`."""
+"""What `scripts.bench.step` needs of a trainer.
+
+Each `NAME_case.py` defines `cases(tiny) -> {name: Case}`, and may define `cpu_cases()`, which are timed on a CPU.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 
 import torch
 
@@ -26,3 +30,9 @@ class Case:
     unit: str  # tokens, images, utterances
     contenders: Mapping[str, Contender]  # the first is ours; the ratios are against it
     flops: float = 0.0  # for one unit; 0 leaves MFU out
+
+
+def cases_of(module: ModuleType, tiny: bool, cpu: bool) -> dict[str, Case]:
+    if not cpu:
+        return module.cases(tiny)
+    return module.cpu_cases() if hasattr(module, "cpu_cases") else {}

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -48,16 +48,16 @@ def write_photos(folder: Path, count: int) -> Path:
     return folder
 
 
-def job(tiny: bool, scratch: Path) -> tuple[Config, Outputs]:
+def job(tiny: bool, scratch: Path, more: Sequence[str] = ()) -> tuple[Config, Outputs]:
     quiet = "checkpoint.save_interval=1000000 checkpoint.save_interval_updates=0 probe.images=0 common.log_format=none"
     workers = 0 if tiny else min(10, os.cpu_count() or 1)
     words = [*quiet.split(), "common.tensorboard_logdir=null", f"dataset.num_workers={workers}"]
     words += ["optimization.max_update=1000000", f"task.data='{scratch}'", f"checkpoint.save_dir='{scratch / 'out'}'"]
-    return read_command_line(["-cn", "tiny" if tiny else "base_images_only_task", *words])[1][0]
+    return read_command_line(["-cn", "tiny" if tiny else "base_images_only_task", *words, *more])[1][0]
 
 
-def ours(tiny: bool, precision: str, device: torch.device, scratch: Path) -> Stepper:
-    config, outputs = job(tiny, write_photos(scratch, 64 if tiny else 512))
+def ours(tiny: bool, precision: str, device: torch.device, scratch: Path, more: Sequence[str] = ()) -> Stepper:
+    config, outputs = job(tiny, write_photos(scratch, 64 if tiny else 512), more)
 
     def steps() -> Iterator[float]:
         options = RunOptions(precision=precision, fresh=True)
@@ -149,8 +149,8 @@ class Eager(nn.Module):
         return (F.mse_loss(patches, wanted, reduction="sum") + cls * hidden[..., 0].numel()) * net.width**-0.5
 
 
-def peer(tiny: bool, style: str, device: torch.device, scratch: Path) -> Stepper:
-    config = job(tiny, write_photos(scratch, 64 if tiny else 512))[0]
+def peer(tiny: bool, style: str, device: torch.device, scratch: Path, more: Sequence[str] = ()) -> Stepper:
+    config = job(tiny, write_photos(scratch, 64 if tiny else 512), more)[0]
     half = style == "fairseq"
     images = scan(scratch / "train")
     data = config[Data]
@@ -164,12 +164,12 @@ def peer(tiny: bool, style: str, device: torch.device, scratch: Path) -> Stepper
     masters, averages = ([x.detach().float() for x in side] if half else side for side in (trained, teacher))
     optimizer = torch.optim.AdamW(masters, 1e-5, (0.9, 0.95), weight_decay=0.05, fused=True)
     mean, std = (255 * torch.tensor(values, device=device).view(3, 1, 1) for values in (MEAN, STD))
-    forward: Any = torch.compile(model) if style == "compile" else model
+    forward: Any = torch.compile(model) if "compile" in style else model
 
     def step() -> float:
         [(batch, _)] = next(steps)[1]
         inputs = feed.to_device(batch, device)
-        with torch.autocast(device.type, torch.bfloat16, enabled=not half):
+        with torch.autocast(device.type, torch.bfloat16, enabled=not half and "fp32" not in style):
             loss = forward(((inputs["images"] - mean) / std).to(trained[0].dtype), inputs["cells"])
         (loss * (LOSS_SCALE if half else 1 / batch.weight)).backward()
         for master, param in zip(masters, trained) if half else ():
@@ -192,6 +192,10 @@ def peer(tiny: bool, style: str, device: torch.device, scratch: Path) -> Stepper
     return step
 
 
+def _described(tiny: bool, config: Config) -> str:
+    return f"{'a tiny ViT' if tiny else 'ViT-B/16'}, {config[Data].batch_size} images x {config[Masking].clones} clones"
+
+
 def cases(tiny: bool) -> dict[str, Case]:
     config = job(tiny, Path())[0]
     contenders = {
@@ -201,5 +205,21 @@ def cases(tiny: bool) -> dict[str, Case]:
         "eager bf16 + SDPA": Contender(partial(peer, tiny, "autocast")),
         "torch.compile bf16": Contender(partial(peer, tiny, "compile")),
     }
-    what = f"{'a tiny ViT' if tiny else 'ViT-B/16'}, {config[Data].batch_size} images x {config[Masking].clones} clones"
-    return {"data2vec": Case(what, "images", contenders, pretraining_flops(config))}
+    return {"data2vec": Case(_described(tiny, config), "images", contenders, pretraining_flops(config))}
+
+
+def _cpu_case(tiny: bool, more: Sequence[str]) -> Case:
+    config = job(tiny, Path(), more)[0]
+    contenders = {
+        "quintet": Contender(partial(ours, tiny, "auto", more=more)),
+        "eager fp32 + SDPA": Contender(partial(peer, tiny, "fp32", more=more)),
+        "torch.compile fp32": Contender(partial(peer, tiny, "fp32 compile", more=more)),
+    }
+    return Case(_described(tiny, config), "images", contenders, pretraining_flops(config))
+
+
+def cpu_cases() -> dict[str, Case]:
+    return {
+        "data2vec_tiny": _cpu_case(True, ()),
+        "data2vec_base": _cpu_case(False, ("dataset.batch_size=1", "dataset.num_workers=0")),
+    }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -45,7 +46,7 @@ def _ours(size: Size, more: tuple[str, ...], device: torch.device, folder: Path)
 
 
 def _transformers(size: Size, parts: str, device: torch.device, folder: Path) -> Stepper:
-    """`parts` names what is switched on. In eager mode or with fp32 weights the micro-batch is halved, to fit 80 GB."""
+    """`parts` names what is switched on. On a GPU, eager mode and fp32 weights halve the micro-batch, to fit 80 GB."""
     from transformers import AutoModelForCausalLM, LlamaConfig
 
     s = size.prepared(folder)
@@ -69,12 +70,15 @@ def _transformers(size: Size, parts: str, device: torch.device, folder: Path) ->
             else Float8LinearConfig(emulate=not gpu)
         )
         convert_to_float8_training(model.model.layers, config=recipe)
-    for block in model.model.layers if "compile" in parts else ():
-        block.compile()
-    if "compile" in parts and "Liger" not in parts:
-        model.loss_function = torch.compile(model.loss_function)
+    if "whole" in parts:
+        model.compile()
+    elif "compile" in parts:
+        for block in model.model.layers:
+            block.compile()
+        if "Liger" not in parts:
+            model.loss_function = torch.compile(model.loss_function)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, (0.9, 0.95), weight_decay=0.1, fused=True)
-    batch = max(1, size.batch // 2) if wide or parts == "eager" else size.batch
+    batch = max(1, size.batch // 2) if gpu and (wide or parts == "eager") else size.batch
     data = Windows(open_tokens(s.files.train_data), s.model.max_seq_len, batch, size.batch * size.accumulation // batch)
     order = draws(data, 0)
     first = SDPBackend.CUDNN_ATTENTION if "cuDNN" in parts else SDPBackend.FLASH_ATTENTION
@@ -86,7 +90,7 @@ def _transformers(size: Size, parts: str, device: torch.device, folder: Path) ->
             ids = to_device(one, device)["ids"]
             with (
                 sdpa_kernel(first) if pins_attention else nullcontext(),
-                torch.autocast(device.type, torch.bfloat16, gpu and wide),
+                torch.autocast(device.type, torch.bfloat16, wide),
             ):
                 loss = model(ids, labels=ids, use_cache=False).loss
             (loss / len(batches)).backward()
@@ -99,7 +103,6 @@ def _transformers(size: Size, parts: str, device: torch.device, folder: Path) ->
 
 
 def _case(size: Size, tiny: bool) -> Case:
-    model = size.settings(Path()).model
     ours = {"quintet": (), "quintet, bf16": ("--precision=bf16",)}
     if not tiny:
         ours |= {f"quintet, --kernels {name}": (f"--kernels={name}",) for name in ("triton", "vendor")}
@@ -109,9 +112,14 @@ def _case(size: Size, tiny: bool) -> Case:
         peers = ["eager", "Liger + cuDNN", "compile + cuDNN", best, f"{best} + autocast"]
         peers += [f"{best} + torchao FP8", f"{best} + torchao FP8 rowwise", f"{best} + torchao FP8 + autocast"]
         peers += ["compile + cuDNN + torchao FP8"]
+    return _contest(size, ours, peers, on_cpu=tiny)
+
+
+def _contest(size: Size, ours: Mapping[str, tuple[str, ...]], peers: Sequence[str], on_cpu: bool) -> Case:
+    model = size.settings(Path()).model
     contenders = {name: Contender(partial(_ours, size, flags)) for name, flags in ours.items()}
     for parts in peers:
-        state = "fp32" if tiny or "autocast" in parts else "bf16"
+        state = "fp32" if on_cpu or "autocast" in parts else "bf16"
         contenders[f"transformers, {parts}"] = Contender(partial(_transformers, size, parts), state)
     what = f"The {size.preset} preset, batch {size.batch} x {model.max_seq_len}, accumulation {size.accumulation}"
     return Case(what, "tokens", contenders, decoder_config(model, False).flops(model.max_seq_len))
@@ -123,4 +131,14 @@ def cases(tiny: bool) -> dict[str, Case]:
     return {
         "korean_llm": _case(Size("3b_pretrain", 4, 8), tiny),
         "korean_llm_3.02b": _case(Size("korean_3b_fp8", 2, 16), tiny),
+    }
+
+
+def cpu_cases() -> dict[str, Case]:
+    peers = ["eager", "compile", "compile whole"]
+    in_bf16 = {"quintet": ("--precision=bf16",)}
+    return {
+        "korean_llm_tiny": _contest(Size("tiny", 16, 1), {"quintet": ()}, peers, on_cpu=True),
+        "korean_llm_tiny_bf16": _contest(Size("tiny", 16, 1), in_bf16, ["compile whole + autocast"], on_cpu=True),
+        "korean_llm_small": _contest(Size("small", 1, 1), {"quintet": ()}, peers, on_cpu=True),
     }

@@ -32,6 +32,17 @@ QWEN3_MUSIC = {
     "head_dim": 128,
     "torch_dtype": "bfloat16",
 }
+# The shape of korean_llm's `tiny` preset.
+QWEN3_TINY = {
+    "vocab_size": 8000,
+    "hidden_size": 128,
+    "intermediate_size": 384,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 64,
+    "torch_dtype": "float32",
+}
 SONGS = 4
 SECTIONS = 10
 
@@ -79,6 +90,10 @@ def _ours(size: Size, more: tuple[str, ...], device: torch.device, folder: Path)
     return lambda: next(steps).items
 
 
+def _cross_entropy(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+    return torch.nn.functional.cross_entropy(logits.float(), labels)
+
+
 def _transformers(
     size: Size, device: torch.device, folder: Path, recompute: bool = False, compiled: bool = False, liger: bool = False
 ) -> Stepper:
@@ -97,6 +112,7 @@ def _transformers(
         model.gradient_checkpointing_enable({"use_reentrant": False})
     for block in model.model.layers if compiled else ():
         block.compile()
+    loss_of = torch.compile(_cross_entropy, dynamic=True) if compiled else _cross_entropy
     optimizer = torch.optim.AdamW(model.parameters(), 1e-5, (0.9, 0.95), weight_decay=0.1, fused=True)
     rows = itertools.cycle(range(len(data)))
 
@@ -108,7 +124,7 @@ def _transformers(
         else:  # as swift does for a batch of one row: logits at labelled positions only
             at = (labels[0, 1:] >= 0).nonzero()[:, 0]
             logits = model(ids, logits_to_keep=at, use_cache=False).logits[0]
-            loss = torch.nn.functional.cross_entropy(logits.float(), labels[0, at + 1])
+            loss = loss_of(logits, labels[0, at + 1])
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
@@ -118,8 +134,7 @@ def _transformers(
     return step
 
 
-def cases(tiny: bool) -> dict[str, Case]:
-    size = Size({**TINY, "vocab_size": 1055}, 500, 64) if tiny else Size(QWEN3_MUSIC, 15_000, 16_384)
+def _case(size: Size, tiny: bool) -> Case:
     peer = partial(_transformers, size)
     state = "fp32" if tiny else "bf16"
     contenders = {
@@ -135,4 +150,13 @@ def cases(tiny: bool) -> dict[str, Case]:
         contenders["transformers + compile + Liger"] = Contender(partial(peer, compiled=True, liger=True), state)
     flops = hf.decoder_config({"model_type": "qwen3", **size.config}, "the case").flops(size.length)
     what = f"{'a tiny Qwen3' if tiny else 'Qwen3-0.6B'}, vocabulary {size.config['vocab_size']:,}"
-    return {"muse_sft": Case(f"{what}, one row of {size.length:,} tokens", "tokens", contenders, flops)}
+    return Case(f"{what}, one row of {size.length:,} tokens", "tokens", contenders, flops)
+
+
+def cases(tiny: bool) -> dict[str, Case]:
+    size = Size({**TINY, "vocab_size": 1055}, 500, 64) if tiny else Size(QWEN3_MUSIC, 15_000, 16_384)
+    return {"muse_sft": _case(size, tiny)}
+
+
+def cpu_cases() -> dict[str, Case]:
+    return {"muse_sft_tiny": _case(Size(QWEN3_TINY, 2048, 4096), tiny=True)}

@@ -18,13 +18,17 @@ def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "".join("| " + " | ".join(cell.replace("|", "/") for cell in line) + " |\n" for line in lines)
 
 
+def _figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
 def _row(name: str, one: Mapping[str, Any], ours: Mapping[str, Any]) -> list[str]:
     if "failure" in one:
         return [name, one["state"], f"failed: {one['failure']}", "", "", "", ""]
     return [
         name,
         one["state"],
-        "{:,.0f} ({:,.0f} to {:,.0f})".format(one["speed"], *one["spread"]),
+        "{} ({} to {})".format(*map(_figure, [one["speed"], *one["spread"]])),
         f"{ours['speed'] / one['speed']:.2f}x" if "speed" in ours else "",
         f"{one['mfu']:.1%}" if one["mfu"] else "",
         f"{one['peak_gib']:.1f}" if one["peak_gib"] else "",
@@ -32,17 +36,35 @@ def _row(name: str, one: Mapping[str, Any], ours: Mapping[str, Any]) -> list[str
     ]
 
 
+def _host_row(name: str, one: Mapping[str, Any], ours: Mapping[str, Any]) -> list[str]:
+    if "failure" in one:
+        return [name, f"failed: {one['failure']}", "", "", ""]
+    host = one["host"]
+    share = f"{ours['host']['ms'] / host['ms']:.2f}" if "host" in ours else ""
+    return [name, f"{host['launches']:,.0f}", f"{host['ms']:,.0f}", share, f"{one['peak_gib']:.1f}"]
+
+
+def on_null_gpu(case: Mapping[str, Any]) -> bool:
+    """There the results are what a step costs the host, and no speed is shown."""
+    return any(one.get("host") for one in case["contenders"].values())
+
+
 def table(results: Mapping[str, Any]) -> str:
     parts = []
     for name, case in results.items():
         ours = next(iter(case["contenders"].values()))
-        header = ["", "Weights and Adam", f"{case['unit']}/s", "Ours / this", "MFU", "Peak GiB", "First step"]
-        rows = [_row(contender, one, ours) for contender, one in case["contenders"].items()]
+        if on_null_gpu(case):
+            header = ["", "Launches a step", "Host CPU ms a step", "Ours / this", "Peak GiB"]
+            rows = [_host_row(contender, one, ours) for contender, one in case["contenders"].items()]
+        else:
+            header = ["", "Weights and Adam", f"{case['unit']}/s", "Ours / this", "MFU", "Peak GiB", "First step"]
+            rows = [_row(contender, one, ours) for contender, one in case["contenders"].items()]
         kernels = [f"{key[:40]} {ms:.1f}" for key, ms in ours.get("kernel_ms", {}).items()][:SHOWN_KERNELS]
         parts += [f"### {name}\n", f"{case['what']}. {ours.get('machine', '')}\n", markdown(header, rows)]
         if ours.get("race"):
             parts.append(f"Our kernels: {Report.from_json(ours['race']).summary()}\n")
-        parts.append(f"Our milliseconds a step: {'; '.join(kernels)}\n")
+        if kernels:
+            parts.append(f"Our milliseconds a step: {'; '.join(kernels)}\n")
     return "\n".join(parts)
 
 
@@ -51,10 +73,15 @@ def chart(results: Mapping[str, Any], path: Path) -> None:
     figure = Figure((10, 0.35 * sum(heights) + 0.5), layout="constrained")
     panels = figure.subplots(len(results), squeeze=False, height_ratios=heights)[:, 0]
     for axes, (name, case) in zip(panels, results.items()):
-        speeds = [one.get("speed", 0) for one in case["contenders"].values()]
-        bars = axes.barh(list(case["contenders"]), speeds, color=["C0"] + ["0.7"] * (len(speeds) - 1))
-        axes.bar_label(bars, [f"{speed:,.0f}" if speed else "failed" for speed in speeds], padding=3)
-        axes.set(title=name, xlabel=f"{case['unit']}/s")
+        if on_null_gpu(case):
+            label = "host CPU ms a step"
+            values = [one["host"]["ms"] if "host" in one else 0 for one in case["contenders"].values()]
+        else:
+            label = f"{case['unit']}/s"
+            values = [one.get("speed", 0) for one in case["contenders"].values()]
+        bars = axes.barh(list(case["contenders"]), values, color=["C0"] + ["0.7"] * (len(values) - 1))
+        axes.bar_label(bars, [_figure(value) if value else "failed" for value in values], padding=3)
+        axes.set(title=name, xlabel=label)
         axes.margins(x=0.12)
         axes.invert_yaxis()
     figure.savefig(path, dpi=110)

@@ -22,7 +22,7 @@ from common.cli.errors import UserError, nearest, run_command
 from common.cli.flags import Parser, build, option
 from common.io.files import write_json, write_text
 from common.io.text import read_json_object
-from scripts.bench.case import Case
+from scripts.bench.case import Case, cases_of
 from scripts.bench.report import chart, table
 
 
@@ -34,6 +34,8 @@ class Settings:
     peers: tuple[str, ...] = option((), "Run only the peers of exactly these names, in this order.")
     tokens: Path | None = option(None, "A token file for the Korean cases (default: random ids).")
     tiny: bool = option(False, "Sizes for a CPU. They prove that everything runs, and say nothing of a GPU.")
+    cpu: bool = option(False, "The cases that time the path without Triton, on the CPU.")
+    rounds: int = option(1, "How often the contenders take turns. Each keeps its median round.", least=1)
     warmup: int = option(2, "Steps before the timing, the first included.", least=1)
     steps: int = option(5, "Timed steps, at least.", least=1)
     seconds: float = option(3.0, "Timed seconds, at least.", least=0)
@@ -41,11 +43,11 @@ class Settings:
     output: Path = option(Path("bench_out"), "The folder for step.json, step.md and step.png.")
 
 
-def all_cases(tiny: bool) -> dict[str, tuple[str, Case]]:
+def all_cases(tiny: bool, cpu: bool = False) -> dict[str, tuple[str, Case]]:
     """Each case by name, with its module."""
     names = [one.name for one in pkgutil.iter_modules([str(Path(__file__).parent)]) if one.name.endswith("_case")]
     modules = [importlib.import_module(f"scripts.bench.{name}") for name in names]
-    return {name: (module.__name__, case) for module in modules for name, case in module.cases(tiny).items()}
+    return {name: (one.__name__, case) for one in modules for name, case in cases_of(one, tiny, cpu).items()}
 
 
 def measure(module: str, case: str, contender: str, s: Settings) -> dict[str, Any]:
@@ -54,8 +56,10 @@ def measure(module: str, case: str, contender: str, s: Settings) -> dict[str, An
         if s.tokens:
             Path(folder, "train.bin").symlink_to(s.tokens.resolve(strict=True))
         order = {"module": module, "case": case, "contender": contender, "folder": folder}
-        order |= {key: getattr(s, key) for key in ("tiny", "warmup", "steps", "seconds")}
+        order |= {key: getattr(s, key) for key in ("tiny", "cpu", "warmup", "steps", "seconds")}
         env = dict(os.environ)
+        if s.cpu:
+            env["CUDA_VISIBLE_DEVICES"] = ""
         if s.cold:
             env |= {name: f"{folder}/{name}" for name in ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")}
         command = [sys.executable, "-m", "scripts.bench.worker", json.dumps(order)]
@@ -67,6 +71,15 @@ def measure(module: str, case: str, contender: str, s: Settings) -> dict[str, An
     lines = done.stderr.strip().splitlines()
     errors = [line for line in lines if "error" in line.lower()] or lines or [f"status {done.returncode}"]
     return {"failure": errors[-1][:200]}
+
+
+def median_round(rounds: list[dict[str, Any]]) -> dict[str, Any]:
+    """The middle one by speed, with the speeds of all. A round that failed stands for the contender."""
+    for one in rounds:
+        if "failure" in one:
+            return one
+    ranked = sorted(rounds, key=lambda one: one["speed"])
+    return {**ranked[len(ranked) // 2], "rounds": [one["speed"] for one in rounds]}
 
 
 def chosen_contenders(case: Case, settings: Settings) -> list[str]:
@@ -87,7 +100,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("cases", nargs="*", metavar="CASE", help="Such as korean_llm (default: all).")
     flags = parser.read(argv)
     settings = build(Settings, flags)
-    cases = all_cases(settings.tiny)
+    cases = all_cases(settings.tiny, settings.cpu)
     for name in flags.cases:
         if name not in cases:
             raise UserError(f"there is no case {name}.{nearest(name, cases)}")
@@ -100,9 +113,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         measured: dict[str, Any] = {}
         # A part has its own table, so that a ratio never compares two runs.
         results[" ".join([name, *settings.only])] = {"what": case.what, "unit": case.unit, "contenders": measured}
-        for contender in contenders:
+        rounds: dict[str, list[dict[str, Any]]] = {contender: [] for contender in contenders}
+        for contender in contenders * settings.rounds:
             log.note(f"{name}: {contender}")
-            measured[contender] = measure(module, name, contender, settings)
+            rounds[contender].append(measure(module, name, contender, settings))
+            measured[contender] = median_round(rounds[contender])
             measured[contender]["state"] = case.contenders[contender].state
             write_json(path, results)
             write_text(settings.output / "step.md", table(results))

@@ -20,7 +20,7 @@ from common.cluster.hardware import GIB, inference_device, peak_flops
 from common.io.files import write_json
 from common.io.text import read_json_object
 from quintet_kernels import Hardware
-from scripts.bench.case import Case, Stepper
+from scripts.bench.case import Stepper, cases_of
 
 LIBRARIES = ("torch", "triton", "transformers", "torchao", "liger-kernel")
 TOP_KERNELS = 20
@@ -51,6 +51,22 @@ def timed(step: Stepper, device: torch.device) -> tuple[float, float]:
     return units, time.perf_counter() - start
 
 
+def host_cost(step: Stepper, steps: int) -> dict[str, float] | None:
+    """On the null GPU, a median step's launches and the CPU time of this process. Loader processes are left out."""
+    nullgpu = sys.modules.get("nullgpu")
+    if nullgpu is None:
+        return None
+    launches = []
+    seconds = []
+    for _ in range(steps):
+        begun = time.process_time()
+        with nullgpu.measure() as used:
+            step()
+        seconds.append(time.process_time() - begun)
+        launches.append(used["launches"])
+    return {"launches": statistics.median(launches), "ms": 1000 * statistics.median(seconds)}
+
+
 def time_by_kernel(step: Stepper, device: torch.device) -> dict[str, float]:
     """Milliseconds of one more step, for the kernels (on a CPU, the ops) that took longest."""
     gpu = device.type == "cuda"
@@ -61,7 +77,7 @@ def time_by_kernel(step: Stepper, device: torch.device) -> dict[str, float]:
 
 
 def measure(order: dict[str, Any]) -> dict[str, Any]:
-    case: Case = importlib.import_module(order["module"]).cases(order["tiny"])[order["case"]]
+    case = cases_of(importlib.import_module(order["module"]), order["tiny"], order["cpu"])[order["case"]]
     device = inference_device(None)
     start = time.perf_counter()
     step = case.contenders[order["contender"]].prepare(device, Path(order["folder"]))
@@ -76,6 +92,7 @@ def measure(order: dict[str, Any]) -> dict[str, Any]:
     fifths = statistics.quantiles(speeds, n=5, method="inclusive") if len(speeds) > 1 else speeds
     speed = statistics.median(speeds)
     peak = peak_flops(Hardware.of(device))
+    host = host_cost(step, len(laps))
     return {
         "machine": machine(device),
         "speed": speed,
@@ -83,7 +100,8 @@ def measure(order: dict[str, Any]) -> dict[str, Any]:
         "mfu": speed * case.flops / peak if peak and case.flops else None,
         "peak_gib": torch.cuda.max_memory_allocated() / GIB if device.type == "cuda" else None,
         "first_step_seconds": first,
-        "kernel_ms": time_by_kernel(step, device),
+        "host": host,
+        "kernel_ms": {} if host else time_by_kernel(step, device),
         "race": next((read_json_object(path) for path in Path(order["folder"]).rglob("kernels.json")), None),
     }
 
