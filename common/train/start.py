@@ -13,6 +13,7 @@ from common.cli.errors import DryRunDone, UserError
 from common.cli.flags import as_data
 from common.cli.report_to import Service
 from common.cluster.hardware import GIB, plans_for_other_torch
+from common.cluster.heap import keep_freed_memory
 from common.data.feed import chunks, draws
 from common.formats.resume_search import Shelf, supersede
 from common.formats.resume_state import NONE_YET, SLOTS, State, open_state
@@ -209,6 +210,8 @@ def start(run: Run, job: Job) -> Start:
 
     engine = _build_engine(run, job, plan, fit, meta_model, weights=[frozen, state.weights])
     engine.restore_moments(state)
+    if run.group.device.type == "cpu":
+        keep_freed_memory()
 
     # The output folder changes last, so that a start which fails above leaves it as it was.
     shelf = Shelf(run.folder)

@@ -16,7 +16,7 @@ from quintet_kernels.weights import converted, gradient_store
 
 # Logits in a chunk. A GPU wants large products; a CPU wants them near its caches.
 GPU_CHUNK = 2**29
-CPU_CHUNK = 2**22
+CPU_CHUNK = 2**23
 TWIN_SHARE = 4  # the twin holds two fp32 copies of a chunk, so on a GPU it gets one this many times smaller
 ALIGNMENT = 64
 
@@ -95,7 +95,8 @@ class _HeadLoss(torch.autograd.Function):
             table = table.index_copy(0, row_ids, rows.to(plan.dtype))
         offsets = None if bias is None else _padded(bias, plan.dtype)
         dh = torch.empty_like(h) if grad else None
-        dtable = torch.zeros_like(table, dtype=weight.dtype) if grad and weight.requires_grad else None
+        trains_table = grad and weight.requires_grad
+        dtable = None if len(h) or not trains_table else torch.zeros_like(weight)  # the first chunk makes it
         drows = torch.zeros_like(rows) if grad and rows is not None else None
         dbias = torch.zeros_like(bias) if grad and bias is not None else None
         each, right = h.new_empty(2, len(h), dtype=torch.float32)
@@ -110,8 +111,8 @@ class _HeadLoss(torch.autograd.Function):
                 if token_weights is not None:
                     logits.mul_(token_weights[at, None])
                 torch.mm(logits, table, out=dh[at])
-            if dtable is not None:
-                add_product(plan, logits.T.to(product_type), h[at].to(product_type), dtable)
+            if trains_table:
+                dtable = add_product(plan, logits.T.to(product_type), h[at].to(product_type), dtable)
             if drows is not None:
                 add_product(plan, logits.index_select(1, row_ids).T.to(product_type), h[at].to(product_type), drows)
             if dbias is not None:

@@ -33,10 +33,10 @@ def _without_cudnn() -> Iterator[None]:
             backends.enable_cudnn_sdp(True)
 
 
-def _groups_natively(q: Tensor, mask: Tensor | None) -> bool:
+def _groups_natively(q: Tensor, k: Tensor, mask: Tensor | None) -> bool:
     """Whether a fused kernel takes fewer key heads than query heads. On a GPU only flash and cuDNN do."""
-    if not q.is_cuda:
-        return True
+    if not q.is_cuda:  # a CPU's backward pass gives each thread whole key heads, so too few leave threads idle
+        return not q.requires_grad or len(k) * k.shape[1] >= torch.get_num_threads()
     if torch.version.hip or q.dtype == torch.float32 or mask is not None or q.shape[-1] > LARGEST_FLASH_HEAD:
         return False
     return torch.cuda.get_device_capability(q.device) >= (8, 0)
@@ -52,7 +52,7 @@ def sdpa(
             raise NotImplementedError(f"masked or grouped attention needs torch 2, not {torch.__version__}")
         return old_torch.chunked_attention(q, k, v, dropout)
     grouped: dict[str, Any] = {}  # torch 2.1 has no `enable_gqa`
-    if group > 1 and _groups_natively(q, mask):
+    if group > 1 and _groups_natively(q, k, mask):
         grouped["enable_gqa"] = True
     elif group > 1:  # the memory-efficient backend refuses groups, which would leave the quadratic math one
         k = k.repeat_interleave(group, 1)

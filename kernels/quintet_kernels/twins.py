@@ -173,14 +173,20 @@ def _qk_heads(qkv: Tensor, rope: Rope) -> Tensor:
     return heads[:, : -rope.kv_heads]
 
 
-def _rotate_(x: Tensor, cos: Tensor, sin: Tensor) -> None:
-    """Turns each pair (a, b) of a head's two halves, in place."""
-    half = x.shape[2] // 2
-    a = x[..., :half]
-    b = x[..., half:]
-    a_sin = a * sin[:, None]
-    a.mul_(cos[:, None]).addcmul_(b, sin[:, None], value=-1)
-    b.mul_(cos[:, None]).add_(a_sin)
+def _turn(x: Tensor, cos: Tensor, sin: Tensor, out: Tensor) -> None:
+    """Each pair (a, b) of a head's two halves becomes (a cos - b sin, b cos + a sin)."""
+    a, b = x.chunk(2, 2)
+    out_a, out_b = out.chunk(2, 2)
+    torch.mul(a, cos[:, None], out=out_a).addcmul_(b, sin[:, None], value=-1)
+    torch.mul(b, cos[:, None], out=out_b).addcmul_(a, sin[:, None])
+
+
+def _with_v_of(qkv: Tensor, rope: Rope) -> Tensor:
+    """An fp32 tensor of qkv's shape, with its v. q and k are still to be written."""
+    v_width = 2 * rope.cos.shape[1] * rope.kv_heads
+    out = qkv.new_empty(qkv.shape, dtype=torch.float32)
+    out[:, -v_width:] = qkv[:, -v_width:]
+    return out
 
 
 def _by_head(gains: Tensor, rope: Rope) -> Tensor:
@@ -192,12 +198,12 @@ def rotate(qkv: Tensor, rope: Rope, gains: Tensor | None, eps: float) -> Tensor:
 
     Without gains the kernel overwrites `qkv`.
     """
-    rotated = qkv.to(torch.float32, copy=True)
-    qk = _qk_heads(rotated, rope)
+    qk = _qk_heads(qkv, rope)
     if gains is not None:
-        qk *= _rstd(qk, eps)
-        qk *= _by_head(gains, rope)
-    _rotate_(qk, rope.cos, rope.sin)
+        unit, _ = _normalise(qk.float(), eps)
+        qk = unit.mul_(_by_head(gains, rope))
+    rotated = _with_v_of(qkv, rope)
+    _turn(qk, rope.cos, rope.sin, _qk_heads(rotated, rope))
     return rotated.to(qkv.dtype)
 
 
@@ -205,9 +211,9 @@ def rotate_backward(
     dout: Tensor, qkv: Tensor | None, rope: Rope, gains: Tensor | None, eps: float, to: Form
 ) -> tuple[Operand, Tensor | None]:
     """Gradients of qkv and of the gains. `qkv` is needed only with gains."""
-    dqkv = dout.to(torch.float32, copy=True)
+    dqkv = _with_v_of(dout, rope)
     dqk = _qk_heads(dqkv, rope)
-    _rotate_(dqk, rope.cos, -rope.sin)
+    _turn(_qk_heads(dout, rope), rope.cos, -rope.sin, dqk)
     dgains = None
     if gains is not None and qkv is not None:
         unit, rstd = _normalise(_qk_heads(qkv, rope).float(), eps)
@@ -230,6 +236,14 @@ def _argmax(x: Tensor) -> Tensor:
     return start + x.gather(1, columns).argmax(1)
 
 
+def _zero_rows_(x: Tensor, which: Tensor) -> None:
+    """A CPU can pick the rows, which saves a pass over x. On a GPU, picking them would make the host wait."""
+    if x.device.type == "cpu":
+        x.index_fill_(0, which.nonzero()[:, 0], 0)
+    else:
+        x.masked_fill_(which[:, None], 0)
+
+
 def cross_entropy_(
     logits: Tensor, targets: Tensor, classes: int, smoothing: float, grad: bool
 ) -> tuple[Tensor, Tensor]:
@@ -237,18 +251,24 @@ def cross_entropy_(
 
     Columns from `classes` on are padding, a negative target is ignored, and `smoothing` is shared by the other classes.
     """
-    counted = targets >= 0
+    ignored = targets < 0
     at = targets.clamp_min(0)[:, None]
     x = logits[:, :classes].float().contiguous()  # in fp32 without padding, the logits themselves
-    right = _argmax(x) == targets
-    log_p = torch.log_softmax(x, 1, out=x) if grad else x.log_softmax(1)
+    best = _argmax(x)[:, None]
+    peak = x.gather(1, best)
     other = smoothing / max(classes - 1, 1)
-    losses = -(1 - smoothing - other) * log_p.gather(1, at)[:, 0]
+    wanted = (1 - smoothing - other) * x.gather(1, at)  # the logits, weighted by the target distribution
     if smoothing:
-        losses -= other * log_p.sum(1)
+        wanted += other * x.sum(1, keepdim=True)
+
+    # The log-sum-exp is any logit less its log-probability. The largest one's probability cannot underflow.
+    p = torch.softmax(x, 1, out=x) if grad else x.softmax(1)
+    losses = (peak - wanted) - p.gather(1, best).log()
     if grad:
-        p = log_p.exp_().sub_(other) if smoothing else log_p.exp_()
-        p.scatter_add_(1, at, torch.full_like(losses, smoothing + other - 1)[:, None])
-        logits[:, :classes] = p.mul_(counted[:, None].float())
+        if smoothing:
+            p.sub_(other)
+        p.scatter_add_(1, at, torch.full_like(losses, smoothing + other - 1))
+        _zero_rows_(p, ignored)
+        logits[:, :classes] = p
         logits[:, classes:] = 0
-    return losses.masked_fill(~counted, 0), right.float()
+    return losses[:, 0].masked_fill(ignored, 0), (best[:, 0] == targets).float()

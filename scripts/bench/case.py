@@ -6,11 +6,14 @@ Each `NAME_case.py` defines `cases(tiny) -> {name: Case}`, and may define `cpu_c
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 
 import torch
+
+from common.cluster.heap import keep_freed_memory
 
 # Each call does one whole step (loader, passes, clipping, optimiser) and returns how many of the case's units it did.
 Stepper = Callable[[], float]
@@ -30,6 +33,19 @@ class Case:
     unit: str  # tokens, images, utterances
     contenders: Mapping[str, Contender]  # the first is ours; the ratios are against it
     flops: float = 0.0  # for one unit; 0 leaves MFU out
+
+
+def _with_kept_memory(peer: Contender, device: torch.device, folder: Path) -> Stepper:
+    keep_freed_memory()
+    return peer.prepare(device, folder)
+
+
+def also_with_kept_memory(case: Case, *peers: str) -> Case:
+    """Adds these peers once more, with the setting of malloc that our trainers make on a CPU: any program gains."""
+    contenders = dict(case.contenders)
+    for name in peers:
+        contenders[f"{name} + kept memory"] = Contender(partial(_with_kept_memory, contenders[name]))
+    return replace(case, contenders=contenders)
 
 
 def cases_of(module: ModuleType, tiny: bool, cpu: bool) -> dict[str, Case]:

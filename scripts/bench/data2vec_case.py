@@ -33,7 +33,7 @@ from data2vec.models.encoder import MEAN, STD, position_table
 from data2vec.settings import Data, Decoding, Masking, Network, Objective, Unlabelled, Views
 from data2vec.train import read_command_line
 from data2vec.training import opened
-from scripts.bench.case import Case, Contender, Stepper
+from scripts.bench.case import Case, Contender, Stepper, also_with_kept_memory
 
 LOSS_SCALE = 2.0**-3  # of the summed loss; low enough that no step overflows
 
@@ -215,7 +215,8 @@ def _cpu_case(tiny: bool, more: Sequence[str]) -> Case:
         "eager fp32 + SDPA": Contender(partial(peer, tiny, "fp32", more=more)),
         "torch.compile fp32": Contender(partial(peer, tiny, "fp32 compile", more=more)),
     }
-    return Case(_described(tiny, config), "images", contenders, pretraining_flops(config))
+    case = Case(_described(tiny, config), "images", contenders, pretraining_flops(config))
+    return also_with_kept_memory(case, "eager fp32 + SDPA", "torch.compile fp32")
 
 
 def cpu_cases() -> dict[str, Case]:

@@ -19,7 +19,7 @@ from korean_llm.export import llama_config
 from korean_llm.formats.names import decoder_config
 from korean_llm.settings import Settings, read_settings
 from korean_llm.training import train
-from scripts.bench.case import Case, Contender, Stepper
+from scripts.bench.case import Case, Contender, Stepper, also_with_kept_memory
 
 
 @dataclass(frozen=True)
@@ -134,11 +134,16 @@ def cases(tiny: bool) -> dict[str, Case]:
     }
 
 
+def _cpu_case(size: Size, flags: tuple[str, ...], peers: Sequence[str]) -> Case:
+    case = _contest(size, {"quintet": flags}, peers, on_cpu=True)
+    return also_with_kept_memory(case, *(f"transformers, {parts}" for parts in peers if "compile" in parts))
+
+
 def cpu_cases() -> dict[str, Case]:
-    peers = ["eager", "compile", "compile whole"]
-    in_bf16 = {"quintet": ("--precision=bf16",)}
+    """`compile` takes each block and the loss, and `compile whole` the model as one graph."""
+    tiny = Size("tiny", 16, 1)
     return {
-        "korean_llm_tiny": _contest(Size("tiny", 16, 1), {"quintet": ()}, peers, on_cpu=True),
-        "korean_llm_tiny_bf16": _contest(Size("tiny", 16, 1), in_bf16, ["compile whole + autocast"], on_cpu=True),
-        "korean_llm_small": _contest(Size("small", 1, 1), {"quintet": ()}, peers, on_cpu=True),
+        "korean_llm_tiny": _cpu_case(tiny, (), ["eager", "compile", "compile whole"]),
+        "korean_llm_tiny_bf16": _cpu_case(tiny, ("--precision=bf16",), ["compile whole + autocast"]),
+        "korean_llm_small": _cpu_case(Size("small", 1, 1), (), ["compile"]),
     }

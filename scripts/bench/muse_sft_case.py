@@ -19,7 +19,7 @@ from muse_sft.data.sources import sources
 from muse_sft.data.tokenizer import open_encoder
 from muse_sft.settings import Flags, read_flags
 from muse_sft.training import train
-from scripts.bench.case import Case, Contender, Stepper
+from scripts.bench.case import Case, Contender, Stepper, also_with_kept_memory
 from scripts.demos.muse_sft_data import TINY, write_songs, write_stock_model
 
 QWEN3_MUSIC = {
@@ -159,4 +159,5 @@ def cases(tiny: bool) -> dict[str, Case]:
 
 
 def cpu_cases() -> dict[str, Case]:
-    return {"muse_sft_tiny": _case(Size(QWEN3_TINY, 2048, 4096), tiny=True)}
+    case = _case(Size(QWEN3_TINY, 2048, 4096), tiny=True)
+    return {"muse_sft_tiny": also_with_kept_memory(case, "transformers + compile")}

@@ -6,13 +6,11 @@ Each contender runs in a process of its own. A case or `--only` is a part: parts
 from __future__ import annotations
 
 import importlib
-import json
 import os
 import pkgutil
-import subprocess
-import sys
 import tempfile
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,6 +22,7 @@ from common.io.files import write_json, write_text
 from common.io.text import read_json_object
 from scripts.bench.case import Case, cases_of
 from scripts.bench.report import chart, table
+from scripts.bench.turns import Worker, take_turns
 
 
 @dataclass(frozen=True)
@@ -34,8 +33,7 @@ class Settings:
     peers: tuple[str, ...] = option((), "Run only the peers of exactly these names, in this order.")
     tokens: Path | None = option(None, "A token file for the Korean cases (default: random ids).")
     tiny: bool = option(False, "Sizes for a CPU. They prove that everything runs, and say nothing of a GPU.")
-    cpu: bool = option(False, "The cases that time the path without Triton, on the CPU.")
-    rounds: int = option(1, "How often the contenders take turns. Each keeps its median round.", least=1)
+    cpu: bool = option(False, "The cases that time the path without Triton, on the CPU. The contenders take turns.")
     warmup: int = option(2, "Steps before the timing, the first included.", least=1)
     steps: int = option(5, "Timed steps, at least.", least=1)
     seconds: float = option(3.0, "Timed seconds, at least.", least=0)
@@ -50,36 +48,29 @@ def all_cases(tiny: bool, cpu: bool = False) -> dict[str, tuple[str, Case]]:
     return {name: (one.__name__, case) for one in modules for name, case in cases_of(one, tiny, cpu).items()}
 
 
-def measure(module: str, case: str, contender: str, s: Settings) -> dict[str, Any]:
-    """A contender's results under the settings `s`, or why it has none: running out of memory is a result too."""
-    with tempfile.TemporaryDirectory() as folder:
-        if s.tokens:
-            Path(folder, "train.bin").symlink_to(s.tokens.resolve(strict=True))
-        order = {"module": module, "case": case, "contender": contender, "folder": folder}
-        order |= {key: getattr(s, key) for key in ("tiny", "cpu", "warmup", "steps", "seconds")}
-        env = dict(os.environ)
-        if s.cpu:
-            env["CUDA_VISIBLE_DEVICES"] = ""
-        if s.cold:
-            env |= {name: f"{folder}/{name}" for name in ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")}
-        command = [sys.executable, "-m", "scripts.bench.worker", json.dumps(order)]
-        done = subprocess.run(command, env=env, capture_output=True, text=True, errors="replace")
-        result = Path(folder, "result.json")
-        if result.exists():
-            return {**read_json_object(result), "cold": s.cold}
-    log.note(done.stderr[-4000:])
-    lines = done.stderr.strip().splitlines()
-    errors = [line for line in lines if "error" in line.lower()] or lines or [f"status {done.returncode}"]
-    return {"failure": errors[-1][:200]}
+def _start(module: str, case: str, contender: str, s: Settings, folder: str) -> Worker:
+    log.note(f"{case}: {contender}")
+    if s.tokens:
+        Path(folder, "train.bin").symlink_to(s.tokens.resolve(strict=True))
+    order = {"module": module, "case": case, "contender": contender, "folder": folder}
+    order |= {key: getattr(s, key) for key in ("tiny", "cpu", "warmup")}
+    env = dict(os.environ)
+    if s.cpu:
+        env["CUDA_VISIBLE_DEVICES"] = ""
+    if s.cold:
+        env |= {name: f"{folder}/{name}" for name in ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")}
+    return Worker(order, env)
 
 
-def median_round(rounds: list[dict[str, Any]]) -> dict[str, Any]:
-    """The middle one by speed, with the speeds of all. A round that failed stands for the contender."""
-    for one in rounds:
-        if "failure" in one:
-            return one
-    ranked = sorted(rounds, key=lambda one: one["speed"])
-    return {**ranked[len(ranked) // 2], "rounds": [one["speed"] for one in rounds]}
+def measure(module: str, case: str, contenders: Sequence[str], s: Settings) -> dict[str, dict[str, Any]]:
+    """The results of contenders that are in memory together."""
+    with ExitStack() as folders:
+        workers = {
+            name: _start(module, case, name, s, folders.enter_context(tempfile.TemporaryDirectory()))
+            for name in contenders
+        }
+        take_turns(list(workers.values()), s.steps, s.seconds)
+        return {name: {**worker.result(), "cold": s.cold} for name, worker in workers.items()}
 
 
 def chosen_contenders(case: Case, settings: Settings) -> list[str]:
@@ -113,12 +104,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         measured: dict[str, Any] = {}
         # A part has its own table, so that a ratio never compares two runs.
         results[" ".join([name, *settings.only])] = {"what": case.what, "unit": case.unit, "contenders": measured}
-        rounds: dict[str, list[dict[str, Any]]] = {contender: [] for contender in contenders}
-        for contender in contenders * settings.rounds:
-            log.note(f"{name}: {contender}")
-            rounds[contender].append(measure(module, name, contender, settings))
-            measured[contender] = median_round(rounds[contender])
-            measured[contender]["state"] = case.contenders[contender].state
+        # A GPU has room for one contender at a time.
+        for together in [contenders] if settings.cpu else [[contender] for contender in contenders]:
+            for contender, result in measure(module, name, together, settings).items():
+                measured[contender] = {**result, "state": case.contenders[contender].state}
             write_json(path, results)
             write_text(settings.output / "step.md", table(results))
         if "failure" in measured[contenders[0]]:

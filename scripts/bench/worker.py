@@ -10,6 +10,7 @@ import statistics
 import sys
 import time
 from importlib import metadata
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
@@ -86,8 +87,11 @@ def measure(order: dict[str, Any]) -> dict[str, Any]:
     for _ in range(order["warmup"] - 1):
         timed(step, device)
     laps: list[tuple[float, float]] = []
-    while len(laps) < order["steps"] or sum(seconds for _, seconds in laps) < order["seconds"]:
+    pipe = Connection(order["pipe"])
+    pipe.send("ready")
+    while pipe.recv():
         laps.append(timed(step, device))
+        pipe.send(laps[-1][1])
     speeds = [units / seconds for units, seconds in laps]
     fifths = statistics.quantiles(speeds, n=5, method="inclusive") if len(speeds) > 1 else speeds
     speed = statistics.median(speeds)
