@@ -206,7 +206,7 @@ class Block(nn.Module):
         # The kernels take gains and biases in fp32, but FSDP2 gathers all of a block in 16 bits.
         attn_norm = qk.Norm(self.attn_norm.weight.float(), config.eps)
         ffn_norm = qk.Norm(self.ffn_norm.weight.float(), config.ffn_eps or config.eps)
-        qk_gains = torch.stack([self.q_norm.weight, self.k_norm.weight]).float() if config.qk_norm else None
+        qk_gains = (self.q_norm.weight.float(), self.k_norm.weight.float()) if config.qk_norm else None
 
         # x += branch; qkv = RoPE(QK-norm(qkv(norm(x))))
         x, qkv = qk.norm_qkv(x, branch, attn_norm, self.qkv.linear, rope, qk_gains, plan, self.qkv.low_rank)

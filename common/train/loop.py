@@ -235,8 +235,9 @@ class Training:
                 with engine.micro_batch(last=number == len(batches)):
                     loss, sums = engine.wrapped(**feed.to_device(batch, self.run.group.device))
                     (loss * (loss_factor * mask)).backward()
-                rows.append(torch.stack([value.detach().double() for value in (loss, *sums.values())]) * mask)
-        return torch.stack(rows).sum(0), list(sums)
+                row = torch.stack([value.detach() for value in (loss, *sums.values())])
+                rows.append(row if is_real else row * mask)
+        return torch.stack(rows).sum(0, dtype=torch.float64), list(sums)
 
     def _is_spike(self, grad_norm: float) -> bool:
         spikes = self._spikes

@@ -126,6 +126,7 @@ class _HeadLoss(torch.autograd.Function):
         ctx.weight = weight
         ctx.save_for_backward(dh, None if dtable is None else dtable[:classes], dbias, drows)
         ctx.mark_non_differentiable(each, right)
+        ctx.set_materialize_grads(False)  # or autograd would make zeros for those two
         return each.sum(), each, right
 
     @staticmethod

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from quintet_kernels.plan import Plan
+from quintet_kernels.weights import gradient_stores
 
 
 class _AddLayerNorm(torch.autograd.Function):
@@ -18,13 +19,17 @@ class _AddLayerNorm(torch.autograd.Function):
         total, wide, narrow = plan.ops.add_layer_norm(x, branch, weight, bias, eps, plan.dtype)
         ctx.plan = plan
         ctx.eps = eps
+        ctx.params = (weight, bias)
         ctx.save_for_backward(total, weight)
         return wide, narrow
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        dx, dbranch, dweight, dbias = ctx.plan.ops.layer_norm_backward(*grads, *ctx.saved_tensors, ctx.eps)
-        return None, None, dx, dbranch if ctx.needs_input_grad[3] else None, dweight, dbias
+        into = gradient_stores(*ctx.params)
+        dx, dbranch, *dparams = ctx.plan.ops.layer_norm_backward(*grads, *ctx.saved_tensors, ctx.eps, into)
+        if into:
+            dparams = [None, None]
+        return None, None, dx, dbranch if ctx.needs_input_grad[3] else None, *dparams
 
 
 def add_layer_norm(

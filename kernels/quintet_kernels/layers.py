@@ -16,10 +16,11 @@ from torch import Tensor
 
 from quintet_kernels import low_rank
 from quintet_kernels.low_rank import Adapter
-from quintet_kernels.operand import Operand
+from quintet_kernels.operand import Form, Operand, Pair
 from quintet_kernels.plan import Plan
 from quintet_kernels.products import products
 from quintet_kernels.rows import Rope
+from quintet_kernels.weights import gradient_store, gradient_stores
 
 ALIGNMENT = 16  # tensor cores leave their fast path at other widths
 Adapters = Sequence[Adapter]  # LoRA's, of one linear layer; they need a plan without FP8
@@ -62,20 +63,29 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, plan: Plan) -> Tensor
     return _Linear.apply(plan, x.reshape(-1, x.shape[-1]), weight, bias).view(*x.shape[:-1], -1)
 
 
+def _norm_backward(
+    plan: Plan, norm: Norm, dnormed: Tensor, dtotal: Tensor | None, total: Tensor, to: Form, branch: Form
+) -> tuple[Tensor, Operand, Tensor | None, Operand]:
+    """The op's results. The weight's gradient is None if it was added in place."""
+    into = gradient_store(norm.weight)
+    dx, dbranch, dweight, normed = plan.ops.norm_backward(dnormed, dtotal, total, *norm, to, branch, into)
+    return dx, dbranch, dweight if into is None else None, normed
+
+
 class _AddNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, plan: Plan, eps: float, x: Tensor, branch: Tensor | None, weight: Tensor) -> Tensor:
         total, normed = plan.ops.add_norm(x, branch, weight, eps, plan.dtype)
         ctx.plan = plan
-        ctx.eps = eps
-        ctx.save_for_backward(total, weight)
+        ctx.norm = Norm(weight, eps)
+        ctx.save_for_backward(total)
         return normed.data
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Grads:
-        total, weight = ctx.saved_tensors
+        (total,) = ctx.saved_tensors
         dtype = ctx.plan.dtype
-        dx, dbranch, dweight, _ = ctx.plan.ops.norm_backward(grads[0], None, total, weight, ctx.eps, dtype, dtype)
+        dx, dbranch, dweight, _ = _norm_backward(ctx.plan, ctx.norm, grads[0], None, total, dtype, dtype)
         return None, None, dx, dbranch.data if ctx.needs_input_grad[3] else None, dweight
 
 
@@ -87,16 +97,18 @@ def add_norm(x: Tensor, branch: Tensor | None, norm: Norm, plan: Plan) -> Tensor
 class _NormQkv(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, plan: Plan, eps: float, rope: Rope, adapters: Adapters, *inputs: Any) -> Grads:
-        x, branch, norm_weight, weight, bias, gains = inputs[:6]  # the adapters' matrices follow
+        x, branch, norm_weight, weight, bias, q_gain, k_gain = inputs[:7]  # the adapters' matrices follow
+        gains = None if q_gain is None else (q_gain, k_gain)
         total, normed = plan.ops.add_norm(x, branch, norm_weight, eps, plan.forms.input)
         qkv = products(plan).output(normed, weight, bias)
         for_adapters = low_rank.add_output_(qkv, normed.data, adapters, plan)
         ctx.plan = plan
-        ctx.eps = eps
+        ctx.norm = Norm(norm_weight, eps)
+        ctx.gains = gains
         ctx.rope = rope
         ctx.layer = Linear(weight, bias)
         ctx.adapters = adapters
-        ctx.save_for_backward(total, norm_weight, gains, None if gains is None else qkv, *for_adapters)
+        ctx.save_for_backward(total, None if gains is None else qkv, *for_adapters)
         return total, plan.ops.rotate(qkv, rope, gains, eps)
 
     @staticmethod
@@ -104,25 +116,22 @@ class _NormQkv(torch.autograd.Function):
         plan = ctx.plan
         product = products(plan)
         dtotal, drotated = grads
-        total, norm_weight, gains, qkv, *for_adapters = ctx.saved_tensors
+        total, qkv, *for_adapters = ctx.saved_tensors
         lora = low_rank.Backward(ctx.adapters, iter(for_adapters), plan)
-        dqkv, dgains = plan.ops.rotate_backward(drotated, qkv, ctx.rope, gains, ctx.eps, plan.forms.grad)
+        into = gradient_stores(*ctx.gains) if ctx.gains else None
+        dqkv, dgains = plan.ops.rotate_backward(drotated, qkv, ctx.rope, ctx.gains, ctx.norm.eps, plan.forms.grad, into)
+        if dgains is None or into:
+            dgains = (None, None)
         dnormed = product.input_grad(dqkv, ctx.layer.weight)
         lora.add_input_grad_(dnormed, dqkv.data)
-        dx, dbranch, dnorm_weight, normed = plan.ops.norm_backward(
-            dnormed=dnormed,
-            dtotal=dtotal,
-            total=total,
-            weight=norm_weight,
-            eps=ctx.eps,
-            to=plan.forms.again,
-            branch=plan.dtype,
+        dx, dbranch, dnorm_weight, normed = _norm_backward(
+            plan, ctx.norm, dnormed, dtotal, total, to=plan.forms.again, branch=plan.dtype
         )
         del dnormed
         dweight, dbias = product.weight_grads(dqkv, normed, *ctx.layer)
         dadapters = lora.weight_grads(dqkv.data, normed.data)
         dbranch = dbranch.data if ctx.needs_input_grad[5] else None
-        return None, None, None, None, dx, dbranch, dnorm_weight, dweight, dbias, dgains, *dadapters
+        return None, None, None, None, dx, dbranch, dnorm_weight, dweight, dbias, *dgains, *dadapters
 
 
 def norm_qkv(
@@ -131,16 +140,17 @@ def norm_qkv(
     norm: Norm,
     qkv: Linear,
     rope: Rope,
-    gains: Tensor | None,
+    gains: Pair | None,
     plan: Plan,
     adapters: Adapters = (),
 ) -> tuple[Tensor, Tensor]:
     """A block up to attention: the residual x + branch, and its normed, projected and rotated q, k, v.
 
-    `gains` [2, head size] are the weights of a q/k norm, which shares the norm's epsilon.
+    `gains` are the weights of q's and of k's norm, each [head size], which share the norm's epsilon.
     """
     matrices = low_rank.parameters(adapters)
-    return _NormQkv.apply(plan, norm.eps, rope, adapters, x, branch, norm.weight, *qkv, gains, *matrices)
+    q_gain, k_gain = (None, None) if gains is None else gains
+    return _NormQkv.apply(plan, norm.eps, rope, adapters, x, branch, norm.weight, *qkv, q_gain, k_gain, *matrices)
 
 
 class _BlockTail(torch.autograd.Function):
@@ -165,10 +175,10 @@ class _BlockTail(torch.autograd.Function):
         branch = product.output(activation, *down)
         for_adapters += low_rank.add_output_(branch, activation.data, down_adapters, plan)
         ctx.plan = plan
-        ctx.eps = eps
+        ctx.norm = Norm(norm_weight, eps)
         ctx.layers = (out, up, down)
         ctx.adapters = adapters
-        ctx.save_for_backward(attended, total, norm_weight, gate_up, *for_adapters)
+        ctx.save_for_backward(attended, total, gate_up, *for_adapters)
         return total, branch
 
     @staticmethod
@@ -176,7 +186,7 @@ class _BlockTail(torch.autograd.Function):
         ops = ctx.plan.ops
         product = products(ctx.plan)
         forms = ctx.plan.forms
-        attended, total, norm_weight, gate_up, *for_adapters = ctx.saved_tensors
+        attended, total, gate_up, *for_adapters = ctx.saved_tensors
         out, up, down = ctx.layers
         remaining = iter(for_adapters)
         out_lora, up_lora, down_lora = (low_rank.Backward(one, remaining, ctx.plan) for one in ctx.adapters)
@@ -194,8 +204,8 @@ class _BlockTail(torch.autograd.Function):
         # The gate and up projections and the norm, whose kernel also makes their input again.
         dnormed = product.input_grad(dgate_up, up.weight)
         up_lora.add_input_grad_(dnormed, dgate_up.data)
-        dx, dy, dnorm_weight, normed = ops.norm_backward(
-            dnormed, dtotal, total, norm_weight, ctx.eps, forms.again, forms.grad
+        dx, dy, dnorm_weight, normed = _norm_backward(
+            ctx.plan, ctx.norm, dnormed, dtotal, total, to=forms.again, branch=forms.grad
         )
         del dnormed
         dup = product.weight_grads(dgate_up, normed, *up)

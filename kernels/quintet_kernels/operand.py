@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import math
+from collections.abc import Sequence
 from typing import NamedTuple, Union
 
 import torch
@@ -15,6 +16,7 @@ from quintet_kernels import old_torch
 FP8 = old_torch.FP8
 FP8_MAX = 448.0
 MX_BLOCK = 32
+SMALLEST_NORMAL = torch.finfo(torch.float32).tiny
 SMALLEST_PEAK = 1e-20  # an all-zero row still gets a scale that can be divided by
 
 
@@ -27,6 +29,7 @@ class Blocks(enum.Flag):
 
 
 Form = Union[torch.dtype, Blocks]  # `FP8` stands for a scale a row
+Pair = Union[Tensor, Sequence[Tensor]]  # two vectors, or a matrix of two rows
 
 
 class Operand(NamedTuple):

@@ -22,7 +22,7 @@ from quintet_kernels.choices import (
     Kernel,
     product_op,
 )
-from quintet_kernels.operand import FP8_MAX, SMALLEST_PEAK, Blocks, Operand
+from quintet_kernels.operand import Blocks, Operand
 from quintet_kernels.plan import Plan
 from quintet_kernels.weights import converted, gradient_store
 
@@ -96,30 +96,19 @@ class RowScaled(Plain):
     """FP8 with a scale for each row of an activation, and one for a weight."""
 
     def output(self, x: Operand, weight: Tensor, bias: Tensor | None) -> Tensor:
-        quantized, _ = converted(weight, "rows", self._quantize)
+        quantized, _ = converted(weight, "rows", self.ops.quantize_weight)
         gemm = fp8_product(self.plan, OUTPUT, *weight.shape)
         return gemm(x, quantized, self.dtype, bias)
 
     def input_grad(self, dy: Operand, weight: Tensor) -> Tensor:
-        _, transposed = converted(weight, "rows", self._quantize)
+        _, transposed = converted(weight, "rows", self.ops.quantize_weight)
         gemm = fp8_product(self.plan, INPUT_GRAD, *weight.shape)
         return gemm(dy, transposed, self.dtype)
 
     def _outer(self, dy: Operand, x: Operand, into: Tensor | None) -> Tensor:
-        # Both row scales lie along the summed axis, so their product is folded into x, relative to its largest.
-        assert dy.scale is not None and x.scale is not None
-        joint = dy.scale * x.scale
-        largest = joint.max().clamp_min(torch.finfo(torch.float32).tiny)
-        dy_transposed = self.ops.transpose(dy.data)
-        x_transposed = self.ops.transpose(x.data, joint / largest)
-        gemm = fp8_product(self.plan, WEIGHT_GRAD, len(dy_transposed), len(x_transposed))
-        return gemm(Operand(dy_transposed), Operand(x_transposed, largest), torch.float32, None, into)
-
-    def _quantize(self, weight: Tensor) -> tuple[Operand, Operand]:
-        """The weight and its transpose: FP8 tensor cores want the summed axis contiguous on both sides."""
-        scale = torch.linalg.vector_norm(weight, float("inf")).float().clamp_min(SMALLEST_PEAK) / FP8_MAX
-        transposed = self.ops.transpose(weight, scale.reciprocal().expand(len(weight)))
-        return Operand(self.ops.transpose(transposed), scale), Operand(transposed, scale)
+        dy_transposed, x_transposed = self.ops.transpose_pair(dy, x)
+        gemm = fp8_product(self.plan, WEIGHT_GRAD, dy.data.shape[1], x.data.shape[1])
+        return gemm(dy_transposed, x_transposed, torch.float32, None, into)
 
 
 class BlockScaled(Plain):

@@ -1,6 +1,7 @@
 """The reference, or "twin", of every kernel in plain PyTorch: also their test oracle, and the path without Triton.
 
 Each computes in fp32 and rounds once. `to` is the form of a result that feeds a product.
+Given `into`, a parameter's gradient is added to it, and `into` is returned in its place.
 N tokens, D width, F hidden width, H query heads, G key/value heads, K head size, V vocabulary.
 """
 
@@ -14,10 +15,12 @@ from quintet_kernels.operand import (
     FP8,
     FP8_MAX,
     MX_BLOCK,
+    SMALLEST_NORMAL,
     SMALLEST_PEAK,
     Blocks,
     Form,
     Operand,
+    Pair,
     paired,
     plain_exponents,
 )
@@ -45,6 +48,24 @@ def quantize(x: Tensor, to: Form) -> Operand:
 def transpose(x: Tensor, factor: Tensor | None = None) -> Tensor:
     """x.T as FP8, each row of x first multiplied by its factor."""
     return _to_fp8(x.float() if factor is None else x.float() * factor[:, None]).T
+
+
+def quantize_weight(weight: Tensor) -> tuple[Operand, Operand]:
+    """FP8 with one scale, and its transpose: FP8 tensor cores want the summed axis contiguous on both sides."""
+    scale = torch.linalg.vector_norm(weight, float("inf")).float().clamp_min(SMALLEST_PEAK) / FP8_MAX
+    data = _to_fp8(weight.float() * scale.reciprocal())
+    return Operand(data, scale), Operand(data.T, scale)
+
+
+def transpose_pair(dy: Operand, x: Operand) -> tuple[Operand, Operand]:
+    """The operands of a weight's gradient dy.T @ x.
+
+    Both row scales lie along the summed axis, so their product is folded into x, relative to its largest.
+    """
+    assert dy.scale is not None and x.scale is not None
+    joint = dy.scale * x.scale
+    largest = joint.max().clamp_min(SMALLEST_NORMAL)
+    return Operand(dy.data.T), Operand(transpose(x.data, joint / largest), largest)
 
 
 def _finish(product: Tensor, bias: Tensor | None, dtype: torch.dtype, into: Tensor | None) -> Tensor:
@@ -85,6 +106,10 @@ def add_product(a: Tensor, b: Tensor, into: Tensor | None) -> Tensor:
     return _finish(a @ b, None, torch.float32, into)
 
 
+def _gradients(vectors: Pair, into: Pair | None) -> Pair:
+    return vectors if into is None else [store.add_(vector) for store, vector in zip(into, vectors)]
+
+
 def _rstd(x: Tensor, eps: float) -> Tensor:
     """1 / the root mean square of the last axis. The norm reads x once, and writes no squares."""
     mean_square = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square() / x.shape[-1]
@@ -117,11 +142,14 @@ def norm_backward(
     eps: float,
     to: Form,
     branch: Form,
+    into: Tensor | None = None,
 ) -> tuple[Tensor, Operand, Tensor, Operand]:
     """Gradients of the residual, of the branch (as `branch`) and of the weight; then the norm again (as `to`)."""
     dnormed = dnormed.float()
     unit, rstd = _normalise(total, eps)
     dweight = (dnormed * unit).sum(0)
+    if into is not None:
+        dweight = into.add_(dweight)
     dx = _through_norm(dnormed * weight, unit, rstd)
     if dtotal is not None:
         dx += dtotal
@@ -138,14 +166,15 @@ def add_layer_norm(
 
 
 def layer_norm_backward(
-    dwide: Tensor, dnarrow: Tensor, total: Tensor, weight: Tensor, eps: float
+    dwide: Tensor, dnarrow: Tensor, total: Tensor, weight: Tensor, eps: float, into: Pair | None = None
 ) -> tuple[Tensor, ...]:
     """Gradients of x, the branch, the weight and the bias, from those of the norm's two copies."""
     dnormed = dwide + dnarrow
     unit, rstd = _normalise(total - total.mean(-1, keepdim=True), eps)
     dcentred = _through_norm(dnormed * weight, unit, rstd)
     dx = dcentred - dcentred.mean(-1, keepdim=True)
-    return dx, dx.to(dnarrow.dtype, copy=True), (dnormed * unit).sum(0), dnormed.sum(0)
+    dweight, dbias = _gradients([(dnormed * unit).sum(0), dnormed.sum(0)], into)
+    return dx, dx.to(dnarrow.dtype, copy=True), dweight, dbias
 
 
 def swiglu(gate_up: Tensor, to: Form) -> Operand:
@@ -189,12 +218,12 @@ def _with_v_of(qkv: Tensor, rope: Rope) -> Tensor:
     return out
 
 
-def _by_head(gains: Tensor, rope: Rope) -> Tensor:
-    return torch.cat([gains[:1].expand(rope.heads, -1), gains[1:].expand(rope.kv_heads, -1)])
+def _by_head(gains: Pair, rope: Rope) -> Tensor:
+    return torch.cat([gains[0].expand(rope.heads, -1), gains[1].expand(rope.kv_heads, -1)])
 
 
-def rotate(qkv: Tensor, rope: Rope, gains: Tensor | None, eps: float) -> Tensor:
-    """RoPE on q and k of [N, (H + 2G) K], after a norm of each head if `gains` [2, K] is given.
+def rotate(qkv: Tensor, rope: Rope, gains: Pair | None, eps: float) -> Tensor:
+    """RoPE on q and k of [N, (H + 2G) K], after a norm of each head if q's and k's `gains` are given.
 
     Without gains the kernel overwrites `qkv`.
     """
@@ -208,8 +237,8 @@ def rotate(qkv: Tensor, rope: Rope, gains: Tensor | None, eps: float) -> Tensor:
 
 
 def rotate_backward(
-    dout: Tensor, qkv: Tensor | None, rope: Rope, gains: Tensor | None, eps: float, to: Form
-) -> tuple[Operand, Tensor | None]:
+    dout: Tensor, qkv: Tensor | None, rope: Rope, gains: Pair | None, eps: float, to: Form, into: Pair | None = None
+) -> tuple[Operand, Pair | None]:
     """Gradients of qkv and of the gains. `qkv` is needed only with gains."""
     dqkv = _with_v_of(dout, rope)
     dqk = _qk_heads(dqkv, rope)
@@ -218,7 +247,7 @@ def rotate_backward(
     if gains is not None and qkv is not None:
         unit, rstd = _normalise(_qk_heads(qkv, rope).float(), eps)
         each = (dqk * unit).sum(0)
-        dgains = torch.stack([each[: rope.heads].sum(0), each[rope.heads :].sum(0)])
+        dgains = _gradients(torch.stack([each[: rope.heads].sum(0), each[rope.heads :].sum(0)]), into)
         _through_norm(dqk.mul_(_by_head(gains, rope)), unit, rstd)
     return quantize(dqkv, to), dgains
 

@@ -52,3 +52,10 @@ def converted(weight: Tensor, form: object, convert: Callable[[Tensor], T]) -> T
 def gradient_store(weight: Tensor) -> Tensor | None:
     """The tensor to add this weight's gradient into, or None if the gradient must go through autograd."""
     return weight.grad if _in_place and isinstance(weight, nn.Parameter) else None
+
+
+def gradient_stores(*weights: Tensor) -> list[Tensor] | None:
+    """For a kernel that writes several gradients: the store of each, or None unless all have one."""
+    stores = [gradient_store(weight) for weight in weights]
+    found = [store for store in stores if store is not None]
+    return found if len(found) == len(weights) else None

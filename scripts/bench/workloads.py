@@ -122,7 +122,8 @@ def row_kernels(tiny: bool, fp8: str | None) -> Iterator[Workload]:
     if fp8:
         kernels["quantize"] = (lambda: gpu.quantize(y, to.grad), (2 + g) * d)
     if fp8 == "rows":
-        kernels["transpose"] = (partial(gpu.transpose, act.to(FP8)), 2 * f)
+        pair = (gpu.quantize(y, FP8), gpu.quantize(act, FP8))
+        kernels["transposes"] = (partial(gpu.transpose_pair, *pair), 2 * (d + f))
     for name, (call, size) in kernels.items():
         source, target = torch.empty(2, n * size // 8)
         yield Workload(f"MXFP8 {name}" if mx else name, {"ours": call, "a copy": partial(target.copy_, source)})

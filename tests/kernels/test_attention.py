@@ -70,3 +70,13 @@ def test_dropout_has_its_rate_and_the_same_mask_in_backward(device):
         assert float((a & b).float().mean()) == pytest.approx((1 - rate) ** 2, abs=0.015)
     qkv = torch.randn(length, 4 * 128).to(BF16)
     assert_agrees(op, lambda x: definition(x, [length], 2, 1, False, kept / (1 - rate)), [qkv], 6e-3)
+
+
+@pytest.mark.parametrize("causal", [True, False])
+def test_nothing_is_read_that_was_not_written(device, causal, monkeypatch):
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True, warn_only=True)  # which fills new tensors with NaN
+    try:
+        check(device, KERNELS, (130, 128, 3), 2, 1, 16, causal)
+    finally:
+        torch.use_deterministic_algorithms(False)

@@ -10,8 +10,9 @@ import pytest
 SHARED_MEMORY_KIB = {80: 163, 89: 99, 90: 227, 100: 227}
 EVERYWHERE = {
     *("forward", "backward_q", "backward_kv", "_add_norm", "_norm_backward", "_swiglu", "_swiglu_backward"),
-    *("_rotate", "_rotate_backward", "_cross_entropy", "_add_layer_norm", "_layer_norm_backward"),
+    *("_rotate", "_rotate_backward", "_cross_entropy", "_add_layer_norm", "_layer_norm_backward", "_sum_partials"),
 }
+ROW_SCALED = {"_gemm", "_quantize", "_weight_peaks", "_quantize_weight", "_transpose_gradient", "_transpose_input"}
 FP8_PRODUCT = {89: "mma.sync", 90: "wgmma", 100: "tcgen05.mma"}
 
 
@@ -22,7 +23,7 @@ def test_kernels_compile_and_fit(arch):
     result = subprocess.run(command, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     kernels = json.loads(result.stdout)
-    fp8 = {"_gemm", "_quantize", "_transpose"} if arch >= 89 else set()
+    fp8 = ROW_SCALED if arch >= 89 else set()
     mx = {"_mx_gemm", "_mx_quantize", "_mx_swiglu_backward"} if arch == 100 else set()
     assert {kernel["name"] for kernel in kernels} == EVERYWHERE | fp8 | mx
     for kernel in kernels:

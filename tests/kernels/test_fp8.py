@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from quintet_kernels import Rope, gpu, twins
-from quintet_kernels.gpu import matmul
+from quintet_kernels.gpu import fp8, matmul
 from quintet_kernels.operand import Blocks, Operand
 from tests.kernels.oracle import BF16, FP8, awkward, error, needs_fp8
 
@@ -140,3 +140,32 @@ def test_row_kernels_write_the_twins_fp8(rows, width):
 
     for found, expected in zip(operands(gpu), operands(twins)):
         assert_same_operand(found, expected)
+
+
+@pytest.mark.parametrize(("rows", "width"), [(1, 1), (130, 75), (40, 300)])
+@pytest.mark.parametrize("dtype", [torch.float32, BF16])
+def test_a_weight_is_quantised_both_ways_with_one_scale(rows, width, dtype, monkeypatch):
+    monkeypatch.setattr(fp8, "PEAK_PROGRAMS", 2)  # so that a program searches several blocks
+    weight = awkward(rows, width, dtype)
+    weight[-1, -1] = -1.5 * weight.abs().max()
+    for found, expected in zip(gpu.quantize_weight(weight), twins.quantize_weight(weight), strict=True):
+        assert torch.equal(found.scale, expected.scale)
+        assert torch.equal(found.data.float(), expected.data.float())
+    assert expected.data.float()[-1, -1] == -448
+
+
+@pytest.mark.parametrize(("tokens", "outputs", "inputs"), [(1, 1, 1), (130, 75, 140), (4100, 3, 5)])
+def test_the_operands_of_a_weight_gradient(tokens, outputs, inputs):
+    dy, x = (twins.quantize(awkward(tokens, width), FP8) for width in (outputs, inputs))
+    dy.scale[-1] = 2 * dy.scale.max()
+    x.scale[-1] = x.scale.max()
+    found, expected = gpu.transpose_pair(dy, x), twins.transpose_pair(dy, x)
+    assert found[0].scale is None and found[1].scale == dy.scale[-1] * x.scale[-1]
+    assert all(torch.equal(a.data.float(), b.data.float()) for a, b in zip(found, expected))
+    assert error(twins.gemm(*found, torch.float32), dy.values().T @ x.values()) < 0.06
+
+
+def test_zeros_get_scales_that_can_be_divided_by():
+    zeros = gpu.quantize(torch.zeros(3, 20), FP8)
+    for operand in (*gpu.transpose_pair(zeros, zeros), *gpu.quantize_weight(torch.zeros(3, 20))):
+        assert not operand.values().any()

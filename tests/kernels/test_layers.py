@@ -157,3 +157,38 @@ def test_a_weight_is_converted_once_inside_the_cache_and_afresh_after_it():
         weight.mul_(2)
         assert qk.linear(x, weight, None, plan)[0].tolist() == pytest.approx([4] * 4)
     assert qk.linear(x, weight, None, plan)[0].tolist() == pytest.approx([8] * 4)
+
+
+@pytest.mark.parametrize("name", ["twins", "bf16"])
+def test_gains_and_biases_are_added_in_place(name):
+    plan, _ = plan_named(name)
+    params = [torch.nn.Parameter(gain(size)) for size in (48, 16, 16, 80, 80, 80)]
+    before, q_gain, k_gain, weight, bias, after = params
+    x, angles, qkv, pull = torch.randn(9, 48), torch.randn(9, 8), qk.Linear(*layer(80, 48)), torch.randn(9, 80)
+    rope = qk.Rope(angles.cos(), angles.sin(), 3, 1)
+
+    def backward():
+        y = qk.norm_qkv(x, None, qk.Norm(before, EPS), qkv, rope, (q_gain, k_gain), plan)[1]
+        y = qk.add_layer_norm(y.float(), None, weight, bias, EPS, plan)[0]
+        (qk.add_norm(y, None, qk.Norm(after, EPS), plan) * pull).sum().backward()
+
+    backward()
+    once = [param.grad.clone() for param in params]
+    through_autograd = []
+    for param in params:
+        param.register_hook(lambda grad: through_autograd.append(grad) if grad is not None else None)
+    with qk.accumulate_in_place():
+        backward()
+    assert all(error(param.grad, 2 * grad) < 1e-6 for param, grad in zip(params, once))
+    assert len(through_autograd) == (0 if plan.triton else 2)  # without Triton, LayerNorm is torch's own
+
+
+@pytest.mark.parametrize(("count", "parts", "width"), [(1, 1, 1), (300, 2, 70)])
+def test_partial_sums(count, parts, width):
+    from quintet_kernels.gpu.partials import sum_partials
+
+    partial, bucket = torch.randn(count, parts, width), torch.ones(1 + parts * width + 1)
+    assert error(sum_partials(partial, None), partial.sum(0)) < 1e-6
+    sum_partials(partial, bucket[1:-1].chunk(parts))
+    assert error(bucket[1:-1], 1 + partial.sum(0).flatten()) < 1e-6
+    assert bucket[0] == bucket[-1] == 1

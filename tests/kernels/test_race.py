@@ -122,7 +122,7 @@ def test_when_time_runs_out_each_op_still_has_a_checked_kernel_as_fast_as_the_ve
     report, plan = injected(lambda op, kernel: None)
     assert len(injected.trials) == len(report.ops)
     assert plan.choices["attention"] == FLASH and names(plan, "output") == {"scaled_mm"}
-    assert plan.choices["swiglu"] == TRITON and "no time was left for 40 of 63" in report.summary()
+    assert plan.choices["swiglu"] == TRITON and "no time was left for 40 of 64" in report.summary()
     assert not report.repeatable, "the next run, with a warm cache, gets further"
 
     monkeypatch.setattr(referee, "SECONDS", 38)

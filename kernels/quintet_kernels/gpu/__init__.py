@@ -4,11 +4,12 @@ attention          Launches the attention kernels
 attention_kernels  Flash attention's forward, dq and dk/dv kernels
 blocks             Writes MXFP8
 cross_entropy      The loss of a chunk of logits, and its gradient
-fp8                Casts of rows and of transposes to FP8
+fp8                Casts to FP8: of rows, of weights and of transposes
 layer_norm         Residual + LayerNorm
 matmul             The FP8 product
 mxfp8              The MXFP8 product
 norm               Residual + RMSNorm
+partials           Sums the partial gradients of gains and biases
 rope               The q/k norm and RoPE
 rowwise            What the row kernels share
 silu               SwiGLU
@@ -20,7 +21,7 @@ import os
 
 from quintet_kernels.gpu.attention import attention_backward, attention_forward
 from quintet_kernels.gpu.cross_entropy import cross_entropy_
-from quintet_kernels.gpu.fp8 import quantize, transpose
+from quintet_kernels.gpu.fp8 import quantize, quantize_weight, transpose, transpose_pair
 from quintet_kernels.gpu.layer_norm import add_layer_norm, layer_norm_backward
 from quintet_kernels.gpu.matmul import gemm
 from quintet_kernels.gpu.mxfp8 import mx_gemm
@@ -42,9 +43,11 @@ __all__ = [
     "mx_gemm",
     "norm_backward",
     "quantize",
+    "quantize_weight",
     "rotate",
     "rotate_backward",
     "swiglu",
     "swiglu_backward",
     "transpose",
+    "transpose_pair",
 ]

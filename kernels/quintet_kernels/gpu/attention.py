@@ -47,8 +47,9 @@ def _launch(
     slots = plain[-1].shape[1]
     scale = head_size**-0.5 * math.log2(math.e)
     threshold = min(round(dropout * DROPOUT_STEPS), DROPOUT_STEPS - 1)
+    seeds = (0, seed) if isinstance(seed, Tensor) else (seed, None)
     KERNELS[name][grid](
-        *descriptors, *plain, rows.starts, slots, scale, seed,
+        *descriptors, *plain, rows.starts, slots, scale, *seeds,
         H=heads, G=kv_heads, CAUSAL=causal, DROP=threshold, D1=first, D2=second, BM=query_tile, BN=key_tile,
         num_stages=stages, num_warps=warps,
     )
@@ -61,7 +62,7 @@ def attention_forward(
     head_size = qkv.shape[1] // (heads + 2 * kv_heads)
     out = qkv.new_empty(len(qkv), heads * head_size)
     slots = (len(qkv) // SLOT + len(rows.lengths)) * SLOT
-    lse = qkv.new_full((heads, slots), math.inf, dtype=torch.float32)
+    lse = qkv.new_empty(heads, slots, dtype=torch.float32)
     assert lse.numel() < 2**31  # one number a token and head: the only tensor with 32-bit offsets
     _launch("forward", aligned(qkv), [], [out, lse], (rows, heads, kv_heads, *options), chosen_tiles)
     return out, lse
@@ -73,7 +74,7 @@ def attention_backward(
     qkv = aligned(qkv)
     dout = aligned(dout)
     dqkv = qkv.new_empty(qkv.shape)
-    delta = torch.zeros_like(lse)
+    delta = torch.empty_like(lse)
     _launch("dq", qkv, [dout, out], [dqkv, lse, delta], layout, chosen_tiles)
     _launch("dkv", qkv, [dout], [dqkv, lse, delta], layout, chosen_tiles)
     return dqkv

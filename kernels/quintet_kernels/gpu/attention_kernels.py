@@ -3,12 +3,14 @@
 A head is split into D1 + D2 columns, each a power of two, so that a head of 80 is not padded to 128. Scores are in base
 2. A tile that passes its row's end reads the next row's tokens: masks keep them out, and they are never stored.
 dq has a kernel of its own, because adding it with atomics from the dk/dv kernel was measured slower.
+Dropout's seed is the number `seed`, or is read from `Seed`: a CUDA graph would replay a number for ever.
 """
 
 import triton
 import triton.language as tl
 
 LN2 = tl.constexpr(0.6931471805599453)
+INFINITY = tl.constexpr(float("inf"))
 # Each row's statistics start at a multiple of this, so that they are loaded whole and aligned.
 SLOT = tl.constexpr(128)
 
@@ -18,6 +20,13 @@ def _row(Starts, index):
     """A row's first token, its length, and where its statistics start."""
     base = tl.load(Starts + index)
     return base, tl.load(Starts + index + 1) - base, (base // SLOT + index) * SLOT
+
+
+@triton.jit
+def _fill_tail(Statistics, length, value: tl.constexpr):
+    """From a row's end to the end of its slot, which the backward kernels load whole."""
+    tail = length + tl.arange(0, SLOT)
+    tl.store(Statistics + tail, tl.full((SLOT,), value, tl.float32), tail < tl.cdiv(length, SLOT) * SLOT)
 
 
 @triton.jit
@@ -72,7 +81,7 @@ def _key_spans(m, length, CAUSAL: tl.constexpr, BM: tl.constexpr, BN: tl.constex
 
 @triton.jit(do_not_specialize=["seed"])
 def forward(
-    Q1, Q2, KV1, KV2, Out, Lse, Starts, slots, scale, seed,
+    Q1, Q2, KV1, KV2, Out, Lse, Starts, slots, scale, seed, Seed,
     H: tl.constexpr, G: tl.constexpr, CAUSAL: tl.constexpr, DROP: tl.constexpr,
     D1: tl.constexpr, D2: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr,
 ):
@@ -81,6 +90,10 @@ def forward(
     m = (tl.num_programs(1) - 1 - tl.program_id(1)) * BM  # the queries with the most keys go first
     if m >= length:
         return
+    if m == 0:
+        _fill_tail(Lse + head * slots + slot, length, INFINITY)
+    if Seed is not None:
+        seed = tl.load(Seed)
     rows = m + tl.arange(0, BM)
     k_col = (H + head // (H // G)) * (D1 + D2)
     q1, q2 = _load(Q1, Q2, base + m, head * (D1 + D2), D1, D2)
@@ -114,7 +127,7 @@ def forward(
 
 @triton.jit(do_not_specialize=["seed"])
 def backward_q(
-    Q1, Q2, KV1, KV2, DO1, DO2, O1, O2, DQkv, Lse, Delta, Starts, slots, scale, seed,
+    Q1, Q2, KV1, KV2, DO1, DO2, O1, O2, DQkv, Lse, Delta, Starts, slots, scale, seed, Seed,
     H: tl.constexpr, G: tl.constexpr, CAUSAL: tl.constexpr, DROP: tl.constexpr,
     D1: tl.constexpr, D2: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr,
 ):
@@ -124,6 +137,10 @@ def backward_q(
     m = (tl.num_programs(1) - 1 - tl.program_id(1)) * BM
     if m >= length:
         return
+    if m == 0:
+        _fill_tail(Delta + head * slots + slot, length, 0.0)
+    if Seed is not None:
+        seed = tl.load(Seed)
     rows = m + tl.arange(0, BM)
     q_col = head * (D1 + D2)
     k_col = (H + head // (H // G)) * (D1 + D2)
@@ -161,7 +178,7 @@ def backward_q(
 
 @triton.jit(do_not_specialize=["seed"])
 def backward_kv(
-    Q1, Q2, KV1, KV2, DO1, DO2, DQkv, Lse, Delta, Starts, slots, scale, seed,
+    Q1, Q2, KV1, KV2, DO1, DO2, DQkv, Lse, Delta, Starts, slots, scale, seed, Seed,
     H: tl.constexpr, G: tl.constexpr, CAUSAL: tl.constexpr, DROP: tl.constexpr,
     D1: tl.constexpr, D2: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr,
 ):
@@ -172,6 +189,8 @@ def backward_kv(
     base, length, slot = _row(Starts, tl.program_id(1))
     if n >= length:
         return
+    if Seed is not None:
+        seed = tl.load(Seed)
     keys = n + tl.arange(0, BN)
     k_col = (H + group) * (D1 + D2)
     v_col = (H + G + group) * (D1 + D2)

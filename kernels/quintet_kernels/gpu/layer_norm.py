@@ -7,7 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from quintet_kernels.gpu.partials import sum_partials
 from quintet_kernels.gpu.rowwise import load_row, sizes, store_row, summing_programs
+from quintet_kernels.operand import Pair
 
 
 @triton.jit
@@ -65,7 +67,7 @@ def _layer_norm_backward(
 
 
 def layer_norm_backward(
-    dwide: Tensor, dnarrow: Tensor, total: Tensor, weight: Tensor, eps: float
+    dwide: Tensor, dnarrow: Tensor, total: Tensor, weight: Tensor, eps: float, into: Pair | None = None
 ) -> tuple[Tensor, ...]:
     """Gradients of x, the branch, the weight and the bias."""
     count, width = total.shape
@@ -74,4 +76,4 @@ def layer_norm_backward(
     partial = total.new_empty(summing_programs(total), 2, width)
     inputs = (dwide.contiguous(), dnarrow.contiguous(), total, weight)
     _layer_norm_backward[(len(partial),)](*inputs, dx, dbranch, partial, count, eps, **sizes(width))
-    return dx, dbranch, *partial.sum(0)
+    return dx, dbranch, *sum_partials(partial, into)

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from quintet_kernels.gpu.partials import sum_partials
 from quintet_kernels.gpu.rowwise import arguments, finished, load_row, new_operand, sizes, store_row, summing_programs
 from quintet_kernels.operand import Form, Operand
 
@@ -56,14 +57,15 @@ def _norm_backward(
 
 def norm_backward(
     dnormed: Tensor, dtotal: Tensor | None, total: Tensor, weight: Tensor, eps: float,
-    to: Form, branch: Form,
+    to: Form, branch: Form, into: Tensor | None = None,
 ) -> tuple[Tensor, Operand, Tensor, Operand]:
     count, width = total.shape
     dx = total.new_empty(count, width)
-    partial = total.new_empty(summing_programs(total), width)
+    partial = total.new_empty(summing_programs(total), 1, width)
     dbranch = new_operand(dnormed, width, branch)
     normed = new_operand(dnormed, width, to)
     inputs = (None if x is None else x.contiguous() for x in (dnormed, dtotal, total, weight))
     outputs = (dx, partial, *arguments(dbranch), *arguments(normed))
     _norm_backward[(len(partial),)](*inputs, *outputs, count, eps, **sizes(width))
-    return dx, finished(dbranch, branch), partial.sum(0), finished(normed, to)
+    (dweight,) = sum_partials(partial, None if into is None else [into])
+    return dx, finished(dbranch, branch), dweight, finished(normed, to)

@@ -12,8 +12,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from quintet_kernels.gpu.partials import sum_partials
 from quintet_kernels.gpu.rowwise import arguments, finished, new_operand, shrink_for, summing_programs
-from quintet_kernels.operand import Form, Operand
+from quintet_kernels.operand import Form, Operand, Pair
 from quintet_kernels.rows import Rope
 
 
@@ -28,6 +29,20 @@ def _angles(Cos, Sin, row, i, HALF: tl.constexpr):
 
 
 @triton.jit
+def _gains(QGain, KGain, is_query, i, HALF: tl.constexpr):
+    q_a, q_b = _halves(QGain, i, i < HALF, HALF)
+    k_a, k_b = _halves(KGain, i, i < HALF, HALF)
+    return tl.where(is_query, q_a, k_a), tl.where(is_query, q_b, k_b)
+
+
+@triton.jit
+def _store_head_sums(Out, a, b, heads, HALF: tl.constexpr):
+    i = tl.arange(0, a.shape[1])
+    tl.store(Out + i, tl.sum(tl.where(heads, a, 0.0), 0), i < HALF)
+    tl.store(Out + HALF + i, tl.sum(tl.where(heads, b, 0.0), 0), i < HALF)
+
+
+@triton.jit
 def _unit(a, b, eps, HALF: tl.constexpr):
     rstd = tl.rsqrt(tl.sum(a * a + b * b, 1, keep_dims=True) / (2 * HALF) + eps)
     return a * rstd, b * rstd, rstd
@@ -35,7 +50,7 @@ def _unit(a, b, eps, HALF: tl.constexpr):
 
 @triton.jit
 def _rotate(
-    X, Out, Cos, Sin, Gains, eps,
+    X, Out, Cos, Sin, QGain, KGain, eps,
     H: tl.constexpr, G: tl.constexpr, HALF: tl.constexpr, HEADS: tl.constexpr, BLOCK: tl.constexpr,
 ):
     row = tl.program_id(0).to(tl.int64)
@@ -43,13 +58,13 @@ def _rotate(
     i = tl.arange(0, BLOCK)[None, :]
     at = (row * (H + 2 * G) + head) * 2 * HALF + i
     turned = (head < H + G) & (i < HALF)
-    moved = turned if Gains is None else (head < H + 2 * G) & (i < HALF)  # in place, v can stay where it is
+    moved = turned if QGain is None else (head < H + 2 * G) & (i < HALF)  # in place, v can stay where it is
     raw_a, raw_b = _halves(X, at, moved, HALF)
     a = raw_a
     b = raw_b
-    if Gains is not None:
+    if QGain is not None:
         a, b, _ = _unit(a, b, eps, HALF)
-        gain_a, gain_b = _halves(Gains, tl.where(head < H, 0, 2 * HALF) + i, turned, HALF)
+        gain_a, gain_b = _gains(QGain, KGain, head < H, i, HALF)
         a = a * gain_a
         b = b * gain_b
     cos, sin = _angles(Cos, Sin, row, i, HALF)
@@ -59,7 +74,7 @@ def _rotate(
 
 @triton.jit(do_not_specialize=["count"])
 def _rotate_backward(
-    DOut, X, Cos, Sin, Gains, Partial, Grad, Scales, stride, count, eps,
+    DOut, X, Cos, Sin, QGain, KGain, Partial, Grad, Scales, stride, count, eps,
     H: tl.constexpr, G: tl.constexpr, HALF: tl.constexpr, HEADS: tl.constexpr, BLOCK: tl.constexpr,
 ):
     head = tl.arange(0, HEADS)[:, None]
@@ -76,12 +91,12 @@ def _rotate_backward(
         cos, sin = _angles(Cos, Sin, row, i, HALF)
         da = raw_a * cos + raw_b * sin
         db = raw_b * cos - raw_a * sin
-        if Gains is not None:
+        if QGain is not None:
             a, b = _halves(X, at, turned, HALF)
             a, b, rstd = _unit(a, b, eps, HALF)
             dgain_a += da * a
             dgain_b += db * b
-            gain_a, gain_b = _halves(Gains, tl.where(head < H, 0, 2 * HALF) + i, turned, HALF)
+            gain_a, gain_b = _gains(QGain, KGain, head < H, i, HALF)
             da = da * gain_a
             db = db * gain_b
             along = tl.sum(da * a + db * b, 1, keep_dims=True) / (2 * HALF)
@@ -95,10 +110,10 @@ def _rotate_backward(
             db = db * shrink
         tl.store(Grad + row * stride + cols, da.to(Grad.dtype.element_ty), live)
         tl.store(Grad + row * stride + cols + HALF, db.to(Grad.dtype.element_ty), live)
-    if Gains is not None:
-        mine = Partial + tl.program_id(0) * (H + G) * 2 * HALF + cols
-        tl.store(mine, dgain_a, turned)
-        tl.store(mine + HALF, dgain_b, turned)
+    if QGain is not None:
+        Mine = Partial + tl.program_id(0) * 4 * HALF
+        _store_head_sums(Mine, dgain_a, dgain_b, head < H, HALF)
+        _store_head_sums(Mine + 2 * HALF, dgain_a, dgain_b, (head >= H) & (head < H + G), HALF)
 
 
 def _sizes(rope: Rope) -> dict[str, Any]:
@@ -109,22 +124,25 @@ def _sizes(rope: Rope) -> dict[str, Any]:
     return {**counts, "num_warps": 8 if heads * block >= 2048 else 4}
 
 
-def rotate(qkv: Tensor, rope: Rope, gains: Tensor | None, eps: float) -> Tensor:
+def _tables(rope: Rope, gains: Pair | None) -> list[Tensor | None]:
+    """Cos, Sin, QGain and KGain."""
+    q_gain, k_gain = (None, None) if gains is None else gains
+    return [None if x is None else x.contiguous() for x in (rope.cos, rope.sin, q_gain, k_gain)]
+
+
+def rotate(qkv: Tensor, rope: Rope, gains: Pair | None, eps: float) -> Tensor:
     qkv = qkv.contiguous()
     out = qkv if gains is None else torch.empty_like(qkv)
-    _rotate[(len(qkv),)](qkv, out, rope.cos.contiguous(), rope.sin.contiguous(), gains, eps, **_sizes(rope))
+    _rotate[(len(qkv),)](qkv, out, *_tables(rope, gains), eps, **_sizes(rope))
     return out
 
 
 def rotate_backward(
-    dout: Tensor, qkv: Tensor | None, rope: Rope, gains: Tensor | None, eps: float, to: Form
-) -> tuple[Operand, Tensor | None]:
+    dout: Tensor, qkv: Tensor | None, rope: Rope, gains: Pair | None, eps: float, to: Form, into: Pair | None = None
+) -> tuple[Operand, Pair | None]:
     grad = new_operand(dout, dout.shape[1], to)
     programs = len(dout) if gains is None else summing_programs(dout)
-    partial = None if gains is None else gains.new_empty(programs, rope.heads + rope.kv_heads, gains.shape[1])
-    inputs = (None if x is None else x.contiguous() for x in (dout, qkv, rope.cos, rope.sin, gains))
+    partial = None if gains is None else gains[0].new_empty(programs, 2, len(gains[0]))
+    inputs = (dout.contiguous(), None if qkv is None else qkv.contiguous(), *_tables(rope, gains))
     _rotate_backward[(programs,)](*inputs, partial, *arguments(grad), len(dout), eps, **_sizes(rope))
-    grad = finished(grad, to)
-    if partial is None:
-        return grad, None
-    return grad, torch.stack([part.sum((0, 1)) for part in partial.split([rope.heads, rope.kv_heads], 1)])
+    return finished(grad, to), None if partial is None else sum_partials(partial, into)

@@ -103,7 +103,9 @@ def _row_entries(plan: Plan, shapes: Shapes) -> list[Entry]:
     if plan.fp8:
         ops.append("quantize")
     if plan.fp8 == "rows":
-        ops.append("transpose")
+        ops.append("quantize_weight")
+    if plan.fp8 == "rows" and shapes.backward:
+        ops.append("transpose_pair")
 
     never_fp8 = ("rotate", "cross_entropy_", "add_layer_norm", "layer_norm_backward")
     tokens = min(shapes.tokens, ROW_TOKENS)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from quintet_kernels import head
-from quintet_kernels.operand import FP8, Blocks
+from quintet_kernels.operand import FP8, Blocks, Operand
 from quintet_kernels.plan import Plan
 from quintet_kernels.rows import Rope
 from quintet_kernels.shapes import Shapes
@@ -51,10 +51,11 @@ class RowInputs:
         dnormed = self._activation(self.shapes.width)
         dtotal = self._residual()
         saved = (self._residual(), self._random(self.shapes.width), EPS)
+        store = self._random(self.shapes.width) * self.tokens**0.5  # as large as the sum that is added to it
         return [
             (dnormed, None, *saved, self.plan.dtype, self.plan.dtype),  # after the last block
             (dnormed, dtotal, *saved, self.to.again, self.to.grad),  # before the feed-forward
-            (dnormed, dtotal, *saved, self.to.again, self.plan.dtype),  # before attention
+            (dnormed, dtotal, *saved, self.to.again, self.plan.dtype, store),  # before attention
         ]
 
     def swiglu(self) -> Calls:
@@ -110,12 +111,14 @@ class RowInputs:
                 calls += [(weight, Blocks.ROWS), (weight, Blocks.COLUMNS)]
         return calls
 
+    def quantize_weight(self) -> Calls:
+        return [(self._random(linear.outputs, linear.inputs),) for linear in self.shapes.linears]
+
+    def transpose_pair(self) -> Calls:
+        def operand(width: int) -> Operand:
+            return Operand(self._random(self.tokens, width).to(FP8), self._random(self.tokens).exp())
+
+        return [(operand(linear.outputs), operand(linear.inputs)) for linear in self.shapes.linears]
+
     def transpose(self) -> Calls:
-        calls: Calls = []
-        for linear in self.shapes.linears:
-            calls.append((self._random(linear.outputs, linear.inputs), self._random(linear.outputs)))
-            calls.append((self._random(linear.inputs, linear.outputs).to(FP8),))
-            if self.shapes.backward:
-                calls.append((self._random(self.tokens, linear.outputs).to(FP8),))
-                calls.append((self._random(self.tokens, linear.inputs).to(FP8), self._random(self.tokens)))
-        return calls
+        return [(dy.data, x.scale) for dy, x in self.transpose_pair()]

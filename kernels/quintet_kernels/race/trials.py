@@ -5,6 +5,7 @@ N tokens, H query heads, G key/value heads, K head size.
 
 from __future__ import annotations
 
+import copy
 import importlib
 import math
 import statistics
@@ -74,12 +75,12 @@ def _prepare_row(trial: Trial, plan: Plan) -> Prepared:
     calls = getattr(RowInputs(plan, trial.shapes, trial.entry.tokens, trial.device), op)()
     kernel = getattr(plan.ops, op)
     pairs: list[tuple[Tensor, Tensor]] = []
-    for first, *rest in calls:
-        ours = first.clone()  # two kernels overwrite their first argument
-        theirs = first.clone()
-        pairs += zip(_values(kernel(ours, *rest)), _values(getattr(twins, op)(theirs, *rest)), strict=True)
+    for call in calls:
+        ours = copy.deepcopy(call)  # some kernels overwrite an argument
+        theirs = copy.deepcopy(call)
+        pairs += zip(_values(kernel(*ours)), _values(getattr(twins, op)(*theirs)), strict=True)
         if op == "cross_entropy_":
-            pairs.append((ours, theirs))
+            pairs.append((ours[0], theirs[0]))
     return Prepared(pairs, lambda: kernel(*calls[0]))
 
 
