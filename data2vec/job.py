@@ -47,6 +47,7 @@ class Task(ABC):
     images: Folder
     validation: Folder | None = None
     head: Classifying | None = None
+    has_graphs = False  # whether its model has a section for CUDA graphs
     weight_each = 1  # what an image adds to a batch's weight
 
     def __init__(self, config: Config, run: Run) -> None:
@@ -273,6 +274,7 @@ class Task(ABC):
             services=services(trackers, Service("wandb", output.wandb_project), Service("comet", output.comet_project)),
             skips_count=False,
             shapes=self.shapes(),
+            graphs=self.has_graphs,
             loss_scale={
                 "value": settings.init_scale * self.scale_unit,
                 "least": settings.min_scale * self.scale_unit,

@@ -50,6 +50,8 @@ def _squared_norm(module: torch.nn.Module) -> float:
 
 
 class Pretraining(Task):
+    has_graphs = True
+
     def __init__(self, config: Config, run: Run) -> None:
         super().__init__(config, run)
         self.net = config[Network]

@@ -189,4 +189,5 @@ def build_job(settings: Settings, encoding: Encoding, sources: list[Source], run
         board=run.folder / "tensorboard" if "tensorboard" in trackers else None,
         services=services(trackers, Service("wandb", schedule.wandb_project, schedule.wandb_run_name)),
         shapes=config.shapes(batch_size, math.ceil(mean_length)),
+        graphs=True,
     )

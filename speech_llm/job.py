@@ -239,6 +239,7 @@ def make_job(run: Run, s: Settings, setup: Setup, tuning: Tuning | None = None) 
         board=tensorboard_dir if "tensorboard" in trackers else None,
         services=services(trackers, comet_service(flags)),
         shapes=qwen.shapes(math.ceil(mean_rows / flags.batch_pieces), math.ceil(mean_length), classes=classes),
+        graphs=True,
     )
     if not tuning:
         return job

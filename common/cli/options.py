@@ -56,3 +56,6 @@ class RunOptions:
         "adamw", "muon orthogonalises the updates of the blocks' matrices.", choices=("adamw", "muon")
     )
     muon_momentum: float = option(0.95, "Muon's momentum.", least=0, most=0.999)
+    cuda_graphs: bool | None = option(
+        None, "Replay a small model's blocks as CUDA graphs. Unset: if they win the race of --kernels auto."
+    )

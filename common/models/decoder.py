@@ -17,7 +17,8 @@ from torch.utils.checkpoint import checkpoint
 
 import quintet_kernels as qk
 from common.cli.errors import UserError
-from quintet_kernels import Plan, Rope, Rows
+from quintet_kernels import Plan, Rope, Rows, graphs
+from quintet_kernels.attention import takes_bounded_rows
 from quintet_kernels.choices import TWIN
 from quintet_kernels.head import head_bytes
 from quintet_kernels.layers import ALIGNMENT
@@ -272,6 +273,8 @@ class Decoder(nn.Module):
 
     def run_rows(self, x: Tensor, rows: Rows) -> Tensor:
         """Hidden states of packed `rows`, with causal attention within each row."""
+        if graphs.enabled() and takes_bounded_rows(self.plan, self.config.head_size):
+            return self._run_padded_rows(x, rows)
         config = self.config
         dropout = config.attention_dropout if self.training else 0.0
 
@@ -279,6 +282,19 @@ class Decoder(nn.Module):
             return qk.attention(qkv, rows, config.heads, config.kv_heads, self.plan, dropout=dropout)
 
         return self.hidden(x, rows.positions, attend)
+
+    def _run_padded_rows(self, x: Tensor, rows: Rows) -> Tensor:
+        """The blocks as a CUDA graph. Filler rows pad the batch to one of a few sizes; they get no gradient."""
+        x = x if x.is_floating_point() else self.embed(x)
+        padded, longest = graphs.padded_rows(rows)
+        fillers = len(padded.positions) - len(x)
+
+        def blocks(x: Tensor, starts: Tensor, positions: Tensor) -> list[Tensor]:
+            return [self.run_rows(x, Rows.bounded(starts, positions, longest))]
+
+        inputs = (F.pad(x, (0, 0, 0, fillers)), padded.starts, padded.positions)
+        (h,) = graphs.section([self.layers, self.norm], blocks, *inputs, key=longest)
+        return h[: len(x)]
 
     def forward(self, x: Tensor, rows: Rows) -> Tensor:
         return self.run_rows(x, rows)

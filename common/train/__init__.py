@@ -5,6 +5,7 @@ divergence       The way back from a divergence: the last checkpoint before the 
 engine           A model and its optimiser spread over the ranks, by PyTorch's DDP or FSDP2
 engine_choice    The cheapest engine that fits the device, and whether to recompute activations
 evaluation       Validation during training: forward passes shared among the ranks, and their sums
+graph_choice     Whether a run replays CUDA graphs
 job              What a trainer hands the loop
 kernel_choice    Which kernels a run uses: the device's table, then the start-up race, whose result the run keeps
 limits           Sizes and learning rates that no run can mean

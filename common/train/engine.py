@@ -21,11 +21,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 from common.cli.errors import UserError
 from common.cluster.group import Group
+from common.data.feed import Batch, to_device
 from common.formats.resume_state import State
 from common.train import sharding
 from common.train.muon import Muon, MuonSettings, hidden_matrices
 from common.train.optim import Adam, Optimizer
-from quintet_kernels import accumulate_in_place, cached_weights
+from quintet_kernels import accumulate_in_place, cached_weights, graphs
 from quintet_kernels.toolchain import torch_release
 
 BUCKET_MB = 128
@@ -60,6 +61,7 @@ class Engine:
         self.wrapped: Any = model
         self.sharded = kind in sharding.SHARDS_WEIGHTS and world.size > 1
         self.shards = shard_count(kind, world.size, world.local_size)
+        self.graphs: graphs.Graphs | None = None  # `graph_choice` sets them
         self._grads_in_buckets = False
         self._exchanges = True  # whether DDP's hook all-reduces
         self._all_reduces: list[Any] = []
@@ -157,6 +159,20 @@ class Engine:
         else:
             with self.wrapped.no_sync(), accumulate_in_place():
                 yield
+
+    def forward_backward(self, batches: list[tuple[Batch, bool]], loss_factor: float) -> tuple[Tensor, list[str]]:
+        """Gradient accumulation. Returns this rank's [loss, *other sums] on the device, and the other sums' names."""
+        rows = []
+        with self.still_weights():
+            for number, (batch, is_real) in enumerate(batches, 1):
+                # A rank that is out of micro-batches runs a filler, to take part in the collectives.
+                mask = 1.0 if is_real else 0.0
+                with self.micro_batch(last=number == len(batches)), graphs.using(self.graphs):
+                    loss, sums = self.wrapped(**to_device(batch, self.group.device))
+                    (loss * (loss_factor * mask)).backward()
+                row = torch.stack([value.detach() for value in (loss, *sums.values())])
+                rows.append(row if is_real else row * mask)
+        return torch.stack(rows).sum(0, dtype=torch.float64), list(sums)
 
     def totals(self, sums: Tensor) -> tuple[list[float], float]:
         """`sums` over all ranks, and the gradient's norm. This is the step's one wait for the device."""

@@ -48,3 +48,4 @@ class Job:
     frozen: Callable[[], Mapping[str, Tensor]] | None = None
     banner: tuple[str, ...] = ()  # the trainer's own lines of the plan
     items_per_step: int | None = None  # if it is constant; a checkpoint's step then tells how many it has seen
+    graphs: bool = False  # the model has sections for CUDA graphs, and is small enough to wait for the host

@@ -184,7 +184,7 @@ class Training:
         # Accumulate gradients. Each step seeds the rng anew, so that no rng state has to be saved.
         torch.manual_seed(feed.seed_of(job.seed, self.position, self.run.world.rank))
         loss_factor = loss_scale * self.run.world.size / denominator  # DDP and FSDP2 average over ranks
-        local_sums, sum_names = self._forward_backward(batches, loss_factor)
+        local_sums, sum_names = self.engine.forward_backward(batches, loss_factor)
 
         # All-reduce the loss and the gradient norm: the step's one wait for the device.
         (loss_sum, *other_sums), scaled_grad_norm = self.engine.totals(local_sums)
@@ -223,21 +223,6 @@ class Training:
         if job.skips_count or not skipped:
             self._record_step(step)
         return step, stop_signal
-
-    def _forward_backward(self, batches: list[tuple[Batch, bool]], loss_factor: float) -> tuple[Tensor, list[str]]:
-        """Gradient accumulation. Returns this rank's [loss, *other sums] on the device, and the other sums' names."""
-        engine = self.engine
-        rows = []
-        with engine.still_weights():
-            for number, (batch, is_real) in enumerate(batches, 1):
-                # A rank that is out of micro-batches runs a filler, to take part in the collectives.
-                mask = 1.0 if is_real else 0.0
-                with engine.micro_batch(last=number == len(batches)):
-                    loss, sums = engine.wrapped(**feed.to_device(batch, self.run.group.device))
-                    (loss * (loss_factor * mask)).backward()
-                row = torch.stack([value.detach() for value in (loss, *sums.values())])
-                rows.append(row if is_real else row * mask)
-        return torch.stack(rows).sum(0, dtype=torch.float64), list(sums)
 
     def _is_spike(self, grad_norm: float) -> bool:
         spikes = self._spikes
@@ -378,6 +363,7 @@ class Training:
             "optimizer": run.options.optimizer,
             "kernels": str(self.plan),
             "race": run.race,
+            "graphs": run.graphs,
             "next_lr": self.job.adam.rate(self.step),
             "unfinished": self._unfinished,
         }

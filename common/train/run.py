@@ -79,6 +79,7 @@ class Run:
     split: dict[str, int] = field(default_factory=dict)  # of the global batch, as `micro_batches` chose it
     out_of_memory: str = ""  # the advice to give if that happens
     race: dict[str, Any] | None = None  # how the kernels were chosen on this GPU, as in kernels.json
+    graphs: dict[str, Any] | None = None  # whether CUDA graphs won their race, if there was one
 
     @property
     def options(self) -> RunOptions:

@@ -20,7 +20,7 @@ from common.formats.resume_state import NONE_YET, SLOTS, State, open_state
 from common.formats.tensor_pieces import shapes_of
 from common.io import files
 from common.io.tensors import check_shapes, first_not_finite
-from common.train import engine_choice, limits, memory, metrics, resume_checks, sharding, trackers
+from common.train import engine_choice, graph_choice, limits, memory, metrics, resume_checks, sharding, trackers
 from common.train.engine import Engine
 from common.train.job import Job
 from common.train.kernel_choice import agreed_plan, raced_plan
@@ -130,6 +130,21 @@ def _print_banner(
         log.warn(f"That may not fit in {hardware.memory / GIB:.0f} GiB. {run.out_of_memory}")
 
 
+def _announce_graphs(run: Run, job: Job, fit: engine_choice.Choice) -> bool:
+    """Returns whether CUDA graphs are to be tried."""
+    if not graph_choice.is_wanted(run, job):
+        return False
+    obstacle = graph_choice.obstacle(run, job, fit)
+    if obstacle and run.options.cuda_graphs:
+        raise UserError(f"--cuda_graphs true cannot run: {obstacle}.")
+    if obstacle:
+        run.log.info(f"CUDA graphs: off; {obstacle}")
+    elif run.options.dry_run:
+        race = "" if run.options.cuda_graphs else ", and are faster"
+        run.log.info(f"CUDA graphs: on if at the first start they give the plain result{race}")
+    return not obstacle
+
+
 def _prepare_folder(run: Run, job: Job, step: int, shelf: Shelf) -> None:
     """Moves checkpoints and metrics from after `step` into `superseded/`, and writes this start's settings."""
     supersede(shelf, run.checkpoints, run.origin, step, run.options.fresh)
@@ -198,6 +213,7 @@ def start(run: Run, job: Job) -> Start:
     fit = engine_choice.choose(run, job, plan, meta_model)
     run.out_of_memory = memory.advice(job, fit.recompute, fit.engine, run.world.size)
     _print_banner(run, job, plan, choice=choice, meta_model=meta_model, fit=fit)
+    tries_graphs = _announce_graphs(run, job, fit)
     limits.check_memory(run, fit.need)
 
     frozen = _checked_pretrained(job.frozen(), meta_model) if job.frozen else {}
@@ -212,6 +228,8 @@ def start(run: Run, job: Job) -> Start:
     engine.restore_moments(state)
     if run.group.device.type == "cpu":
         keep_freed_memory()
+    if tries_graphs:
+        graph_choice.choose(run, job, engine, state.position or 0)
 
     # The output folder changes last, so that a start which fails above leaves it as it was.
     shelf = Shelf(run.folder)

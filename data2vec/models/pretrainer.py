@@ -17,9 +17,10 @@ from torch.utils.checkpoint import checkpoint
 from common.train.optim import local
 from data2vec.models.encoder import NO_DROPOUT, Encoder, pool, take
 from data2vec.settings import Decoding, Dropouts, Masking, Network, Objective
-from quintet_kernels import Plan, linear, old_torch
+from quintet_kernels import Plan, graphs, linear, old_torch
 
 EPS = 1e-5
+SUMS = ("loss_cls", "loss_IMAGE_regression", "target_var", "pred_var")
 
 
 def layer_norm(x: Tensor) -> Tensor:
@@ -125,13 +126,23 @@ class Pretrainer(nn.Module):
         """
         if cells is None:
             return pool(self.encoder(images), "mean"), labels
-        targets = self.targets(images if teacher_images is None else teacher_images)
-        patches, cls = self.predict(images, cells, self.noise(seeds, images.device))
-        loss, sums = self.losses(targets, cells, patches, cls)
+        inputs = [images, cells, self.noise(seeds, images.device)]
+        if teacher_images is not None:
+            inputs.append(teacher_images)
+        loss, *totals = graphs.section([self], self._loss_and_sums, *inputs)
+        sums = dict(zip(SUMS, totals))
         if counts != 1:
             loss = loss * counts
             sums = {name: total * counts for name, total in sums.items()}
         return loss, sums
+
+    def _loss_and_sums(
+        self, images: Tensor, cells: Tensor, noise: Tensor, teacher_images: Tensor | None = None
+    ) -> list[Tensor]:
+        targets = self.targets(images if teacher_images is None else teacher_images)
+        patches, cls = self.predict(images, cells, noise)
+        loss, sums = self.losses(targets, cells, patches, cls)
+        return [loss, *(sums[name].detach() for name in SUMS)]
 
     @torch.no_grad()
     def targets(self, images: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ sdpa        torch's attention, kept off its slow paths
 What they run on:
 twins       The plain PyTorch reference of each kernel
 gpu/        The Triton kernels
+graphs/     CUDA graphs of a model's sections
 old_torch   What torch 1.13 lacks
 vendor      cuBLASLt, cuBLAS, flash attention and cuDNN, on our operands
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quintet_kernels import vendor
+from quintet_kernels import graphs, vendor
 from quintet_kernels.choices import ATTENTION, ATTENTION_WITHOUT_GRAD, CUDNN, CUDNN_PADDED, FLASH, TRITON, TWIN, Kernel
 from quintet_kernels.plan import Plan
 from quintet_kernels.rows import Rows
@@ -67,6 +67,18 @@ def default_attention(plan: Plan, head_size: int, lengths: tuple[int, ...], drop
     return TRITON if plan.triton and head_size in KERNEL_HEAD_SIZES else TWIN
 
 
+def takes_bounded_rows(plan: Plan, head_size: int) -> bool:
+    """Whether the kernel for packed rows reads their lengths from the device, as a CUDA graph needs."""
+    kernel = plan.chosen(ATTENTION) or default_attention(plan, head_size, lengths=(1, 2), dropout=0.0)
+    return plan.dtype != torch.float32 and kernel.name in (TRITON.name, FLASH.name)
+
+
+def _dropout_seed(device: torch.device) -> Tensor | int:
+    if graphs.in_section():
+        return torch.randint(2**31 - 1, (), dtype=torch.int32, device=device)
+    return int(torch.randint(2**31 - 1, (), device="cpu"))  # which costs no launch
+
+
 def attention(
     qkv: Tensor, rows: Rows, heads: int, kv_heads: int, plan: Plan, causal: bool = True, dropout: float = 0.0
 ) -> Tensor:
@@ -79,5 +91,5 @@ def attention(
         kernel = default_attention(plan, head_size, rows.lengths, dropout)
     if kernel in WITH_TORCHS_BACKWARD:
         return WITH_TORCHS_BACKWARD[kernel](qkv, rows, heads, kv_heads, causal, dropout)
-    seed = int(torch.randint(2**31 - 1, (), device="cpu")) if dropout else 0
+    seed = _dropout_seed(qkv.device) if dropout else 0
     return _Attention.apply(qkv, plan, kernel, rows, heads, kv_heads, causal, dropout, seed)

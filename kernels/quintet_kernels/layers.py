@@ -130,8 +130,8 @@ class _NormQkv(torch.autograd.Function):
         del dnormed
         dweight, dbias = product.weight_grads(dqkv, normed, *ctx.layer)
         dadapters = lora.weight_grads(dqkv.data, normed.data)
-        dbranch = dbranch.data if ctx.needs_input_grad[5] else None
-        return None, None, None, None, dx, dbranch, dnorm_weight, dweight, dbias, *dgains, *dadapters
+        dprevious = dbranch.data if ctx.needs_input_grad[5] else None
+        return None, None, None, None, dx, dprevious, dnorm_weight, dweight, dbias, *dgains, *dadapters
 
 
 def norm_qkv(

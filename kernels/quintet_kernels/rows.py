@@ -32,6 +32,11 @@ class Rows:
         starts = torch.arange(0, count * length + 1, length, dtype=torch.int32, device=device)
         return Rows((length,) * count, starts, torch.arange(length, dtype=torch.int32, device=device).repeat(count))
 
+    @staticmethod
+    def bounded(starts: Tensor, positions: Tensor, longest: int) -> Rows:
+        """For a CUDA graph, which must serve rows of any lengths. Its `lengths` give only their count and a bound."""
+        return Rows((longest, *[0] * (len(starts) - 2)), starts, positions)
+
     def to(self, device: torch.device, non_blocking: bool = False) -> Rows:
         starts, positions = (x.to(device, non_blocking=non_blocking) for x in (self.starts, self.positions))
         return Rows(self.lengths, starts, positions)

@@ -56,11 +56,18 @@ def job(tiny: bool, scratch: Path, more: Sequence[str] = ()) -> tuple[Config, Ou
     return read_command_line(["-cn", "tiny" if tiny else "base_images_only_task", *words, *more])[1][0]
 
 
-def ours(tiny: bool, precision: str, device: torch.device, scratch: Path, more: Sequence[str] = ()) -> Stepper:
+def ours(
+    tiny: bool,
+    precision: str,
+    device: torch.device,
+    scratch: Path,
+    more: Sequence[str] = (),
+    graphs: bool | None = None,
+) -> Stepper:
     config, outputs = job(tiny, write_photos(scratch, 64 if tiny else 512), more)
 
     def steps() -> Iterator[float]:
-        options = RunOptions(precision=precision, fresh=True)
+        options = RunOptions(precision=precision, fresh=True, cuda_graphs=graphs)
         with launched(options, cpu=device.type == "cpu") as launch, opened(config, outputs, launch) as routine:
             yield from (step.items for step in routine.steps())
 
@@ -205,6 +212,8 @@ def cases(tiny: bool) -> dict[str, Case]:
         "eager bf16 + SDPA": Contender(partial(peer, tiny, "autocast")),
         "torch.compile bf16": Contender(partial(peer, tiny, "compile")),
     }
+    if not tiny:
+        contenders["quintet, --cuda_graphs false"] = Contender(partial(ours, tiny, "auto", graphs=False))
     return {"data2vec": Case(_described(tiny, config), "images", contenders, pretraining_flops(config))}
 
 

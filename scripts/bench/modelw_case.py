@@ -201,6 +201,8 @@ def cases(tiny: bool) -> dict[str, Case]:
         "transformers, torchao FP8": "torchao",
     }
     training = {"quintet": Contender(partial(_train_ours, sizes))}
+    if not tiny:
+        training["quintet, --cuda_graphs false"] = Contender(partial(_train_ours, f"{sizes} --cuda_graphs=false"))
     training |= {label: Contender(partial(_train_peer, kind, sizes)) for label, kind in peers.items()}
     generation = {
         "quintet": Contender(partial(_generate_ours, c, length)),

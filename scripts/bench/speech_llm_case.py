@@ -128,6 +128,7 @@ def cases(tiny: bool) -> dict[str, Case]:
         "the same + compile": Contender(partial(peer, tuned=True, compiled=True)),
     }
     if not tiny:
+        contenders["quintet, --cuda_graphs false"] = Contender(partial(_ours, size, ("--cuda_graphs", "false")))
         contenders["quintet, --precision fp8"] = Contender(partial(_ours, size, ("--precision", "fp8")))
     what = f"{'a tiny Qwen2' if tiny else 'Qwen2-0.5B'} and the speaker encoder, one batch of the preset {size.config}"
     return {"speech_llm": Case(what, "utterances", contenders)}

@@ -8,6 +8,7 @@ from __future__ import annotations
 import importlib
 import os
 import pkgutil
+import sys
 import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -104,8 +105,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         measured: dict[str, Any] = {}
         # A part has its own table, so that a ratio never compares two runs.
         results[" ".join([name, *settings.only])] = {"what": case.what, "unit": case.unit, "contenders": measured}
-        # A GPU has room for one contender at a time.
-        for together in [contenders] if settings.cpu else [[contender] for contender in contenders]:
+        has_room_for_all = settings.cpu or "nullgpu" in sys.modules  # a real GPU has room for one at a time
+        for together in [contenders] if has_room_for_all else [[contender] for contender in contenders]:
             for contender, result in measure(module, name, together, settings).items():
                 measured[contender] = {**result, "state": case.contenders[contender].state}
             write_json(path, results)

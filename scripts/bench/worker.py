@@ -52,19 +52,22 @@ def timed(step: Stepper, device: torch.device) -> tuple[float, float]:
     return units, time.perf_counter() - start
 
 
-def host_cost(step: Stepper, steps: int) -> dict[str, float] | None:
-    """On the null GPU, a median step's launches and the CPU time of this process. Loader processes are left out."""
-    nullgpu = sys.modules.get("nullgpu")
-    if nullgpu is None:
-        return None
-    launches = []
-    seconds = []
-    for _ in range(steps):
-        begun = time.process_time()
-        with nullgpu.measure() as used:
-            step()
-        seconds.append(time.process_time() - begun)
-        launches.append(used["launches"])
+def counted(step: Stepper, costs: list[tuple[int, float]]) -> Stepper:
+    """On the null GPU, also notes each step's launches and this process's CPU seconds. Loaders are left out."""
+
+    def counting_step() -> float:
+        with sys.modules["nullgpu"].measure() as used:
+            begun = time.process_time()
+            units = step()
+            seconds = time.process_time() - begun
+        costs.append((used["launches"], seconds))
+        return units
+
+    return counting_step
+
+
+def host_cost(costs: list[tuple[int, float]]) -> dict[str, float]:
+    launches, seconds = zip(*costs)
     return {"launches": statistics.median(launches), "ms": 1000 * statistics.median(seconds)}
 
 
@@ -87,6 +90,9 @@ def measure(order: dict[str, Any]) -> dict[str, Any]:
     for _ in range(order["warmup"] - 1):
         timed(step, device)
     laps: list[tuple[float, float]] = []
+    costs: list[tuple[int, float]] = []
+    if "nullgpu" in sys.modules:
+        step = counted(step, costs)
     pipe = Connection(order["pipe"])
     pipe.send("ready")
     while pipe.recv():
@@ -96,7 +102,6 @@ def measure(order: dict[str, Any]) -> dict[str, Any]:
     fifths = statistics.quantiles(speeds, n=5, method="inclusive") if len(speeds) > 1 else speeds
     speed = statistics.median(speeds)
     peak = peak_flops(Hardware.of(device))
-    host = host_cost(step, len(laps))
     return {
         "machine": machine(device),
         "speed": speed,
@@ -104,8 +109,8 @@ def measure(order: dict[str, Any]) -> dict[str, Any]:
         "mfu": speed * case.flops / peak if peak and case.flops else None,
         "peak_gib": torch.cuda.max_memory_allocated() / GIB if device.type == "cuda" else None,
         "first_step_seconds": first,
-        "host": host,
-        "kernel_ms": {} if host else time_by_kernel(step, device),
+        "host": host_cost(costs) if costs else None,
+        "kernel_ms": {} if costs else time_by_kernel(step, device),
         "race": next((read_json_object(path) for path in Path(order["folder"]).rglob("kernels.json")), None),
     }
 

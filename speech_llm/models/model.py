@@ -11,9 +11,13 @@ from torch import Tensor, nn
 import quintet_kernels as qk
 from common.models.decoder import TWINS, Decoder, DecoderConfig
 from common.models.lora import Lora, adapted
-from quintet_kernels import Plan, Rows
+from quintet_kernels import Plan, Rows, graphs
 from speech_llm.formats.config import Lm
 from speech_llm.models.speaker import SpeakerEncoder
+
+# For a CUDA graph, the number of crops and their frames are padded to multiples of these.
+CROP_STEP = 4
+FRAME_STEP = 64
 
 
 class SpeechModel(nn.Module):
@@ -41,11 +45,21 @@ class SpeechModel(nn.Module):
 
     def voices(self, mels: Tensor, frames: Tensor) -> Tensor:
         """Crops [B, crops, T, 80] with their lengths [B, crops] -> SPK [B, D]."""
-        dtype = self.llm.plan.dtype
-        with nullcontext() if dtype == torch.float32 else torch.autocast(mels.device.type, dtype):
-            vectors = self.speaker_encoder(mels.flatten(0, 1), frames.flatten())
-        per_crop = vectors.unflatten(0, (len(mels), -1))  # [B, crops, spk_embed_dim]
+        crops = mels.flatten(0, 1)
+        lengths = frames.flatten()
+        if graphs.enabled():
+            more_crops = graphs.padded_size(len(crops), CROP_STEP) - len(crops)
+            more_frames = graphs.padded_size(crops.shape[1], FRAME_STEP) - crops.shape[1]
+            crops = F.pad(crops, (0, 0, 0, more_frames, 0, more_crops))
+            lengths = F.pad(lengths, (0, more_crops), value=1)
+        (vectors,) = graphs.section([self.speaker_encoder], self._speaker_vectors, crops, lengths)
+        per_crop = vectors[: frames.numel()].unflatten(0, (len(mels), -1))  # [B, crops, spk_embed_dim]
         return self.spk(per_crop.mean(1))
+
+    def _speaker_vectors(self, crops: Tensor, lengths: Tensor) -> list[Tensor]:
+        dtype = self.llm.plan.dtype
+        with nullcontext() if dtype == torch.float32 else torch.autocast(crops.device.type, dtype):
+            return [self.speaker_encoder(crops, lengths)]
 
     def logits(self, h: Tensor) -> Tensor:
         """Hidden states -> [..., S + 3]."""

@@ -111,6 +111,7 @@ def main():
             activations=lambda plan, recompute: config.activations(10 * s.batch, plan, recompute),
             smaller_batch=f"--batch {s.batch // 2} --accumulation {2 * s.accumulation}" if s.batch % 2 == 0 else "",
             loader_workers=s.workers,
+            graphs=True,
         )
         training = Training(run, job)
         add_faults(training, s)

@@ -10,13 +10,13 @@ SMALLER = {
     ("korean_llm", "T4"): "--config small",
     ("korean_llm", "L40S"): "--config small --use_fp8",
 }
-# The most launches of a steady step on one rank.
+# The most launches of a steady step on one rank, without CUDA graphs.
 LAUNCHES = {
-    "korean_llm": {"T4": 1550, "A100": 8700, "L40S": 1450, "H100": 16000, "B200": 10100},
-    "muse_sft": {"T4": 44000, "A100": 9400, "L40S": 9400, "H100": 9000, "B200": 9000},
-    "modelw": {"T4": 15200, "A100": 1800, "L40S": 1800, "H100": 1800, "B200": 1800},
-    "speech_llm": {"T4": 6100, "A100": 1550, "L40S": 1550, "H100": 1500, "B200": 1500},
-    "data2vec": {"T4": 1220, "A100": 1070, "L40S": 1070, "H100": 1080, "B200": 1080},
+    "korean_llm": {"T4": 1550, "A100": 7600, "L40S": 1000, "H100": 10000, "B200": 9000},
+    "muse_sft": {"T4": 44000, "A100": 7300, "L40S": 7300, "H100": 6400, "B200": 6400},
+    "modelw": {"T4": 15200, "A100": 1700, "L40S": 1700, "H100": 1580, "B200": 1580},
+    "speech_llm": {"T4": 6100, "A100": 1550, "L40S": 1550, "H100": 1400, "B200": 1400},
+    "data2vec": {"T4": 1220, "A100": 1070, "L40S": 1070, "H100": 990, "B200": 990},
 }
 DDP_SYNCS = 10  # of its own, when it rebuilds its buckets and times its first steps
 # Each trainer and each GPU once. The other pairs are exhaustive.
@@ -29,7 +29,7 @@ PAIRS = [
 
 
 def command(name, gpu):
-    return f"{COMMANDS[name]} {SMALLER.get((name, gpu), '')}"
+    return f"{COMMANDS[name]} {SMALLER.get((name, gpu), '')} --cuda_graphs false"
 
 
 def assert_sound(result):
