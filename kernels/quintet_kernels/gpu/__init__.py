@@ -5,6 +5,7 @@ attention_kernels  Flash attention's forward, dq and dk/dv kernels
 blocks             Writes MXFP8
 cross_entropy      The loss of a chunk of logits, and its gradient
 fp8                Casts to FP8: of rows, of weights and of transposes
+integers           Arithmetic on sizes, for the host
 layer_norm         Residual + LayerNorm
 matmul             The FP8 product
 mxfp8              The MXFP8 product

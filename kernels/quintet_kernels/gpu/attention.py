@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import triton
 from torch import Tensor
 
 from quintet_kernels.choices import Tile
 from quintet_kernels.gpu import attention_kernels as kernels
 from quintet_kernels.gpu import tiles
+from quintet_kernels.gpu.integers import cdiv
 from quintet_kernels.gpu.tma import aligned, blocks
 from quintet_kernels.rows import Rows
 
@@ -41,9 +41,9 @@ def _launch(
 
     longest = max(rows.lengths)
     if name == "dkv":
-        grid = (kv_heads, len(rows.lengths), triton.cdiv(longest, key_tile))
+        grid = (kv_heads, len(rows.lengths), cdiv(longest, key_tile))
     else:
-        grid = (heads, triton.cdiv(longest, query_tile), len(rows.lengths))
+        grid = (heads, cdiv(longest, query_tile), len(rows.lengths))
     slots = plain[-1].shape[1]
     scale = head_size**-0.5 * math.log2(math.e)
     threshold = min(round(dropout * DROPOUT_STEPS), DROPOUT_STEPS - 1)

@@ -15,6 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from quintet_kernels import operand
+from quintet_kernels.gpu.integers import cdiv
 from quintet_kernels.gpu.tma import aligned_empty
 from quintet_kernels.operand import Blocks, Operand
 
@@ -56,7 +57,7 @@ def store_both_ways(ways, x, top, left, height, width):
 
 
 def empty_blocks(height: int, width: int, device: torch.device) -> Operand:
-    exponents = torch.empty(triton.cdiv(height, 128), triton.cdiv(width, 128), 512, dtype=torch.uint8, device=device)
+    exponents = torch.empty(cdiv(height, 128), cdiv(width, 128), 512, dtype=torch.uint8, device=device)
     return Operand(aligned_empty(height, width, operand.FP8, device), exponents)
 
 
@@ -69,7 +70,7 @@ def new_blocks(height: int, width: int, to: Blocks, device: torch.device) -> tup
 
 
 def tile_grid(height: int, width: int) -> tuple[int, int]:
-    return triton.cdiv(width, 128) * (128 // TILE_COLS.value), triton.cdiv(height, 128) * (128 // TILE_ROWS.value)
+    return cdiv(width, 128) * (128 // TILE_COLS.value), cdiv(height, 128) * (128 // TILE_ROWS.value)
 
 
 @triton.jit

@@ -7,6 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from quintet_kernels.gpu.integers import next_power_of_2
+
 LARGEST_BLOCK = 8192
 
 
@@ -53,7 +55,7 @@ def cross_entropy_(
 ) -> tuple[Tensor, Tensor]:
     assert logits.stride(1) == 1
     losses, right = (logits.new_empty(len(logits), dtype=torch.float32) for _ in range(2))
-    block = min(LARGEST_BLOCK, triton.next_power_of_2(logits.shape[1]))
+    block = min(LARGEST_BLOCK, next_power_of_2(logits.shape[1]))
     _cross_entropy[(len(logits),)](
         logits, targets.contiguous(), losses, right, logits.stride(0), float(smoothing),
         classes, logits.shape[1], grad, block, num_warps=max(4, block // 512),

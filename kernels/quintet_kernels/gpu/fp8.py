@@ -9,6 +9,7 @@ from torch import Tensor
 
 from quintet_kernels import operand
 from quintet_kernels.gpu.blocks import mx_quantize
+from quintet_kernels.gpu.integers import cdiv
 from quintet_kernels.gpu.rowwise import FP8_MAX, SMALLEST_PEAK, arguments, load_row, new_operand, sizes, store_row
 from quintet_kernels.gpu.tma import aligned_empty
 from quintet_kernels.operand import FP8, Blocks, Form, Operand
@@ -55,7 +56,7 @@ def _is_first_program():
 
 
 def _tile_grid(x: Tensor) -> tuple[int, int]:
-    return triton.cdiv(x.shape[1], TILE), triton.cdiv(x.shape[0], TILE)
+    return cdiv(x.shape[1], TILE), cdiv(x.shape[0], TILE)
 
 
 def _empty_transpose(x: Tensor) -> Tensor:
@@ -142,7 +143,7 @@ def _quantize_weight(
 
 def quantize_weight(weight: Tensor) -> tuple[Operand, Operand]:
     weight = weight.contiguous()
-    programs = min(PEAK_PROGRAMS, triton.cdiv(weight.numel(), SEARCH_BLOCK.value))
+    programs = min(PEAK_PROGRAMS, cdiv(weight.numel(), SEARCH_BLOCK.value))
     peaks = weight.new_empty(programs, dtype=torch.float32)
     _weight_peaks[(programs,)](weight, peaks, weight.numel(), num_warps=8)
 

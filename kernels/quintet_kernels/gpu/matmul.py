@@ -15,6 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from quintet_kernels.gpu import tiles
+from quintet_kernels.gpu.integers import cdiv
 from quintet_kernels.gpu.tma import aligned, aligned_empty, blocks, is_aligned
 from quintet_kernels.operand import Operand
 
@@ -114,7 +115,7 @@ def _gemm(
 @functools.lru_cache(1024)
 def splits_for(count: int, steps: int, programs: int) -> int:
     """Into how many parts to cut the sums of `count` tiles, so that the last wave leaves few programs idle."""
-    costs = {n: triton.cdiv(count * n, programs) * (triton.cdiv(steps, n) + EPILOGUE_STEPS) for n in range(1, 9)}
+    costs = {n: cdiv(count * n, programs) * (cdiv(steps, n) + EPILOGUE_STEPS) for n in range(1, 9)}
     best = min(costs, key=costs.__getitem__)
     return best if costs[best] < WORTH_SPLITTING * costs[1] else 1
 
@@ -128,11 +129,11 @@ def launch(
     n = len(b)
     bm, bn, bk, stages, warps, pieces = tile
     programs = tiles.processors(a.device)
-    count = triton.cdiv(m, bm) * triton.cdiv(n, bn)
+    count = cdiv(m, bm) * cdiv(n, bn)
     splits = 1
     # The parts of a sum arrive in any order, which can change its last bit.
     if dtype == torch.float32 and bias is None and not torch.are_deterministic_algorithms_enabled():
-        splits = splits_for(count, triton.cdiv(k, bk), programs)
+        splits = splits_for(count, cdiv(k, bk), programs)
 
     out = into if into is not None and is_aligned(into) else aligned_empty(m, n, dtype, a.device)
     if splits > 1 and out is not into:

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from quintet_kernels.gpu.integers import cdiv
 from quintet_kernels.operand import Pair
 
 ROWS = tl.constexpr(128)
@@ -36,5 +37,5 @@ def sum_partials(partial: Tensor, into: Pair | None) -> Pair:
     count, parts, width = partial.shape
     sums = partial.new_empty(parts, width) if into is None else into
     add = 0 if into is None else 1
-    _sum_partials[(triton.cdiv(width, COLUMNS.value),)](partial, sums[0], sums[-1], count, add, parts, width)
+    _sum_partials[(cdiv(width, COLUMNS.value),)](partial, sums[0], sums[-1], count, add, parts, width)
     return sums

@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from quintet_kernels.gpu.integers import next_power_of_2
 from quintet_kernels.gpu.partials import sum_partials
 from quintet_kernels.gpu.rowwise import arguments, finished, new_operand, shrink_for, summing_programs
 from quintet_kernels.operand import Form, Operand, Pair
@@ -118,8 +119,8 @@ def _rotate_backward(
 
 def _sizes(rope: Rope) -> dict[str, Any]:
     half = rope.cos.shape[1]
-    heads = triton.next_power_of_2(rope.heads + 2 * rope.kv_heads)
-    block = triton.next_power_of_2(half)
+    heads = next_power_of_2(rope.heads + 2 * rope.kv_heads)
+    block = next_power_of_2(half)
     counts = {"H": rope.heads, "G": rope.kv_heads, "HALF": half, "HEADS": heads, "BLOCK": block}
     return {**counts, "num_warps": 8 if heads * block >= 2048 else 4}
 

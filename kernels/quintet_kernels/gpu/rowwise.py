@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 from quintet_kernels import operand
 from quintet_kernels.gpu import tiles
 from quintet_kernels.gpu.blocks import empty_blocks, mx_quantize, store_blocks
+from quintet_kernels.gpu.integers import next_power_of_2
 from quintet_kernels.gpu.tma import aligned_empty
 from quintet_kernels.operand import Blocks, Form, Operand
 
@@ -47,13 +49,14 @@ def store_row(Out, Scales, stride, row, x, W: tl.constexpr, BLOCK: tl.constexpr)
 
 def new_operand(like: Tensor, width: int, to: Form) -> Operand:
     """Room for a result with as many rows as `like`. Blocks down a column span programs: those wait in its type."""
+    rows = like.shape[0]
     if to == Blocks.ROWS:
-        return empty_blocks(len(like), width, like.device)
+        return empty_blocks(rows, width, like.device)
     if isinstance(to, Blocks):
-        return Operand(like.new_empty(len(like), width))
+        return Operand(like.new_empty(rows, width))
     if to != operand.FP8:
-        return Operand(like.new_empty(len(like), width, dtype=to))
-    return Operand(aligned_empty(len(like), width, to, like.device), like.new_empty(len(like), dtype=torch.float32))
+        return Operand(like.new_empty(rows, width, dtype=to))
+    return Operand(aligned_empty(rows, width, to, like.device), like.new_empty(rows, dtype=torch.float32))
 
 
 def finished(x: Operand, to: Form) -> Operand:
@@ -66,8 +69,9 @@ def arguments(x: Operand) -> tuple[Tensor, Tensor | None, int]:
     return x.data, x.scale, x.data.stride(0)
 
 
+@functools.cache
 def sizes(width: int) -> dict[str, Any]:
-    block = max(128, triton.next_power_of_2(width))  # MXFP8 fills whole tiles of 128
+    block = max(128, next_power_of_2(width))  # MXFP8 fills whole tiles of 128
     if block > 8192:
         warps = 16
     elif block > 2048:

@@ -14,12 +14,14 @@ ALIGNMENT = 16
 def aligned_empty(rows: int, width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """A view of a matrix whose rows are padded. The padding is never read: TMA gives zeros outside the view."""
     step = ALIGNMENT // dtype.itemsize
-    return torch.empty(rows, math.ceil(width / step) * step, dtype=dtype, device=device)[:, :width]
+    padded = torch.empty(rows, math.ceil(width / step) * step, dtype=dtype, device=device)
+    return padded[:, :width] if width % step else padded
 
 
 def is_aligned(x: Tensor) -> bool:
-    offsets = (x.stride(0) * x.itemsize, x.storage_offset() * x.itemsize)
-    return x.stride(1) == 1 and x.stride(0) >= x.shape[1] and not any(offset % ALIGNMENT for offset in offsets)
+    row_stride, col_stride = x.stride()
+    step = ALIGNMENT // x.itemsize
+    return col_stride == 1 and row_stride >= x.shape[1] and row_stride % step == 0 and x.storage_offset() % step == 0
 
 
 def aligned(x: Tensor) -> Tensor:

@@ -30,7 +30,7 @@ class _Bound(nn.Module):
         return self.function(*inputs)
 
 
-def _alias(param: Tensor) -> nn.Parameter:
+def _alias(param: Tensor) -> Tensor:
     """The same weight and gradient, without DDP's hook, and without autograd's tie to the default stream."""
     alias = nn.Parameter(param.detach())
     alias.grad = param.grad

@@ -32,14 +32,19 @@ def replace_cudnn(torch):
 
         return run
 
+    def layout(x, weight):
+        """cuDNN works channels-last if either operand is."""
+        formats = {torch._prims_common.suggest_memory_format(one) for one in (x, weight)}
+        return torch.channels_last if torch.channels_last in formats else torch.contiguous_format
+
     def convolution(x, weight, padding, stride, dilation, groups, *_):
         y = by_shape(torch.nn.functional.conv2d)(x, weight, None, stride, padding, dilation, groups)
-        layout = torch._prims_common.suggest_memory_format(x)
-        return torch.empty(y.shape, dtype=y.dtype, device=y.device, memory_format=layout)
+        return torch.empty(y.shape, dtype=y.dtype, device=y.device, memory_format=layout(x, weight))
 
     def convolution_backward(dy, x, weight, *rest):
         counts.count("blas_launches")
-        grads = (torch.empty_like(x), torch.empty_like(weight), dy.new_empty(len(weight)))
+        dx, dweight = (torch.empty_like(one, memory_format=layout(x, weight)) for one in (x, weight))
+        grads = (dx, dweight, dy.new_empty(len(weight)))
         return tuple(grad if wanted else None for grad, wanted in zip(grads, rest[-1]))
 
     library = torch.library.Library("aten", "IMPL")
