@@ -15,6 +15,9 @@ def test_every_trainer_has_a_case_at_both_sizes():
         cases = step.all_cases(tiny)
         assert {"korean_llm", "muse_sft", "modelw", "speech_llm", "data2vec"} <= cases.keys()
         assert all(len(case.contenders) > 1 for _, case in cases.values())
+    assert {"korean_llm_tiny", "korean_llm_small", "muse_sft_tiny", "data2vec_base"} <= step.all_cases(
+        False, True
+    ).keys()
 
 
 def test_the_step_benchmark_writes_json_a_table_and_a_chart(tmp_path):
@@ -52,3 +55,12 @@ def test_the_dry_runs_estimate_follows_the_traced_allocations():
     result = run("scripts.bench.memory", "--config", "small", "--batch_size", 16, env={"TRITON_INTERPRET": "0"})
     words = result.out.splitlines()[-1].strip(".").split()
     assert float(words[-1]) == pytest.approx(float(words[2]), rel=0.1)
+
+
+def test_on_a_cpu_the_contenders_take_turns_and_one_that_fails_stops_no_other(tmp_path, monkeypatch):
+    monkeypatch.setenv("TURNS", str(tmp_path / "turns"))
+    settings = step.Settings(cpu=True, steps=3, seconds=0, warmup=1)
+    results = step.measure("tests.bench_case", "turns", ["a", "fails", "b"], settings)
+    assert (tmp_path / "turns").read_text() == "afb" + "afb" + "ab" + "ab" + "ab"  # warm-up, three laps, the profile
+    assert results["fails"]["failure"] == "RuntimeError: in its second step"
+    assert results["a"]["speed"] > 0 and results["b"]["speed"] > 0

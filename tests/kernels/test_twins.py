@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from quintet_kernels import twins
+from quintet_kernels import sdpa, twins
 
 
 @pytest.mark.parametrize("classes", [5, 256, 300, 1000])
@@ -23,3 +23,19 @@ def test_the_loss_is_exact_where_the_targets_probability_underflows():
     losses, _ = twins.cross_entropy_(logits, targets, 3, 0.0, True)
     assert torch.allclose(losses, expected) and losses[0] == 500
     assert logits[:2].tolist() == [[1, 0, -1], [0, 0, 0]]
+
+
+@pytest.mark.parametrize(("rows", "key_heads"), [(1, 4), (2, 1)])
+def test_a_cpus_attention_has_a_key_head_for_each_thread(rows, key_heads, monkeypatch):
+    plain = torch.nn.functional.scaled_dot_product_attention
+    seen = []
+
+    def watched(q, k, *args, **kwargs):
+        seen.append(k.shape[1])
+        return plain(q, k, *args, **kwargs)
+
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", watched)
+    q, k = (torch.randn(rows, heads, 5, 8, device="cpu", requires_grad=True) for heads in (4, 1))
+    assert torch.allclose(sdpa(q, k, k, causal=True), plain(q, k, k, is_causal=True, enable_gqa=True), atol=1e-6)
+    assert seen == [key_heads]
