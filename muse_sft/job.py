@@ -148,6 +148,7 @@ def make_job(
         board=tensorboard_dir if "tensorboard" in trackers else None,
         services=services(trackers, *(Service(name, run_name=flags.run_name) for name in trackers)),
         shapes=config.shapes(batch_size * samples_a_row, math.ceil(typical_length)),
+        graphs=True,
     )
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from common.cli.flags import option
 
 PRECISIONS = ("auto", "fp8", "bf16", "fp16", "fp32")
-KERNELS = ("auto", "triton", "vendor", "torch")
+KERNELS = ("auto", "triton", "vendor", "torch", "compile")
 MAX_SECONDS = 2_000_000  # of a timeout, whose milliseconds must fit in 32 bits
 
 
@@ -31,7 +31,8 @@ class RunOptions:
     )
     kernels: str = option(
         "auto",
-        "auto races the kernels at start-up. The others take ours, the vendor's products and attention, or the twins.",
+        "auto races the kernels at start-up. The others take ours, the vendor's products and attention, the twins, "
+        "or the twins with torch.compile.",
         choices=KERNELS,
     )
     engine: str = option(

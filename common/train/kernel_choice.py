@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
+import torch
+
 from common.cli.errors import UserError
 from common.cluster.hardware import SAMPLE_SHAPES, table_plan
 from common.train.job import Job
@@ -9,12 +13,28 @@ from common.train.run import Run
 from quintet_kernels import Plan
 from quintet_kernels.race import cache, referee
 from quintet_kernels.race.report import Report
+from quintet_kernels.race.trials import describe_failure
+
+
+def _compile_problem(run: Run, job: Job, plan: Plan) -> str:
+    """Why torch.compile is of no use here, or nothing. One small op is tried."""
+    if job.shapes and not job.shapes.hidden:
+        return "this model has none of the ops that it fuses"
+    try:
+        plan.ops.swiglu(torch.ones(2, 2, device=run.group.device), torch.float32)
+    except Exception as failure:  # a missing compiler, and a torch or a GPU that is too old, each fail in their own way
+        return f"torch.compile does not work here ({describe_failure(failure)})"
+    return ""
 
 
 def agreed_plan(run: Run, job: Job) -> Plan:
     """The table's plan, which must be the same on all ranks."""
     options = run.options
     plan = table_plan(run.launch.hardware, options.precision, options.kernels, job.wants_fp8, job.mx)
+    problem = _compile_problem(run, job, plan) if plan.compiled else ""
+    if problem:
+        notice = f"--kernels compile: {problem}. The twins run as they are."
+        plan = replace(plan, compiled=False, notices=(*plan.notices, notice))
     plans = run.group.gather(" ".join([f"{plan}.", *plan.notices]))
     for rank, other in enumerate(plans):
         if other != plans[0]:

@@ -11,6 +11,7 @@ sdpa        torch's attention, kept off its slow paths
 
 What they run on:
 twins       The plain PyTorch reference of each kernel
+fused       Some twins again, for torch.compile
 gpu/        The Triton kernels
 graphs/     CUDA graphs of a model's sections
 old_torch   What torch 1.13 lacks

@@ -71,6 +71,7 @@ class Plan:
     notices: tuple[str, ...] = ()
     vendor: bool = False  # by default, FP8 products and attention are the vendor's
     choices: Mapping[str, Kernel] = field(default_factory=dict, hash=False)  # by op; they win over the defaults
+    compiled: bool = False  # without Triton, the formulas in `fused` take the place of their twins
 
     def chosen(self, *ops: str) -> Kernel | None:
         """The choice for the first of `ops` that has one."""
@@ -82,7 +83,9 @@ class Plan:
     @property
     def ops(self) -> ModuleType:
         """The kernels or their twins: two modules with the same functions."""
-        return _kernels_without(self._dropped) if self.triton else twins
+        if self.triton:
+            return _kernels_without(self._dropped)
+        return _compiled_twins() if self.compiled else twins
 
     @functools.cached_property
     def _dropped(self) -> frozenset[str]:
@@ -100,7 +103,8 @@ class Plan:
         recipe = {None: width, "rows": f"FP8 (a scale a row) with {width}", "mx": f"MXFP8 with {width}"}[self.fp8]
         if self.triton:
             return f"Triton kernels, {recipe}"
-        return f"PyTorch twins, emulated {recipe}" if self.fp8 else f"PyTorch twins, {recipe}"
+        name = "PyTorch twins with torch.compile" if self.compiled else "PyTorch twins"
+        return f"{name}, emulated {recipe}" if self.fp8 else f"{name}, {recipe}"
 
 
 @functools.cache
@@ -112,6 +116,15 @@ def _kernels_without(dropped: frozenset[str]) -> ModuleType:
     mixed = ModuleType("kernels_and_twins")
     for name in kernels.__all__:
         setattr(mixed, name, getattr(twins if name in dropped else kernels, name))
+    return mixed
+
+
+@functools.cache
+def _compiled_twins() -> ModuleType:
+    fused = importlib.import_module("quintet_kernels.fused")
+    mixed = ModuleType("compiled_twins")
+    for name in vars(twins):
+        setattr(mixed, name, getattr(fused if name in fused.__all__ else twins, name))
     return mixed
 
 
@@ -130,9 +143,10 @@ def choose_plan(
     if precision == "fp16" and cpu and not old_torch.cpu_has_fp16():
         raise ValueError(f"--precision fp16: torch {torch.__version__} has no fp16 on a CPU. Use --precision fp32.")
     notices = []
+    only_twins = kernels in ("torch", "compile")
 
     # Whose kernels. Without the tensor memory accelerator our products and attention load one element at a time.
-    tuned = kernels != "torch" and precision != "fp32"
+    tuned = not only_twins and precision != "fp32"
     triton = kernels == "triton" or (tuned and (hardware.triton or interpreted))
     vendor = tuned and kernels == "vendor"
     if tuned and kernels == "auto" and hardware.arch >= AMPERE:
@@ -152,7 +166,7 @@ def choose_plan(
     fp8 = None
     if precision == "fp8" or (precision == "auto" and wants_fp8):
         has_fp8 = triton and (cpu or hardware.arch >= ADA)
-        can_emulate = cpu or kernels == "torch"
+        can_emulate = cpu or only_twins
         if has_fp8 or (can_emulate and precision == "fp8"):
             has_mx = not triton or hardware.arch // 10 == 10
             fp8 = "mx" if mx and has_mx else "rows"
@@ -171,6 +185,7 @@ def choose_plan(
         notices=tuple(notices),
         vendor=vendor,
         choices={ADD_PRODUCT: ADDMM} if adds_in_fp32 else {},
+        compiled=kernels == "compile",
     )
 
 

@@ -218,7 +218,12 @@ def _with_v_of(qkv: Tensor, rope: Rope) -> Tensor:
     return out
 
 
-def _by_head(gains: Pair, rope: Rope) -> Tensor:
+def gain_gradients(by_head: Tensor, rope: Rope, into: Pair | None) -> Pair:
+    """From each head's share [H + G, K], the gradients of q's and k's gain."""
+    return _gradients(torch.stack([by_head[: rope.heads].sum(0), by_head[rope.heads :].sum(0)]), into)
+
+
+def gains_by_head(gains: Pair, rope: Rope) -> Tensor:
     return torch.cat([gains[0].expand(rope.heads, -1), gains[1].expand(rope.kv_heads, -1)])
 
 
@@ -230,7 +235,7 @@ def rotate(qkv: Tensor, rope: Rope, gains: Pair | None, eps: float) -> Tensor:
     qk = _qk_heads(qkv, rope)
     if gains is not None:
         unit, _ = _normalise(qk.float(), eps)
-        qk = unit.mul_(_by_head(gains, rope))
+        qk = unit.mul_(gains_by_head(gains, rope))
     rotated = _with_v_of(qkv, rope)
     _turn(qk, rope.cos, rope.sin, _qk_heads(rotated, rope))
     return rotated.to(qkv.dtype)
@@ -246,9 +251,8 @@ def rotate_backward(
     dgains = None
     if gains is not None and qkv is not None:
         unit, rstd = _normalise(_qk_heads(qkv, rope).float(), eps)
-        each = (dqk * unit).sum(0)
-        dgains = _gradients(torch.stack([each[: rope.heads].sum(0), each[rope.heads :].sum(0)]), into)
-        _through_norm(dqk.mul_(_by_head(gains, rope)), unit, rstd)
+        dgains = gain_gradients((dqk * unit).sum(0), rope, into)
+        _through_norm(dqk.mul_(gains_by_head(gains, rope)), unit, rstd)
     return quantize(dqkv, to), dgains
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import random
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -145,6 +145,7 @@ def _case(size: Size, tiny: bool) -> Case:
         "transformers + compile": Contender(partial(peer, compiled=True), state),
     }
     if not tiny:  # these need a GPU
+        contenders["quintet, --cuda_graphs false"] = Contender(partial(_ours, size, ("--cuda_graphs", "false")))
         contenders["quintet, --precision fp8"] = Contender(partial(_ours, size, ("--precision", "fp8")))
         contenders["transformers + Liger"] = Contender(partial(peer, liger=True), state)
         contenders["transformers + compile + Liger"] = Contender(partial(peer, compiled=True, liger=True), state)
@@ -159,5 +160,8 @@ def cases(tiny: bool) -> dict[str, Case]:
 
 
 def cpu_cases() -> dict[str, Case]:
-    case = _case(Size(QWEN3_TINY, 2048, 4096), tiny=True)
+    size = Size(QWEN3_TINY, 2048, 4096)
+    case = _case(size, tiny=True)
+    compiled = Contender(partial(_ours, size, ("--kernels", "compile")))
+    case = replace(case, contenders={"quintet, --kernels compile": compiled, **case.contenders})
     return {"muse_sft_tiny": also_with_kept_memory(case, "transformers + compile")}

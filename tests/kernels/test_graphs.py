@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from common.models.decoder import DecoderConfig, LanguageModel
+from common.models.lora import Lora, adapted
 from quintet_kernels import Plan, Rows, accumulate_in_place, cached_weights, graphs
 from quintet_kernels.graphs import sections
 from speech_llm.formats.config import Lm
@@ -86,6 +87,17 @@ def test_each_replay_draws_the_dropout_that_plain_launches_would():
     found = train(model, graphs.Graphs(), steps, packed_loss)
     assert_same(found, train(model, graphs.Graphs(replays=False), steps, packed_loss), 1e-5)
     assert found[0][0] != found[0][1]
+
+
+def test_adapters_train_beside_frozen_weights():
+    lora = Lora(("model.layers.0.self_attn.v_proj", "model.layers.0.mlp.down_proj"), rank=2, dropout=0.5)
+    model = adapted(LanguageModel, CONFIG, lora, KERNELS, False).to(torch.get_default_device())
+    for param in model.parameters():
+        param.data.normal_(std=0.2)
+    steps = [[(3, 2)], [(1, 4)]]
+    found = train(model, graphs.Graphs(), steps, packed_loss)
+    assert_same(found, train(model, graphs.Graphs(replays=False), steps, packed_loss), 1e-5)
+    assert len(found[1]) == 4
 
 
 def test_padded_crops_give_the_same_voices():

@@ -4,8 +4,14 @@ import pytest
 
 from tests.nullgpu.inputs import COMMANDS
 
-LAUNCHES = {"speech_llm": 125, "data2vec": 55, "modelw": 240}  # the most of a step that records nothing
-STEPS = {"speech_llm": 8, "data2vec": 3, "modelw": 3}  # until a size has come again
+# The most launches of a step that records nothing.
+LAUNCHES = {
+    "speech_llm": 125,
+    "data2vec": 55,
+    "modelw": 240,
+    "muse_sft": 520,
+}
+STEPS = {"speech_llm": 8, "data2vec": 3, "modelw": 3, "muse_sft": 5}  # until a size has come again
 exhaustive = pytest.mark.exhaustive
 
 
@@ -15,11 +21,13 @@ def steady(result):
     return steps
 
 
-@pytest.mark.parametrize("name", ["speech_llm", "data2vec", pytest.param("modelw", marks=exhaustive)])
+@pytest.mark.parametrize(
+    "name", ["speech_llm", "data2vec", *(pytest.param(name, marks=exhaustive) for name in ("modelw", "muse_sft"))]
+)
 def test_a_steady_step_launches_little(null, name):
     result = null(COMMANDS[name], STEPS=STEPS[name])
     assert "CUDA graphs: on" in result.out and "Warning" not in result.err.replace("Warning: called a sync", "")
-    assert result.peak == pytest.approx(result.estimate, rel=0.05)
+    assert result.peak <= 1.05 * result.estimate  # it may be lower: what rests in a graph's pool is not counted
     assert not any(step["triton_compiles"] for step in result.of("step"))
     for step in steady(result):
         assert step["launches"] <= LAUNCHES[name]
