@@ -100,9 +100,10 @@ def mx_gemm(
 
 
 def add_product(a: Tensor, b: Tensor, into: Tensor | None) -> Tensor:
-    """a @ b of plain matrices, rounded to their type, then as fp32 or added into the fp32 `into`."""
-    if into is not None and a.dtype == into.dtype:
-        return into.addmm_(a, b)
+    """a @ b of plain matrices, rounded to their type, then as fp32 or added into the fp32 `into`.
+
+    `addmm_` would save a pass, but it sums in another order than autograd, through which DDP's last micro-batch goes.
+    """
     return _finish(a @ b, None, torch.float32, into)
 
 

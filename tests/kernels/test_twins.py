@@ -39,3 +39,9 @@ def test_a_cpus_attention_has_a_key_head_for_each_thread(rows, key_heads, monkey
     q, k = (torch.randn(rows, heads, 5, 8, device="cpu", requires_grad=True) for heads in (4, 1))
     assert torch.allclose(sdpa(q, k, k, causal=True), plain(q, k, k, is_causal=True, enable_gqa=True), atol=1e-6)
     assert seen == [key_heads]
+
+
+def test_a_product_added_in_place_has_the_bits_that_autograd_gives():
+    generator = torch.Generator("cpu").manual_seed(0)
+    a, b, grad = (torch.randn(shape, generator=generator, device="cpu") for shape in ((16, 5000), (5000, 8), (16, 8)))
+    assert torch.equal(twins.add_product(a, b, grad.clone()), grad + a @ b)

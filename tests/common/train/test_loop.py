@@ -13,7 +13,7 @@ from common.io.process_map import ordered_map
 from common.models.decoder import DecoderConfig, LanguageModel
 from common.train.engine import Engine
 from common.train.optim import LossScale
-from quintet_kernels import Plan
+from quintet_kernels import Plan, twins
 from tests.common import toy
 from tests.support import rows
 
@@ -48,6 +48,8 @@ def test_a_step_waits_for_the_device_once(tmp_path, monkeypatch):
         with Watch():
             return step(*args)
 
+    # Only a CPU picks the rows. The test above takes the other devices' branch.
+    monkeypatch.setattr(twins, "_zero_rows_", lambda x, which: x.masked_fill_(which[:, None], 0))
     monkeypatch.setattr(toy.Training, "_step", watched)
     monkeypatch.setattr(Engine, "totals", lambda *args: waits.append("totals") or totals(*args))
     train(monkeypatch, "--out", tmp_path, "--steps", 2, "--accumulation", 2, "--precision", "fp8")
