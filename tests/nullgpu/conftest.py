@@ -36,6 +36,11 @@ class Counted(Result):
         return float(re.search(r"Estimated memory a device: ([\d.]+) GiB", self.out)[1])
 
     @property
+    def room_for_graphs(self):
+        """What a run must have free before it tries them: a second micro-batch."""
+        return sum(map(float, re.search(r"working weights ([\d.]+), activations ([\d.]+)", self.out).groups()))
+
+    @property
     def parameters(self):
         return int(re.search(r"Parameters: ([\d,]+)", self.out)[1].replace(",", ""))
 

@@ -30,10 +30,15 @@ def test_a_7b_model_fits_24_gb(null, tmp_path):
 
 
 @pytest.mark.exhaustive
-def test_a_step_exchanges_only_what_trains(null, tmp_path):
+@pytest.mark.parametrize("graphs", ["false", "true"])
+def test_a_step_exchanges_only_what_trains(null, tmp_path, graphs):
     write_inputs(tmp_path, {**QWEN2_7B, "num_hidden_layers": 2, "vocab_size": 4096})
-    result = null(f"{COMMAND} --new_special_tokens '<new>' --neftune_noise_alpha 5", "A100", ranks=2, STEPS=2)
-    assert result.peak == pytest.approx(result.estimate, abs=0.15)
+    flags = f"--new_special_tokens '<new>' --neftune_noise_alpha 5 --cuda_graphs {graphs}"
+    result = null(f"{COMMAND} {flags}", "A100", ranks=2, STEPS=2)
+    if graphs == "true":
+        assert result.peak <= result.estimate + result.room_for_graphs
+    else:
+        assert result.peak == pytest.approx(result.estimate, abs=0.15)
     for step in result.of("step", step=2):
         assert step["nccl_bytes"] == pytest.approx(4 * result.parameters, rel=0.001)
         assert not [site for site in step["sync_sites"] if "low_rank" in site or "models/" in site]

@@ -12,11 +12,11 @@ SMALLER = {
 }
 # The most launches of a steady step on one rank, without CUDA graphs.
 LAUNCHES = {
-    "korean_llm": {"T4": 1550, "A100": 7600, "L40S": 1000, "H100": 10000, "B200": 9000},
-    "muse_sft": {"T4": 44000, "A100": 7300, "L40S": 7300, "H100": 6400, "B200": 6400},
-    "modelw": {"T4": 15200, "A100": 1700, "L40S": 1700, "H100": 1580, "B200": 1580},
-    "speech_llm": {"T4": 6100, "A100": 1550, "L40S": 1550, "H100": 1400, "B200": 1400},
-    "data2vec": {"T4": 1220, "A100": 1070, "L40S": 1070, "H100": 990, "B200": 990},
+    "korean_llm": {"T4": 1460, "A100": 8100, "L40S": 920, "H100": 10000, "B200": 9000},
+    "muse_sft": {"T4": 42000, "A100": 7300, "L40S": 7300, "H100": 6400, "B200": 6400},
+    "modelw": {"T4": 14700, "A100": 1680, "L40S": 1680, "H100": 1580, "B200": 1580},
+    "speech_llm": {"T4": 5950, "A100": 1500, "L40S": 1500, "H100": 1400, "B200": 1400},
+    "data2vec": {"T4": 1220, "A100": 1010, "L40S": 1010, "H100": 990, "B200": 990},
 }
 DDP_SYNCS = 10  # of its own, when it rebuilds its buckets and times its first steps
 # Each trainer and each GPU once. The other pairs are exhaustive.
