@@ -21,6 +21,7 @@ PRODUCT_RIVALS: dict[int, dict[str, list[Tile]]] = {
     90: {"gemm": [(128, 128, 128, 5, 8, 2), (256, 128, 128, 4, 8, 4)]},
     100: {
         "gemm": [(128, 256, 128, 4, 8, 4), (128, 128, 128, 5, 4, 2)],
+        "gemm_fp32": [(128, 128, 128, 5, 4, 2)],
         "mx_gemm": [(128, 128, 128, 5, 4, 2), (128, 256, 128, 3, 4, 4)],
     },
 }
@@ -48,6 +49,14 @@ def tile(name: str, device: torch.device) -> list[int]:
 def product_tile(product: str, dtype: torch.dtype, device: torch.device) -> Tile:
     """The table's tile for `gemm` or `mx_gemm`. An fp32 result needs more room for its store."""
     return tuple(tile(f"{product}_fp32" if dtype == torch.float32 else product, device))
+
+
+def product_rivals(product: str, dtype: torch.dtype, arch: int) -> list[Tile]:
+    """An fp32 result has rivals of its own where some of the others have no room for it."""
+    rivals = PRODUCT_RIVALS.get(arch, {})
+    if dtype == torch.float32 and f"{product}_fp32" in rivals:
+        return rivals[f"{product}_fp32"]
+    return rivals.get(product, [])
 
 
 def attention_tiles(head_size: int, device: torch.device) -> tuple[Tile, ...]:

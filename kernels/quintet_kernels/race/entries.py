@@ -83,7 +83,7 @@ def _product_entry(plan: Plan, role: str, linear: LinearShape, tokens: int, arch
     product = "mx_gemm" if plan.fp8 == "mx" else "gemm"
     dtype = torch.float32 if role == choices.WEIGHT_GRAD else plan.dtype
     options: list[Tile] = [tiles.product_tile(product, dtype, device)]
-    options += tiles.PRODUCT_RIVALS.get(arch, {}).get(product, [])
+    options += tiles.product_rivals(product, dtype, arch)
     ours = [Kernel(TRITON.name, (tile,)) for tile in options]
     candidates = _default_first(default_product(plan), [*ours, SCALED_MM])
     op = choices.product_op(role, linear.outputs, linear.inputs)
