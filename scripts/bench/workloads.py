@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from quintet_kernels import Plan, Rope, Rows, attention, gpu, vendor
 from quintet_kernels.attention import attention_twin
+from quintet_kernels.gpu.tiles import product_key
 from quintet_kernels.operand import FP8, Blocks, Operand
 
 BF16 = torch.bfloat16
@@ -49,7 +50,7 @@ def _product(name: str, m: int, n: int, k: int, add: bool, mx: bool) -> Workload
     if operands is not by_tensor:  # with row scales, scaled_mm is not cuBLASLt on a B200
         calls["cuBLASLt FP8 with one scale"] = partial(vendor.gemm, *by_tensor, dtype, None, into)
     calls["cuBLAS bf16"] = lambda: a @ b.T if into is None else into.add_(a @ b.T)
-    tile = f"{product}_fp32" if add else product
+    tile = product_key(product, dtype)
     return Workload(f"{'MXFP8' if mx else 'FP8'} {name}", calls, 2 * m * n * k, (tile,))
 
 

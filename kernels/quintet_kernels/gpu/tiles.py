@@ -46,17 +46,20 @@ def tile(name: str, device: torch.device) -> list[int]:
     return TABLE.get(f"sm_{describe(device)[0]}", TABLE["other"])[name]
 
 
+def product_key(product: str, dtype: torch.dtype) -> str:
+    """The name of `gemm` or `mx_gemm` in the tables. An fp32 result needs more room for its store."""
+    return f"{product}_fp32" if dtype == torch.float32 else product
+
+
 def product_tile(product: str, dtype: torch.dtype, device: torch.device) -> Tile:
-    """The table's tile for `gemm` or `mx_gemm`. An fp32 result needs more room for its store."""
-    return tuple(tile(f"{product}_fp32" if dtype == torch.float32 else product, device))
+    return tuple(tile(product_key(product, dtype), device))
 
 
 def product_rivals(product: str, dtype: torch.dtype, arch: int) -> list[Tile]:
     """An fp32 result has rivals of its own where some of the others have no room for it."""
     rivals = PRODUCT_RIVALS.get(arch, {})
-    if dtype == torch.float32 and f"{product}_fp32" in rivals:
-        return rivals[f"{product}_fp32"]
-    return rivals.get(product, [])
+    shared = rivals.get(product, [])
+    return rivals.get(product_key(product, dtype), shared)
 
 
 def attention_tiles(head_size: int, device: torch.device) -> tuple[Tile, ...]:
