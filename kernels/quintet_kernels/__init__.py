@@ -7,6 +7,7 @@ layer_norm  Residual + LayerNorm
 layers      The fused runs of a transformer block, with their gradients
 low_rank    LoRA's adapters beside a linear layer
 products    A linear layer's three matrix products, in each recipe
+promotion   Which FP8 matmuls add up their sums in fp32
 sdpa        torch's attention, kept off its slow paths
 
 What they run on:

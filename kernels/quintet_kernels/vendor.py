@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from quintet_kernels.operand import FP8, MX_BLOCK, Operand, tiled_exponents
+from quintet_kernels.promotion import needs_promotion
 from quintet_kernels.rows import Rows
 from quintet_kernels.sdpa import sdpa_by_runs
 
@@ -61,7 +62,8 @@ def gemm(a: Operand, b: Operand, dtype: torch.dtype, bias: Tensor | None = None,
         scales = (torch.ones_like(b.scale), b.scale)
     else:  # row scales on one side need them on the other too
         scales = (a.scale[:, None], b.scale.repeat(1, len(right)))
-    return _finish(_scaled_mm(left, right, scales, dtype, bias, fast_sums=True), len(b.data), into)
+    fast_sums = not needs_promotion(a.data.shape[1], dtype)
+    return _finish(_scaled_mm(left, right, scales, dtype, bias, fast_sums), len(b.data), into)
 
 
 def mx_gemm(

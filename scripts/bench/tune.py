@@ -19,6 +19,8 @@ from scripts.bench.kernels import all_workloads, kernel_device, milliseconds
 from scripts.bench.workloads import Workload
 
 PRODUCT = [[128, 256, 128, 4, 8, 2], [128, 256, 128, 4, 8, 4], [128, 256, 128, 3, 8, 4], [128, 128, 128, 4, 4, 2]]
+# Tiles that leave registers for the second accumulator of a promoted sum.
+PROMOTED = [[128, 128, 128, 5, 8, 2], [128, 128, 256, 3, 8, 4], [64, 128, 128, 4, 4, 4], [64, 256, 128, 4, 8, 2]]
 BY_QUERY = [[64, 64, 2, 4], [64, 64, 3, 4], [128, 64, 2, 4], [128, 64, 3, 8], [128, 128, 2, 8], [128, 128, 3, 8]]
 BY_KEY = [[32, 64, 3, 4], [64, 64, 2, 4], [64, 64, 3, 4], [32, 128, 3, 8], [64, 128, 2, 8], [64, 128, 3, 8]]
 WORTHWHILE = 0.98  # a smaller gain than this is noise
@@ -41,6 +43,8 @@ def cost(works: Sequence[Workload], device: torch.device) -> float:
 
 
 def tiles_to_try(name: str) -> list[list[int]]:
+    if name == "gemm_fp32":
+        return PRODUCT + PROMOTED
     if "gemm" in name:
         return PRODUCT
     return BY_KEY if "dkv" in name else BY_QUERY

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tests.kernels import accumulator
 from tests.kernels.interpreter import mend
 
 
@@ -12,6 +13,12 @@ def device():
         mend()
     with torch.device("cuda" if torch.cuda.is_available() else "cpu") as device:
         yield device
+
+
+@pytest.fixture
+def hopper_sums(monkeypatch):
+    """Without a GPU, FP8 matmuls sum as Hopper's tensor cores do."""
+    monkeypatch.setattr(accumulator, "enabled", True)
 
 
 @pytest.fixture(params=["sm_90", "sm_100", "other"])

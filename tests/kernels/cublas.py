@@ -7,6 +7,10 @@ import math
 
 import torch
 
+from tests.kernels import accumulator
+
+PROMOTED_EVERY = 128  # terms, without `use_fast_accum`: CUTLASS's interval, as cuBLASLt does not document its own
+
 
 def _factors(scale, rows, width):
     """Each value's scale, [rows, width] or less."""
@@ -27,5 +31,10 @@ def scaled_mm(a, b, scale_a, scale_b, bias=None, out_dtype=None, use_fast_accum=
     assert b.shape[0] % 16 == 0 and b.shape[1] % 16 == 0
     assert bias is None or bias.dtype == out_dtype == torch.bfloat16
     assert scale_a.ndim == scale_b.ndim, "row scales on one side need them on the other"
-    product = (a.float() * _factors(scale_a, *a.shape)) @ (b.T.float() * _factors(scale_b, *b.T.shape)).T
+    a_factors = _factors(scale_a, *a.shape)
+    b_factors = _factors(scale_b, *b.T.shape)
+    if accumulator.enabled and scale_a.dtype == torch.float32:
+        product = accumulator.matmul(a, b.T, None if use_fast_accum else PROMOTED_EVERY) * a_factors * b_factors.T
+    else:
+        product = (a.float() * a_factors) @ (b.T.float() * b_factors).T
     return (product if bias is None else product + bias).to(out_dtype)

@@ -2,6 +2,7 @@
 
 It keeps bf16 and FP8 as raw integers and computes on those, and lacks TMA's add and block-scaled products.
 `python -m tests.kernels.interpreter MODULE ...` runs a command on the mended interpreter.
+With `--hopper_sums` before MODULE, FP8 matmuls sum as Hopper's tensor cores do (`accumulator.py`).
 """
 
 import functools
@@ -12,7 +13,7 @@ import sys
 import numpy as np
 import torch
 
-from tests.kernels import cublas
+from tests.kernels import accumulator, cublas
 
 STORED_AS_BITS = {"bf16": (torch.bfloat16, torch.uint16), "fp8e4nv": (torch.float8_e4m3fn, torch.uint8)}
 
@@ -50,8 +51,13 @@ def mend():
         narrow = a.dtype.scalar.name in STORED_AS_BITS and result.data.dtype != bool
         return encoded(result, a.dtype.scalar) if narrow else result
 
-    def dot(self, a, b, *rest):
-        return plain_dot(self, decoded(a), decoded(b), *rest)
+    def dot(self, a, b, total, precision, imprecise_terms):
+        if not (accumulator.enabled and a.dtype.scalar.is_fp8()):
+            return plain_dot(self, decoded(a), decoded(b), total, precision, imprecise_terms)
+        operands = (decoded(a).data, decoded(b).data, total.data)
+        if imprecise_terms:  # `max_num_imprecise_acc`, as it is compiled for sm_90
+            return TensorHandle(accumulator.promoted_sum(*operands, imprecise_terms), tl.float32)
+        return TensorHandle(accumulator.fast_sum(*operands), tl.float32)
 
     def descriptor_add(self, descriptor, x, at):
         return descriptor.store(at, descriptor.load(at) + x)
@@ -80,4 +86,7 @@ if __name__ == "__main__":
     os.environ["TRITON_INTERPRET"] = "1"
     mend()
     del sys.argv[0]
+    if sys.argv[0] == "--hopper_sums":
+        accumulator.enabled = True
+        del sys.argv[0]
     runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)

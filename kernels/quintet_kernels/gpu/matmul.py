@@ -1,6 +1,6 @@
 """The FP8 product: persistent, fed by TMA, with scales, bias and gradient accumulation in the epilogue.
 
-Hopper sums FP8 products in about 14 bits. That error is far below FP8's own rounding, so the sums are not promoted.
+On Hopper and Ada, long sums and weight gradients are promoted to fp32 after each step: see `promotion.py`.
 """
 
 from __future__ import annotations
@@ -95,15 +95,22 @@ def finish(C, Bias, row, col, N, x, PIECES: tl.constexpr, ADD: tl.constexpr):
 def _gemm(
     A, B, C, Bias, RowScales, Scale, M, N, K, splits,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PIECES: tl.constexpr, ADD: tl.constexpr,
-    PROGRAMS: tl.constexpr,
+    PROMOTE: tl.constexpr,
 ):
     count, steps = shares(M, N, K, splits, BM, BN, BK, ADD)
-    for index in tl.range(tl.program_id(0), count, PROGRAMS, flatten=True):
+    for index in tl.range(tl.program_id(0), count, tl.num_programs(0), flatten=True):
         row, col, first = share(index, steps, M, N, BM, BN, ADD)
         total = tl.zeros((BM, BN), tl.float32)
         for step in range(steps):
             k = (first + step) * BK
-            total = tl.dot(A.load([row, k]), B.load([col, k]).T, total)
+            a = A.load([row, k])
+            b = B.load([col, k])
+            if PROMOTE:
+                # Both the addition and the option are needed. For Ada, Triton ignores the option in a dot that is
+                # given `total`, and without the option it folds the addition back into the dot.
+                total += tl.dot(a, b.T, max_num_imprecise_acc=BK)
+            else:
+                total = tl.dot(a, b.T, total)
         if RowScales is None:
             total *= tl.load(Scale)
         else:
@@ -122,7 +129,7 @@ def splits_for(count: int, steps: int, programs: int) -> int:
 
 def launch(
     kernel: Any, tile: Sequence[int], a: Tensor, b: Tensor, scales: Sequence[Any],
-    dtype: torch.dtype, bias: Tensor | None, into: Tensor | None,
+    dtype: torch.dtype, bias: Tensor | None, into: Tensor | None, **constants: bool,
 ) -> Tensor:
     """Runs a product's kernel. An `into` that TMA cannot address is added to afterwards."""
     m, k = a.shape
@@ -141,7 +148,7 @@ def launch(
     adds = out is into or splits > 1
     kernel[(min(programs, count * splits),)](
         blocks(aligned(a), bm, bk), blocks(aligned(b), bn, bk), blocks(out, bm, bn // pieces), bias, *scales,
-        m, n, k, splits, bm, bn, bk, pieces, adds, programs, num_stages=stages, num_warps=warps,
+        m, n, k, splits, bm, bn, bk, pieces, adds, **constants, num_stages=stages, num_warps=warps,
     )
     if into is None:
         return out.contiguous()
@@ -152,5 +159,8 @@ def gemm(
     a: Operand, b: Operand, dtype: torch.dtype, bias: Tensor | None = None, into: Tensor | None = None,
     tile: Sequence[int] = (),
 ) -> Tensor:
-    tile = tile or tiles.product_tile("gemm", dtype, a.data.device)
-    return launch(_gemm, tile, a.data, b.data, (a.scale, b.scale), dtype, bias, into)
+    device = a.data.device
+    terms = a.data.shape[1]
+    tile = tile or tiles.product_tile("gemm", dtype, device, terms)
+    promote = tiles.promotes(terms, dtype, tiles.describe(device)[0])
+    return launch(_gemm, tile, a.data, b.data, (a.scale, b.scale), dtype, bias, into, PROMOTE=promote)

@@ -12,13 +12,18 @@ from pathlib import Path
 import torch
 
 from quintet_kernels.choices import Tile
+from quintet_kernels.promotion import needs_promotion
 
 PATH = Path(__file__).with_name("tiles.json")
 TABLE: dict[str, dict[str, list[int]]] = json.loads(PATH.read_text(encoding="utf-8"))
+BLACKWELL = 100  # the first architecture whose FP8 accumulator needs no promotion
 ATTENTION_LAUNCHES = ("forward", "dq", "dkv")
 # Each fits its architecture. There are few, because each costs the race a compile.
 PRODUCT_RIVALS: dict[int, dict[str, list[Tile]]] = {
-    90: {"gemm": [(128, 128, 128, 5, 8, 2), (256, 128, 128, 4, 8, 4)]},
+    90: {
+        "gemm": [(128, 128, 128, 5, 8, 2), (256, 128, 128, 4, 8, 4)],
+        "gemm_fp32": [(128, 128, 256, 3, 8, 4), (64, 128, 128, 4, 4, 4)],
+    },
     100: {
         "gemm": [(128, 256, 128, 4, 8, 4), (128, 128, 128, 5, 4, 2)],
         "gemm_fp32": [(128, 128, 128, 5, 4, 2)],
@@ -51,15 +56,25 @@ def product_key(product: str, dtype: torch.dtype) -> str:
     return f"{product}_fp32" if dtype == torch.float32 else product
 
 
-def product_tile(product: str, dtype: torch.dtype, device: torch.device) -> Tile:
-    return tuple(tile(product_key(product, dtype), device))
+def promotes(terms: int, dtype: torch.dtype, arch: int) -> bool:
+    """Whether `gemm` promotes a sum of so many terms to fp32."""
+    return arch < BLACKWELL and needs_promotion(terms, dtype)
 
 
-def product_rivals(product: str, dtype: torch.dtype, arch: int) -> list[Tile]:
+def _key_for_sum(product: str, dtype: torch.dtype, terms: int, arch: int) -> str:
+    """A promoted sum takes the tiles of an fp32 result, which leave registers for a second accumulator."""
+    return product_key(product, torch.float32 if promotes(terms, dtype, arch) else dtype)
+
+
+def product_tile(product: str, dtype: torch.dtype, device: torch.device, terms: int) -> Tile:
+    return tuple(tile(_key_for_sum(product, dtype, terms, describe(device)[0]), device))
+
+
+def product_rivals(product: str, dtype: torch.dtype, arch: int, terms: int) -> list[Tile]:
     """An fp32 result has rivals of its own where some of the others have no room for it."""
     rivals = PRODUCT_RIVALS.get(arch, {})
     shared = rivals.get(product, [])
-    return rivals.get(product_key(product, dtype), shared)
+    return rivals.get(_key_for_sum(product, dtype, terms, arch), shared)
 
 
 def attention_tiles(head_size: int, device: torch.device) -> tuple[Tile, ...]:

@@ -82,8 +82,9 @@ def _product_entry(plan: Plan, role: str, linear: LinearShape, tokens: int, arch
     tiles = importlib.import_module("quintet_kernels.gpu.tiles")
     product = "mx_gemm" if plan.fp8 == "mx" else "gemm"
     dtype = torch.float32 if role == choices.WEIGHT_GRAD else plan.dtype
-    options: list[Tile] = [tiles.product_tile(product, dtype, device)]
-    options += tiles.product_rivals(product, dtype, arch)
+    terms = {choices.OUTPUT: linear.inputs, choices.INPUT_GRAD: linear.outputs, choices.WEIGHT_GRAD: tokens}[role]
+    options: list[Tile] = [tiles.product_tile(product, dtype, device, terms)]
+    options += tiles.product_rivals(product, dtype, arch, terms)
     ours = [Kernel(TRITON.name, (tile,)) for tile in options]
     candidates = _default_first(default_product(plan), [*ours, SCALED_MM])
     op = choices.product_op(role, linear.outputs, linear.inputs)
