@@ -1,11 +1,17 @@
 """The benchmarks run at tiny sizes. No test asserts on a time."""
 
 import json
+import math
+import subprocess
+import sys
 
 import pytest
 import torch
 
-from scripts.bench import convergence, kernels, step, tune
+from common.cli.errors import UserError
+from common.models.decoder import DecoderConfig, LanguageModel
+from quintet_kernels import twins, vendor
+from scripts.bench import convergence, gradients, kernels, step, tune
 from tests.kernels.interpreter import mend
 from tests.support import reference, run
 
@@ -18,6 +24,37 @@ def test_every_trainer_has_a_case_at_both_sizes():
     assert {"korean_llm_tiny", "korean_llm_small", "muse_sft_tiny", "data2vec_base"} <= step.all_cases(
         False, True
     ).keys()
+
+
+@pytest.mark.parametrize(("tiny", "cpu"), [(True, False), (False, False), (False, True)])
+def test_each_case_is_found_by_its_name(tiny, cpu):
+    for name, (module, case) in step.all_cases(tiny, cpu).items():
+        found_module, found = step.find_case(name, tiny, cpu)
+        assert (found_module, found.what) == (module, case.what)
+    for typo in ("koraen_llm", "korean_llm_"):
+        with pytest.raises(UserError, match="Did you mean korean_llm|Use one of korean_llm"):
+            step.find_case(typo, tiny, cpu)
+
+
+WITHOUT_READERS = """
+import sys
+sys.modules.update(mido=None, ijson=None, soundfile=None)  # importing one now fails
+import scripts.prove.__main__
+from scripts.bench import convergence, gradients, kernels, step, worker
+
+step.measure = lambda module, case, contenders, s: {name: {"failure": module} for name in contenders}
+step.main(["korean_llm", "data2vec", "--tiny", "--output", sys.argv[1]])
+for case, reader in (("speech_llm", "soundfile"), ("muse_sft", "ijson"), ("modelw", "mido")):
+    del sys.modules[reader]
+    step.find_case(case, tiny=True)
+    sys.modules[reader] = None
+"""
+
+
+def test_a_case_needs_no_other_trainers_readers(tmp_path):
+    result = subprocess.run([sys.executable, "-c", WITHOUT_READERS, tmp_path], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert list(json.loads((tmp_path / "step.json").read_text())) == ["korean_llm", "data2vec"]
 
 
 def test_the_step_benchmark_writes_json_a_table_and_a_chart(tmp_path):
@@ -42,6 +79,34 @@ def test_the_kernel_benchmark_and_the_tuner(tmp_path, capsys, monkeypatch):
     tune.main(["--tiny", "--only", "dkv_64", "--write"])
     (arch,) = json.loads(capsys.readouterr().out)
     assert json.loads(tiles.PATH.read_text())[arch]["dkv_64"] == tune.BY_KEY[-1]
+
+
+def test_the_gradients_error_is_split_into_the_accumulators_and_fp8s(tmp_path, monkeypatch):
+    """`scaled_mm` is replaced by a sum that comes out 5% too small."""
+    if not torch.cuda.is_available():
+        mend()
+    monkeypatch.setattr(vendor, "gemm", lambda *args, **_: twins.gemm(*args).mul_(0.95))
+    case = reference("korean_llm")
+    flags = [f"--train_data={case / 'tokens.bin'}", f"--config={case / 'train.yaml'}", f"--output={tmp_path}"]
+    gradients.main([*flags, "--layers=1", "--batch_size=1", "--steps=2"])
+    rows = [row for row in json.loads((tmp_path / "gradients.json").read_text())["errors"] if row["recipe"] == "FP8"]
+    weights = [f"layers.0.{name}" for name in ("qkv", "out", "gate_up", "down")]
+    assert [(row["steps"], row["weight"]) for row in rows] == [(steps, name) for steps in (0, 2) for name in weights]
+    for row in rows:
+        assert row["accumulator"]["scaled_mm"] == pytest.approx(0.05, rel=1e-3)
+        assert row["accumulator"]["triton"] < 0.002
+        assert 0.005 < row["rounding"] < 0.07  # E4M3 rounds a value by 3% on average, and a term is rounded three times
+        assert row["whole"]["triton"] == pytest.approx(row["rounding"], abs=0.002)
+    assert gradients.relative_error(torch.tensor([math.nan]), torch.ones(1)) == math.inf
+
+
+def test_the_recorded_operands_multiply_to_the_models_gradients():
+    model = LanguageModel(DecoderConfig(50, width=32, layers=2, heads=2, kv_heads=1, head_size=16, hidden=48))
+    ids = torch.randint(50, (2, 9))
+    operands = gradients.backward_with_operands(model, model(ids, ids.roll(1))[0])
+    assert len(operands) == 8
+    for name, (dy, x) in operands.items():
+        torch.testing.assert_close(dy.T @ x, model.get_submodule(name).weight.grad)
 
 
 def test_convergence_compares_three_runs(tmp_path):

@@ -1,6 +1,7 @@
 """What `scripts.bench.step` needs of a trainer.
 
 Each `NAME_case.py` defines `cases(tiny) -> {name: Case}`, and may define `cpu_cases()`, which are timed on a CPU.
+Each case's name starts with NAME, which is how its file is found.
 """
 
 from __future__ import annotations

@@ -33,7 +33,7 @@ class Settings:
 def kernel_device() -> torch.device:
     device = inference_device(None)
     if device.type != "cuda" and not triton.knobs.runtime.interpret:
-        raise UserError("this times Triton kernels, and needs an NVIDIA GPU.")
+        raise UserError("this runs Triton kernels, and needs an NVIDIA GPU.")
     return device
 
 
@@ -73,7 +73,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             ratios = ", ".join(f"{times[peer][0] / times[ours][0]:.2f}x {peer}" for peer in peers)
             speed = f"{work.flops / times[ours][0] / 1e9:,.0f}" if work.flops else ""
             rows.append([work.name, "{:.3f} ({:.3f} to {:.3f})".format(*times[ours]), speed, ratios])
-    text = f"{machine(device)}\n\n{markdown(['Kernel', 'ms', 'TFLOP/s', 'Our speed'], rows)}"
+    text = f"### Kernels\n\n{machine(device)}\n\n{markdown(['Kernel', 'ms', 'TFLOP/s', 'Our speed'], rows)}"
     write_json(s.output / "kernels.json", {"machine": machine(device), "ms": results})
     write_text(s.output / "kernels.md", text)
     log.say(text)

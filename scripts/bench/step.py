@@ -42,11 +42,29 @@ class Settings:
     output: Path = option(Path("bench_out"), "The folder for step.json, step.md and step.png.")
 
 
+def _case_files() -> list[str]:
+    """The NAME of each `NAME_case.py`."""
+    modules = [one.name for one in pkgutil.iter_modules([str(Path(__file__).parent)])]
+    return [name.removesuffix("_case") for name in modules if name.endswith("_case")]
+
+
+def _cases_in(file: str, tiny: bool, cpu: bool) -> dict[str, tuple[str, Case]]:
+    module = importlib.import_module(f"scripts.bench.{file}_case")
+    return {name: (module.__name__, case) for name, case in cases_of(module, tiny, cpu).items()}
+
+
 def all_cases(tiny: bool, cpu: bool = False) -> dict[str, tuple[str, Case]]:
     """Each case by name, with its module."""
-    names = [one.name for one in pkgutil.iter_modules([str(Path(__file__).parent)]) if one.name.endswith("_case")]
-    modules = [importlib.import_module(f"scripts.bench.{name}") for name in names]
-    return {name: (one.__name__, case) for one in modules for name, case in cases_of(one, tiny, cpu).items()}
+    return {name: found for file in _case_files() for name, found in _cases_in(file, tiny, cpu).items()}
+
+
+def find_case(name: str, tiny: bool, cpu: bool = False) -> tuple[str, Case]:
+    """A case with its module. Only that is imported, so the machine may lack what the other trainers need."""
+    files = [file for file in _case_files() if name.startswith(file)]
+    cases = _cases_in(max(files, key=len), tiny, cpu) if files else {}
+    if name not in cases:
+        raise UserError(f"there is no case {name}.{nearest(name, cases or _case_files())}")
+    return cases[name]
 
 
 def _start(module: str, case: str, contender: str, s: Settings, folder: str) -> Worker:
@@ -92,15 +110,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("cases", nargs="*", metavar="CASE", help="Such as korean_llm (default: all).")
     flags = parser.read(argv)
     settings = build(Settings, flags)
-    cases = all_cases(settings.tiny, settings.cpu)
-    for name in flags.cases:
-        if name not in cases:
-            raise UserError(f"there is no case {name}.{nearest(name, cases)}")
+    named = {name: find_case(name, settings.tiny, settings.cpu) for name in flags.cases}
+    cases = named or all_cases(settings.tiny, settings.cpu)
     path = settings.output / "step.json"
     results = read_json_object(path) if path.exists() else {}
     status = 0
-    for name in flags.cases or cases:
-        module, case = cases[name]
+    for name, (module, case) in cases.items():
         contenders = chosen_contenders(case, settings)
         measured: dict[str, Any] = {}
         # A part has its own table, so that a ratio never compares two runs.

@@ -8,19 +8,26 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from common.io.text import read_json_object
 from common.train.metrics import read_metrics
-from scripts.prove.workshop import Failed, Workshop
+from quintet_kernels.plan import ADA
+from scripts.prove.workshop import LEAST_TOKENS, Failed, Skipped, Workshop
 
 ROOT = Path(__file__).resolve().parents[2]
 # Kernels that add with atomics make the last bits differ between runs on a GPU. Other data or state would show at once.
 RESUME_LIMIT = 1e-3
 CONVERGENCE_LIMIT = 0.005
+ACCUMULATOR_LIMIT = 0.01
+# transformers at its best, with the compiled loss and with Liger's. Which is faster depends on the GPU.
+BF16_PEERS = ("transformers, compile + cuDNN", "transformers, compile + Liger + cuDNN")
+FP8_PEERS = tuple(f"{peer} + torchao FP8" for peer in BF16_PEERS)
+TINY_BF16_PEERS = ("transformers, eager",)
+TINY_FP8_PEERS = ("transformers, compile + torchao FP8",)
 
 
 class Finding(NamedTuple):
@@ -36,7 +43,14 @@ class Part:
     run: Callable[[Workshop], Finding]
 
 
+def _skip_without_fp8(shop: Workshop) -> None:
+    if shop.hardware.kind != "cpu" and shop.hardware.arch < ADA:  # a CPU emulates it
+        raise Skipped(f"{shop.hardware.name} has no FP8")
+
+
 def check_kernels(shop: Workshop) -> Finding:
+    if shop.hardware.kind == "cpu":
+        raise Skipped("a CPU runs the twins themselves")
     finished = shop.run("quintet_kernels.check")
     wrong = re.findall(r"^  WRONG (.*)", finished.output, re.MULTILINE)
     errors = [float(error) for error in re.findall(r"^  ok .* error (\S+)", finished.output, re.MULTILINE)]
@@ -47,38 +61,70 @@ def check_kernels(shop: Workshop) -> Finding:
     return Finding(True, f"{len(errors)} checks", f"largest error {max(errors):.1e}")
 
 
-def _best_peers() -> list[str]:
-    """transformers at its best in FP8 and in bf16, with Liger if that is installed."""
-    best = "transformers, compile + Liger + cuDNN"
-    if importlib.util.find_spec("liger_kernel") is None:
-        best = "transformers, compile + cuDNN"
-    return [f"{best} + torchao FP8", best]
+def measure_weight_gradients(shop: Workshop) -> Finding:
+    """The accumulator's error has a limit. FP8's own rounding is the recipe's, and is only reported."""
+    _skip_without_fp8(shop)
+    flags: list[object] = ["--train_data", shop.tokens()[0], "--output", shop.folder]
+    if shop.tiny:
+        flags += ["--config", "tiny", "--layers", 1, "--batch_size", 1, "--steps", 2]
+    shop.require_with_kernels("scripts.bench.gradients", *flags)
+    return judge_gradients(read_json_object(shop.folder / "gradients.json")["errors"])
 
 
-def time_steps(shop: Workshop, case: str, *flags: object) -> Finding:
+def judge_gradients(rows: Sequence[Mapping[str, Any]]) -> Finding:
+    worst = {kernel: max(row["accumulator"][kernel] for row in rows) for kernel in rows[0]["accumulator"]}
+    by_kernel = ", ".join(f"{error:.1e} in {kernel}" for kernel, error in worst.items())
+    rounding = max(row["rounding"] for row in rows)
+    measured = (
+        f"the accumulator's error is up to {by_kernel} (limit {ACCUMULATOR_LIMIT}); FP8's rounding {rounding:.1e}"
+    )
+    ok = all(error <= ACCUMULATOR_LIMIT for error in worst.values())
+    return Finding(ok, f"{len(rows)} gradients of {rows[0]['tokens']:,} tokens", measured)
+
+
+def time_steps(shop: Workshop, case: str, *flags: object, fp8_peers: Sequence[str] = ()) -> Finding:
     """Ours beside the peers. What was measured before time ran out is in step.md."""
-    folder = shop.output / case
-    shutil.rmtree(folder, ignore_errors=True)
     laps = ["--warmup", 2, "--steps", 3, "--seconds", 1]
-    finished = shop.run("scripts.bench.step", case, "--output", folder, "--tiny", shop.tiny, *laps, *flags)
-    if not (folder / "step.json").exists():
+    finished = shop.run("scripts.bench.step", case, "--output", shop.folder, "--tiny", shop.tiny, *laps, *flags)
+    if not (shop.folder / "step.json").exists():
         raise Failed(finished.last_line)
-    (result,) = read_json_object(folder / "step.json").values()
-    (_, ours), *peers = result["contenders"].items()
+    (result,) = read_json_object(shop.folder / "step.json").values()
+    return judge_steps(result, fp8_peers)
+
+
+def judge_steps(result: Mapping[str, Any], fp8_peers: Sequence[str] = ()) -> Finding:
+    """Quotes the ratio to the fastest peer. Given `fp8_peers`, only those count, and one of them must have run."""
+    (_, ours), *others = result["contenders"].items()
     if "failure" in ours:
         raise Failed(ours["failure"])
-    failures = [f"{name} failed: {peer['failure']}" for name, peer in peers if "failure" in peer]
-    ratios = [f"{ours['speed'] / peer['speed']:.2f}x {name}" for name, peer in peers if "speed" in peer]
-    if not ratios:  # one peer that does not fit the card is a result, but a speed without any ratio is none
-        raise Failed("; ".join(failures))
-    text = [f"{len(ratios)} of {len(peers)} others ran", *failures]
+    failures = [f"{name} failed: {other['failure']}" for name, other in others if "failure" in other]
+    peers = {name: other for name, other in others if not name.startswith("quintet")}  # the rest are ours with flags
+    speeds = {name: peer["speed"] for name, peer in peers.items() if "speed" in peer}
+    text = [f"{len(speeds)} of {len(peers)} peers ran", *failures]
     if ours["peak_gib"]:
         text.insert(0, f"peak {ours['peak_gib']:.1f} GiB")
-    return Finding(True, "; ".join(text), "; ".join([f"{ours['speed']:,.0f} {result['unit']}/s", *ratios]))
+    measured = f"{ours['speed']:,.0f} {result['unit']}/s"
+
+    # One peer that does not fit the card is a result, but a speed without its ratio is none.
+    counted = [name for name in fp8_peers or speeds if name in speeds]
+    if not counted:
+        missing = "no FP8 peer ran" if fp8_peers else "no peer ran"
+        if not speeds:
+            raise Failed("; ".join([missing, *failures]))
+        return Finding(False, "; ".join([missing, *text]), measured)
+    fastest = max(counted, key=speeds.__getitem__)
+    return Finding(True, "; ".join(text), f"{measured}; {ours['speed'] / speeds[fastest]:.2f}x {fastest}")
 
 
-def time_the_main_job(shop: Workshop) -> Finding:
-    peers = ["transformers, eager"] if shop.tiny else _best_peers()
+def time_beside_fp8(shop: Workshop) -> Finding:
+    _skip_without_fp8(shop)
+    fp8_peers = TINY_FP8_PEERS if shop.tiny else FP8_PEERS
+    peers = (*TINY_BF16_PEERS, *fp8_peers) if shop.tiny else fp8_peers  # --tiny times a peer even without torchao
+    return time_steps(shop, "korean_llm", "--tokens", shop.tokens()[0], "--peers", *peers, fp8_peers=fp8_peers)
+
+
+def time_beside_bf16(shop: Workshop) -> Finding:
+    peers = TINY_BF16_PEERS if shop.tiny else BF16_PEERS
     return time_steps(shop, "korean_llm", "--tokens", shop.tokens()[0], "--peers", *peers)
 
 
@@ -128,16 +174,19 @@ def run_kernel_tests(shop: Workshop) -> Finding:
 
 
 def time_kernels(shop: Workshop) -> Finding:
-    shop.require("scripts.bench.kernels", "--output", shop.output / "kernels", "--tiny", shop.tiny)
-    times = read_json_object(shop.output / "kernels" / "kernels.json")["ms"]
-    return Finding(True, f"{len(times)} kernels beside torch's, in kernels/kernels.md")
+    shop.require_with_kernels("scripts.bench.kernels", "--output", shop.folder, "--tiny", shop.tiny)
+    times = read_json_object(shop.folder / "kernels.json")["ms"]
+    return Finding(True, f"{len(times)} kernels beside torch's")
 
 
 def compare_loss_curves(shop: Workshop) -> Finding:
+    _skip_without_fp8(shop)
+    if shop.repeats_text():
+        raise Skipped(f"a loss curve needs real text: give --text of more than {LEAST_TOKENS:,} tokens")
     train, val = shop.tokens()
     sizes = ["--config", "tiny", "--steps", 10] if shop.tiny else []
-    shop.require("scripts.bench.convergence", "--train_data", train, "--val_data", val, "--output", shop.output, *sizes)
-    result = read_json_object(shop.output / "convergence.json")
+    shop.require("scripts.bench.convergence", "--train_data", train, "--val_data", val, "--output", shop.folder, *sizes)
+    result = read_json_object(shop.folder / "convergence.json")
     losses = result["val_loss"]
     ok = losses["fp8"] <= losses["bf16"] * (1 + CONVERGENCE_LIMIT)
     measured = f"bf16 reaches {losses['bf16']:.4f}; against that, {json.dumps(result['against bf16'])}"
@@ -150,9 +199,11 @@ def _other_trainer(name: str) -> Part:
 
 PARTS = {
     "check": Part("Each op against its twin", 75, check_kernels),
-    "step": Part("The 2.39B step beside the best FP8 and bf16 peers", 300, time_the_main_job),
+    "step": Part("The 2.39B step beside the best FP8 peer", 360, time_beside_fp8),
+    "gradients": Part("Real FP8 weight gradients against fp32", 90, measure_weight_gradients),
     "resume": Part("A kill and a resume in FP8, at 110M", 120, kill_and_resume),
     "tests": Part("The kernels' tests", 180, run_kernel_tests),
+    "step_bf16": Part("The 2.39B step beside the best bf16 peer", 360, time_beside_bf16),
     "kernels": Part("Each kernel beside the vendor's", 120, time_kernels),
     **{name: _other_trainer(name) for name in ("muse_sft", "modelw", "speech_llm", "data2vec")},
     "convergence": Part("FP8's loss curve beside bf16's, at 110M", 420, compare_loss_curves),

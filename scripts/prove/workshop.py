@@ -12,9 +12,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from quintet_kernels import Hardware
+
 VOCABULARY = 8000
 SMALLEST_VOCABULARY = 520  # for a text of a few pages
 LEAST_TOKENS = 2**20
+PARTS_FOLDER = "parts"
 
 
 class OutOfTime(Exception):
@@ -23,6 +26,10 @@ class OutOfTime(Exception):
 
 class Failed(Exception):
     """A command that a part depends on failed. The message is its last line."""
+
+
+class Skipped(Exception):
+    """The part would show nothing on this device or text. The message says why."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +49,14 @@ class Workshop:
     scratch: Path  # for token files and checkpoints; deleted at the end
     text: Sequence[Path]
     tiny: bool
+    hardware: Hardware
+    part: str = ""  # the name of the one that runs
     deadline: float = 0.0
+
+    @property
+    def folder(self) -> Path:
+        """The folder for the running part's own results."""
+        return self.output / PARTS_FOLDER / self.part
 
     def run(self, module: str, *args: object, kill_when: Callable[[], bool] = lambda: False) -> Finished:
         """`python -m module args`. What it prints is added to log.txt as it comes."""
@@ -73,6 +87,17 @@ class Workshop:
         if finished.status:
             raise Failed(finished.last_line)
         return finished
+
+    def require_with_kernels(self, module: str, *args: object) -> Finished:
+        """`require` for a module that launches Triton kernels. A CPU runs them in the tests' interpreter."""
+        if self.hardware.kind == "cpu":
+            return self.require("tests.kernels.interpreter", module, *args)
+        return self.require(module, *args)
+
+    def repeats_text(self) -> bool:
+        """Whether the text is so short that the training tokens hold it more than once."""
+        train, _ = self.tokens()
+        return train.stat().st_size > (self.scratch / "once_train.bin").stat().st_size
 
     def tokens(self) -> tuple[Path, Path]:
         """Training and validation tokens of the Korean text. A short text is repeated."""
