@@ -12,8 +12,9 @@ CONFIG = DecoderConfig(70, width=32, layers=2, heads=2, kv_heads=1, head_size=16
 IDS = torch.randint(60, 70, (1, 37), generator=torch.Generator().manual_seed(0))
 
 
-def adapted(plan, dropout):
-    spec = lora.Lora(lora.find_modules(CONFIG, ["all-linear"], ""), rank=3, dropout=dropout, tokens=(65, 62))
+def adapted(plan, dropout, rslora=False):
+    targets = lora.find_modules(CONFIG, ["all-linear"], "")
+    spec = lora.Lora(targets, rank=3, alpha=32, dropout=dropout, rslora=rslora, tokens=(65, 62))
     model = lora.adapted(LanguageModel, CONFIG, spec, plan, recompute=False)
     torch.manual_seed(0)
     for name, param in model.named_parameters():
@@ -45,6 +46,29 @@ def test_with_dropout_each_gradient_is_the_slope_of_the_loss():
             ends.append(loss_of(model).item())
         param.data += step
         assert (ends[0] - ends[1]) / 2e-3 == pytest.approx(grad.norm().item(), rel=0.02), name
+
+
+def with_adapters_added(model, scale):
+    """The plain model whose matrices are W + scale * B A, and whose tables have the rows that train."""
+    plain = LanguageModel(CONFIG)
+    plain.load_state_dict({name: model.get_parameter(name) for name in plain.state_dict()})
+    for name, module in model.named_modules():
+        if isinstance(module, lora.Adapter):
+            weight = plain.get_submodule(name.partition(".adapters")[0]).weight
+            weight.data[module.start : module.start + len(module.b)] += scale * module.b.data @ module.a.data
+        if isinstance(module, lora.TokenRows):
+            plain.get_submodule(name.removesuffix(".token_rows")).weight.data[module.ids] = module.weight.data
+    return plain
+
+
+def test_in_eval_mode_the_adapters_have_no_dropout():
+    model = adapted(Plan(), dropout=0.3).eval()
+    torch.testing.assert_close(model(IDS), with_adapters_added(model, 32 / 3)(IDS), atol=1e-4, rtol=0)
+
+
+def test_rslora_divides_alpha_by_the_root_of_the_rank():
+    model = adapted(Plan(), dropout=0, rslora=True)
+    torch.testing.assert_close(model(IDS), with_adapters_added(model, 32 / 3**0.5)(IDS), atol=1e-4, rtol=0)
 
 
 def test_dropout_keeps_its_share_and_the_mean_and_differs_between_adapters():

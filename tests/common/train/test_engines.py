@@ -1,5 +1,6 @@
 """The same global batch gives the same run, however it is spread."""
 
+import copy
 import json
 
 import pytest
@@ -7,6 +8,10 @@ import safetensors.torch
 import torch
 
 from common.formats.resume_state import PARTS, as_pieces, read_state
+from common.models import lora
+from common.models.decoder import DecoderConfig, LanguageModel
+from common.train import sharding
+from quintet_kernels import Plan
 from tests.effects import last_state
 from tests.support import Ranks, losses, run, torchrun_envs
 
@@ -140,6 +145,23 @@ def test_a_model_that_is_built_in_shards_has_the_weights_of_one_built_whole(tmp_
     assert all(torch.equal(weights[name], x) for name, x in last_state(tmp_path / "whole").weights.items())
     for key in ("loss", "grad_norm"):  # the blocks were gathered in bf16
         assert losses(tmp_path / "shards", key) == pytest.approx(losses(tmp_path / "whole", key), rel=0.01)
+
+
+def test_adapters_are_drawn_beside_a_loaded_base_as_in_a_model_built_whole():
+    config = DecoderConfig(31, width=32, layers=2, heads=2, kv_heads=1, head_size=16, hidden=48)
+    spec = lora.Lora(lora.find_modules(config, ["all-linear"], ""), rank=3)
+    torch.manual_seed(1)
+    whole = lora.adapted(LanguageModel, config, spec, Plan(), recompute=False)
+    model = copy.deepcopy(whole)
+    for param in model.parameters():
+        param.data.fill_(7)
+    base = {name for name, param in model.named_parameters() if not param.requires_grad}
+
+    torch.manual_seed(1)
+    sharding.draw_weights(model, loaded=base)
+    for name, param in model.named_parameters():
+        expected = torch.full_like(param, 7) if name in base else whole.get_parameter(name)
+        assert torch.equal(param, expected), name
 
 
 def test_without_a_shared_folder_rank_0_saves_for_all(tmp_path):

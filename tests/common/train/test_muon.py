@@ -1,10 +1,15 @@
 """Muon's update is torch's, and reaches the matrices that it should."""
 
+import copy
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch import nn
 
 from common.cli.errors import UserError
+from common.dist import World
+from common.train.engine import Engine
 from common.train.muon import Muon, MuonSettings
 from common.train.optim import Adam
 from tests.common.train.test_effects import train
@@ -31,6 +36,34 @@ def test_steps_equal_torchs_on_the_matrices_that_a_weight_stands_for(rows):
         theirs.step()
     torch.testing.assert_close(fused, torch.cat(apart), atol=1e-6, rtol=0)
     assert (fused - start).abs().mean() > 1e-3
+
+
+def test_clipping_unscaling_and_a_weights_own_lr_reach_the_update():
+    """Muon ignores a constant scale, so the gradient's norm and the loss scale differ from step to step."""
+
+    def own_lr(done):
+        return 0.01 * (done + 1)
+
+    block = nn.ModuleDict({name: nn.Linear(12, 8, bias=False) for name in ("own", "plain")})
+    expected = copy.deepcopy(block)
+    adam = Adam(lambda done: 0.05, lambda name, param: 0.1, clip=1.0, own_rate={"own.weight": own_lr}.get)
+    group = SimpleNamespace(world=World(), device=torch.device("cpu"))
+    engine = Engine(block, [block], adam, group, "ddp", MuonSettings(0.9, torch.bfloat16))
+    groups = [{"params": layer.parameters()} for layer in expected.values()]
+    theirs = torch.optim.Muon(groups, lr=0.05, weight_decay=0.1, momentum=0.9, adjust_lr_fn="match_rms_adamw")
+    for done, (size, loss_scale) in enumerate([(4.0, 1), (0.01, 1024), (0.5, 64)]):  # the second is not clipped
+        for ours, param in zip(block.parameters(), expected.parameters()):
+            param.grad = size * torch.randn_like(param)
+            ours.grad = loss_scale * param.grad
+        norm = nn.utils.get_total_norm([param.grad for param in expected.parameters()]).item()
+        engine.update(done, norm, loss_scale)
+        for param in expected.parameters():
+            param.grad /= max(1, norm + 1e-6)  # `clip_grad_norm_` multiplies, and bf16 could magnify the last bit
+        theirs.param_groups[0]["lr"] = own_lr(done)
+        theirs.step()
+    for name, param in expected.named_parameters():
+        torch.testing.assert_close(engine.muon.momentum[name], theirs.state[param]["momentum_buffer"])
+        torch.testing.assert_close(block.get_parameter(name), param)
 
 
 def test_the_blocks_matrices_get_muon_and_checkpoints_the_weights_alone(tmp_path):

@@ -10,7 +10,7 @@ from common.cli.errors import UserError
 from common.models.decoder import DecoderConfig, LanguageModel
 from korean_llm.data.feed import Windows
 from korean_llm.data.file_lists import Source, short_names, training_sources
-from korean_llm.data.mixture import Phase, whole_weights
+from korean_llm.data.mixture import Mixture, Phase, whole_weights
 
 
 def random_weights(rng, count):
@@ -81,3 +81,26 @@ def test_under_a_mask_each_document_has_the_loss_that_it_has_alone():
     masked = model(**Windows(tokens, 6, 2, eos=2).load([0, 1]).inputs)[0].item()
     unmasked = model(**Windows(tokens, 6, 2).load([0, 1]).inputs)[0].item()
     assert masked == pytest.approx(alone, rel=1e-5) and unmasked != pytest.approx(alone, rel=1e-3)
+
+
+def mixture_of(eos):
+    """Two sources of 2 and 3 windows, each of four tokens. A step takes two windows."""
+    sources = {
+        "a": Windows(np.array([5, 2, 6, 7, 8, 9, 10, 2, 11], "<u2"), 4, 2, eos=eos),
+        "b": Windows(np.array([2, 3, 4, 2, 12, 13, 14, 15, 16, 2, 17, 18, 19], "<u2"), 4, 2, eos=eos),
+    }
+    return Mixture(sources, Phase({"a": 1, "b": 1}, position=0, drawn_before={}))
+
+
+def test_a_mixed_batch_is_cut_into_documents_under_a_mask():
+    part = [("a", 0), ("b", 2), ("b", 1)]
+    inputs = mixture_of(eos=2).load(part).inputs
+    assert inputs["ids"].tolist() == [[5, 2, 6, 7], [16, 2, 17, 18], [12, 13, 14, 15]]
+    assert inputs["labels"].tolist() == [[2, 6, 7, 8], [2, 17, 18, 19], [13, 14, 15, 16]]
+    assert list(inputs["rows"].lengths) == [2, 2, 2, 2, 4]
+    assert "rows" not in mixture_of(eos=None).load(part).inputs
+
+
+def test_a_steps_epoch_is_that_of_its_last_window_over_all_sources():
+    mixture = mixture_of(eos=None)
+    assert [mixture.draw(position).epoch for position in range(0, 12, 2)] == [0, 0, 1, 1, 1, 2]
