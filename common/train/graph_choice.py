@@ -18,7 +18,7 @@ from common.train.run import Run
 from quintet_kernels import accumulate_in_place, cached_weights
 from quintet_kernels.graphs import Graphs, using
 from quintet_kernels.race.entries import LIMIT
-from quintet_kernels.race.referee import NEAR_TIE
+from quintet_kernels.race.report import NEAR_TIE
 from quintet_kernels.race.trials import SAMPLES, describe_failure
 from quintet_kernels.toolchain import torch_release
 

@@ -53,7 +53,7 @@ def raced_plan(run: Run, job: Job, plan: Plan) -> tuple[Plan, str]:
         return plan, ""
     if run.options.dry_run:
         if timed:
-            return plan, "the first start races ours and the vendor's at this model's shapes, within 60 s"
+            return plan, "the first start races ours and the vendor's at this model's shapes, in about a minute"
         return plan, "the first start checks each against its twin, without a race"
 
     report, source = run.group.on_main(lambda: _report(run, job, plan, timed))
@@ -68,7 +68,12 @@ def _report(run: Run, job: Job, plan: Plan, timed: bool) -> tuple[Report, str]:
     key = cache.race_key(plan, shapes, hardware, timed)
     saved = run.recorded.get("race")
     if saved and saved["key"] == key:
-        return Report.from_json(saved), "as saved with the run"
+        earlier = Report.from_json(saved)
+        if not earlier.unfinished:
+            return earlier, "as saved with the run"
+        run.log.info("Some kernels' trials ran out of time or of memory at the last start, so they are tried again.")
+        finished = referee.race(plan, shapes, hardware, run.group.device, timed, earlier=earlier)
+        return finished, "as saved with the run, but for the trials that were run again"
     if saved:
         run.log.info("The GPU, the software, the micro-batch or the kernels' flags changed: kernels are chosen anew.")
 

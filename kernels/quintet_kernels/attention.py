@@ -17,6 +17,8 @@ KERNEL_HEAD_SIZES = (16, 32, 48, 64, 80, 96, 128)
 # cuDNN is faster at these head sizes, but builds a plan for each shape: odd lengths would never reuse one.
 CUDNN_HEAD_SIZES = (64, 128)
 CUDNN_LENGTH_STEP = 512
+# The op of packed rows in a CUDA graph. It has a choice of its own, because cuDNN needs the rows' lengths on the host.
+ATTENTION_IN_A_GRAPH = "attention in a graph"
 
 
 def attention_twin(qkv: Tensor, rows: Rows, heads: int, kv_heads: int, causal: bool, dropout: float) -> Tensor:
@@ -67,10 +69,19 @@ def default_attention(plan: Plan, head_size: int, lengths: tuple[int, ...], drop
     return TRITON if plan.triton and head_size in KERNEL_HEAD_SIZES else TWIN
 
 
+def reads_lengths_on_device(kernel: Kernel) -> bool:
+    """Whether one recording of the kernel serves packed rows of any lengths."""
+    return kernel.name in (TRITON.name, FLASH.name)
+
+
+def _bounded_rows_kernel(plan: Plan, head_size: int) -> Kernel:
+    chosen = plan.chosen(ATTENTION_IN_A_GRAPH, ATTENTION)
+    return chosen or default_attention(plan, head_size, lengths=(1, 2), dropout=0.0)
+
+
 def takes_bounded_rows(plan: Plan, head_size: int) -> bool:
-    """Whether the kernel for packed rows reads their lengths from the device, as a CUDA graph needs."""
-    kernel = plan.chosen(ATTENTION) or default_attention(plan, head_size, lengths=(1, 2), dropout=0.0)
-    return plan.dtype != torch.float32 and kernel.name in (TRITON.name, FLASH.name)
+    """Whether the plan has a kernel for packed rows in a CUDA graph."""
+    return plan.dtype != torch.float32 and reads_lengths_on_device(_bounded_rows_kernel(plan, head_size))
 
 
 def _dropout_seed(device: torch.device) -> Tensor | int:
@@ -87,6 +98,8 @@ def attention(
     kernel = plan.chosen(ATTENTION) if qkv.requires_grad else plan.chosen(ATTENTION_WITHOUT_GRAD, ATTENTION)
     if qkv.dtype == torch.float32:
         kernel = TWIN
+    elif rows.is_bounded:
+        kernel = _bounded_rows_kernel(plan, head_size)
     elif kernel is None:
         kernel = default_attention(plan, head_size, rows.lengths, dropout)
     if kernel in WITH_TORCHS_BACKWARD:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import functools
 import importlib
 import math
 import sys
@@ -19,8 +18,6 @@ from quintet_kernels import Hardware, Plan
 from quintet_kernels.race.entries import FP8_LIMIT, LIMIT
 from quintet_kernels.race.trials import context_is_broken, describe_failure
 
-# Architectures on which the kernels' test suite has passed. There, a command that does not race skips its check too.
-PROVEN: tuple[int, ...] = ()
 LENGTHS = (150, 1, 73)
 WIDTH = 160
 HIDDEN = 256
@@ -99,7 +96,6 @@ def _results(op: Callable[..., Any], plan: Plan, inputs: list[Tensor]) -> list[T
     return [x.detach().float() for x in (*outputs, *(leaf.grad for leaf in leaves)) if x is not None]
 
 
-@functools.cache
 def findings(plan: Plan, device: torch.device) -> tuple[Finding, ...]:
     """Each fused op at awkward sizes. They end with the first kernel that breaks the CUDA context."""
     found = []
@@ -115,24 +111,6 @@ def findings(plan: Plan, device: torch.device) -> tuple[Finding, ...]:
             if context_is_broken(device):
                 break
     return tuple(found)
-
-
-def vetted(plan: Plan, hardware: Hardware, device: torch.device) -> Plan:
-    """The plan, or the next simpler one whose kernels agree with their twins: MXFP8, FP8, 16 bits, the twins.
-
-    It is for programs that call the ops at any shapes, and runs in their process. The trainers use `race`.
-    """
-    while plan.triton and hardware.arch not in PROVEN:
-        wrong = [one for one in findings(replace(plan, notices=()), device) if not one.ok]
-        if not wrong:
-            break
-        simpler = replace(plan, fp8="rows" if plan.fp8 == "mx" else None, triton=plan.fp8 is not None)
-        notice = (
-            f"On {hardware.name} a kernel disagrees with its twin ({wrong[0]}). Falling back to: {simpler}. "
-            "Please report the output of `python -m quintet_kernels.check`."
-        )
-        plan = replace(simpler, notices=(*plan.notices, notice))
-    return plan
 
 
 def _plans(hardware: Hardware) -> list[Plan]:

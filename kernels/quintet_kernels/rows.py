@@ -18,6 +18,7 @@ class Rows:
     lengths: tuple[int, ...]
     starts: Tensor  # int32 [rows + 1]
     positions: Tensor  # int32 [tokens], from 0 in each row
+    is_bounded: bool = False  # see `bounded`
 
     @staticmethod
     def of(lengths: Sequence[int]) -> Rows:
@@ -35,14 +36,14 @@ class Rows:
     @staticmethod
     def bounded(starts: Tensor, positions: Tensor, longest: int) -> Rows:
         """For a CUDA graph, which must serve rows of any lengths. Its `lengths` give only their count and a bound."""
-        return Rows((longest, *[0] * (len(starts) - 2)), starts, positions)
+        return Rows((longest, *[0] * (len(starts) - 2)), starts, positions, is_bounded=True)
 
     def to(self, device: torch.device, non_blocking: bool = False) -> Rows:
         starts, positions = (x.to(device, non_blocking=non_blocking) for x in (self.starts, self.positions))
-        return Rows(self.lengths, starts, positions)
+        return Rows(self.lengths, starts, positions, self.is_bounded)
 
     def pin_memory(self) -> Rows:
-        return Rows(self.lengths, self.starts.pin_memory(), self.positions.pin_memory())
+        return Rows(self.lengths, self.starts.pin_memory(), self.positions.pin_memory(), self.is_bounded)
 
 
 class Rope(NamedTuple):

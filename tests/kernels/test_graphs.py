@@ -12,6 +12,8 @@ import torch.nn.functional as F
 from common.models.decoder import DecoderConfig, LanguageModel
 from common.models.lora import Lora, adapted
 from quintet_kernels import Plan, Rows, accumulate_in_place, cached_weights, graphs
+from quintet_kernels.attention import ATTENTION_IN_A_GRAPH
+from quintet_kernels.choices import CUDNN_PADDED, TRITON
 from quintet_kernels.graphs import sections
 from speech_llm.formats.config import Lm
 from speech_llm.models.model import SpeechModel
@@ -65,20 +67,41 @@ def test_padded_rows_hold_the_real_ones_and_come_in_few_sizes():
         lengths = [rng.randint(60, 350) for _ in range(rng.randint(7, 10))]
         padded, longest = graphs.padded_rows(Rows.of(lengths))
         assert list(padded.lengths[: len(lengths)]) == lengths and max(padded.lengths) <= longest
-        assert sum(lengths) < len(padded.positions) <= 1.125 * sum(lengths) + 64 + len(lengths)
+        assert sum(lengths) <= len(padded.positions) <= 1.125 * sum(lengths) + 64 + len(lengths)
         sizes.add((len(padded.positions), len(padded.lengths), longest))
     assert len(sizes) <= 30
 
 
+@pytest.mark.parametrize(
+    ("lengths", "longest"), [([2048] * 32, 2048), ([2048] * 24, 2048), ([4608], 4608), ([1000, 1048], 2048)]
+)
+def test_rows_of_a_round_size_get_no_filler(lengths, longest):
+    padded, bound = graphs.padded_rows(Rows.of(lengths))
+    assert (list(padded.lengths), bound) == (lengths, longest)
+
+
+@pytest.mark.parametrize(
+    "lengths", [(5, 3), *(pytest.param(one, marks=pytest.mark.exhaustive) for one in [(8,), (5, 2)])]
+)
+def test_a_graph_runs_its_own_attention_where_cudnn_won_the_race(lengths):
+    plan = Plan(BF16, choices={"attention": CUDNN_PADDED, ATTENTION_IN_A_GRAPH: TRITON}, triton=True)
+    model = LanguageModel(CONFIG, plan).to(torch.get_default_device())
+    used = graphs.Graphs()
+    assert_same(train(model, used, [[lengths]], packed_loss), train(model, None, [[lengths]], packed_loss), 3e-2)
+    assert used.replayed == 1
+
+
+@pytest.mark.exhaustive
 def test_one_graph_serves_other_rows_new_weights_and_accumulation():
     model = LanguageModel(CONFIG, KERNELS).to(torch.get_default_device())
-    steps = [[(5, 2)], [(1, 6), (5, 3)]]
+    steps = [[(5, 2)], [(1, 6), (2, 5)]]
     used = graphs.Graphs()
     assert_same(train(model, used, steps, packed_loss), train(model, None, steps, packed_loss), 1e-2)
     assert used.replayed == 3
     assert [len(section.captures) for section in used._sections.values()] == [1]
 
 
+@pytest.mark.exhaustive
 def test_each_replay_draws_the_dropout_that_plain_launches_would():
     model = LanguageModel(replace(CONFIG, attention_dropout=0.5, ffn_dropout=0.5), KERNELS).to(
         torch.get_default_device()

@@ -7,7 +7,7 @@ from torch.torch_version import TorchVersion
 
 from common.cluster.hardware import KNOWN, imagined
 from quintet_kernels import Hardware, Plan, check, choose_plan, gpu, toolchain
-from tests.kernels.oracle import BF16, needs_fp8
+from tests.kernels.oracle import BF16, needs_fp8, needs_mx
 
 
 @pytest.mark.parametrize(
@@ -39,32 +39,29 @@ def test_what_a_device_cannot_do_is_refused(wishes):
 
 
 @pytest.fixture
-def vet(device, monkeypatch):
+def wrong(device, monkeypatch):
+    """What `python -m quintet_kernels.check` finds wrong under a plan, at small sizes."""
     needs_fp8()
     monkeypatch.setattr(check, "LENGTHS", (9, 1, 6))
     for size in ("TOKENS", "MANY_TOKENS", "WIDE"):
         monkeypatch.setattr(check, size, 16)
-    check.findings.cache_clear()
     with torch.device("cpu"):
-        yield lambda plan: check.vetted(plan, Hardware("cuda", "a new GPU", 130), device)
-    check.findings.cache_clear()
+        yield lambda plan: [finding for finding in check.findings(plan, device) if not finding.ok]
 
 
-def test_sound_kernels_pass_the_start_up_check(vet):
-    for fp8 in ("mx", "rows"):
-        assert vet(Plan(BF16, True, fp8)) == Plan(BF16, True, fp8)
+@pytest.mark.parametrize("fp8", ["rows", pytest.param("mx", marks=pytest.mark.exhaustive)])
+def test_the_check_command_passes_sound_kernels(wrong, fp8):
+    needs_mx() if fp8 == "mx" else needs_fp8()
+    assert wrong(Plan(BF16, True, fp8)) == []
 
 
-def test_a_wrong_or_failing_kernel_falls_back_with_a_line(vet, monkeypatch):
-    sound = gpu.mx_gemm
-    monkeypatch.setattr(gpu, "mx_gemm", lambda *arguments: sound(*arguments) * 1.1)
-    plan = vet(Plan(BF16, True, "mx"))
-    assert (plan.triton, plan.fp8) == (True, "rows") and "disagrees with its twin" in plan.notices[0]
-
-    check.findings.cache_clear()
+def test_the_check_command_names_a_wrong_and_a_failing_kernel(wrong, monkeypatch):
+    sound = gpu.add_layer_norm
+    monkeypatch.setattr(gpu, "add_layer_norm", lambda *arguments: [1.1 * y for y in sound(*arguments)])
     monkeypatch.setattr(gpu, "swiglu", lambda *_: 1 / 0)
-    plan = vet(Plan(BF16, True))
-    assert not plan.triton and "ZeroDivisionError" in plan.notices[0]
+    failing, inexact = wrong(Plan(BF16, True))
+    assert "SwiGLU: ZeroDivisionError" in str(failing)
+    assert inexact.op == "layer norm" and inexact.error == pytest.approx(0.1, abs=0.02)
 
 
 @pytest.mark.parametrize("version", ["2.10.0a0+b4e4ee81d3.nv25.12", "2.11.0a0+eb65b36914.nv26.02"])

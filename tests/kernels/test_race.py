@@ -12,17 +12,19 @@ from common.models.decoder import DecoderConfig
 from data2vec.models.encoder import encoder_attention, encoder_shapes
 from data2vec.settings import Network
 from quintet_kernels import Plan, choose_plan, gpu, vendor
-from quintet_kernels.choices import FLASH, SCALED_MM, TRITON, TWIN
+from quintet_kernels.attention import ATTENTION_IN_A_GRAPH, takes_bounded_rows
+from quintet_kernels.choices import FLASH, SCALED_MM, TWIN
 from quintet_kernels.gpu import tiles
 from quintet_kernels.race import cache, process, referee
 from quintet_kernels.race.entries import entries
-from quintet_kernels.race.report import Report
+from quintet_kernels.race.report import ROLES, Report
 from quintet_kernels.race.trials import Outcome, Trial, run_trial
 from tests.kernels.oracle import BF16, needs_fp8, needs_mx
 
 KOREAN = DecoderConfig(64000, 2560, 32, 32, 8, 80, 6912).shapes(4, 4096, ragged=False)
 TINY = DecoderConfig(31, 32, 1, 2, 1, 16, 48, qk_norm=True, qkv_bias=True)
 H100 = KNOWN["H100"]
+NO_ANSWER = "the trial does not end in its time"
 
 
 @pytest.fixture
@@ -32,15 +34,16 @@ def injected(device, monkeypatch):
     monkeypatch.setattr(referee.time, "monotonic", lambda: float(len(trials)))
     monkeypatch.setattr(referee, "SECONDS", 1000)
 
-    def run(outcome, name="H100", kernels="auto", mx=False):
+    def run(outcome, name="H100", kernels="auto", mx=False, earlier=None, shapes=KOREAN):
         def runner(trial, seconds):
             trials.append(trial)
-            return outcome(trial.entry.op, trial.kernel) or Outcome(0.001, 1.0 if trial.timed else None)
+            found = outcome(trial.entry.op, trial.kernel)
+            return None if found == NO_ANSWER else found or Outcome(0.001, 1.0 if trial.timed else None)
 
         trials.clear()
         monkeypatch.setattr(tiles, "describe", lambda _: (KNOWN[name].arch, 132))
         plan = choose_plan(KNOWN[name], "auto", kernels, wants_fp8=True, mx=mx)
-        report = referee.race(plan, KOREAN, KNOWN[name], device, kernels == "auto", runner)
+        report = referee.race(plan, shapes, KNOWN[name], device, kernels == "auto", runner, earlier)
         return report, report.apply(replace(plan, notices=()))
 
     run.trials = trials
@@ -117,18 +120,77 @@ def test_a_product_without_any_sound_kernel_costs_the_recipe(injected):
     assert (plan.triton, plan.fp8, len(plan.notices)) == (True, None, 2)
 
 
-def test_when_time_runs_out_each_op_still_has_a_checked_kernel_as_fast_as_the_vendors(injected, monkeypatch):
-    monkeypatch.setattr(referee, "SECONDS", 5)
-    report, plan = injected(lambda op, kernel: None)
-    assert len(injected.trials) == len(report.ops)
-    assert plan.choices["attention"] == FLASH and names(plan, "output") == {"scaled_mm"}
-    assert plan.choices["swiglu"] == TRITON and "no time was left for 40 of 64" in report.summary()
-    assert not report.repeatable, "the next run, with a warm cache, gets further"
+@pytest.mark.parametrize(("name", "mx"), [("H100", False), ("B200", True), ("L40S", False)])
+def test_without_any_time_the_default_and_each_vendors_kernel_are_still_raced(injected, monkeypatch, name, mx):
+    def outcome(op, kernel):
+        return Outcome(0.001, {"flash": 5.95, "cudnn": 3.54, "scaled_mm": 4.0}.get(kernel.name, 3.57))
 
-    monkeypatch.setattr(referee, "SECONDS", 38)
-    report, plan = injected(lambda op, kernel: None)
-    assert len(injected.trials) == 38 and report.repeatable
-    assert names(plan, "weight_grad") == {"triton"}, "our default tiles come before any rival tile"
+    unhurried = injected(outcome, name, mx=mx)[1]
+    monkeypatch.setattr(referee, "SECONDS", 0)
+    report, plan = injected(outcome, name, mx=mx)
+    assert plan.choices == unhurried.choices and plan.choices["attention"] != FLASH
+    assert injected.trials[0].kernel == injected.trials[0].entry.candidates[0], "attention's default goes first"
+    assert len(injected.trials) == 3 + 2 * 12 + sum(
+        result.kind not in (*ROLES, "attention") for result in report.ops.values()
+    )
+
+
+def test_rival_tiles_get_the_time_that_is_left(injected, monkeypatch):
+    monkeypatch.setattr(referee, "SECONDS", 40)
+    report, _ = injected(lambda op, kernel: None)
+    candidates = sum(len(result.candidates) for result in report.ops.values())
+    assert len(injected.trials) == 40 and f"no time was left for {candidates - 40} of {candidates}" in report.summary()
+    assert report.repeatable and not report.unfinished
+
+
+@pytest.mark.parametrize("mishap", [NO_ANSWER, Outcome(failure="out of memory", transient=True, unfinished=True)])
+def test_a_resume_runs_again_the_trials_that_did_not_finish_and_no_others(injected, monkeypatch, mishap):
+    def crowded(op, kernel):
+        if op == "attention":
+            return Outcome(0.001, 5.95) if kernel == FLASH else mishap
+        return Outcome(0.001, 0.5) if kernel == SCALED_MM else None
+
+    monkeypatch.setattr(referee, "SECONDS", 0)
+    first, plan = injected(crowded)
+    assert plan.choices["attention"] == FLASH and first.unfinished and not first.repeatable
+    saved = Report.from_json(json.loads(json.dumps(replace(first, key="a").as_json())))
+
+    monkeypatch.setattr(referee, "SECONDS", 1000)
+    assert injected(crowded, earlier=saved)[1] == plan, "the same mishap changes nothing, so the resume is exact"
+    report, resumed = injected(lambda op, kernel: Outcome(0.001, 3.55), earlier=saved)
+    assert [trial.kernel.name for trial in injected.trials] == ["triton", "cudnn"]
+    assert resumed.choices["attention"].name == "triton" and names(resumed, "output") == {"scaled_mm"}
+    assert report.key == "a" and not report.unfinished and not resumed.notices
+
+
+def test_a_kernel_that_crashed_gets_no_second_chance_in_its_run(injected):
+    crash = Outcome(failure="misaligned address", crashed=True, transient=True)
+    report, _ = injected(lambda _, kernel: crash if kernel == FLASH else None)
+    assert not report.unfinished
+
+
+def test_a_graph_gets_the_fastest_attention_that_it_can_record(injected):
+    muse = DecoderConfig(1000, 1024, 1, 16, 8, 128, 3072).shapes(1, 15359)
+    times = {"flash": 11.05, "cudnn_padded": 5.75, "triton": 7.44}
+    _, plan = injected(lambda _, kernel: Outcome(0.001, times.get(kernel.name, 1)), shapes=muse)
+    assert plan.choices["attention"].name == "cudnn_padded" and takes_bounded_rows(plan, 128)
+    assert plan.choices[ATTENTION_IN_A_GRAPH].name == "triton"
+
+    wrong = Outcome(0.5, failure="it differs")
+    _, plan = injected(lambda _, kernel: wrong if kernel.name in ("flash", "triton") else None, shapes=muse)
+    assert plan.choices["attention"].name == "cudnn_padded" and not takes_bounded_rows(plan, 128)
+
+
+def test_the_first_releases_record_still_loads():
+    candidates = [
+        {"kernel": "triton 64x64x2x4 64x64x2x4 64x64x3x4", "error": None, "ms": None, "failure": ""},
+        {"kernel": "flash", "error": 0.002, "ms": 5.95, "failure": ""},
+    ]
+    attention = {"kind": "attention", "tokens": 16384, "limit": 0.02, "choice": "flash", "candidates": candidates}
+    stored = {"device": "H100", "versions": {}, "fp8": "rows", "timed": True, "seconds": 58.0, "repeatable": False}
+    report = Report.from_json({**stored, "notices": [], "ops": {"attention": attention}, "key": "0f"})
+    assert report.summary() == "attention: flash; no time was left for 1 of 2 candidates"
+    assert report.apply(Plan(BF16, True)).choices["attention"] == FLASH and not report.unfinished
 
 
 def test_a_report_survives_json_and_its_key_follows_what_matters(injected):

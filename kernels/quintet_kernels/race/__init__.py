@@ -2,9 +2,10 @@
 
 entries     which ops a model has, and each op's candidates
 trials      checks one candidate against its twin, and times it
+comparison  the errors that a trial limits
 row_inputs  the arguments with which the layers call the row kernels
 process     runs trials in a process of its own, which a faulting kernel may take down
-referee     the order of trials, the time limit, and the choice
-report      the record of a race: kernels.json, the banner's lines, and the plan that follows from it
+referee     the order of trials, and their time limit
+report      the record of a race: each op's choice, kernels.json, the banner's lines, and the plan that follows
 cache       keeps reports, so that a device races once
 """

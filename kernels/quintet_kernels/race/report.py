@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import importlib
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -13,11 +13,13 @@ from typing import Any
 import torch
 
 from quintet_kernels import choices
+from quintet_kernels.attention import ATTENTION_IN_A_GRAPH, reads_lengths_on_device
 from quintet_kernels.choices import Kernel
 from quintet_kernels.plan import Plan
 
 ROLES = (choices.OUTPUT, choices.INPUT_GRAD, choices.WEIGHT_GRAD)
 GROUPS = {"attention": "attention", "row": "row kernels", "add_product": "16-bit weight gradients"}
+NEAR_TIE = 0.03  # two timings of one cuBLASLt call have differed by about as much
 NAMED_OPS = 3  # in a line about a dropped kernel
 
 
@@ -29,10 +31,29 @@ class Candidate:
     error: float | None
     ms: float | None
     failure: str
+    unfinished: bool = False  # its trial ran out of time or of memory, so a resume tries it again
+
+    @property
+    def tried(self) -> bool:
+        return self.error is not None or bool(self.failure)
 
     @property
     def sound(self) -> bool:
         return self.error is not None and not self.failure
+
+
+def choose(candidates: Sequence[Candidate]) -> str:
+    """The first sound candidate, which is the table's default if that is sound, unless another is clearly faster."""
+    sound = [candidate for candidate in candidates if candidate.sound]
+    if not sound:
+        return str(choices.TWIN)
+    default = sound[0]
+    if default.ms is None:
+        return default.kernel
+    fastest = min(sound, key=lambda candidate: candidate.ms or float("inf"))
+    if fastest.ms is not None and fastest.ms < (1 - NEAR_TIE) * default.ms:
+        return fastest.kernel
+    return default.kernel
 
 
 @dataclass(frozen=True)
@@ -51,10 +72,14 @@ class Report:
     fp8: str | None  # the recipe that runs
     timed: bool
     seconds: float
-    repeatable: bool  # no trial crashed or ran out of memory, and time sufficed for all but rival tiles
+    repeatable: bool  # no trial crashed, hung or ran out of memory
     notices: list[str]
     ops: dict[str, OpResult]
     key: str = ""  # a digest of all that the choice depends on
+
+    @property
+    def unfinished(self) -> bool:
+        return any(candidate.unfinished for result in self.ops.values() for candidate in result.candidates)
 
     def as_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -74,6 +99,10 @@ class Report:
             chosen[op] = Kernel.parse(result.choice)
             if result.kind in ROLES:  # a weight of another shape gets a kernel that has been checked
                 chosen.setdefault(result.kind, chosen[op])
+        if choices.ATTENTION in self.ops:
+            candidates = self.ops[choices.ATTENTION].candidates
+            recordable = [one for one in candidates if reads_lengths_on_device(Kernel.parse(one.kernel))]
+            chosen[ATTENTION_IN_A_GRAPH] = Kernel.parse(choose(recordable))
         notices = (*plan.notices, *self.notices, *self._dropped())
         return dataclasses.replace(plan, fp8=self.fp8, choices=chosen, notices=notices)
 
@@ -109,7 +138,7 @@ class Report:
             names = [name if counts.total() == 1 else f"{count} {name}" for name, count in counts.most_common()]
             parts.append(f"{group}: {', '.join(names)}")
         candidates = [candidate for result in self.ops.values() for candidate in result.candidates]
-        untried = [one for one in candidates if one.error is None and not one.failure]
+        untried = [one for one in candidates if not one.tried]
         if self.timed and untried:
             parts.append(f"no time was left for {len(untried)} of {len(candidates)} candidates")
         return "; ".join(parts)

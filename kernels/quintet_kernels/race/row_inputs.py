@@ -21,15 +21,16 @@ Calls = list[tuple[Any, ...]]
 class RowInputs:
     """Each public method has the name of a function in `twins`, and returns argument lists for it."""
 
-    def __init__(self, plan: Plan, shapes: Shapes, tokens: int, device: torch.device) -> None:
+    def __init__(self, plan: Plan, shapes: Shapes, tokens: int, device: torch.device, mean: float = 0.0) -> None:
         self.plan = plan
         self.to = plan.forms
         self.shapes = shapes
         self.tokens = tokens
         self.device = device
+        self.mean = mean
 
     def _random(self, *shape: int) -> Tensor:
-        return torch.randn(shape, device=self.device)
+        return torch.randn(shape, device=self.device).add_(self.mean)
 
     def _residual(self) -> Tensor:
         return self._random(self.tokens, self.shapes.width)
@@ -116,9 +117,7 @@ class RowInputs:
 
     def transpose_pair(self) -> Calls:
         def operand(width: int) -> Operand:
-            return Operand(self._random(self.tokens, width).to(FP8), self._random(self.tokens).exp())
+            scales = torch.rand(self.tokens, device=self.device).exp()  # none so small that its token would not count
+            return Operand(self._random(self.tokens, width).to(FP8), scales)
 
         return [(operand(linear.outputs), operand(linear.inputs)) for linear in self.shapes.linears]
-
-    def transpose(self) -> Calls:
-        return [(dy.data, x.scale) for dy, x in self.transpose_pair()]

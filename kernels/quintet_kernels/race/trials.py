@@ -1,4 +1,4 @@
-"""One trial: a candidate runs its op beside the twin, and is timed only if they agree.
+"""One trial: a candidate runs its op beside the twin, is timed only if they agree, and must then repeat its result.
 
 N tokens, H query heads, G key/value heads, K head size.
 """
@@ -10,7 +10,8 @@ import importlib
 import math
 import statistics
 import time
-from collections.abc import Callable, Iterable, Iterator
+import zlib
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -20,10 +21,11 @@ from torch import Tensor
 
 from quintet_kernels import choices, twins
 from quintet_kernels.attention import attention
-from quintet_kernels.choices import TWIN, Kernel
-from quintet_kernels.operand import FP8, Blocks, Operand, tiled_exponents
+from quintet_kernels.choices import TRITON, TWIN, Kernel
+from quintet_kernels.operand import FP8, MX_BLOCK, Blocks, Operand, tiled_exponents
 from quintet_kernels.plan import Plan
 from quintet_kernels.products import add_product, fp8_product
+from quintet_kernels.race.comparison import row_error, whole_error
 from quintet_kernels.race.entries import Entry, trial_lengths
 from quintet_kernels.race.row_inputs import RowInputs
 from quintet_kernels.rows import Rows
@@ -31,6 +33,15 @@ from quintet_kernels.shapes import AttentionShape, Shapes
 
 SAMPLES = 5
 CALLS_A_SAMPLE = 8
+ROW_LIMIT_FACTOR = 3  # the worst row may have this many times the error that a whole result may
+REPEATS = 2  # calls after the timed ones, whose results are compared with the first call's
+# The worst row's change from one call to another. Our kernels may only add the fp32 parts of a split sum in another
+# order. flash and cuDNN add up dq with atomics, which can change the last bit of any 16-bit value.
+REPEAT_LIMIT = 1e-5
+VENDOR_REPEAT_LIMIT = 0.01
+# The second set of operands has a mean, in standard deviations. It makes terms count that cancel on random data.
+MEAN = 1.0
+FAST_SUM_OFFSET = 128  # what that mean adds, at most, to a sum that may stay in Hopper's accumulator
 
 
 @dataclass(frozen=True)
@@ -50,10 +61,14 @@ class Outcome:
     failure: str = ""  # why the candidate is dropped
     crashed: bool = False  # it broke the CUDA context, killed its process or hung
     transient: bool = False  # another start may find otherwise
+    unfinished: bool = False  # it ran out of time or of memory, which need not be the kernel's fault
 
 
 class Prepared(NamedTuple):
-    pairs: list[tuple[Tensor, Tensor]]  # each of the candidate's results with the twin's
+    """An op with its operands. `run` starts from the same values each time, also where a kernel overwrites them."""
+
+    run: Callable[[], list[Tensor]]  # the candidate's results
+    twin: Callable[[], list[Tensor]]  # what they should be
     call: Callable[[], object]  # what is timed
 
 
@@ -70,41 +85,70 @@ def _values(result: Any) -> Iterator[Tensor]:
             yield from _values(part)
 
 
-def _prepare_row(trial: Trial, plan: Plan) -> Prepared:
+def _prepare_row(trial: Trial, plan: Plan, mean: float) -> Prepared:
     op = trial.entry.op
-    calls = getattr(RowInputs(plan, trial.shapes, trial.entry.tokens, trial.device), op)()
+    calls = getattr(RowInputs(plan, trial.shapes, trial.entry.tokens, trial.device, mean), op)()
     kernel = getattr(plan.ops, op)
-    pairs: list[tuple[Tensor, Tensor]] = []
-    for call in calls:
-        ours = copy.deepcopy(call)  # some kernels overwrite an argument
-        theirs = copy.deepcopy(call)
-        pairs += zip(_values(kernel(*ours)), _values(getattr(twins, op)(*theirs)), strict=True)
-        if op == "cross_entropy_":
-            pairs.append((ours[0], theirs[0]))
-    return Prepared(pairs, lambda: kernel(*calls[0]))
+
+    def results(function: Callable[..., Any]) -> list[Tensor]:
+        found: list[Tensor] = []
+        for call in calls:
+            arguments = copy.deepcopy(call)  # some kernels overwrite an argument
+            found += _values(function(*arguments))
+            if op == "cross_entropy_":
+                found.append(arguments[0])
+        return found
+
+    timed_arguments = copy.deepcopy(calls[0])
+    return Prepared(lambda: results(kernel), lambda: results(getattr(twins, op)), lambda: kernel(*timed_arguments))
 
 
-def _fp8_operands(plan: Plan, role: str, m: int, n: int, k: int, device: torch.device) -> tuple[Operand, Operand]:
+def operand_mean(role: str, terms: int) -> float:
+    """The mean of an FP8 product's second set of operands.
+
+    Hopper's accumulator cuts each term toward zero. At a mean of 1, a sum is 0.1% off after 512 terms without a
+    promotion to fp32, and 1.2% after 2,048. A weight's gradient must be promoted, so it gets that mean. The other two
+    products may keep the fast sums, so their mean shrinks as the sum grows, and they err no more than without it.
+    """
+    if role == choices.WEIGHT_GRAD:
+        return MEAN
+    return min(MEAN, math.sqrt(FAST_SUM_OFFSET / terms))
+
+
+def _in_uneven_blocks(x: Tensor) -> Operand:
+    """MXFP8 whose blocks differ in size. On plain random data most have one scale, and a wrong index would not show."""
+    exponents = torch.randint(4, (len(x), math.ceil(x.shape[1] / MX_BLOCK)), device=x.device)
+    factors = torch.exp2(exponents.to(x.dtype)).repeat_interleave(MX_BLOCK, 1)
+    return twins.quantize(x * factors[:, : x.shape[1]], Blocks.ROWS)
+
+
+def _fp8_operands(plan: Plan, role: str, left: Tensor, right: Tensor) -> tuple[Operand, Operand]:
     """[m, k] and [n, k], laid out as our row kernels would hand them over."""
     aligned = importlib.import_module("quintet_kernels.gpu.tma").aligned
-    left = torch.randn(m, k, device=device, dtype=plan.dtype)
-    right = torch.randn(n, k, device=device, dtype=plan.dtype)
     if plan.fp8 == "mx":
-        a = twins.quantize(left, Blocks.ROWS)
-        b = twins.quantize(right, Blocks.ROWS)
+        a = _in_uneven_blocks(left)
+        b = _in_uneven_blocks(right)
         return Operand(aligned(a.data), tiled_exponents(a)), Operand(aligned(b.data), tiled_exponents(b))
     a = Operand(left.to(FP8)) if role == choices.WEIGHT_GRAD else twins.quantize(left, FP8)
-    return Operand(aligned(a.data), a.scale), Operand(aligned(right.to(FP8)), torch.full((), 0.75, device=device))
+    scale = torch.full((), 0.75, device=right.device)
+    return Operand(aligned(a.data), a.scale), Operand(aligned(right.to(FP8)), scale)
 
 
-def _sum_pairs(product: Callable[..., Tensor], expected: Tensor) -> Prepared:
+def _random(rows: int, width: int, mean: float, trial: Trial) -> Tensor:
+    return torch.randn(rows, width, device=trial.device, dtype=trial.plan.dtype).add_(mean)
+
+
+def _prepare_sum(product: Callable[..., Tensor], expected: Tensor) -> Prepared:
     """For a weight's gradient. `product(into)` makes a new one in the first micro-batch, and adds to it after that."""
-    into = -3 * expected
-    pairs = [(product(None), expected), (product(into).clone(), -2 * expected)]
-    return Prepared(pairs, lambda: product(into))
+    timed_into = torch.zeros_like(expected)
+    return Prepared(
+        run=lambda: [product(None), product(-3 * expected)],
+        twin=lambda: [expected, -2 * expected],
+        call=lambda: product(timed_into),
+    )
 
 
-def _prepare_product(trial: Trial, plan: Plan) -> Prepared:
+def _prepare_product(trial: Trial, plan: Plan, mean: float) -> Prepared:
     role = trial.entry.kind
     linear = trial.entry.linear
     assert linear
@@ -114,24 +158,28 @@ def _prepare_product(trial: Trial, plan: Plan) -> Prepared:
         choices.INPUT_GRAD: (tokens, linear.inputs, linear.outputs),
         choices.WEIGHT_GRAD: (linear.outputs, linear.inputs, tokens),
     }[role]
-    a, b = _fp8_operands(plan, role, m, n, k, trial.device)
+    mean = min(mean, operand_mean(role, k))
+    a, b = _fp8_operands(plan, role, _random(m, k, mean, trial), _random(n, k, mean, trial))
     gemm = fp8_product(plan, role, linear.outputs, linear.inputs)
     twin = twins.mx_gemm if plan.fp8 == "mx" else twins.gemm
     if role == choices.WEIGHT_GRAD:
-        return _sum_pairs(lambda into: gemm(a, b, torch.float32, None, into), twin(a, b, torch.float32))
+        return _prepare_sum(lambda into: gemm(a, b, torch.float32, None, into), twin(a, b, torch.float32))
     bias = None
     if role == choices.OUTPUT and linear.bias:
         bias = torch.randn(n, device=trial.device) * math.sqrt(k)  # as large as the sums, so that its loss would show
-    pairs = [(gemm(a, b, plan.dtype, bias), twin(a, b, torch.float32, bias))]
-    return Prepared(pairs, lambda: gemm(a, b, plan.dtype, bias))
+
+    def run() -> list[Tensor]:
+        return [gemm(a, b, plan.dtype, bias)]
+
+    return Prepared(run, lambda: [twin(a, b, torch.float32, bias)], run)
 
 
-def _prepare_add_product(trial: Trial, plan: Plan) -> Prepared:
+def _prepare_add_product(trial: Trial, plan: Plan, mean: float) -> Prepared:
     linear = trial.entry.linear
     assert linear
-    dy = torch.randn(trial.entry.tokens, linear.outputs, device=trial.device, dtype=plan.dtype)
-    x = torch.randn(trial.entry.tokens, linear.inputs, device=trial.device, dtype=plan.dtype)
-    return _sum_pairs(lambda into: add_product(plan, dy.T, x, into), dy.T.float() @ x.float())
+    dy = _random(trial.entry.tokens, linear.outputs, mean, trial)
+    x = _random(trial.entry.tokens, linear.inputs, mean, trial)
+    return _prepare_sum(lambda into: add_product(plan, dy.T, x, into), dy.T.float() @ x.float())
 
 
 def _both_ways(op: Callable[[Tensor], Tensor], qkv: Tensor, dout: Tensor, shape: AttentionShape) -> list[Tensor]:
@@ -167,7 +215,23 @@ def _attention_with_mask(qkv: Tensor, kept: Tensor, rows: Rows, shape: Attention
     return torch.cat(outputs)
 
 
-def _dropout_pairs(shape: AttentionShape, plan: Plan, device: torch.device) -> Iterable[tuple[Tensor, Tensor]]:
+def _in_even_rows(results: list[Tensor], rows: Rows, shape: AttentionShape) -> list[Tensor]:
+    """Causal attention's results, with each token's row divided by the size that it has on random data.
+
+    Query i averages i values, so its output and dq go as sqrt(1 / i). Key i of T gets a share 1 / j from each later
+    query j, so dk and dv go as sqrt(1 / i - 1 / T). The last of 4,096 keys then has 1 / 200 of the usual size, and
+    its loss would not show beside the other rows.
+    """
+    if not shape.causal:
+        return results
+    place = rows.positions.float()[:, None] + 1
+    lengths = rows.starts.diff().repeat_interleave(rows.starts.diff(), output_size=len(place))[:, None]
+    query_size = place.rsqrt()
+    key_size = ((lengths + 1 - place) / (place * lengths)).sqrt()
+    return [result / size for result, size in zip(results, (query_size, query_size, key_size, key_size))]
+
+
+def _prepare_dropout(shape: AttentionShape, plan: Plan, device: torch.device) -> Prepared:
     """Each kernel draws its own mask. With equal scores and one-hot values it is the output, if no row is past K."""
     size = shape.head_size
     rows = Rows.of([size, size - 3] if shape.ragged else [size, size]).to(device)
@@ -177,39 +241,49 @@ def _dropout_pairs(shape: AttentionShape, plan: Plan, device: torch.device) -> I
         torch.manual_seed(1)
         return attention(x, rows, shape.heads, shape.kv_heads, plan, shape.causal, shape.dropout)
 
-    probe = torch.zeros_like(qkv)
-    one_hot = F.one_hot(rows.positions.long(), size)
-    probe[:, (shape.heads + shape.kv_heads) * size :] = one_hot.repeat(1, shape.kv_heads)
-    kept = _both_ways(candidate, probe, dout, shape)[0].unflatten(1, (shape.heads, size)) > 0
-    expected = _both_ways(lambda x: _attention_with_mask(x, kept, rows, shape), qkv.float(), dout, shape)
-    return zip(_both_ways(candidate, qkv, dout, shape), expected)
+    def run() -> list[Tensor]:
+        return _both_ways(candidate, qkv, dout, shape)
+
+    def twin() -> list[Tensor]:
+        probe = torch.zeros_like(qkv)
+        one_hot = F.one_hot(rows.positions.long(), size)
+        probe[:, (shape.heads + shape.kv_heads) * size :] = one_hot.repeat(1, shape.kv_heads)
+        kept = _both_ways(candidate, probe, dout, shape)[0].unflatten(1, (shape.heads, size)) > 0
+        return _both_ways(lambda x: _attention_with_mask(x, kept, rows, shape), qkv.float(), dout, shape)
+
+    return Prepared(run, twin, run)
 
 
-def _prepare_attention(trial: Trial, plan: Plan) -> Prepared:
+def _prepare_attention(trial: Trial, plan: Plan, mean: float) -> Prepared:
+    assert not mean
     shape = trial.entry.attention
     assert shape
     rows = Rows.of(trial_lengths(shape)).to(trial.device)
     qkv, dout = _attention_inputs(shape, trial.entry.tokens, plan.dtype, trial.device)
 
-    def run(x: Tensor, under: Plan, dropout: float) -> list[Tensor]:
+    def attend(x: Tensor, under: Plan, dropout: float) -> list[Tensor]:
         def op(leaf: Tensor) -> Tensor:
             return attention(leaf, rows, shape.heads, shape.kv_heads, under, shape.causal, dropout)
 
         return _both_ways(op, x, dout, shape)
 
-    pairs = list(zip(run(qkv, plan, 0.0), run(qkv.float(), Plan(), 0.0)))
-    if shape.dropout:
-        pairs += _dropout_pairs(shape, plan, trial.device)
-    return Prepared(pairs, lambda: run(qkv, plan, shape.dropout))
+    with_dropout = _prepare_dropout(shape, plan, trial.device) if shape.dropout else None
+
+    def run() -> list[Tensor]:
+        results = _in_even_rows(attend(qkv, plan, 0.0), rows, shape)
+        return results + with_dropout.run() if with_dropout else results
+
+    def twin() -> list[Tensor]:
+        results = _in_even_rows(attend(qkv.float(), Plan(), 0.0), rows, shape)
+        return results + with_dropout.twin() if with_dropout else results
+
+    return Prepared(run, twin, lambda: attend(qkv, plan, shape.dropout))
 
 
-def _worst_error(pairs: list[tuple[Tensor, Tensor]]) -> float:
-    errors = []
-    for found, expected in pairs:
-        if found.shape != expected.shape:
-            raise ValueError(f"its result is {list(found.shape)}, and the twin's {list(expected.shape)}")
-        errors.append((found.float() - expected).norm() / expected.float().norm().clamp_min(1e-30))
-    return float(torch.stack(errors).max())  # NaN if any is
+def _prepare(trial: Trial, mean: float) -> Prepared:
+    plan = replace(trial.plan, choices={trial.entry.op: trial.kernel})
+    by_kind = {"row": _prepare_row, "attention": _prepare_attention, "add_product": _prepare_add_product}
+    return by_kind.get(trial.entry.kind, _prepare_product)(trial, plan, mean)
 
 
 def milliseconds(call: Callable[[], object], device: torch.device) -> float:
@@ -244,23 +318,57 @@ def describe_failure(error: BaseException) -> str:
     return f"{type(error).__name__}: {cause[:300]}"
 
 
+def _compare(found: list[Tensor], expected: list[Tensor], limit: float) -> Outcome:
+    error = whole_error(found, expected)
+    if not math.isfinite(error):
+        return Outcome(failure="its result is not finite")
+    if error > limit:
+        return Outcome(error, failure=f"it differs from its twin by {error:.2g} (limit {limit:g})")
+    worst = row_error(found, expected)
+    row_limit = ROW_LIMIT_FACTOR * limit
+    if worst > row_limit:
+        return Outcome(error, failure=f"its worst row or column is off by {worst:.2g} (limit {row_limit:g})")
+    return Outcome(error)
+
+
+def _check_and_time(trial: Trial) -> Outcome:
+    """On random operands without a mean: the comparison with the twin, the timing, and then the repeated calls."""
+    run, twin, call = _prepare(trial, mean=0.0)
+    first = run()
+    outcome = _compare(first, twin(), trial.entry.limit)
+    if outcome.failure:
+        return outcome
+    elapsed = milliseconds(call, trial.device) if trial.timed else None
+    limit = REPEAT_LIMIT if trial.kernel.name == TRITON.name else VENDOR_REPEAT_LIMIT
+    for _ in range(REPEATS):
+        change = row_error(run(), first)
+        if not change <= limit:
+            return replace(outcome, failure=f"a later call differs from its first by {change:.2g} (limit {limit:g})")
+    return replace(outcome, milliseconds=elapsed)
+
+
+def _all_checks(trial: Trial) -> Outcome:
+    outcome = _check_and_time(trial)
+    # Attention gets no mean. With one, dq is a small difference of large terms, and 16 bits alone pass the limit.
+    if outcome.failure or trial.entry.kind == "attention":
+        return outcome
+    run, twin, _ = _prepare(trial, MEAN)
+    with_mean = _compare(run(), twin(), trial.entry.limit)
+    if with_mean.failure:
+        return replace(with_mean, failure=f"on operands with a mean, {with_mean.failure}")
+    return outcome
+
+
 def run_trial(trial: Trial) -> Outcome:
-    entry = trial.entry
     assert trial.kernel != TWIN
-    plan = replace(trial.plan, choices={entry.op: trial.kernel})
-    by_kind = {"row": _prepare_row, "attention": _prepare_attention, "add_product": _prepare_add_product}
-    prepare = by_kind.get(entry.kind, _prepare_product)
     try:
         with torch.random.fork_rng([trial.device] if trial.device.type == "cuda" else []), torch.enable_grad():
-            torch.manual_seed(0)
-            pairs, call = prepare(trial, plan)
-            error = _worst_error(pairs)
-            if not math.isfinite(error):
-                return Outcome(failure="its result is not finite")
-            if error > entry.limit:
-                return Outcome(error, failure=f"it differs from its twin by {error:.2g} (limit {entry.limit:g})")
-            return Outcome(error, milliseconds(call, trial.device) if trial.timed else None)
+            # Each trial has operands of its own, or memory that a kernel fails to write could hold the right
+            # result of the candidate before it.
+            torch.manual_seed(zlib.crc32(f"{trial.entry.op} {trial.kernel}".encode()))
+            return _all_checks(trial)
     except Exception as failure:  # a kernel may fail to compile, to launch or to run, each in its own way
         crashed = context_is_broken(trial.device)
-        transient = crashed or isinstance(failure, (torch.cuda.OutOfMemoryError, OSError))
-        return Outcome(failure=describe_failure(failure), crashed=crashed, transient=transient)
+        no_memory = isinstance(failure, torch.cuda.OutOfMemoryError)
+        transient = crashed or no_memory or isinstance(failure, OSError)
+        return Outcome(failure=describe_failure(failure), crashed=crashed, transient=transient, unfinished=no_memory)
