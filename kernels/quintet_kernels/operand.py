@@ -15,6 +15,8 @@ from quintet_kernels import old_torch
 
 FP8 = old_torch.FP8
 FP8_MAX = 448.0
+# A scale is a peak times this. A quotient would differ by device: on CUDA, torch multiplies by a number's reciprocal.
+FP8_MAX_RECIPROCAL = 1 / FP8_MAX
 MX_BLOCK = 32
 SMALLEST_NORMAL = torch.finfo(torch.float32).tiny
 SMALLEST_PEAK = 1e-20  # an all-zero row still gets a scale that can be divided by

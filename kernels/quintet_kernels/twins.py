@@ -14,6 +14,7 @@ from torch import Tensor
 from quintet_kernels.operand import (
     FP8,
     FP8_MAX,
+    FP8_MAX_RECIPROCAL,
     MX_BLOCK,
     SMALLEST_NORMAL,
     SMALLEST_PEAK,
@@ -41,8 +42,8 @@ def quantize(x: Tensor, to: Form) -> Operand:
     if to != FP8:
         return Operand(x.to(to))
     x = x.float()
-    scale = x.abs().amax(1).clamp_min(SMALLEST_PEAK) / FP8_MAX
-    return Operand(_to_fp8(x / scale[:, None]), scale)
+    scale = x.abs().amax(1).clamp_min(SMALLEST_PEAK) * FP8_MAX_RECIPROCAL
+    return Operand(_to_fp8(x * scale.reciprocal()[:, None]), scale)
 
 
 def transpose(x: Tensor, factor: Tensor | None = None) -> Tensor:
@@ -52,7 +53,7 @@ def transpose(x: Tensor, factor: Tensor | None = None) -> Tensor:
 
 def quantize_weight(weight: Tensor) -> tuple[Operand, Operand]:
     """FP8 with one scale, and its transpose: FP8 tensor cores want the summed axis contiguous on both sides."""
-    scale = torch.linalg.vector_norm(weight, float("inf")).float().clamp_min(SMALLEST_PEAK) / FP8_MAX
+    scale = torch.linalg.vector_norm(weight, float("inf")).float().clamp_min(SMALLEST_PEAK) * FP8_MAX_RECIPROCAL
     data = _to_fp8(weight.float() * scale.reciprocal())
     return Operand(data, scale), Operand(data.T, scale)
 
@@ -81,7 +82,7 @@ def gemm(a: Operand, b: Operand, dtype: torch.dtype, bias: Tensor | None = None,
 def _in_blocks(x: Tensor) -> Operand:
     """E4M3 with a power of two for each 32 values of a row. It is rounded up: rounding down clips the largest."""
     blocks = F.pad(x.float(), (0, -x.shape[1] % MX_BLOCK)).unflatten(1, (-1, MX_BLOCK))
-    scale_bits = (blocks.abs().amax(2) / FP8_MAX).view(torch.int32)
+    scale_bits = (blocks.abs().amax(2) * FP8_MAX_RECIPROCAL).view(torch.int32)
     exponent = ((scale_bits + 0x7FFFFF) >> 23).clamp(1, 253)  # any mantissa but zero carries into the exponent
     data = _to_fp8(blocks * torch.exp2(127.0 - exponent)[..., None])
     return Operand(data.flatten(1)[:, : x.shape[1]], exponent.to(torch.uint8))

@@ -10,7 +10,7 @@ from torch import Tensor
 from quintet_kernels import operand
 from quintet_kernels.gpu.blocks import mx_quantize
 from quintet_kernels.gpu.integers import cdiv
-from quintet_kernels.gpu.rowwise import FP8_MAX, SMALLEST_PEAK, arguments, load_row, new_operand, sizes, store_row
+from quintet_kernels.gpu.rowwise import arguments, fp8_scale, load_row, new_operand, sizes, store_row
 from quintet_kernels.gpu.tma import aligned_empty
 from quintet_kernels.operand import FP8, Blocks, Form, Operand
 
@@ -132,7 +132,7 @@ def _quantize_weight(
     PEAKS: tl.constexpr, TILE: tl.constexpr,
 ):
     at = tl.arange(0, PEAKS)
-    scale = tl.div_rn(tl.maximum(tl.max(tl.load(Peaks + at, at < count, 0.0)), SMALLEST_PEAK), FP8_MAX)
+    scale = fp8_scale(tl.load(Peaks + at, at < count, 0.0))
     if _is_first_program():
         tl.store(Scale, scale)
     weight, rows, cols = _load_tile(Weight, height, width, width, 1, TILE)

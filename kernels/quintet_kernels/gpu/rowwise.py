@@ -17,7 +17,7 @@ from quintet_kernels.gpu.integers import next_power_of_2
 from quintet_kernels.gpu.tma import aligned_empty
 from quintet_kernels.operand import Blocks, Form, Operand
 
-FP8_MAX = tl.constexpr(operand.FP8_MAX)
+FP8_MAX_RECIPROCAL = tl.constexpr(operand.FP8_MAX_RECIPROCAL)
 SMALLEST_PEAK = tl.constexpr(operand.SMALLEST_PEAK)
 
 
@@ -28,11 +28,17 @@ def load_row(X, start, W: tl.constexpr, BLOCK: tl.constexpr):
 
 
 @triton.jit
+def fp8_scale(magnitudes):
+    """The scale that maps the largest of them to FP8's largest value."""
+    return tl.maximum(tl.max(magnitudes), SMALLEST_PEAK) * FP8_MAX_RECIPROCAL
+
+
+@triton.jit
 def shrink_for(Scales, row, magnitudes):
     """Stores the row's FP8 scale, and returns what to multiply its values by."""
-    scale = tl.maximum(tl.max(magnitudes), SMALLEST_PEAK) / FP8_MAX
+    scale = fp8_scale(magnitudes)
     tl.store(Scales + row, scale)
-    return 1.0 / scale
+    return tl.div_rn(1.0, scale)  # on a GPU, `/` may be two bits off
 
 
 @triton.jit
