@@ -20,6 +20,7 @@ CKPT_DIR=${CKPT_DIR:-checkpoints/$RUN_NAME}
 mkdir -p "$CKPT_DIR"
 
 # The original's tuning for one node of 8 B200s. A variable that is already set wins.
+# While gradients or weights are exchanged, our FP8 matmuls leave NCCL_MAX_NCHANNELS multiprocessors free.
 export NCCL_ALGO=${NCCL_ALGO-Ring} NCCL_PROTO=${NCCL_PROTO-Simple} NCCL_BUFFSIZE=${NCCL_BUFFSIZE-67108864}
 export NCCL_MIN_NCHANNELS=${NCCL_MIN_NCHANNELS-16} NCCL_MAX_NCHANNELS=${NCCL_MAX_NCHANNELS-16}
 export OMP_NUM_THREADS=${OMP_NUM_THREADS:-4}

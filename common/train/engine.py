@@ -26,7 +26,7 @@ from common.formats.resume_state import State
 from common.train import sharding
 from common.train.muon import Muon, MuonSettings, hidden_matrices
 from common.train.optim import Adam, Optimizer
-from quintet_kernels import accumulate_in_place, cached_weights, graphs
+from quintet_kernels import accumulate_in_place, cached_weights, graphs, overlap_with_nccl
 from quintet_kernels.toolchain import torch_release
 
 BUCKET_MB = 128
@@ -167,9 +167,13 @@ class Engine:
             for number, (batch, is_real) in enumerate(batches, 1):
                 # A rank that is out of micro-batches runs a filler, to take part in the collectives.
                 mask = 1.0 if is_real else 0.0
-                with self.micro_batch(last=number == len(batches)), graphs.using(self.graphs):
+                last = number == len(batches)
+                # FSDP2 exchanges during every pass, and DDP during the last backward pass, or after its CUDA graph.
+                ddp_overlaps = last and self.group.world.size > 1 and self.graphs is None
+                with self.micro_batch(last), graphs.using(self.graphs), overlap_with_nccl(self.sharded):
                     loss, sums = self.wrapped(**to_device(batch, self.group.device))
-                    (loss * (loss_factor * mask)).backward()
+                    with overlap_with_nccl(self.sharded or ddp_overlaps):
+                        (loss * (loss_factor * mask)).backward()
                 row = torch.stack([value.detach() for value in (loss, *sums.values())])
                 rows.append(row if is_real else row * mask)
         return torch.stack(rows).sum(0, dtype=torch.float64), list(sums)

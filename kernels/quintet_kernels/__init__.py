@@ -20,6 +20,7 @@ vendor      cuBLASLt, cuBLAS, flash attention and cuDNN, on our operands
 
 What they pass around:
 operand     A matrix on its way into a product, with its FP8 scales
+overlap     The multiprocessors that matmuls leave to NCCL
 rows        Packed sequences, and their rotary angles
 weights     The cache of converted weights, and gradients added in place
 
@@ -37,6 +38,7 @@ from quintet_kernels.head import TrainedRows, head_loss
 from quintet_kernels.layer_norm import add_layer_norm
 from quintet_kernels.layers import Linear, Norm, add_norm, block_tail, linear, norm_qkv
 from quintet_kernels.low_rank import Adapter
+from quintet_kernels.overlap import overlap_with_nccl
 from quintet_kernels.plan import Hardware, Plan, choose_plan
 from quintet_kernels.rows import Rope, Rows
 from quintet_kernels.sdpa import sdpa
@@ -65,5 +67,6 @@ __all__ = [
     "head_loss",
     "linear",
     "norm_qkv",
+    "overlap_with_nccl",
     "sdpa",
 ]

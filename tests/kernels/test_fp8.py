@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from quintet_kernels import Rope, gpu, twins
-from quintet_kernels.gpu import fp8, matmul
+from quintet_kernels.gpu import fp8, matmul, tiles
 from quintet_kernels.operand import Blocks, Operand
-from tests.kernels.oracle import BF16, FP8, awkward, error, needs_fp8
+from tests.kernels.oracle import BF16, FP8, awkward, error, needs_fp8, needs_mx
 
 SHAPES = [(1, 1, 1), (1, 40, 75), (300, 530, 270)]
 
@@ -54,6 +54,15 @@ def test_a_split_sum_gives_the_same_product(splits, recipe, monkeypatch):
         return [gemm(a, b, torch.float32, None, into) for into in (None, start.clone())]
 
     assert all(error(found, expected) < 4e-3 for found, expected in zip(results(gpu), results(twins)))
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float32])
+def test_mxfp8s_rival_tiles(dtype):
+    """The first is warp-specialised."""
+    needs_mx()
+    a, b = (gpu.quantize(awkward(rows, 270), Blocks.ROWS) for rows in (130, 300))
+    for tile in tiles.product_rivals("mx_gemm", dtype, 100, 270):
+        assert error(gpu.mx_gemm(a, b, dtype, tile=tile), twins.mx_gemm(a, b, torch.float32)) < 4e-3, tile
 
 
 def test_sums_are_split_only_where_a_wave_would_stand_idle():
@@ -152,6 +161,27 @@ def test_a_weight_is_quantised_both_ways_with_one_scale(rows, width, dtype, monk
         assert torch.equal(found.scale, expected.scale)
         assert torch.equal(found.data.float(), expected.data.float())
     assert expected.data.float()[-1, -1] == -448
+
+
+@pytest.mark.parametrize("by_reciprocal", [False, True], ids=["as on a CPU", "as on CUDA"])
+def test_scales_have_the_twins_bits_however_torch_divides(by_reciprocal, monkeypatch):
+    """90 / 448 is 0.20089285, and 90 x (1 / 448) is 0.20089287. MXFP8's exponent changes just above 448."""
+    divide = torch.Tensor.__truediv__
+    if by_reciprocal:
+        monkeypatch.setattr(
+            torch.Tensor, "__truediv__", lambda x, y: x * (1 / y) if isinstance(y, float) else divide(x, y)
+        )
+    peaks = torch.tensor([90.0, 448 - 2**-15, 448, 448 + 2**-15, *range(1, 13)])
+    x = peaks[:, None] * torch.linspace(-1, 1, 32)
+    pairs = [
+        (gpu.quantize(x, FP8), twins.quantize(x, FP8)),
+        (gpu.quantize_weight(x[:1])[0], twins.quantize_weight(x[:1])[0]),
+        (in_twins_order(gpu.quantize(x, Blocks.ROWS))[0], twins.quantize(x, Blocks.ROWS)),
+    ]
+    for found, expected in pairs:
+        assert torch.equal(found.scale, expected.scale)
+        assert torch.equal(found.data.float(), expected.data.float())
+    assert pairs[2][1].scale[1:4, 0].tolist() == [127, 127, 128]
 
 
 @pytest.mark.parametrize(("tokens", "outputs", "inputs"), [(1, 1, 1), (130, 75, 140), (4100, 3, 5)])

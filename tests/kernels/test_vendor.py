@@ -76,7 +76,7 @@ def test_padding_for_cudnn_leaves_few_shapes_and_adds_little():
 def test_attentions_rival_tiles(device, arch):
     if torch.cuda.is_available() and tiles.describe(device)[0] != arch:
         pytest.skip("these tiles are for another architecture")
-    for rival in tiles.ATTENTION_RIVALS[arch]:
+    for rival in tiles.attention_rivals(80, arch, device):
         check(device, Plan(BF16, True, choices={ATTENTION: Kernel("triton", rival)}), (131, 1, 40), 2, 1, 80, True)
 
 

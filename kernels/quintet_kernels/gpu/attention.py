@@ -29,7 +29,9 @@ def _launch(
     rows, heads, kv_heads, causal, dropout, seed = layout
     head_size = qkv.shape[1] // (heads + 2 * kv_heads)
     all_tiles = chosen_tiles or tiles.attention_tiles(head_size, qkv.device)
-    query_tile, key_tile, stages, warps = all_tiles[tiles.ATTENTION_LAUNCHES.index(name)]
+    tile = all_tiles[tiles.ATTENTION_LAUNCHES.index(name)]
+    query_tile, key_tile, stages, warps = tile[: tiles.ATTENTION_SIZES]
+    variant = {"WARP_SPECIALIZE": tiles.is_warp_specialized(tile, tiles.ATTENTION_SIZES)} if name == "forward" else {}
 
     # A head is read in two parts, each a power of two wide. The second may be empty.
     first = 1 << (head_size.bit_length() - 1)
@@ -51,7 +53,7 @@ def _launch(
     KERNELS[name][grid](
         *descriptors, *plain, rows.starts, slots, scale, *seeds,
         H=heads, G=kv_heads, CAUSAL=causal, DROP=threshold, D1=first, D2=second, BM=query_tile, BN=key_tile,
-        num_stages=stages, num_warps=warps,
+        **variant, num_stages=stages, num_warps=warps,
     )
 
 

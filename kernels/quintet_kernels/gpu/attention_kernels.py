@@ -83,7 +83,7 @@ def _key_spans(m, length, CAUSAL: tl.constexpr, BM: tl.constexpr, BN: tl.constex
 def forward(
     Q1, Q2, KV1, KV2, Out, Lse, Starts, slots, scale, seed, Seed,
     H: tl.constexpr, G: tl.constexpr, CAUSAL: tl.constexpr, DROP: tl.constexpr,
-    D1: tl.constexpr, D2: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr,
+    D1: tl.constexpr, D2: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, WARP_SPECIALIZE: tl.constexpr,
 ):
     head = tl.program_id(0)
     base, length, slot = _row(Starts, tl.program_id(2))
@@ -102,7 +102,7 @@ def forward(
     peak = tl.full((BM,), -1e30, tl.float32)
     clear, end, last = _key_spans(m, length, CAUSAL, BM, BN)
     for masked in tl.static_range(2):
-        for n in tl.range(clear if masked else 0, end if masked else clear, BN):
+        for n in tl.range(clear if masked else 0, end if masked else clear, BN, warp_specialize=WARP_SPECIALIZE):
             keys = n + tl.arange(0, BN)[None, :]
             k1, k2 = _load(KV1, KV2, base + n, k_col, D1, D2)
             s = _scores(q1, q2, k1, k2, D2)

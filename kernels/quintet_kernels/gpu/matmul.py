@@ -18,6 +18,7 @@ from quintet_kernels.gpu import tiles
 from quintet_kernels.gpu.integers import cdiv
 from quintet_kernels.gpu.tma import aligned, aligned_empty, blocks, is_aligned
 from quintet_kernels.operand import Operand
+from quintet_kernels.overlap import matmul_programs
 
 BAND = tl.constexpr(8)
 # Estimates: a tile's epilogue takes as long as this many steps of its sum, and a smaller gain than a tenth is doubtful.
@@ -134,19 +135,20 @@ def launch(
     """Runs a product's kernel. An `into` that TMA cannot address is added to afterwards."""
     m, k = a.shape
     n = len(b)
-    bm, bn, bk, stages, warps, pieces = tile
-    programs = tiles.processors(a.device)
+    bm, bn, bk, stages, warps, pieces = tile[: tiles.PRODUCT_SIZES]
+    processors = tiles.processors(a.device)
     count = cdiv(m, bm) * cdiv(n, bn)
     splits = 1
-    # The parts of a sum arrive in any order, which can change its last bit.
+    # The parts of a sum arrive in any order, which can change its last bit. Their number does not depend on
+    # how many processors NCCL leaves, so that every pass makes the same parts.
     if dtype == torch.float32 and bias is None and not torch.are_deterministic_algorithms_enabled():
-        splits = splits_for(count, cdiv(k, bk), programs)
+        splits = splits_for(count, cdiv(k, bk), processors)
 
     out = into if into is not None and is_aligned(into) else aligned_empty(m, n, dtype, a.device)
     if splits > 1 and out is not into:
         out.zero_()
     adds = out is into or splits > 1
-    kernel[(min(programs, count * splits),)](
+    kernel[(matmul_programs(count * splits, processors),)](
         blocks(aligned(a), bm, bk), blocks(aligned(b), bn, bk), blocks(out, bm, bn // pieces), bias, *scales,
         m, n, k, splits, bm, bn, bk, pieces, adds, **constants, num_stages=stages, num_warps=warps,
     )

@@ -29,10 +29,14 @@ def _exponents(Exponents, first, k, ROWS: tl.constexpr):
 def _mx_gemm(
     A, B, C, Bias, ExponentsA, ExponentsB, M, N, K, splits,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PIECES: tl.constexpr, ADD: tl.constexpr,
+    WARP_SPECIALIZE: tl.constexpr,
 ):
     tl.static_assert(BK == 128)
     count, steps = shares(M, N, K, splits, BM, BN, BK, ADD)
-    for index in tl.range(tl.program_id(0), count, tl.num_programs(0)):
+    # Triton 3.6 can specialise the warps only once the two loops are flattened into one.
+    for index in tl.range(
+        tl.program_id(0), count, tl.num_programs(0), flatten=WARP_SPECIALIZE, warp_specialize=WARP_SPECIALIZE
+    ):
         row, col, first = share(index, steps, M, N, BM, BN, ADD)
         total = tl.zeros((BM, BN), tl.float32)
         for step in range(steps):
@@ -56,4 +60,5 @@ def mx_gemm(
 ) -> Tensor:
     tile = tile or tiles.product_tile("mx_gemm", dtype, a.data.device, a.data.shape[1])
     scales = (_exponent_tiles(a, tile[0]), _exponent_tiles(b, tile[1]))
-    return launch(_mx_gemm, tile, a.data, b.data, scales, dtype, bias, into)
+    specialize = tiles.is_warp_specialized(tile, tiles.PRODUCT_SIZES)
+    return launch(_mx_gemm, tile, a.data, b.data, scales, dtype, bias, into, WARP_SPECIALIZE=specialize)

@@ -58,7 +58,7 @@ def _default_first(default: Kernel, candidates: list[Kernel]) -> tuple[Kernel, .
 
 def _our_attention(head_size: int, arch: int, device: torch.device) -> list[Kernel]:
     tiles = importlib.import_module("quintet_kernels.gpu.tiles")
-    options = [tiles.attention_tiles(head_size, device), *tiles.ATTENTION_RIVALS.get(arch, [])]
+    options = [tiles.attention_tiles(head_size, device), *tiles.attention_rivals(head_size, arch, device)]
     return [Kernel(TRITON.name, option) for option in options]
 
 
