@@ -1,6 +1,7 @@
 """`python -m tests.nullgpu.biased WINNER MODULE ...` runs a trainer whose race is held in its own process.
 
-Every time there is 1 ms, so this makes the kernels named WINNER twice as fast, on rank 0 alone.
+There the kernels named WINNER are a hundred times as fast, on rank 0 alone.
+A WINNER such as `late:triton` means that the trials of those kernels run out of time.
 """
 
 import dataclasses
@@ -13,9 +14,11 @@ from quintet_kernels.race import process, referee, trials
 
 def run_biased(self, trial, seconds):
     assert os.environ.get("RANK", "0") == "0", "only rank 0 races"
+    if f"late:{trial.kernel.name}" in winners:
+        return None
     outcome = trials.run_trial(trial)
     if trial.kernel.name in winners and outcome.milliseconds:
-        return dataclasses.replace(outcome, milliseconds=outcome.milliseconds / 2)
+        return dataclasses.replace(outcome, milliseconds=outcome.milliseconds / 100)
     return outcome
 
 

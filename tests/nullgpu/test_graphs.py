@@ -35,6 +35,13 @@ def test_a_steady_step_launches_little(null, name):
 
 
 @exhaustive
+def test_muse_sft_has_graphs_although_cudnn_wins_the_race(null):
+    result = null(COMMANDS["muse_sft"], STEPS=2)
+    assert "attention: cudnn_padded" in result.out and "CUDA graphs: on" in result.out
+    assert all(step["graph_launches"] and not step["sdpa_calls"] for step in result.of("step"))
+
+
+@exhaustive
 @pytest.mark.parametrize(("name", "gpu"), [("speech_llm", "A100"), ("data2vec", "T4")])
 def test_two_ranks_exchange_each_gradient_once(null, name, gpu):
     result = null(f"{COMMANDS[name]} --cuda_graphs true", gpu, ranks=2, STEPS=3)

@@ -40,6 +40,27 @@ def test_rank_0_decides_for_all_and_a_resume_keeps_the_choice(null, cold, tmp_pa
     assert "chosen anew" in moved.out and "attention: flash" in moved.out
 
 
+def test_the_main_jobs_race_follows_the_h200s_timings(null, tmp_path):
+    null(f"{COMMANDS['korean_llm']} --grad_accum 1", STEPS=1)
+    ops = kernels_json(tmp_path)["ops"]
+    times = {one["kernel"].split()[0]: one["ms"] for one in ops["attention"]["candidates"] if one["ms"]}
+    assert times == pytest.approx({"triton": 3.57, "flash": 5.95, "cudnn": 3.54})
+    assert ops["attention"]["choice"].startswith("triton"), "a near tie goes to the default"
+    assert ops["output 13824x2560"]["choice"].startswith("triton")
+    assert ops["weight_grad 13824x2560"]["choice"] == "scaled_mm"
+
+
+def test_a_resume_tries_again_a_kernel_that_ran_out_of_time(null, cold, tmp_path):
+    first = null(f"{BIASED} late:triton {TINY} --max_steps 1", env=cold())
+    assert "did not end within" in first.out and "12 scaled_mm" in first.out
+    resumed = null(f"{BIASED} triton {TINY} --max_steps 2", env=cold())
+    assert "after step 1" in resumed.out and "tried again" in resumed.out
+    assert "attention: triton; FP8 products: 12 triton" in resumed.out and "Dropped" not in resumed.out
+    report = kernels_json(tmp_path)
+    again = null(f"{BIASED} flash {TINY} --max_steps 3", env=cold())
+    assert "tried again" not in again.out and kernels_json(tmp_path) == report
+
+
 def test_a_device_races_once_and_the_flag_skips_the_race(null, cold, tmp_path):
     assert "(raced in" in null(TINY, env=cold(), STEPS=1).out
     again = null(f"{TINY} --fresh", env=cold(), STEPS=1)
@@ -71,7 +92,7 @@ def test_the_race_checks_the_very_binaries_that_train(null, cold, name, gpu, fla
 
 @pytest.mark.exhaustive
 def test_cudnn_on_ragged_rows_needs_few_plans(null, cold):
-    result = null(f"{BIASED} cudnn_padded {COMMANDS['muse_sft']}", env=cold(), STEPS=3)
+    result = null(f"{BIASED} cudnn_padded {COMMANDS['muse_sft']} --cuda_graphs false", env=cold(), STEPS=3)
     assert "attention: cudnn_padded" in result.out
     assert result.peak == pytest.approx(result.estimate, rel=0.1)
     assert 0 < result.of("exit")[0]["sdpa_new_shapes"]["CUDNN_ATTENTION"] <= 12  # for 24 rows of 3,000 to 6,000

@@ -18,7 +18,15 @@ LAUNCHES = {
     "speech_llm": {"T4": 5950, "A100": 1500, "L40S": 1500, "H100": 1400, "B200": 1400},
     "data2vec": {"T4": 1220, "A100": 1010, "L40S": 1010, "H100": 990, "B200": 990},
 }
+# What the winners of the H100's race launch on top of that, in each layer of eight micro-batches.
+VENDOR_LAUNCHES = {
+    # scaled_mm takes four weight gradients, each with a scale and an addition, and three long sums with their scales.
+    ("korean_llm", "H100"): (4 * 2 + 3) * 32 * 8,
+    # cudnn_padded pads each row and cuts it again, in both directions.
+    ("muse_sft", "H100"): 6 * 28 * 8,
+}
 DDP_SYNCS = 10  # of its own, when it rebuilds its buckets and times its first steps
+MOST_CUDNN_PLANS = 12  # padded rows of 3,000 to 6,000 tokens come in no more lengths
 # Each trainer and each GPU once. The other pairs are exhaustive.
 QUICK = [("korean_llm", "H100"), ("muse_sft", "T4"), ("modelw", "A100"), ("speech_llm", "B200"), ("data2vec", "L40S")]
 PAIRS = [
@@ -39,7 +47,9 @@ def assert_sound(result):
         assert "MATH" not in step["sdpa_calls"], "attention that holds all its scores"
         if step["step"] > 1:
             assert step["triton_compiles"] == 0
-            assert "CUDNN_ATTENTION" not in step["sdpa_new_shapes"]
+            assert "CUDNN_ATTENTION" not in step["sdpa_new_shapes"] or "attention: cudnn_padded" in result.out
+    for totals in result.of("exit"):
+        assert totals["sdpa_new_shapes"].get("CUDNN_ATTENTION", 0) <= MOST_CUDNN_PLANS
 
 
 @pytest.mark.parametrize(("name", "gpu"), PAIRS)
@@ -50,8 +60,16 @@ def test_a_new_run_on_one_rank(null, name, gpu):
     for step in result.of("step")[1:]:
         assert step["syncs"] == 1, step["sync_sites"]
         assert step["pageable_copies"] == 1
-        assert step["launches"] <= LAUNCHES[name][gpu]
+        assert step["launches"] <= LAUNCHES[name][gpu] + VENDOR_LAUNCHES.get((name, gpu), 0)
         assert step["nccl_calls"] == 0
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("name", "gpu"), VENDOR_LAUNCHES)
+def test_our_own_kernels_launch_no_more_than_the_table_allows(null, name, gpu):
+    result = null(f"{command(name, gpu)} --kernels triton", gpu, STEPS=2)
+    assert_sound(result)
+    assert result.of("step", step=2)[0]["launches"] <= LAUNCHES[name][gpu]
 
 
 @pytest.mark.parametrize(("name", "gpu"), PAIRS)

@@ -9,7 +9,7 @@ import importlib.abc
 import importlib.util
 import sys
 
-from nullgpu import libraries, training
+from nullgpu import libraries, timings, training
 from nullgpu.counts import measure, report, report_exit
 
 __all__ = ["install", "measure", "report", "report_exit"]
@@ -46,6 +46,7 @@ def install():
     patches = {
         "torch": libraries.patch_torch,
         "triton": libraries.patch_triton,
+        "quintet_kernels.race.trials": timings.patch_trials,
         "common.train.engine": training.patch_engine,
         "common.infer.inference": training.patch_inference,
         "common.train.loop": training.patch_loop,
