@@ -48,6 +48,17 @@ def promoted_sum(a, b, total, every):
     return total
 
 
+def tile_dot(a, b, total, imprecise_terms):
+    """`tl.dot` with `max_num_imprecise_acc`, as it is compiled for sm_90. A tile's padding of zeros is skipped."""
+    rows = a.any(1)
+    columns = b.any(0)
+    used = np.ix_(rows, columns)
+    operands = (a[rows], b[:, columns], total[used])
+    result = total.copy()
+    result[used] = promoted_sum(*operands, imprecise_terms) if imprecise_terms else fast_sum(*operands)
+    return result
+
+
 def matmul(a, b, promote_every=None):
     """a @ b.T of FP8 tensors, without their scales."""
     zeros = np.zeros((len(a), len(b)), np.float32)

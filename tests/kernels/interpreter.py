@@ -54,10 +54,8 @@ def mend():
     def dot(self, a, b, total, precision, imprecise_terms):
         if not (accumulator.enabled and a.dtype.scalar.is_fp8()):
             return plain_dot(self, decoded(a), decoded(b), total, precision, imprecise_terms)
-        operands = (decoded(a).data, decoded(b).data, total.data)
-        if imprecise_terms:  # `max_num_imprecise_acc`, as it is compiled for sm_90
-            return TensorHandle(accumulator.promoted_sum(*operands, imprecise_terms), tl.float32)
-        return TensorHandle(accumulator.fast_sum(*operands), tl.float32)
+        result = accumulator.tile_dot(decoded(a).data, decoded(b).data, total.data, imprecise_terms)
+        return TensorHandle(result, tl.float32)
 
     def descriptor_add(self, descriptor, x, at):
         return descriptor.store(at, descriptor.load(at) + x)
