@@ -17,7 +17,7 @@ from common.cli.errors import UserError
 DEFAULT_PORT = 29500
 MAX_HOSTS = 100_000
 # For each of torchrun's variables, the one that the Arnold platform sets in its place.
-ARNOLD_TWINS = {
+ARNOLD_NAMES = {
     "NPROC_PER_NODE": "ARNOLD_WORKER_GPU",
     "NNODES": "ARNOLD_WORKER_NUM",
     "NODE_RANK": "ARNOLD_ID",
@@ -171,7 +171,8 @@ def _srun_rendezvous(env: Env, address: str | None) -> tuple[str, int]:
         host = expand_hosts(env.get("SLURM_STEP_NODELIST", ""))[0]
     if env.get("MASTER_PORT"):
         return host, _port(env, "MASTER_PORT")
-    return host, 20000 + _integer(env, "SLURM_JOB_ID") % 10000
+    step = _integer(env, "SLURM_STEP_ID", default=0)  # steps of one job may run side by side
+    return host, 20000 + (_integer(env, "SLURM_JOB_ID") + 997 * step) % 10000
 
 
 def _srun_world(env: Env, address: str | None) -> World:
@@ -211,20 +212,30 @@ def _in_interactive_shell(env: Env) -> bool:
     return "SLURM_PTY_PORT" in env and not is_the_task and _has_terminal()
 
 
-def is_worker(env: Env) -> bool:
-    """Whether a launcher started this process as one of its ranks."""
-    if env.get("RANK"):
-        return True
+def _is_srun_task(env: Env) -> bool:
+    """Whether srun started this process as one of several tasks."""
     if _in_interactive_shell(env):
         return False
     return "SLURM_STEP_ID" in env and _integer(env, "SLURM_STEP_NUM_TASKS", default=1) > 1
+
+
+def is_worker(env: Env) -> bool:
+    """Whether a launcher started this process as one of its ranks."""
+    return bool(env.get("RANK")) or _is_srun_task(env)
+
+
+def is_one_machine(env: Env, world: World) -> bool:
+    """Whether all ranks are known to run on this machine, so that they can meet on its loopback interface."""
+    knows_local_size = world.launcher == "srun" or bool(env.get("LOCAL_WORLD_SIZE"))
+    host_is_loopback = re.fullmatch(r"localhost|::1|127(\.\d+){3}", world.host) is not None
+    return host_is_loopback or (knows_local_size and world.local_size == world.size)
 
 
 def find_world(env: Env, address: str | None = None) -> World:
     """This process's rank and world size. `address` is a trainer's own tcp:// flag, which is used only under srun."""
     if env.get("RANK"):
         return _torchrun_world(env)
-    if is_worker(env):
+    if _is_srun_task(env):
         return _srun_world(env, address)
     outside_srun = "SLURM_STEP_ID" not in env or _in_interactive_shell(env)
     if outside_srun and _integer(env, "SLURM_NTASKS", default=1) > 1:
@@ -234,17 +245,38 @@ def find_world(env: Env, address: str | None = None) -> World:
 
 def _variable(env: Env, name: str) -> str:
     """Which variable to read: `name`, unless only its Arnold equivalent is set."""
-    if not env.get(name) and env.get(ARNOLD_TWINS[name]):
-        return ARNOLD_TWINS[name]
+    if not env.get(name) and env.get(ARNOLD_NAMES[name]):
+        return ARNOLD_NAMES[name]
     return name
+
+
+def _platform_defaults(env: Env) -> dict[str, str] | None:
+    """What a platform that starts one process a node says about the nodes. None if this process is itself a worker."""
+    if env.get("RANK"):  # without LOCAL_RANK it counts nodes, as on Alibaba's DLC and on Kubeflow
+        if env.get("LOCAL_RANK"):
+            return None
+        return {"NODE_RANK": env["RANK"], "NNODES": env.get("WORLD_SIZE", "")}
+    if not _is_srun_task(env):
+        return {}
+    world = _srun_world(env, None)
+    if max(_tasks_per_node(env.get("SLURM_STEP_TASKS_PER_NODE", str(world.size)))) > 1:
+        return None
+    values = {"NODE_RANK": world.rank, "NNODES": world.size, "MASTER_ADDR": world.host, "MASTER_PORT": world.port}
+    return {name: str(value) for name, value in values.items()}
 
 
 def find_node(env: Env) -> Node | None:
     """The workers that NPROC_PER_NODE and NNODES, or their Arnold equivalents, ask a command to start, if any."""
-    names = {name: _variable(env, name) for name in ARNOLD_TWINS}
+    names = {name: _variable(env, name) for name in ARNOLD_NAMES}
     asked = env.get(names["NPROC_PER_NODE"]) or env.get(names["NNODES"])
-    if is_worker(env) or not asked:
+    defaults = _platform_defaults(env) if asked else None
+    if defaults is None:
         return None
+    env = {**env, **{name: value for name, value in defaults.items() if not env.get(names[name])}}
+    if "NNODES" in defaults and _is_srun_task(env) and not env.get("RANK"):
+        tasks = defaults["NNODES"]
+        if _integer(env, names["NNODES"]) != int(tasks):
+            raise UserError(f"{names['NNODES']} is {env[names['NNODES']]}, but srun runs on {tasks} nodes.")
 
     # How many processes there are, and which node this is.
     workers = _integer(env, names["NPROC_PER_NODE"], least=1, default=1)
@@ -265,7 +297,7 @@ def find_node(env: Env) -> Node | None:
     elif nodes > 1:
         port = DEFAULT_PORT
 
-    on_arnold = any(env.get(name) for name in ARNOLD_TWINS.values())
+    on_arnold = any(env.get(name) for name in ARNOLD_NAMES.values())
     return Node(
         workers=workers,
         nodes=nodes,

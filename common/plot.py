@@ -12,6 +12,7 @@ from common.cli import log
 from common.cli.errors import UserError, nearest, run_command
 from common.cli.flags import Parser
 from common.io.files import atomic, user_path
+from common.io.outputs import check_output, is_png
 from common.train.metrics import read_metrics
 
 USUAL = ("loss", "val_loss", "lr", "grad_norm", "tokens_per_s", "images_per_s")
@@ -117,6 +118,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--output", type=user_path, default="metrics.png", help="The picture (default: metrics.png).")
     parser.add_argument("--keys", nargs="+", help=f"What to plot (default: those there of {', '.join(USUAL)}).")
     flags = parser.read(argv)
+    check_output(flags.output, "--output", is_png, overwrite=True)
     runs = _read_runs(flags.runs)
     keys = _choose_keys(runs, flags.keys)
     _plot(runs, keys, flags.output)

@@ -7,19 +7,19 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import functools
 import os
 import random
 import signal
 import socket
 import subprocess
-import sys
 import time
 from collections.abc import Iterable, Sequence
 
 from common.cli import log
-from common.cli.errors import Stopped, UserError, run_command
+from common.cli.errors import Stopped, UserError, module_command, run_command
 from common.cli.flags import Parser
-from common.cluster.signals import STOP_SIGNALS
+from common.cluster.signals import STOP_SIGNALS, end_with_parent
 from common.dist import Node, find_node
 
 GRACE_SECONDS = 15  # after one worker fails, the others get this long to report their own errors
@@ -47,6 +47,7 @@ def start_workers(node: Node, module: str, argv: Sequence[str]) -> int:
         "QUINTET_LAUNCHER": node.launcher,
     }
     workers: list[subprocess.Popen[bytes]] = []
+    stop_with_us = functools.partial(end_with_parent, os.getpid(), signal.SIGTERM)  # on which a worker saves
 
     def forward_signal(number: int, _: object) -> None:
         for worker in workers:
@@ -59,7 +60,7 @@ def start_workers(node: Node, module: str, argv: Sequence[str]) -> int:
         for local_rank in range(node.workers):
             rank = node.node_rank * node.workers + local_rank
             env = {**shared_env, "RANK": str(rank), "LOCAL_RANK": str(local_rank)}
-            workers.append(subprocess.Popen([sys.executable, "-m", module, *argv], env=env))
+            workers.append(subprocess.Popen([*module_command(module), *argv], env=env, preexec_fn=stop_with_us))
         return _wait(workers)
     finally:
         for worker in workers:
@@ -93,7 +94,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser("common.workers", __doc__)
     names = ("nproc_per_node", "nnodes", "node_rank", "master_addr", "master_port")
     for name in names:
-        parser.add_argument(f"--{name}", help=f"As for torchrun; the default is ${name.upper()} or its Arnold twin.")
+        value = name.rpartition("_")[2].upper() if "_per_" not in name else "COUNT"
+        parser.add_argument(
+            f"--{name}", metavar=value, help=f"As for torchrun; the default is ${name.upper()} or Arnold's variable."
+        )
     parser.add_argument("-m", dest="command", nargs=argparse.REMAINDER, help="The module, then its arguments.")
     flags = parser.read(argv)
     given = {name.upper(): getattr(flags, name) for name in names if getattr(flags, name)}

@@ -1,4 +1,7 @@
-"""Writes NAME.safetensors beside a checkpoint NAME.pt. A torch before 2.6 cannot load a .pt safely, and reads that."""
+"""Writes NAME.safetensors beside a checkpoint NAME.pt.
+
+A torch before 2.6 cannot load a .pt file safely, and reads that copy.
+"""
 
 from __future__ import annotations
 
@@ -15,15 +18,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.usage = "%(prog)s FILE.pt ..."
     parser.add_argument("paths", nargs="+", metavar="FILE.pt", help="Checkpoints, ours or fairseq's.")
     paths = parser.read(argv).paths
-    from data2vec.formats import pt_file
-    from data2vec.formats.checkpoint_read import Saved
+    from data2vec.compat import pt_file
+    from data2vec.compat.checkpoint_read import CheckpointFile
 
     for path in paths:
-        saved = Saved.read(user_path(path))
-        copy = pt_file.twin_of(saved.path)
+        saved = CheckpointFile.read(user_path(path))
+        copy = pt_file.copy_of(saved.path)
         if copy == saved.path:
             raise UserError(f"{saved.path} is already converted.")
-        pt_file.write_twin(copy, saved.data, original=saved.path)
+        pt_file.write_copy(copy, saved.data, original=saved.path)
         log.say(f"Wrote {copy}.")
 
 

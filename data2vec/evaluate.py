@@ -1,4 +1,7 @@
-"""Prints top-1 and top-5 accuracy as JSON: of k-NN and a linear probe on frozen features, or of a fine-tuned head."""
+"""Prints top-1 and top-5 accuracy as JSON.
+
+It scores k-NN and a linear probe on frozen features, or the head of a fine-tuned model.
+"""
 
 from __future__ import annotations
 
@@ -16,18 +19,18 @@ from data2vec.settings import POOLS, Inference
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from data2vec.data.sources import Folder
-    from data2vec.infer.features import Viewed, Viewer
+    from data2vec.data.folder import Folder
+    from data2vec.infer.features import Extracted, FeatureExtractor
 
 
 @dataclass(frozen=True)
-class Settings:
+class EvaluateSettings:
     """Flags."""
 
-    checkpoint: Path = option(REQUIRED, "A pretrained or fine-tuned checkpoint, or an output folder.")
-    data: Path = option(REQUIRED, "The folder that holds train/CLASS/ and val/CLASS/, or their shards.")
+    checkpoint: Path = option(REQUIRED, "A pretrained or fine-tuned checkpoint, or an output folder.", value="PATH")
+    data: Path = option(REQUIRED, "The folder that holds train/CLASS/ and val/CLASS/, or their shards.", value="DIR")
     methods: tuple[str, ...] = option(
-        (), "Unset: head for a fine-tuned model, else knn and linear.", choices=("knn", "linear", "head")
+        (), "Default: head for a fine-tuned model, else knn and linear.", choices=("knn", "linear", "head")
     )
     train_subset: str = option("train", "The subfolder that the probes learn from.")
     valid_subset: str = option("val", "The subfolder that is scored.")
@@ -44,7 +47,9 @@ def _accuracies(scores: Tensor, labels: Tensor) -> dict[str, float]:
     return {f"top{k}": round(probes.accuracy(scores, labels, k), 3) for k in (1, 5)}
 
 
-def _score_head(viewer: Viewer, val: Folder, settings: Settings) -> tuple[dict[str, Any], Viewed]:
+def _score_head(
+    extractor: FeatureExtractor, val: Folder, settings: EvaluateSettings
+) -> tuple[dict[str, Any], Extracted]:
     """The scores of a fine-tuned model's own head, and its logits for the validation images."""
     import torch
     import torch.nn.functional as F
@@ -52,47 +57,47 @@ def _score_head(viewer: Viewer, val: Folder, settings: Settings) -> tuple[dict[s
     from data2vec.data.sources import find_subset
     from data2vec.models.classifier import Classifier
 
-    model = viewer.model
+    model = extractor.model
     assert isinstance(model, Classifier)
-    classes = viewer.saved.ours("classes")
+    classes = extractor.saved.ours("classes")
     if not classes:
         # fairseq's files do not name their classes: those are the sorted folders of train, or else of val.
         train_paths = find_subset(settings.data, settings.train_subset)
-        classes = viewer.scan(*train_paths).classes if train_paths else val.classes
+        classes = extractor.scan(*train_paths).classes if train_paths else val.classes
     if len(classes) != model.head.out_features:
         raise UserError(f"{settings.data} has {len(classes)} classes, but the model has {model.head.out_features}.")
-    viewed = viewer.view(val.labelled(classes), model.classify)
-    labels = torch.from_numpy(viewed.folder.labels)
-    scores = _accuracies(viewed.values, labels)
-    scores["loss"] = F.cross_entropy(viewed.values, labels).item()
-    return {"head": scores}, viewed
+    extracted = extractor.extract(val.labelled(classes), model.classify)
+    labels = torch.from_numpy(extracted.folder.labels)
+    scores = _accuracies(extracted.values, labels)
+    scores["loss"] = F.cross_entropy(extracted.values, labels).item()
+    return {"head": scores}, extracted
 
 
 def _score_probes(
-    viewer: Viewer, val: Folder, settings: Settings, methods: Sequence[str]
-) -> tuple[dict[str, Any], Viewed]:
+    extractor: FeatureExtractor, val: Folder, settings: EvaluateSettings, methods: Sequence[str]
+) -> tuple[dict[str, Any], Extracted]:
     """The scores of the probes on frozen features, and the features of the validation images."""
     import torch
 
     from data2vec.data.sources import require_subset
     from data2vec.infer import probes
-    from data2vec.models.encoder import pool
+    from data2vec.models.reference import pool
 
     def pooled(tokens: Tensor) -> Tensor:
         return pool(tokens, settings.pool)
 
-    def on_device(viewed: Viewed) -> probes.Labelled:
-        labels = torch.from_numpy(viewed.folder.labels)
-        return probes.Labelled(viewed.values.to(viewer.device), labels.to(viewer.device))
+    def on_device(extracted: Extracted) -> probes.Labelled:
+        labels = torch.from_numpy(extracted.folder.labels)
+        return probes.Labelled(extracted.values.to(extractor.device), labels.to(extractor.device))
 
-    train = viewer.scan(*require_subset(settings.data, settings.train_subset)).labelled()
+    train = extractor.scan(*require_subset(settings.data, settings.train_subset)).labelled()
     if settings.train_images:
         train = train.sample(settings.train_images, settings.seed)
     val = val.labelled(train.classes)
-    train_viewed = viewer.view(train, pooled)
-    val_viewed = viewer.view(val, pooled)
-    bank = on_device(train_viewed)
-    queries = on_device(val_viewed)
+    train_extracted = extractor.extract(train, pooled)
+    val_extracted = extractor.extract(val, pooled)
+    bank = on_device(train_extracted)
+    queries = on_device(val_extracted)
 
     class_count = len(train.classes)
     result: dict[str, Any] = {}
@@ -103,23 +108,24 @@ def _score_probes(
     if "linear" in methods:
         logits = probes.linear_logits(bank, queries.features, class_count)
         result["linear"] = _accuracies(logits, queries.labels)
-    result["train_images"] = len(train_viewed.folder)
-    result["train_unreadable"] = train_viewed.unreadable
-    return result, val_viewed
+    result["train_images"] = len(train_extracted.folder)
+    result["train_unreadable"] = train_extracted.unreadable
+    return result, val_extracted
 
 
-def evaluate(settings: Settings, inference: Inference) -> dict[str, Any]:
+def evaluate(settings: EvaluateSettings, inference: Inference) -> dict[str, Any]:
     require_torch()
     import torch
 
     from data2vec.data.sources import require_subset
-    from data2vec.infer.features import Viewer
+    from data2vec.infer.features import FeatureExtractor
     from data2vec.models.classifier import Classifier
-    from data2vec.models.encoder import NO_DROPOUT, Encoder
+    from data2vec.models.encoder import FusedEncoder
+    from data2vec.models.reference import NO_DROPOUT
 
     # Open the model, and choose the methods that suit it.
-    viewer = Viewer(settings.checkpoint, inference)
-    tuned = isinstance(viewer.model, Classifier) and not settings.untrained
+    extractor = FeatureExtractor(settings.checkpoint, inference)
+    tuned = isinstance(extractor.model, Classifier) and not settings.untrained
     default_methods = ("head",) if tuned else ("knn", "linear")
     methods = settings.methods or default_methods
     if "head" in methods and not tuned:
@@ -128,29 +134,29 @@ def evaluate(settings: Settings, inference: Inference) -> dict[str, Any]:
         )
     if settings.untrained:
         torch.manual_seed(settings.seed)
-        encoder = Encoder(viewer.saved.net, NO_DROPOUT, viewer.plan)
-        viewer.encoder = encoder.keep_blocks(inference.layer).to(viewer.device).eval()
+        encoder = FusedEncoder(extractor.saved.net, NO_DROPOUT, extractor.plan)
+        extractor.encoder = encoder.keep_blocks(inference.layer).to(extractor.device).eval()
 
     # Score the validation images.
-    val = viewer.scan(*require_subset(settings.data, settings.valid_subset))
+    val = extractor.scan(*require_subset(settings.data, settings.valid_subset))
     result: dict[str, Any] = {
-        "checkpoint": str(viewer.saved.path),
-        "updates": 0 if settings.untrained else viewer.saved.updates,
+        "checkpoint": str(extractor.saved.path),
+        "updates": 0 if settings.untrained else extractor.saved.updates,
     }
     if "head" in methods:
-        scores, viewed = _score_head(viewer, val, settings)
+        scores, extracted = _score_head(extractor, val, settings)
         result.update(scores)
     if "knn" in methods or "linear" in methods:
-        scores, viewed = _score_probes(viewer, val, settings, methods)
+        scores, extracted = _score_probes(extractor, val, settings, methods)
         result.update(scores)
-    result["val_images"] = len(viewed.folder)
-    result["val_unreadable"] = viewed.unreadable
+    result["val_images"] = len(extracted.folder)
+    result["val_unreadable"] = extracted.unreadable
     return result
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    flags = Parser("data2vec.evaluate", __doc__, Settings, Inference).read(argv)
-    result = evaluate(build(Settings, flags), build(Inference, flags))
+    flags = Parser("data2vec.evaluate", __doc__, EvaluateSettings, Inference).read(argv)
+    result = evaluate(build(EvaluateSettings, flags), build(Inference, flags))
     print(json.dumps(result, indent=2, ensure_ascii=False))
 
 

@@ -1,4 +1,7 @@
-"""Writes the encoder or the classifier as a torch.export program, as ONNX or for timm, checked against `load`."""
+"""Exports the model as a torch.export program, as ONNX or for timm.
+
+Each export is opened again, and checked against `data2vec.load`.
+"""
 
 from __future__ import annotations
 
@@ -17,8 +20,8 @@ from data2vec.settings import layer_option, size_option, teacher_option
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from data2vec.formats.checkpoint_read import Saved
-    from data2vec.models.plain import PlainModel
+    from data2vec.compat.checkpoint_read import CheckpointFile
+    from data2vec.infer.exports import Model, Size
 
 FORMAT = 1
 CHECKED_BATCHES = (1, 3)
@@ -26,27 +29,27 @@ TOLERANCE = 1e-4  # times the largest output, if that is over 1
 
 
 @dataclass(frozen=True)
-class Settings:
+class ExportSettings:
     """Flags."""
 
-    checkpoint: Path = option(REQUIRED, "A pretrained or fine-tuned checkpoint, or an output folder.")
-    out: Path = option(REQUIRED, "The folder to write. It must be new or empty.")
+    checkpoint: Path = option(REQUIRED, "A pretrained or fine-tuned checkpoint, or an output folder.", value="PATH")
+    out: Path = option(REQUIRED, "The folder to write. It must be new or empty.", value="DIR")
     formats: tuple[str, ...] = option(("torch",), "What to write.", choices=("torch", "onnx", "timm"))
     size: tuple[int, ...] = size_option()
     teacher: bool = teacher_option()
     layer: int | None = layer_option()
 
 
-def _checked_difference(name: str, exported: Callable[[Tensor], Tensor], model: PlainModel) -> float:
+def _checked_difference(name: str, exported: Callable[[Tensor], Tensor], model: Model, size: Size) -> float:
     """The largest difference of an export from the model that `load` gives, on random images."""
     import torch
 
-    generator = torch.Generator().manual_seed(0)
+    rng = torch.Generator().manual_seed(0)
     largest = 0.0
     for count in CHECKED_BATCHES:
-        images = torch.randn(count, 3, *model.size, generator=generator)
+        images = torch.randn(count, 3, *size, generator=rng)
         with torch.no_grad():
-            wanted = model.model(images)
+            wanted = model(images)
             difference = (exported(images) - wanted).abs().max().item()
         if not difference <= TOLERANCE * max(1.0, wanted.abs().max().item()):  # a NaN fails too
             raise Halt(f"the {name} export differs from data2vec.load by {difference:.2g}, so nothing was written.")
@@ -54,58 +57,59 @@ def _checked_difference(name: str, exported: Callable[[Tensor], Tensor], model: 
     return largest
 
 
-def _description(saved: Saved, model: PlainModel, settings: Settings) -> dict[str, Any]:
-    """What a user of the export needs to know to prepare images and to read the output."""
+def _description(saved: CheckpointFile, model: Model, size: Size, settings: ExportSettings) -> dict[str, Any]:
+    """The contents of export.json: how to prepare images, and how to read the output."""
     from data2vec.data.augment import default_crop_share
+    from data2vec.infer.exports import encoder_of
     from data2vec.models.classifier import Classifier
-    from data2vec.models.encoder import MEAN, STD
+    from data2vec.models.reference import MEAN, STD
 
-    classifies = isinstance(model.model, Classifier)
+    classifies = isinstance(model, Classifier)
     return {
         "format": FORMAT,
         "updates": saved.updates,
         "teacher": settings.teacher,
-        "blocks": len(model.encoder.blocks),
-        "input_size": [3, *model.size],
+        "blocks": len(encoder_of(model).blocks),
+        "input_size": [3, *size],
         "mean": MEAN,
         "std": STD,
         "interpolation": "bicubic",
-        "crop_pct": saved.views.val_crop or default_crop_share(min(model.size)),
+        "crop_pct": saved.views.val_crop or default_crop_share(min(size)),
         "output": "logits" if classifies else "features",
         "classes": saved.ours("classes") if classifies else None,
     }
 
 
-def export(settings: Settings) -> dict[str, float]:
+def export(settings: ExportSettings) -> dict[str, float]:
     """Returns each format's largest difference from `load`. The folder appears only once all have passed."""
     if settings.out.exists() and (not settings.out.is_dir() or any(settings.out.iterdir())):
         raise UserError(f"--out {settings.out} is in use. Name a new or empty folder.")
     require_torch()
-    from data2vec.formats import exports
-    from data2vec.formats.checkpoint_read import Saved
-    from data2vec.models.plain import PlainModel
+    from data2vec.compat.checkpoint_read import CheckpointFile
+    from data2vec.infer import exports
+    from quintet_kernels import Plan
 
     for name in settings.formats:
         exports.require_tools(name)
-    saved = Saved.read(settings.checkpoint)
+    saved = CheckpointFile.read(settings.checkpoint)
     size = saved.net.image_size(settings.size)
-    loaded: Any = saved.model(teacher=settings.teacher, layer=settings.layer)
-    model = PlainModel(loaded, size).eval()
+    model: Any = saved.model(Plan(plain=True), teacher=settings.teacher, layer=settings.layer)
 
     differences = {}
     with files.atomic(settings.out.resolve(), folder=True) as folder:
         for name in dict.fromkeys(settings.formats):
             kind = exports.FORMATS[name]
-            kind.write(model, folder / kind.file)
-            differences[name] = _checked_difference(name, kind.open(folder / kind.file), model)
-        files.write_json(folder / "export.json", {**_description(saved, model, settings), "differences": differences})
+            kind.write(model, size, folder / kind.file)
+            differences[name] = _checked_difference(name, kind.open(folder / kind.file), model, size)
+        description = _description(saved, model, size, settings)
+        files.write_json(folder / "export.json", {**description, "differences": differences})
     for name, difference in differences.items():
         log.say(f"Wrote {settings.out / exports.FORMATS[name].file}: within {difference:.1e} of data2vec.load.")
     return differences
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    export(parse(Settings, "data2vec.export", __doc__, argv))
+    export(parse(ExportSettings, "data2vec.export", __doc__, argv))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Draws an image as the teacher sees it, and beside it what the student sees under each of its masks."""
+"""Draws an image beside what the student sees of it under each mask."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ from common.cli import log
 from common.cli.errors import UserError, run_command
 from common.cli.flags import REQUIRED, option, parse
 from common.io import files
+from data2vec.compat.config import compose, read_config
+from data2vec.compat.hydra import jobs_of
 from data2vec.floor import require_torch
-from data2vec.formats.config import compose, read_recipe
-from data2vec.formats.hydra import jobs_of
 from data2vec.settings import PRETRAINING, Data, Masking, Network, Views
 
 if TYPE_CHECKING:
@@ -26,14 +26,16 @@ GREY = 128
 
 
 @dataclass(frozen=True)
-class Settings:
+class MaskSettings:
     """Flags."""
 
     image: Path = option(REQUIRED, "An image file.")
     out: Path = option(Path("masks.png"), "The .png file to write.")
     config: str = option("base_images_only_task", "A pretraining preset, or a YAML file.", aliases=("--config-name",))
-    set: tuple[str, ...] = option((), "Overrides of the config, as in training: model.clone_batch=4.")
-    count: int | None = option(None, "How many masks; unset, clone_batch.", least=1, most=255)
+    set: tuple[str, ...] = option(
+        (), "Overrides of the config, as in training: model.clone_batch=4.", value="KEY=VALUE"
+    )
+    count: int | None = option(None, "How many masks. Default: clone_batch.", least=1, most=255)
     seed: int = option(1, "Seeds the masks.", least=0)
 
 
@@ -54,10 +56,10 @@ def _write_sheet(tiles: Sequence[np.ndarray], path: Path) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    settings = parse(Settings, "data2vec.masks", __doc__, argv)
-    recipe = read_recipe(None, settings.config)[0]
+    settings = parse(MaskSettings, "data2vec.masks", __doc__, argv)
+    file_keys = read_config(None, settings.config)[0]
     overrides = jobs_of(settings.set, multirun=False)[0]
-    config = compose(recipe, overrides)
+    config = compose(file_keys, overrides)
     if config.kind != PRETRAINING:
         raise UserError(f"--config {settings.config} fine-tunes, and so has no masks.")
     if settings.out.suffix.lower() != ".png" or settings.out.resolve() == settings.image.resolve():
@@ -66,7 +68,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     import numpy as np
 
     from data2vec.data.augment import centre_crop
-    from data2vec.data.cache import Reader, Unreadable
+    from data2vec.data.images import Reader, Unreadable
     from data2vec.data.masking import draw_cells, hidden_mask
 
     net = config[Network]

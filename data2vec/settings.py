@@ -8,8 +8,7 @@ from typing import Any
 
 from common.cli.errors import UserError
 from common.cli.flags import option
-from common.cli.options import device_option, precision_option
-from common.cli.report_to import report_to_option
+from common.cli.options import device_option, precision_option, report_to_option
 
 IMAGE = "model.modalities.image."
 GROUP = "optimizer.groups.default."
@@ -22,7 +21,7 @@ MAX_BATCH = 2**16
 MIN_EPSILON = 1e-30  # a much smaller one is 0 in fp32
 MAX_SIDE = 4096
 IMAGE_COLUMN_HELP = "In shards with several images a sample, the Parquet column or the tar files' extension to use."
-LABEL_COLUMN_HELP = "In shards, the labels' Parquet column, extension or field of the .json; unset, cls or label."
+LABEL_COLUMN_HELP = "In shards, the labels' Parquet column, extension or field of the .json. Default: cls or label."
 
 
 def key(name: str, default: Any, help: str, **rules: Any) -> Any:
@@ -55,7 +54,7 @@ class Data:
     validate_after: int = key("dataset.validate_after_updates", 0, "No validation before this update.", least=0)
     seed: int = key("common.seed", 1, "Seeds weights, order, crops and masks.", least=0, most=2**32)
     image_bits: int | None = key(
-        "task.image_bits", None, "The bits in use in 16-bit files; unset, what each image needs.", choices=IMAGE_BITS
+        "task.image_bits", None, "The bits in use in 16-bit files. Default: what each image needs.", choices=IMAGE_BITS
     )
     image_column: str | None = key("task.image_column", None, IMAGE_COLUMN_HELP)
     label_column: str | None = key("task.label_column", None, LABEL_COLUMN_HELP)
@@ -63,7 +62,7 @@ class Data:
 
 @dataclass(frozen=True)
 class Optimization:
-    """Optimisation."""
+    """Optimization."""
 
     max_update: int = key("optimization.max_update", 0, "Updates in all; the cosine ends here.", least=0)
     max_epoch: int = key("optimization.max_epoch", 0, "Stop after this epoch; 0 is no limit.", least=0)
@@ -71,13 +70,13 @@ class Optimization:
     update_freq: tuple[int] = key(
         "optimization.update_freq", (1,), "Micro-batches a rank in an update.", least=1, most=MAX_BATCH
     )
-    clip: float = key("optimization.clip_norm", 0.0, "Clip the gradient's norm; 0 is off.", least=0)
-    peak: float = key(GROUP + "lr_float", 1e-3, "The peak rate; optimization.lr sets it too.", least=0)
+    clip_norm: float = key("optimization.clip_norm", 0.0, "Clip the gradient's norm; 0 is off.", least=0)
+    lr: float = key(GROUP + "lr_float", 1e-3, "The peak lr; optimization.lr sets it too.", least=0)
     betas: tuple[float, float] = key(GROUP + "optimizer.adam_betas", (0.9, 0.999), "Adam's.", least=0, most=0.999999)
     eps: float = key(GROUP + "optimizer.adam_eps", 1e-8, "Adam's epsilon.", least=MIN_EPSILON, most=1)
     weight_decay: float = key(GROUP + "optimizer.weight_decay", 0.0, "Decoupled weight decay.", least=0)
     warmup: int = key(GROUP + "lr_scheduler.warmup_updates", 0, "Updates of linear warm-up.", least=0)
-    min_lr: float = key(GROUP + "lr_scheduler.min_lr", 0.0, "The first and the last rate.", least=0)
+    min_lr: float = key(GROUP + "lr_scheduler.min_lr", 0.0, "The first and the last lr.", least=0)
     decay_1d: bool = key("optimizer.decay_1d", False, "Decay norms and biases too, as fairseq does.")
     fp16: bool = key("common.fp16", False, "Train in 16 bits: bf16 where the chip has it. --precision overrides it.")
     bf16: bool = key("common.bf16", False, "The same as common.fp16.")
@@ -134,10 +133,16 @@ class Cluster:
 class Views:
     """Crops, for both tasks."""
 
-    min_area: float | None = share("augment.min_crop_area", None, "The smallest crop; unset, the recipe's 0.2 or 0.08.")
+    min_area: float | None = share(
+        "augment.min_crop_area", None, "The smallest crop. Default: the recipe's 0.2 or 0.08."
+    )
     flip: float = share("augment.flip_prob", 0.5, "The chance of a mirrored image.")
     val_crop: float | None = key(
-        "augment.val_crop", None, "The side of validation's centre crop; unset, 0.875 up to 224 px.", least=0.1, most=1
+        "augment.val_crop",
+        None,
+        "The side of validation's centre crop. Default: 0.875 up to 224 px.",
+        least=0.1,
+        most=1,
     )
 
 
@@ -157,7 +162,7 @@ class Network:
 
     size: int = key(IMAGE + "input_size", 224, "The side of an image; also task.input_size.", least=1, most=4096)
     patch: int = key(IMAGE + "patch_size", 16, "The side of a patch.", least=1)
-    width: int = key("model.embed_dim", 768, "The width.", least=4, most=2**15)
+    hidden_size: int = key("model.embed_dim", 768, "The hidden size.", least=4, most=2**15)
     heads: int = key("model.num_heads", 12, "Attention heads.", least=1)
     prenet_depth: int = key(IMAGE + "prenet_depth", 4, "The first blocks, never part of a target.", least=0, most=1000)
     depth: int = key("model.depth", 8, "The blocks after those.", least=1, most=1000)
@@ -183,9 +188,9 @@ class Network:
         return self.prenet_depth + self.depth
 
     @property
-    def hidden(self) -> int:
+    def intermediate_size(self) -> int:
         """The MLP's width."""
-        return int(self.width * self.mlp_ratio)
+        return int(self.hidden_size * self.mlp_ratio)
 
     def image_size(self, size: tuple[int, ...]) -> tuple[int, int]:
         """The height and width that a `--size` flag asks for."""
@@ -203,11 +208,11 @@ class Masking:
     """Pretraining: masks."""
 
     clones: int = key("model.clone_batch", 1, "Masks for each image.", least=1, most=4096)
-    prob: float = share(IMAGE + "mask_prob", 0.7, "The share of hidden patches.")
+    prob: float = share(IMAGE + "mask_prob", 0.7, "The share of masked patches.")
     adjust: float = key(IMAGE + "mask_prob_adjust", 0.0, "More squares, as they overlap.", least=-1, most=1)
     length: int = key(IMAGE + "mask_length", 5, "The side of a square, in patches.", least=1, most=4096)
     inverse: bool = key(IMAGE + "inverse_mask", False, "The squares are the visible part.")
-    noise: float = key(IMAGE + "mask_noise_std", 0.01, "The noise in the decoder's hidden cells.", least=0)
+    noise: float = key(IMAGE + "mask_noise_std", 0.01, "The noise in the decoder's masked cells.", least=0)
 
     @property
     def covered_share(self) -> float:
@@ -243,17 +248,17 @@ class Objective:
     layer_norm_mean: bool = key("model.layer_norm_targets", False, "Normalise their mean over the channels.")
     instance_norm_mean: bool = key("model.instance_norm_targets", False, "Normalise their mean over the patches.")
     beta: float = key("model.loss_beta", 0.0, "Smooth L1's beta; 0 is the squared error.", least=0)
-    scale: float | None = key("model.loss_scale", None, "A factor of both losses; unset, 1 / sqrt(width).", least=0)
+    scale: float | None = key("model.loss_scale", None, "A factor of both losses. Default: 1 / sqrt(width).", least=0)
     regression: float = key("model.d2v_loss", 1.0, "The weight of the patch loss.", least=0)
     cls: float = key("model.cls_loss", 0.0, "The weight of the CLS loss.", least=0)
     cls_rows: int | None = key(
-        "model.cls_rows", None, "A factor of the CLS loss, kept on resume; unset, batch_size x clone_batch.", least=1
+        "model.cls_rows", None, "A factor of the CLS loss, kept on resume. Default: batch_size x clone_batch.", least=1
     )
     regression_factor: float = key("criterion.loss_weights.IMAGE_regression", 1.0, "Scales that loss.", least=0)
     cls_factor: float = key("criterion.loss_weights.cls", 1.0, "Scales that loss.", least=0)
     ema_start: float = share("model.ema_decay", 0.999, "The teacher's first decay.")
     ema_end: float = share("model.ema_end_decay", 0.9999, "Its last decay.")
-    ema_updates: int | None = key("model.ema_anneal_end_step", None, "Updates between the two; unset, all.", least=0)
+    ema_updates: int | None = key("model.ema_anneal_end_step", None, "Updates between the two. Default: all.", least=0)
     min_target_var: float = key("model.min_target_var", 0.1, "After update 5000, stop below this.", least=0)
     min_pred_var: float = key("model.min_pred_var", 0.01, "The same for the predictions.", least=0)
 
@@ -270,7 +275,7 @@ class Unlabelled:
     plain: bool = key("task.no_transform", False, "Only resize to a square.")
     probe_images: int = key("probe.images", 10000, "Labelled images for the k-NN probe; 0 is off.", least=0)
     probe_updates: int = key("probe.interval_updates", 5000, "Updates between probes, beside saves.", least=0)
-    probe_data: Path | None = key("probe.data", None, "A folder of classes; unset, the training images.")
+    probe_data: Path | None = key("probe.data", None, "A folder of classes. Default: the training images.")
 
 
 @dataclass(frozen=True)
@@ -280,17 +285,17 @@ class Classifying:
     pretrained: Path | None = key("model.model_path", None, "The pretrained checkpoint.")
     scratch: bool = key("model.no_pretrained_weights", False, "Take its architecture, but not its weights.")
     frozen: bool = key("model.linear_classifier", False, "Train the head alone.")
-    size: int | None = key("task.input_size", None, "The side of an image; unset, as pretrained.", least=1, most=4096)
+    size: int | None = key("task.input_size", None, "The side of an image. Default: as pretrained.", least=1, most=4096)
     classes: int | None = key("model.num_classes", None, "Must agree with the class folders.", least=1, most=2**20)
     pooling: str = key(
         "model.prediction_mode", "MEAN_POOLING", "What the head sees.", choices=("MEAN_POOLING", "CLS_TOKEN")
     )
     fc_norm: bool = key("model.use_fc_norm", True, "A norm before the head.")
     eps: float | None = key(
-        "model.norm_eps", None, "The encoder's epsilon; unset, as pretrained.", least=MIN_EPSILON, most=1
+        "model.norm_eps", None, "The encoder's epsilon. Default: as pretrained.", least=MIN_EPSILON, most=1
     )
     drop_path: float = share("model.drop_path_rate", 0.1, "Drop path of the last block.")
-    layer_decay: float = share("model.layer_decay", 0.65, "A block's rate over the next one's; 0 is off.")
+    layer_decay: float = share("model.layer_decay", 0.65, "A block's lr over the next one's; 0 is off.")
     no_decay_blocks: bool = key("model.no_decay_blocks", True, "No weight decay on the blocks' norms and biases.")
     smoothing: float = share("model.label_smoothing", 0.1, "Label smoothing.")
     mixup: float = key("model.mixup", 0.8, "Mixup's alpha; 0 is off.", least=0)
@@ -303,7 +308,7 @@ class Classifying:
 
 
 def size_option() -> Any:
-    return option((), "The images' side, or their height and width; unset, as trained.", least=1, most=MAX_SIDE)
+    return option((), "The images' side, or their height and width. Default: as trained.", least=1, most=MAX_SIDE)
 
 
 def teacher_option() -> Any:

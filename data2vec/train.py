@@ -1,7 +1,7 @@
-"""Pretrains or fine-tunes data2vec 2.0 on images, from fairseq's command line and YAML files.
+"""Pretrains or fine-tunes a ViT, from fairseq's command line and YAML files.
 
-  python -m data2vec.train --config-name base_images_only_task task.data=imagenet
-  python -m data2vec.train --config-name mae_imagenet_clean task.data=imagenet model.model_path=FILE
+  quintet data2vec train --config-name base_images_only_task task.data=imagenet
+  quintet data2vec train --config-name mae_imagenet_clean task.data=imagenet model.model_path=FILE
 
 a.b=value and +a.b=value set a key, and ~a.b deletes one. The same command goes on from where it stopped.
 """
@@ -18,18 +18,16 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from common.cli import report_to
 from common.cli.errors import DryRunDone, Stopped, UserError, run_command
 from common.cli.flags import Parser, build
-from common.cli.options import RunOptions
+from common.cli.options import CHOICES, RunOptions
 from common.cluster.signals import requeue
 from common.dist import Node, is_worker, split_address
 from common.workers import start_workers
+from data2vec.compat.config import HERE, Config, Outputs, compose, read_config
+from data2vec.compat.hydra import jobs_of
 from data2vec.floor import require_torch
-from data2vec.formats.config import HERE, Config, compose, read_recipe
-from data2vec.formats.hydra import jobs_of
-from data2vec.formats.run_folder import Outputs
-from data2vec.settings import GROUPS, Cluster, Optimization
+from data2vec.settings import FINETUNING, GROUPS, Cluster, Optimization
 
 if TYPE_CHECKING:
     from common.train.run import Launch
@@ -65,7 +63,7 @@ def _parse(argv: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
     parser.add_argument("--multirun", "-m", action="store_true", help="key=1,2 runs a job for each value, in turn.")
     parser.add_argument("--cfg", "-c", choices=["job"], help="Print the config, and stop.")
     parser.add_argument(
-        "--report_to", "--report-to", nargs="+", choices=report_to.CHOICES, help="Sets common.report_to: the trackers."
+        "--report_to", "--report-to", nargs="+", choices=CHOICES, help="Sets common.report_to: the trackers."
     )
     parser.add_options(RunOptions)
 
@@ -88,14 +86,14 @@ def read_command_line(argv: Sequence[str]) -> tuple[argparse.Namespace, Jobs]:
         raise UserError("--config-name is required: a YAML file, or a preset such as base_images_only_task.")
     if flags.report_to:
         override_words.append(f"common.report_to=[{','.join(flags.report_to)}]")
-    recipe, notices = read_recipe(flags.config_dir, flags.config_name)
+    file_keys, notices = read_config(flags.config_dir, flags.config_name)
 
     # A job's label is made of the overrides that vary across the sweep.
     sweep = jobs_of(override_words, flags.multirun)
     varied = [index for index, values in enumerate(zip(*sweep)) if len(set(values)) > 1]
     jobs = []
     for number, overrides in enumerate(sweep):
-        config = compose(recipe, overrides, notices)
+        config = compose(file_keys, overrides, notices)
         label = " ".join(f"{overrides[index].key}={overrides[index].text}" for index in varied)
         jobs.append((config, Outputs.of(config, flags.multirun, number, label)))
 
@@ -130,12 +128,12 @@ def options_for(config: Config, options: RunOptions) -> RunOptions:
 
 
 def run_job(config: Config, outputs: Outputs, launch: Launch) -> None:
-    from data2vec.training import opened
+    from data2vec import recipe, recipe_finetuning
 
+    train = recipe_finetuning.train if config.kind == FINETUNING else recipe.train
     try:
-        with opened(config, outputs, launch) as routine:
-            for _ in routine.steps():
-                pass
+        for _ in train(config, outputs, launch):
+            pass
     except DryRunDone as done:  # a sweep has more jobs to check
         if done.code != 0:
             raise

@@ -66,7 +66,7 @@ def _evaluate(settings: Settings, group: Group | None) -> None:
     """Under a launcher, each rank of the `group` scores its share of the windows."""
     tokens = open_tokens(settings.data, 2)
     vocabulary = open_vocabulary(settings.tokenizer) if settings.tokenizer else None
-    from korean_llm.formats.checkpoint import tokenizer_of
+    from korean_llm.compat.checkpoint import tokenizer_of
     from korean_llm.infer.decoding import open_model, total_loss
 
     prints = [Fingerprint.of_token_file(settings.data), tokenizer_of(settings.checkpoint)]

@@ -12,12 +12,12 @@ from common.cli import log
 from common.cli.errors import UserError, run_command
 from common.cli.flags import REQUIRED, option, parse
 from common.io.files import atomic, write_json
+from korean_llm.compat.hf_tokenizer import write_tokenizer
 from korean_llm.data.fingerprint import Fingerprint, require_same
 from korean_llm.data.tokenizer import EOS, PAD, SPECIAL, UNK, Pieces, Vocabulary, open_vocabulary
-from korean_llm.formats.hf_tokenizer import write_tokenizer
 
 if TYPE_CHECKING:
-    from common.models.decoder import DecoderConfig
+    from common.models.config import DecoderConfig
 
 DTYPES = {"float32": "float32", "bfloat16": "bfloat16", "fp32": "float32", "bf16": "bfloat16"}
 # In training a document starts after </s>, and <s> never occurs.
@@ -84,8 +84,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     import torch
 
     from common.models import hf
-    from korean_llm.formats import hf_folder
-    from korean_llm.formats.checkpoint import describe, locate, read_model, tokenizer_of
+    from korean_llm.compat import hf_folder
+    from korean_llm.compat.checkpoint import describe, locate, read_model, tokenizer_of
 
     source = locate(settings.checkpoint)
     vocabulary = open_vocabulary(settings.tokenizer, source, settings.checkpoint)

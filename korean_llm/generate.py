@@ -12,8 +12,7 @@ from common.cli import log
 from common.cli.errors import UserError, run_command
 from common.cli.flags import REQUIRED, option, parse
 from common.cli.options import device_option, precision_option
-from common.infer.streaming import text_pieces
-from common.io.text import read_lines
+from common.io.text import read_lines, text_pieces
 from korean_llm.data.fingerprint import Fingerprint, require_same
 from korean_llm.data.tokenizer import open_vocabulary
 
@@ -50,7 +49,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     settings = parse(Settings, "korean_llm.generate", __doc__, argv)
     texts = _prompts(settings)
     from common.infer.sampling import Sampling
-    from korean_llm.formats.checkpoint import locate, tokenizer_of
+    from korean_llm.compat.checkpoint import locate, tokenizer_of
     from korean_llm.infer.decoding import continuation, open_model
 
     vocabulary = open_vocabulary(settings.tokenizer, locate(settings.checkpoint), settings.checkpoint)

@@ -10,7 +10,7 @@ from korean_llm.settings import read_settings
 
 def main(argv: Sequence[str] | None = None) -> None:
     settings = read_settings(argv, __doc__)
-    from korean_llm.training import train
+    from korean_llm.recipe import train
 
     for _ in train(settings):
         pass

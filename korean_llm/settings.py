@@ -11,13 +11,12 @@ from typing import Any
 
 from common.cli.errors import UserError
 from common.cli.flags import REQUIRED, Parser, build, find_config, keys_of, option, refuse_unknown
-from common.cli.options import RunOptions
-from common.cli.report_to import report_to_option
+from common.cli.options import RunOptions, report_to_option
 from common.cli.yaml_file import Section, read_yaml, subsection
 from korean_llm.data.file_lists import Source, training_sources, validation_files
 
 PRESETS = Path(__file__).with_name("presets")
-MAX_VOCABULARY = 2**16  # of a uint16 token file
+FINAL_LR = 0.1  # the original's last lr, as a share of the peak
 MAMBA = ("d_state", "head_dim", "expand", "conv_kernel", "n_groups", "d_ffn", "chunk_size")
 HYBRID_KEYS = {"use_hybrid", "hybrid_pattern", *(f"mamba_{name}" for name in MAMBA)}
 SIZES = ("vocab_size", "d_model", "n_layers", "n_heads", "n_kv_heads", "d_ffn", "bias")  # which the weights fix
@@ -36,16 +35,18 @@ class Model:
     """The model; each is also a key of the YAML's `model` section, and of a checkpoint's config.yaml."""
 
     vocab_size: int = option(32000, "Rows of the embedding, which is also the head.", least=1, most=2**24)
-    d_model: int = option(768, "The width.", least=2, most=32768)
+    d_model: int = option(768, "The hidden size.", least=2, most=32768, value="SIZE")
     n_layers: int = option(12, "Blocks.", least=1, most=1024)
     n_heads: int = option(12, "Query heads.", least=1)
-    n_kv_heads: int | None = option(None, "Key and value heads. Unset: n_heads.", least=1)
-    d_ffn: int | None = option(None, "SwiGLU's width. Unset: 8/3 of d_model, rounded up to 256.", least=1, most=131072)
-    max_seq_len: int = option(2048, "The context, and so the tokens of a window.", least=1, most=2**24)
+    n_kv_heads: int | None = option(None, "Key and value heads. Default: n_heads.", least=1)
+    d_ffn: int | None = option(
+        None, "The intermediate size. Default: 8/3 of d_model, rounded up to 256.", least=1, most=131072, value="SIZE"
+    )
+    max_seq_len: int = option(2048, "The context, and so the tokens of a window.", least=1, most=2**24, value="TOKENS")
     rope_theta: float = option(10000.0, "RoPE's base.", least=1)
     dropout: float = option(0.0, "Of attention's probabilities.", least=0, most=0.99)
     bias: bool = option(False, "Give the linear layers biases.")
-    use_flash_attn: bool = option(True, "No effect: --kernels decides.")
+    use_flash_attn: bool = option(True, "--kernels decides.", idle=True)
     use_fp8: bool = False  # its flag is with the files
 
     @property
@@ -55,52 +56,36 @@ class Model:
 
 
 @dataclass(frozen=True)
-class TokenFiles:
-    """Token files."""
-
-    train_data: tuple[str, ...] = option(REQUIRED, "Files or globs to train on, mixed by size, or each as FILE:WEIGHT.")
-    val_data: tuple[str, ...] = option((), "Files or globs to validate on.")
-
-
-@dataclass(frozen=True)
 class Files:
     """Files."""
 
-    train_data: Path  # the only file to train on, or the first of `mixture`
+    train_data: tuple[str, ...] = option(
+        REQUIRED, "Token files or globs to train on, mixed by size, or each as FILE:WEIGHT.", value="FILE"
+    )
+    val_data: tuple[str, ...] = option((), "Token files or globs to validate on.", value="FILE")
     config: str | None = option(
         None, "A YAML file, or tiny, tiny_fast, small, 3b_pretrain, 3b_fast or korean_3b_fp8 (default: small)."
     )
-    val_data: Path | None = None  # the first file to validate on
     checkpoint_dir: Path = option(Path("checkpoints"), "The output folder.")
     log_file: Path | None = option(None, "The log (default: train.log in the output folder).")
-    resume: Path | None = option(None, "A checkpoint, or a run's folder, to start from. A rerun goes on without it.")
+    resume: Path | None = option(
+        None, "A checkpoint, or a run's folder, to start from. A rerun goes on without it.", value="DIR"
+    )
     use_fp8: bool = option(False, "Ask for FP8, even if the config does not.")
     init_from: str | None = option(
-        None, "Start from weights alone: a checkpoint, a run's folder, or a Llama, Qwen2 or Qwen3 folder or hub id."
+        None,
+        "Start from weights alone: a checkpoint, a run's folder, or a Llama, Qwen2 or Qwen3 folder or hub id.",
+        value="MODEL",
     )
-    mixture: tuple[Source, ...] = ()  # if there are several files to train on
-    more_val_data: tuple[Path, ...] = ()
-
-    @property
-    def sources(self) -> tuple[Source, ...]:
-        return self.mixture or (Source((self.train_data,)),)
-
-    @property
-    def train_paths(self) -> list[Path]:
-        return [path for source in self.sources for path in source.paths]
-
-    @property
-    def val_paths(self) -> list[Path]:
-        return [self.val_data, *self.more_val_data] if self.val_data else []
 
 
 @dataclass(frozen=True)
 class Train:
     """Training; each is also a key of the YAML's `train` section."""
 
-    max_steps: int = option(100000, "Optimiser steps.", least=1)
+    max_steps: int = option(100000, "Optimizer steps.", least=1)
     batch_size: int = option(8, "Windows in a micro-batch, on each GPU.", least=1)
-    grad_accum: int = option(1, "Micro-batches a step, on each GPU.", least=1, key="grad_accum_steps")
+    grad_accum: int = option(1, "Micro-batches a step, on each GPU.", least=1, key="grad_accum_steps", value="COUNT")
     lr: float = option(3e-4, "The peak learning rate.", least=0)
     warmup_steps: int = option(2000, "Steps of linear warm-up.", least=0)
     weight_decay: float = option(0.1, "Of the blocks' matrices.", least=0)
@@ -116,15 +101,53 @@ class Train:
     lr_schedule: str = option(
         "cosine", "After the warm-up. wsd stays at the peak, and then falls along a line.", choices=SCHEDULES
     )
-    min_lr: float | None = option(None, "The last rate. Unset: a tenth of lr under cosine, else 0.", least=0)
-    decay_fraction: float = option(0.1, "Under wsd, the share of all steps in which the rate falls.", least=0, most=1)
+    min_lr: float | None = option(None, "The last lr. Default: a tenth of lr under cosine, else 0.", least=0)
+    decay_fraction: float = option(0.1, "Under wsd, the share of all steps in which the lr falls.", least=0, most=1)
     decay_steps: int | None = option(None, "The same as a number of steps, as for an anneal.", least=0)
     milestone_interval: int | None = option(None, "Steps between checkpoints that are never pruned.", least=1)
     val_tokens: int | None = option(None, "The most tokens to validate on, from each file.", least=1)
     document_mask: bool = option(False, "Keep attention inside documents.")
-    eos_id: int | None = option(None, "The id that ends a document. Unset: the sidecar's, else 2.", least=0)
+    eos_id: int | None = option(None, "The id that ends a document. Default: the sidecar's, else 2.", least=0)
     embedding_lr_scale: float = option(1.0, "The embedding's learning rate, as a multiple of the others'.", least=0)
     init_std: float = option(0.02, "The standard deviation of new weights.", least=0)
+
+    def with_length(self, tokens_per_step: int) -> Train:
+        """These settings with `max_tokens`, if that is set, as `max_steps`."""
+        train = replace(self, max_steps=math.ceil(self.max_tokens / tokens_per_step)) if self.max_tokens else self
+        if train.lr_schedule == "wsd" and train.warmup_steps > train.decay_start:
+            raise UserError(
+                f"{train.warmup_steps:,} steps of warm-up and {train.steps_of_decay:,} of decay do not fit into "
+                f"{train.max_steps:,}. Lower --warmup_steps, --decay_fraction or --decay_steps."
+            )
+        return train
+
+    @property
+    def lr_floor(self) -> float:
+        """The last lr, as a share of the peak."""
+        if self.min_lr is None or not self.lr:
+            return FINAL_LR if self.lr_schedule == "cosine" else 0.0
+        return self.min_lr / self.lr
+
+    @property
+    def steps_of_decay(self) -> int:
+        return round(self.decay_fraction * self.max_steps) if self.decay_steps is None else self.decay_steps
+
+    @property
+    def decay_start(self) -> int:
+        """Under wsd, the last step up to which the run does not depend on its length."""
+        return self.max_steps - self.steps_of_decay
+
+    def kept_checkpoints(self, validates: bool) -> int:
+        """The most checkpoints that the run keeps: the newest, the milestones and the best."""
+        milestones = self.max_steps // self.milestone_interval if self.milestone_interval else 0
+        newest = min(self.keep_checkpoints, math.ceil(self.max_steps / self.save_interval))
+        return newest + milestones + (self.lr_schedule == "wsd") + validates
+
+    def is_milestone(self, step: int) -> bool:
+        """Under wsd the step before the decay always is one: a longer run goes on from there without a jump."""
+        if self.lr_schedule == "wsd" and step == self.decay_start:
+            return True
+        return self.milestone_interval is not None and step % self.milestone_interval == 0
 
 
 @dataclass(frozen=True)
@@ -133,10 +156,16 @@ class Settings:
     model: Model
     train: Train
     options: RunOptions
-    remarks: tuple[str, ...]  # about keys that have no effect here
+    sources: tuple[Source, ...]  # the files of --train_data, with their weights
+    val_paths: tuple[Path, ...]
+    notices: tuple[str, ...]  # about keys that have no effect here
     # The model's keys that the user has set. A model that is started from is compared with them.
     model_flags: Mapping[str, Any] = field(default_factory=dict)
     model_keys: Mapping[str, Any] = field(default_factory=dict)  # of --config
+
+    @property
+    def train_paths(self) -> list[Path]:
+        return [path for source in self.sources for path in source.paths]
 
 
 def read_model(section: Section, flags: Mapping[str, Any] | None = None) -> Model:
@@ -172,7 +201,7 @@ def _require_divides(where: str, key: str, value: int, total_key: str, total: in
 
 
 def _read_config(name: str | None) -> tuple[Section, Section, list[str]]:
-    """The `model` and `train` sections, and remarks about keys that have no effect."""
+    """The `model` and `train` sections, and notices about keys that have no effect."""
     original_default = Path("configs/small.yaml")  # exists when run in the original's repository
     default = original_default if original_default.exists() else "small"
     top = read_yaml(find_config(name or default, PRESETS))
@@ -188,21 +217,11 @@ def _read_config(name: str | None) -> tuple[Section, Section, list[str]]:
     idle = [f"train.{key} ({why})" for key, why in IDLE_TRAIN_KEYS.items() if key in train]
     if tokenizer:
         idle.append("the tokenizer section (training reads token files)")
-    remarks = [f"These have no effect: {'; '.join(idle)}."] if idle else []
-    return subsection(top, "model"), train, remarks
+    notices = [f"These have no effect: {'; '.join(idle)}."] if idle else []
+    return subsection(top, "model"), train, notices
 
 
-def _read_files(flags: argparse.Namespace) -> Files:
-    named = build(TokenFiles, flags)
-    sources = training_sources(named.train_data)
-    val_data, *more_val_data = validation_files(named.val_data) or [None]
-    firsts = {"train_data": sources[0].paths[0], "val_data": val_data}
-    files = build(Files, argparse.Namespace(**{**vars(flags), **firsts}))
-    is_mixed = len(sources) > 1 or len(sources[0].paths) > 1
-    return replace(files, mixture=sources if is_mixed else (), more_val_data=tuple(filter(None, more_val_data)))
-
-
-def _read_train(flags: argparse.Namespace, section: Section, remarks: list[str]) -> Train:
+def _read_train(flags: argparse.Namespace, section: Section, notices: list[str]) -> Train:
     train = build(Train, flags, section)
     # Of two ways to give one length, a flag wins over the YAML, and the later flag over a launch script's.
     for usual, other in (("max_steps", "max_tokens"), ("decay_fraction", "decay_steps")):
@@ -210,7 +229,7 @@ def _read_train(flags: argparse.Namespace, section: Section, remarks: list[str])
         if not given and usual in section and other in section:
             raise UserError(f"{section.where(other)}: {usual} and {other} are both set. Keep one.")
         if len(given) == 2:
-            remarks.append(f"--{given[1]} replaces --{given[0]}.")
+            notices.append(f"--{given[1]} replaces --{given[0]}.")
         if given and given[-1] == usual:
             train = replace(train, **{other: None})  # type: ignore[arg-type]
     if train.min_lr is not None and train.min_lr > train.lr:
@@ -224,14 +243,14 @@ def _read_train(flags: argparse.Namespace, section: Section, remarks: list[str])
     }
     for key, (is_met, condition) in conditions.items():
         if not is_met and (key in flags or key in section):
-            remarks.append(f"{key} has no effect without {condition}.")
+            notices.append(f"{key} has no effect without {condition}.")
     return train
 
 
 def read_settings(argv: Sequence[str] | None, description: str | None = None) -> Settings:
-    flags = Parser("korean_llm.pretrain", description, TokenFiles, Files, Model, Train, RunOptions).read(argv)
-    files = _read_files(flags)
-    model_section, train_section, remarks = _read_config(files.config)
+    flags = Parser("korean_llm.pretrain", description, Files, Model, Train, RunOptions).read(argv)
+    files = build(Files, flags)
+    model_section, train_section, notices = _read_config(files.config)
     flagged = vars(build(Model, flags))
     model_flags = {key: value for key, value in flagged.items() if key in flags and key != "use_fp8"}
     stated = vars(build(Model, None, model_section)) if files.config else {}
@@ -239,14 +258,16 @@ def read_settings(argv: Sequence[str] | None, description: str | None = None) ->
     applied = {key: value for key, value in model_flags.items() if not (files.init_from and key in SIZES)}
     model = read_model(model_section, applied)
     if not model.use_flash_attn:
-        remarks.append("model.use_flash_attn has no effect: --kernels decides.")
-    train = _read_train(flags, train_section, remarks)
+        notices.append("model.use_flash_attn has no effect: --kernels decides.")
+    train = _read_train(flags, train_section, notices)
     return Settings(
         files=files,
         model=replace(model, use_fp8=model.use_fp8 or files.use_fp8),
         train=train,
         options=build(RunOptions, flags, train_section),
-        remarks=tuple(remarks),
+        sources=training_sources(files.train_data),
+        val_paths=validation_files(files.val_data),
+        notices=tuple(notices),
         model_flags=model_flags,
         model_keys={key: value for key, value in stated.items() if key in model_section},
     )

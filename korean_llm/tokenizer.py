@@ -16,9 +16,9 @@ from common.cli import log
 from common.cli.errors import UserError, run_command
 from common.cli.flags import Parser, build, option
 from common.io.files import atomic, write_text
+from korean_llm.compat.hf_tokenizer import tokenizer_json
 from korean_llm.data.sources import Corpus
 from korean_llm.data.tokenizer import BOS, CHAT_TOKENS, EOS, PAD, UNK, Pieces
-from korean_llm.formats.hf_tokenizer import tokenizer_json
 
 SENTENCE_BYTES = 4096  # SentencePiece drops longer lines, so they are cut
 MAX_PIECES = 2**20

@@ -1,4 +1,7 @@
-"""Writes one song. Unless given, the tempo is 120, the instrument piano and the mood happy, if that was trained."""
+"""Writes one song, continues yours, or adds a track to it.
+
+Unless given, the tempo is 120, the instrument piano and the mood happy, if that was trained.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +19,7 @@ from modelw.data.labels import Labels
 from modelw.data.song import Song
 from modelw.infer import rendering
 from modelw.infer.prompts import Decoding, Prompt, read_with_model
-from modelw.infer.rendering import Sound, render
+from modelw.infer.rendering import Sound, draw_piano_roll, render
 
 if TYPE_CHECKING:
     from modelw.infer.decoding import Composer
@@ -29,22 +32,14 @@ MIDI_SUFFIXES = (".mid", ".midi", ".smf", ".kar", "")
 class Output:
     """The output."""
 
-    output: Path = option(Path("output.mid"), "X.mid, or X.wav or X.flac for sound from fluidsynth.")
+    output: Path = option(Path("output.mid"), "A .mid file, or a .wav or .flac file for sound from fluidsynth.")
 
     def __post_init__(self) -> None:
         if self.output.suffix.lower() not in MIDI_SUFFIXES + rendering.SUFFIXES:
             raise UserError(f"--output {self.output} must end in .mid, or for sound in .wav or .flac.")
 
 
-def compose(checkpoint: Path, prompt: Prompt, decoding: Decoding) -> Song:
-    """One song, which `modelw.data.midi_write.write_midi` saves."""
-    from modelw.infer.decoding import Composer
-
-    composer = Composer.load(checkpoint, decoding)
-    return prompt.whole(_compose_with(composer, prompt), composer.encoding)
-
-
-def _compose_with(composer: Composer, prompt: Prompt) -> Song:
+def _compose(composer: Composer, prompt: Prompt) -> Song:
     from modelw.infer.decoding import Request
 
     decoding = composer.decoding
@@ -73,7 +68,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     from modelw.infer.decoding import Composer
 
     composer = Composer.load(checkpoint, decoding)
-    song = _compose_with(composer, prompt)
+    song = _compose(composer, prompt)
     with tempfile.TemporaryDirectory() as scratch:
         midi = Path(scratch, "song.mid") if is_sound else output
         prompt.write(song, composer.encoding, midi)
@@ -81,9 +76,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             render(midi, output if is_sound else output.with_suffix(".wav"), sound.soundfont)
     song = prompt.whole(song, composer.encoding)
     if decoding.piano_roll:
-        from modelw.infer.piano_roll import draw
-
-        draw(song, output.with_suffix(".png"))
+        draw_piano_roll(song, output.with_suffix(".png"))
     log.say(f"Wrote {output}: {len(song.notes)} notes at {song.bpm:.0f} BPM.")
 
 

@@ -1,4 +1,4 @@
-"""Prints JSON: for a checkpoint, its loss on the held-out files; for a folder of MIDI files, their quality scores."""
+"""Prints a checkpoint's validation loss, or the quality scores of MIDI files, as JSON."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from common.cli.flags import Parser, as_data, build, convert, option
 from common.cli.options import device_option, precision_option
 from common.io import files
 from common.io.text import read_json_object
-from modelw.data.cache import Corpus, Recipe, cached, find_files
+from modelw.data.cache import SongCache, Tokenising, cached, find_files
 from modelw.data.midi_read import SUFFIXES, read_midi
 from modelw.data.song import Unusable
 from modelw.infer.quality import WEIGHTS, Limits, score
@@ -38,7 +38,7 @@ class Scoring:
 
 @dataclass(frozen=True)
 class HeldOut:
-    """For a checkpoint. Unset values are those in the settings.json beside it, else the trainer's defaults."""
+    """For a checkpoint. The defaults are those in the settings.json beside it, else the trainer's."""
 
     data_dir: Path | None = option(None, "MIDI files.")
     session_dir: Path | None = option(None, "Session JSON files.")
@@ -47,7 +47,7 @@ class HeldOut:
     min_seq_len: int | None = option(None, "Songs of fewer tokens are skipped.", least=0)
     train_split: float | None = option(None, "The share of files that trained; 0 scores all.", least=0, most=1)
     batch_size: int = option(8, "Windows at a time.", least=1)
-    tokenizer_path: Path | None = option(None, "A tokenizer folder; by default the checkpoint's own.")
+    tokenizer_path: Path | None = option(None, "A tokenizer folder. Default: the checkpoint's own.", value="DIR")
     device: str | None = device_option()
     precision: str = precision_option()
 
@@ -131,53 +131,54 @@ def folder_scores(folder: Path, scoring: Scoring, limits: Limits) -> dict[str, A
     return {"config": {"midi_dir": str(folder), **as_data(scoring, limits)}, "summary": summary, "files": records}
 
 
-def held_out_loss(path: Path, wishes: HeldOut) -> dict[str, Any]:
-    """A checkpoint's loss on the validation windows. `wishes` holds the command's options."""
+def held_out_loss(path: Path, options: HeldOut) -> dict[str, Any]:
+    """A checkpoint's loss on the validation windows."""
     import torch
 
-    from common.data.feed import Batch
-    from common.infer.inference import open_language_model, sum_losses
-    from modelw.data.feed import Pick, Source, held_out, load_plain
-    from modelw.formats.checkpoint import Checkpoint
+    from common.data.sampler import Batch
+    from common.infer.generation import open_decoder
+    from common.infer.inference import sum_losses
+    from modelw.compat.checkpoint import Checkpoint
+    from modelw.data.sampler import Pick, Source, load_plain, validation_batches
     from modelw.settings import Data
 
-    saved = Checkpoint(path, wishes.tokenizer_path)
-    model = open_language_model(saved.model, wishes.device, wishes.precision)
+    saved = Checkpoint(path, options.tokenizer_path)
+    model = open_decoder(saved.config, saved.weights(), options.device, options.precision)
 
     # Make the split that the run made, unless flags say otherwise.
     settings_file = saved.path.with_name("settings.json")
     run_settings = read_json_object(settings_file) if settings_file.is_file() else {}
-    given = {key: getattr(wishes, key) for key in DATA_KEYS if getattr(wishes, key) is not None}
+    given = {key: getattr(options, key) for key in DATA_KEYS if getattr(options, key) is not None}
     data = build(Data, None, given, run_settings)
     sources = []
     for kind, folder in data.folders.items():
-        recipe = Recipe(kind, saved.encoding, longest=saved.max_seq_len, shortest=data.min_seq_len)
-        corpus = Corpus(cached(folder, recipe, data.cache_dir, data.num_workers))
-        corpus.tell_remarks(log.note)
-        sources.append(Source(corpus, *corpus.split(data.train_split)))
-    parts = held_out(sources, wishes.batch_size)
-    if not parts:
+        tokenising = Tokenising(kind, saved.encoding, longest=saved.max_seq_len, shortest=data.min_seq_len)
+        songs = SongCache(cached(folder, tokenising, data.cache_dir, data.num_workers))
+        songs.tell_warnings(log.note)
+        sources.append(Source(kind, songs, *songs.split(data.train_split)))
+    micro_batches = validation_batches(sources, options.batch_size)
+    if not micro_batches:
         raise UserError(f"--train_split {data.train_split} holds no usable file out. 0 scores all files.")
 
     # Sum the loss, and count each token for the unigram baseline.
     counts = torch.zeros(len(saved.encoding), dtype=torch.float64)
 
-    def load_and_count(part: Sequence[Pick]) -> Batch:
-        batch = load_plain(sources, part)
+    def load_and_count(micro_batch: Sequence[Pick]) -> Batch:
+        batch = load_plain(sources, micro_batch)
         counts.add_(torch.bincount(batch.inputs["labels"], minlength=len(counts)))
         return batch
 
-    totals = sum_losses(model, map(load_and_count, parts), len(parts), "Evaluating")
+    totals = sum_losses(model, map(load_and_count, micro_batches), len(micro_batches), "Evaluating")
     loss = totals["loss"]
-    tokens = totals["weight"]
+    tokens = totals["denominator"]
     return {
         "checkpoint": str(saved.path),
         "encoding": saved.encoding.name,
-        "windows": sum(map(len, parts)),
+        "windows": sum(map(len, micro_batches)),
         "tokens": int(tokens),
         "val_loss": loss / tokens,
         "perplexity": math.exp(min(loss / tokens, 700)),
-        "accuracy": totals["right"] / tokens,
+        "accuracy": totals["correct"] / tokens,
         "unigram_entropy": float(torch.special.entr(counts / tokens).sum()),  # the best loss without any context
     }
 

@@ -1,4 +1,7 @@
-"""Writes many songs that pass a quality filter. A tempo, instrument or mood that is not given is drawn for each."""
+"""Writes many songs that pass a quality filter.
+
+A tempo, instrument or mood that is not given is drawn for each.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +23,7 @@ from common.io import files
 from common.io.text import read_json_object
 from modelw.data.labels import Labels
 from modelw.infer.prompts import Decoding, Prompt, read_with_model
-from modelw.infer.rendering import SILENT, Sound, render
+from modelw.infer.rendering import SILENT, Sound, draw_piano_roll, render
 
 if TYPE_CHECKING:
     from modelw.data.encoding import Encoding
@@ -34,12 +37,12 @@ ATTEMPTS_A_SONG = 10
 
 @dataclass(frozen=True)
 class Bulk:
-    """How many, and which are kept."""
+    """The number of songs, and the filter."""
 
     output_dir: Path = option(Path("generated"), "Gets midi/, tokens/ and metadata.json; numbering goes on.")
     num_samples: int = option(1000, "Songs to add.", least=1)
     batch_size: int = option(8, "Songs sampled together.", least=1, most=4096)
-    max_attempts: int | None = option(None, f"Give up after this many; {ATTEMPTS_A_SONG} a song if unset.", least=1)
+    max_attempts: int | None = option(None, f"Give up after this many. Default: {ATTEMPTS_A_SONG} a song.", least=1)
     min_notes: int = option(20, "The fewest notes of a kept song.", least=0)
     max_notes: int = option(2000, "The most notes.", least=1)
     min_pitches: int = option(5, "The fewest distinct pitches.", least=0)
@@ -105,9 +108,7 @@ def _save(
     if sound.wav:
         render(midi, folder / "wav" / f"{name}.wav", sound.soundfont)
     if composer.decoding.piano_roll:
-        from modelw.infer.piano_roll import draw
-
-        draw(asked.whole(song, composer.encoding), folder / "piano_roll" / f"{name}.png")
+        draw_piano_roll(asked.whole(song, composer.encoding), folder / "piano_roll" / f"{name}.png")
     return {"id": number, "prompt": prompt, "length": len(piece.ids)}
 
 

@@ -1,4 +1,7 @@
-"""Tokenises a folder ahead of training, and prints what it holds as JSON. Give it the trainer's size or config."""
+"""Tokenises a folder ahead of training.
+
+It prints what the folder holds as JSON. Give it the trainer's size or config.
+"""
 
 from __future__ import annotations
 
@@ -60,11 +63,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     flags = Parser("modelw.prepare", __doc__, Presets, Data, Listening).read(argv)
     settings = Settings(flags)
     listening = build(Listening, flags)
-    from modelw.data.cache import Corpus, Recipe, cached
+    from modelw.data.cache import SongCache, Tokenising, cached
     from modelw.data.tokenizer import ENCODINGS, with_reading
 
-    for remark in settings.remarks:
-        log.note(remark)
+    for warning in settings.warnings:
+        log.note(warning)
     data = settings.data
     encoding = with_reading(ENCODINGS[data.encoding](), data.midi_reading)
     report: dict[str, Any] = {"encoding": encoding.name, "vocabulary": len(encoding)}
@@ -72,15 +75,15 @@ def main(argv: Sequence[str] | None = None) -> None:
         report["round_trips"] = write_round_trips(data, encoding, listening.roundtrip_dir)
     for kind, folder in data.folders.items():
         began = time.perf_counter()
-        recipe = Recipe(kind, encoding, longest=data.max_seq_len, shortest=data.min_seq_len)
-        corpus = Corpus(cached(folder, recipe, data.cache_dir, data.num_workers))
-        corpus.tell_remarks(log.note)
-        index = corpus.index
+        tokenising = Tokenising(kind, encoding, longest=data.max_seq_len, shortest=data.min_seq_len)
+        songs = SongCache(cached(folder, tokenising, data.cache_dir, data.num_workers))
+        songs.tell_warnings(log.note)
+        index = songs.index
         report[kind] = {
             **{key: index[key] for key in ("files", "skipped", "notes", "windows", "tokens")},
             "tokens_per_note": round(index["tokens"] / index["notes"], 3) if index["notes"] else None,
             "files_per_s": round(index["files"] / (time.perf_counter() - began), 1),
-            "cache": str(corpus.cache),
+            "cache": str(songs.cache),
         }
     print(json.dumps(report, indent=2))
 

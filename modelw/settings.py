@@ -4,15 +4,16 @@ the run goes on from, else the default."""
 from __future__ import annotations
 
 import argparse
+import math
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from common.cli.errors import UserError, nearest
 from common.cli.flags import build, find_config, keys_of, option
-from common.cli.report_to import report_to_option
+from common.cli.options import RunOptions, report_to_option
 from common.cli.yaml_file import Section, read_yaml, subsection
 
 PRESETS = Path(__file__).parent / "presets"
@@ -24,30 +25,30 @@ WITHOUT_EFFECT = {
     "name": "it only names the config",
     "vocab_size": "the encoding decides",
     "use_flash_attention": "attention is always fused",
-    "gradient_checkpointing": "activations are recomputed when memory needs it, or with --recompute",
+    "gradient_checkpointing": "activation checkpointing is on when memory needs it, or with --recompute",
     "use_deepspeed": "--engine fsdp shards the model",
 }
 
 
 @dataclass(frozen=True)
 class Presets:
-    """Where values come from."""
+    """The config."""
 
-    model_size: str | None = option(None, "The size; base if unset.", choices=SIZES, key="size")
-    config_file: str | None = option(None, "A YAML file, or a preset's name.", aliases=["--config"])
+    model_size: str | None = option(None, "The size. Default: base.", choices=SIZES, key="size")
+    config_file: str | None = option(None, "A YAML file, or a preset's name.", aliases=["--config"], value="FILE")
 
 
 @dataclass(frozen=True)
 class Shape:
     """The model."""
 
-    d_model: int = option(768, "The width.", least=2, most=2**15)
+    d_model: int = option(768, "The hidden size.", least=2, most=2**15, value="SIZE")
     n_heads: int = option(12, "Attention heads.", least=1)
     n_layers: int = option(12, "Blocks.", least=1, most=1000)
-    d_ff: int = option(3072, "The feed-forward layers are two thirds of this wide.", least=2, most=2**18)
+    d_ff: int = option(3072, "The intermediate size is two thirds of this.", least=2, most=2**18, value="SIZE")
     dropout: float = option(0.1, "On embeddings, attention and feed-forward outputs.", least=0, most=0.99)
     tie_weights: bool = option(True, "The head is the embedding.")
-    init_std: float = option(0.02, "Of fresh matrices.", least=0, most=10)
+    init_std: float = option(0.02, "The standard deviation of new matrices.", least=0, most=10)
 
     def __post_init__(self) -> None:
         if self.d_model % (2 * self.n_heads):
@@ -63,9 +64,13 @@ class Data:
     session_blend_ratio: float = option(0.5, "The share of training samples from sessions.", least=0, most=1)
     cache_dir: Path = option(Path("cache"), "Where tokenised files are kept.")
     encoding: str = option("multitrack-v1", "original is MODEL-W's 434 tokens.", choices=("multitrack-v1", "original"))
-    max_seq_len: int = option(2048, "Tokens in a window; songs are cut at bars to fit.", least=32, most=2**17)
-    min_seq_len: int = option(64, "Songs of fewer tokens are skipped.", least=0)
-    train_split: float = option(0.95, "The share of files that train; the rest validate.", least=0, most=1)
+    max_seq_len: int = option(
+        2048, "Tokens in a window; songs are cut at bars to fit.", least=32, most=2**17, value="TOKENS"
+    )
+    min_seq_len: int = option(64, "Songs of fewer tokens are skipped.", least=0, value="TOKENS")
+    train_split: float = option(
+        0.95, "The share of files that train; the rest validate.", least=0, most=1, value="SHARE"
+    )
     num_workers: int = option(8, "Processes that tokenise and load.", least=0)
     midi_reading: str = option(
         "played",
@@ -104,18 +109,22 @@ class Augmentation:
 
 
 @dataclass(frozen=True)
-class Schedule:
+class Train:
     """Training."""
 
     batch_size: int = option(32, "Windows in a micro-batch of one process.", least=1, most=2**16)
     gradient_accumulation_steps: int = option(4, "Micro-batches a step and process.", least=1)
-    learning_rate: float = option(3e-4, "The peak rate.", least=1e-12)
-    min_learning_rate: float | None = option(None, "Where the cosine ends; a tenth of the peak if unset.", least=0)
+    learning_rate: float = option(3e-4, "The peak lr.", least=1e-12, value="LR")
+    min_learning_rate: float | None = option(
+        None, "The lr at the end. Default: a tenth of the peak.", least=0, value="LR"
+    )
     warmup_steps: int = option(2000, "Steps of linear warm-up.", least=0)
-    warmup_type: str = option("linear", "Both mean a linear rise and a cosine fall.", choices=("linear", "cosine"))
-    max_steps: int = option(100000, "Optimiser steps.", least=1)
+    warmup_type: str = option(
+        "linear", "Both mean a linear rise and a cosine fall.", choices=("linear", "cosine"), idle=True
+    )
+    max_steps: int = option(100000, "Optimizer steps.", least=1)
     weight_decay: float = option(0.1, "Of matrices and the embedding.", least=0)
-    grad_clip: float = option(1.0, "The largest gradient norm; 0 is off.", least=0)
+    grad_clip: float = option(1.0, "The largest gradient norm; 0 is off.", least=0, value="NORM")
     use_amp: bool = option(True, "false is --precision fp32.")
     seed: int = option(42, "Of weights, order, augmentation and dropout.", least=0, most=2**63 - 1)
     checkpoint_dir: Path = option(Path("checkpoints"), "The output folder.")
@@ -137,11 +146,18 @@ class Schedule:
                 f"over the limit of {MAX_STEP_WINDOWS:,}."
             )
 
+    def kept_checkpoints(self, validates: bool) -> int:
+        """The most checkpoints that a run leaves. None is pruned, and each validation may save a new best."""
+        count = self.max_steps // self.save_every + 1
+        if validates:
+            count += self.max_steps // self.eval_every - self.max_steps // math.lcm(self.save_every, self.eval_every)
+        return count
 
-GROUPS = (Presets, Shape, Data, Augmentation, Schedule)
+
+GROUPS = (Presets, Shape, Data, Augmentation, Train)
 
 
-def _sections(path: Path, remarks: list[str]) -> list[Section]:
+def _sections(path: Path, warnings: list[str]) -> list[Section]:
     """A config's sections; a key counts in any of them. The data's max_seq_len comes before the model's."""
     root = read_yaml(path)
     named = {name: subsection(root, name) for name in SECTIONS}
@@ -154,26 +170,27 @@ def _sections(path: Path, remarks: list[str]) -> list[Section]:
         for key in section:
             is_subsection = (section is root and key in SECTIONS) or (section is data and key == "augmentation")
             if key in WITHOUT_EFFECT:
-                remarks.append(f"{section.where(key)}: {key} has no effect here: {WITHOUT_EFFECT[key]}.")
+                warnings.append(f"{section.where(key)}: {key} has no effect here: {WITHOUT_EFFECT[key]}.")
             elif key not in known and not is_subsection:
-                remarks.append(f"{section.where(key)}: {key} is not used.{nearest(key, [*known, *SECTIONS])}")
+                warnings.append(f"{section.where(key)}: {key} is not used.{nearest(key, [*known, *SECTIONS])}")
     return sections
 
 
 class Settings:
-    """`inherited` are the values of the checkpoint that the run goes on from. `remarks` are for the user."""
+    """All settings of a run. `inherited` are the values of the checkpoint that it goes on from."""
 
     def __init__(self, flags: argparse.Namespace, inherited: Mapping[str, Any] | None = None) -> None:
-        self.remarks: list[str] = []
+        self.flags = flags
+        self.warnings: list[str] = []
         given = build(Presets, flags)
 
         # Where to look for a value that no flag gives. An earlier layer wins.
         layers: list[Mapping[str, Any]] = []
         if given.config_file:
-            layers += _sections(find_config(given.config_file, PRESETS), self.remarks)
+            layers += _sections(find_config(given.config_file, PRESETS), self.warnings)
         size = build(Presets, flags, *layers).model_size
         if size:
-            preset = _sections(PRESETS / f"{size}.yaml", self.remarks)
+            preset = _sections(PRESETS / f"{size}.yaml", self.warnings)
             if given.model_size:  # a flag, so its widths beat the YAML's
                 widths = {}
                 for section in preset:
@@ -187,4 +204,7 @@ class Settings:
         self.shape = build(Shape, flags, *layers)
         self.data = build(Data, flags, *layers)
         self.augmentation = build(Augmentation, flags, *layers)
-        self.schedule = build(Schedule, flags, *layers)
+        self.train = build(Train, flags, *layers)
+        self.options = build(RunOptions, flags)
+        if not self.train.use_amp and self.options.precision == "auto":
+            self.options = replace(self.options, precision="fp32")

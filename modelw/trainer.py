@@ -1,4 +1,7 @@
-"""Trains the MIDI transformer. Run the same command again to go on after a stop."""
+"""Trains the MIDI transformer.
+
+Run the same command again to go on after a stop.
+"""
 
 from __future__ import annotations
 
@@ -15,11 +18,10 @@ def parser() -> Parser:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    flags = parser().read(argv)
-    Settings(flags)  # mistakes are told before torch is imported
-    from modelw.training import train
+    settings = Settings(parser().read(argv))  # mistakes are told before torch is imported
+    from modelw.recipe import train
 
-    for _ in train(flags):
+    for _ in train(settings):
         pass
 
 

@@ -1,4 +1,7 @@
-"""Builds a music model from a stock one: adds <AUDIO_0> ..., [SOA] and [EOA] to its tokenizer and its embedding."""
+"""Adds the music tokens to a stock model.
+
+They are <AUDIO_0> ..., [SOA] and [EOA], and go into its tokenizer and its embedding.
+"""
 
 from __future__ import annotations
 
@@ -10,8 +13,8 @@ from common.cli import log
 from common.cli.errors import UserError, run_command
 from common.cli.flags import REQUIRED, option, parse
 from common.io import files
+from muse_sft.compat.model_folder import open_model
 from muse_sft.data.music import CODEBOOK_SIZE, music_tokens
-from muse_sft.formats.hf_folder import ModelFolder
 
 
 @dataclass(frozen=True)
@@ -31,11 +34,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     flags = parse(AddFlags, "muse_sft.add_tokens", __doc__, argv)
     if flags.output_dir.exists() and any(flags.output_dir.iterdir()):
         raise UserError(f"--output_dir {flags.output_dir} is not empty. Choose a new folder.")
-    stock = ModelFolder.open(flags.model)
+    stock = open_model(flags.model)
     tokens = music_tokens(flags.codebook_size)
     music = stock.with_tokens(tokens, flags.pad_to_multiple_of)
 
-    from muse_sft.formats.weights import read_weights, saved_dtype, write_model
+    from muse_sft.compat.weights import read_weights, saved_dtype, write_model
 
     with files.atomic(flags.output_dir.absolute(), folder=True) as temporary:
         weights = read_weights(music, flags.seed)

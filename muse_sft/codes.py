@@ -1,6 +1,6 @@
-"""Writes each generated song's audio codes as a [1, 1, T] tensor in a .pt file, for the codec's decoder.
+"""Writes each song's audio codes for the codec's decoder.
 
-Prints a JSON line for each song, with its file and its malformed sections.
+A song becomes a [1, 1, T] tensor in a .pt file. A JSON line on stdout gives its file and its malformed sections.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Prints a model's loss and token accuracy on data files, as JSON.
+"""Prints a model's loss and token accuracy as JSON.
 
 The labels are made as the checkpoint's args.json says that they were in training, unless a flag says otherwise.
 """
@@ -6,19 +6,17 @@ The labels are made as the checkpoint's args.json says that they were in trainin
 from __future__ import annotations
 
 import json
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from common.cli import log
 from common.cli.errors import run_command
 from common.cli.flags import Parser, build, option
 from common.cli.options import device_option, precision_option
-from muse_sft.data.selection import Dataset, read_dataset
-from muse_sft.data.sources import sources
+from common.models.hf_folder import ModelFolder
+from muse_sft.compat.model_folder import open_model, recorded_args
+from muse_sft.data.dataset import Dataset, read_dataset
 from muse_sft.data.tokenizer import open_encoder
-from muse_sft.formats.hf_folder import ModelFolder
 from muse_sft.settings import DataFlags, data_flags
 
 RECORDED = (
@@ -38,19 +36,20 @@ class DeviceFlags:
 
 def measure(folder: ModelFolder, rows: Dataset, flags: DeviceFlags) -> dict[str, float]:
     """The loss and token accuracy of the model in `folder` on `rows`."""
-    from common.data.feed import chunks
-    from common.infer.inference import open_language_model, sum_losses
-    from muse_sft.data.feed import load_rows
-    from muse_sft.formats.weights import load_model
+    from common.data.sampler import chunks
+    from common.infer.generation import open_decoder
+    from common.infer.inference import sum_losses
+    from muse_sft.compat.weights import decoder_config, read_weights
+    from muse_sft.data.sampler import load_rows
 
-    model = open_language_model(lambda device: load_model(folder, device), flags.device, flags.precision)
-    parts = chunks(range(len(rows)), flags.batch_size)
-    batches = (load_rows(rows, part, row_means=True) for part in parts)
-    totals = sum_losses(model, batches, len(parts))
-    tokens = totals["weight"]
+    model = open_decoder(decoder_config(folder), read_weights(folder), flags.device, flags.precision)
+    micro_batches = chunks(range(len(rows)), flags.batch_size)
+    batches = (load_rows(rows, indices, sequence_means=True) for indices in micro_batches)
+    totals = sum_losses(model, batches, len(micro_batches))
+    tokens = totals["denominator"]
     return {
-        "eval_loss": totals["shared_loss"] / rows.labelled_rows,
-        "eval_token_acc": totals["right"] / tokens,
+        "eval_loss": totals["mean_loss"] / rows.labelled_rows,
+        "eval_token_acc": totals["correct"] / tokens,
         "token_mean_loss": totals["loss"] / tokens,
         "rows": len(rows),
         "labelled_tokens": int(tokens),
@@ -61,11 +60,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     given = Parser("muse_sft.evaluate", __doc__, DataFlags, DeviceFlags).read(argv)
     flags = data_flags(given)
     device_flags = build(DeviceFlags, given)
-    data_sources = sources(flags.dataset, "dataset")
-    model = ModelFolder.open(flags.model, *flags.adapters)
+    model = open_model(flags.model, *flags.adapters)
 
     # Read the flags again, with the checkpoint's own as defaults.
-    recorded = {key: value for key, value in model.recorded.items() if key in RECORDED and value is not None}
+    recorded = {key: value for key, value in recorded_args(model).items() if key in RECORDED and value is not None}
     if recorded.get("agent_template") != "hermes":  # swift records formats that we lack even where no row has tools
         recorded.pop("agent_template", None)
     for key in ("model_name", "model_author"):
@@ -75,9 +73,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     adapters = (str(model.adapter),) if model.adapter else ()
     encoder, flags = open_encoder(replace(flags, model=str(model.path), adapters=adapters))
 
-    with tempfile.TemporaryDirectory() as scratch:
-        rows = read_dataset(data_sources, flags.cache_dir or Path(scratch), encoder, flags)
-        rows.require_labels("dataset")
+    with read_dataset(encoder, flags) as rows:
+        rows.require_labels("--dataset")
         for remark in rows.report():
             log.note(remark)
         print(json.dumps(measure(encoder.model, rows, device_flags)))

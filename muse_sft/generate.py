@@ -1,7 +1,7 @@
-"""Generates songs section by section, with the flags of Muse's batch_multi_generate.py.
+"""Generates songs section by section, or chats.
 
-Each assistant slot is filled from the messages before it. The same command, run again, generates what is still missing.
-With --prompt or --interactive it chats instead, and streams each reply.
+It has the flags of Muse's batch_multi_generate.py. Each assistant slot is filled from the messages before it, and a
+rerun generates what is still missing. With --prompt or --interactive it chats instead, and streams each reply.
 """
 
 from __future__ import annotations
@@ -20,11 +20,13 @@ from common.cli.flags import REQUIRED, Parser, as_data, build, option
 from common.cli.options import PRECISIONS, device_option
 from common.io import files
 from common.io.text import read_json_object
+from common.models.hf_folder import ModelFolder
+from muse_sft.compat.model_folder import open_model
 from muse_sft.data.music import section_faults
-from muse_sft.formats.hf_folder import ModelFolder
 from muse_sft.infer.prompts import Prompter, Song, blank, finished_songs, is_slot, read_songs
 
 if TYPE_CHECKING:
+    from common.models.fused_decoder import FusedDecoder
     from muse_sft.infer.decoding import Dialogue
 
 FORMAT = 1
@@ -47,7 +49,7 @@ class GenerateFlags:
     top_k: int = option(0, "Samples from this many tokens; 0 is all.", least=0)
     seed: int = option(0, "Seeds sampling. A song does not depend on its batch.")
     max_new_tokens: int = option(3000, "Tokens in a section.", least=1, aliases=["--max_tokens"])
-    max_model_len: int = option(20000, "Tokens in a whole song, its prompts included.", least=2)
+    max_model_len: int = option(20000, "Tokens in a whole song, its prompts included.", least=2, value="TOKENS")
     history: str = option(
         "auto",
         "Earlier replies as training saw them, or without think blocks as in the chat template. "
@@ -56,7 +58,9 @@ class GenerateFlags:
     )
     device: str | None = device_option()
     precision: str = option("fp32", "bf16 halves the KV cache, and is faster on a GPU.", choices=PRECISIONS)
-    adapters: str | None = option(None, "A LoRA checkpoint to put on the model. It may stand in for --ckpt_dir.")
+    adapters: str | None = option(
+        None, "A LoRA checkpoint to put on the model. It may stand in for --ckpt_dir.", value="DIR"
+    )
 
 
 @dataclass(frozen=True)
@@ -65,7 +69,7 @@ class ChatFlags:
 
     prompt: str | None = option(None, "Prints the reply to this message.")
     interactive: bool = option(False, "Answers each line that is typed, after --prompt if that is given.")
-    system: str | None = option(None, "The system text. Unset: as in training.")
+    system: str | None = option(None, "The system text. Default: as in training.", value="TEXT")
 
 
 class Outcome(NamedTuple):
@@ -74,11 +78,18 @@ class Outcome(NamedTuple):
     remarks: list[str]
 
 
+def _open_decoder(model: ModelFolder, flags: GenerateFlags) -> FusedDecoder:
+    from common.infer.generation import open_decoder
+    from muse_sft.compat.weights import decoder_config, read_weights
+
+    return open_decoder(decoder_config(model), read_weights(model), flags.device, flags.precision)
+
+
 def _generate_song(
     index: int, song: Song, prompter: Prompter, stop_ids: set[int], flags: GenerateFlags
 ) -> Dialogue[Outcome]:
     """Yields a request for each section in turn, and is sent the generated ids."""
-    from common.data.feed import seed_of
+    from common.data.sampler import seed_of
     from muse_sft.infer.decoding import Request
 
     messages = list(song["messages"])
@@ -108,19 +119,17 @@ def _outcomes(model: ModelFolder, songs: Mapping[int, Song], flags: GenerateFlag
     """Generates the songs, and yields them in input order, so that the output tells equal requests apart."""
     import torch
 
-    from common.infer.inference import open_language_model
     from common.infer.sampling import Sampling
-    from muse_sft.formats.weights import load_model
     from muse_sft.infer.decoding import Decoding
 
     prompter = Prompter.of(model, flags.history)
     encoder = prompter.encoder
     sampling = Sampling(flags.temperature, flags.top_k, flags.top_p, flags.repetition_penalty)
-    stop_ids = prompter.stop_ids
+    stop_ids = encoder.stop_ids
     waiting = deque(songs)
     ready: dict[int, Outcome] = {}  # finished before an earlier song
     try:
-        decoder = open_language_model(lambda device: load_model(model, device), flags.device, flags.precision)
+        decoder = _open_decoder(model, flags)
         decoding = Decoding[Outcome](
             model=decoder,
             rows=min(flags.batch_size, len(songs)),
@@ -168,16 +177,14 @@ def _append(path: Path, text: str) -> None:
 
 
 def _chat(flags: GenerateFlags, chat_flags: ChatFlags) -> None:
-    model = ModelFolder.open(flags.ckpt_dir, flags.adapters)
+    model = open_model(flags.ckpt_dir, flags.adapters)
     prompter = Prompter.of(model, flags.history)
 
-    from common.infer.inference import open_language_model
     from common.infer.sampling import Sampling
-    from muse_sft.formats.weights import load_model
-    from muse_sft.infer.chat import Chat
+    from muse_sft.infer.decoding import Chat
 
     chat = Chat(
-        open_language_model(lambda device: load_model(model, device), flags.device, flags.precision),
+        _open_decoder(model, flags),
         prompter,
         Sampling(flags.temperature, flags.top_k, flags.top_p, flags.repetition_penalty),
         system=chat_flags.system,
@@ -197,7 +204,7 @@ def _fill_songs(flags: GenerateFlags) -> None:
         raise UserError(f"{flags.input_path} holds no song.")
     line_numbers = [number for number, _ in numbered_songs]
     wanted = [blank(song) for _, song in numbered_songs]
-    model = ModelFolder.open(flags.ckpt_dir, flags.adapters)
+    model = open_model(flags.ckpt_dir, flags.adapters)
     name = Path(os.path.abspath(flags.adapters or flags.ckpt_dir)).name
     output = flags.output_dir / f"generate_multi_{name}.jsonl"
     if output.exists() and output.samefile(flags.input_path):

@@ -1,20 +1,20 @@
-"""Shows the rows of a data file as training sees them: `input_ids` and `labels` as JSON lines, or coloured text."""
+"""Shows the rows of a data set as training sees them.
+
+It prints `input_ids` and `labels` as JSON lines, or coloured text.
+"""
 
 from __future__ import annotations
 
 import itertools
 import json
 import re
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from common.cli import log
 from common.cli.errors import run_command
 from common.cli.flags import Parser, build, option
-from muse_sft.data.selection import read_dataset
-from muse_sft.data.sources import sources
+from muse_sft.data.dataset import read_dataset
 from muse_sft.data.tokenizer import Encoder, Row, open_encoder
 from muse_sft.settings import DataFlags, data_flags
 
@@ -26,10 +26,10 @@ TERMINAL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 @dataclass(frozen=True)
 class ViewFlags:
-    """What to show."""
+    """Output."""
 
     color: bool = option(False, "Text instead of JSON: green has loss, dim has none.", aliases=["--colour"])
-    limit: int | None = option(None, "Show only this many rows.", least=1)
+    limit: int | None = option(None, "Show only this many rows.", least=1, value="ROWS")
 
 
 def coloured(row: Row, encoder: Encoder) -> str:
@@ -48,19 +48,17 @@ def main(argv: Sequence[str] | None = None) -> None:
     given = Parser("muse_sft.inspect", __doc__, DataFlags, ViewFlags).read(argv)
     flags = data_flags(given)
     view = build(ViewFlags, given)
-    named = sources(flags.dataset, "dataset")
     encoder, flags = open_encoder(flags)
-    with tempfile.TemporaryDirectory() as scratch:
-        data = read_dataset(named, flags.cache_dir or Path(scratch), encoder, flags)
-        for index, (corpus_number, row_number) in enumerate(data.picks[: view.limit].tolist()):
-            corpus = data.corpora[corpus_number]
+    with read_dataset(encoder, flags) as data:
+        for index, (file_number, row_number) in enumerate(data.picks[: view.limit].tolist()):
+            file = data.files[file_number]
             row = data[index]
-            line = int(corpus.index["line"][row_number])
+            line = int(file.index["line"][row_number])
             if view.color:
-                print(f"{corpus.path}:{line}: {len(row.ids)} tokens, {(row.labels >= 0).sum()} with loss")
+                print(f"{file.path}:{line}: {len(row.ids)} tokens, {(row.labels >= 0).sum()} with loss")
                 print(coloured(row, encoder))
             else:
-                place = {"file": str(corpus.path), "line": line, "row": row_number}
+                place = {"file": str(file.path), "line": line, "row": row_number}
                 tokens = {"input_ids": row.ids.tolist(), "labels": row.labels.tolist()}
                 if row.weighted:
                     tokens["loss_scale"] = row.loss.tolist()

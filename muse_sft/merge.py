@@ -1,4 +1,4 @@
-"""Folds a LoRA adapter into its base, and writes a plain Hugging Face model."""
+"""Merges a LoRA adapter into its base, as a plain model."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from common.cli import log
 from common.cli.errors import UserError, run_command
 from common.cli.flags import REQUIRED, option, parse
 from common.io import files
-from muse_sft.formats.hf_folder import ModelFolder
+from muse_sft.compat.model_folder import open_model
 from muse_sft.settings import DTYPES
 
 
@@ -19,22 +19,22 @@ from muse_sft.settings import DTYPES
 class MergeFlags:
     """Flags."""
 
-    adapters: str = option(REQUIRED, "A LoRA checkpoint, a run folder or a hub id.")
-    model: str | None = option(None, "Its base. Unset: the one that the adapter names.")
-    output_dir: Path | None = option(None, "The new folder. Unset: the checkpoint's, with -merged after its name.")
-    torch_dtype: str | None = option(None, "The type of the weights. Unset: the base's.", choices=DTYPES)
+    adapters: str = option(REQUIRED, "A LoRA checkpoint, a run folder or a hub id.", value="DIR")
+    model: str | None = option(None, "Its base. Default: the one that the adapter names.")
+    output_dir: Path | None = option(None, "The new folder. Default: the checkpoint's, with -merged after its name.")
+    torch_dtype: str | None = option(None, "The type of the weights. Default: the base's.", choices=DTYPES)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     flags = parse(MergeFlags, "muse_sft.merge", __doc__, argv)
-    model = ModelFolder.open(flags.model or flags.adapters, flags.adapters)
+    model = open_model(flags.model or flags.adapters, flags.adapters)
     assert model.adapter
     adapter = model.adapter.absolute()
     output = flags.output_dir or adapter.with_name(f"{adapter.name}-merged")
     if output.exists() and any(output.iterdir()):
         raise UserError(f"--output_dir {output} is not empty. Choose a new folder.")
 
-    from muse_sft.formats.weights import read_weights, saved_dtype, write_model
+    from muse_sft.compat.weights import read_weights, saved_dtype, write_model
 
     dtype = saved_dtype(model, flags.torch_dtype)
     with files.atomic(output.absolute(), folder=True) as temporary:

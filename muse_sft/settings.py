@@ -9,16 +9,15 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
-from common.cli import report_to
 from common.cli.errors import UserError
-from common.cli.flags import REQUIRED, Parser, build, keys_of, option
-from common.cli.options import RunOptions
+from common.cli.flags import REQUIRED, Parser, as_data, build, convert, keys_of, option
+from common.cli.options import CHOICES, LoraOptions, RunOptions
 from common.cli.yaml_file import Section, read_yaml
 from common.io.files import user_path
 from common.io.text import parse_json
-from muse_sft import refusals
+from muse_sft.compat import flags as refusals
+from muse_sft.compat.flags import IdleFlags
 from muse_sft.data.template import FORMATS, LOSS_SCALES, MODEL_TYPES
-from muse_sft.idle_flags import IdleFlags as IdleFlags
 
 STRATEGIES = ("no", "steps", "epoch")
 SCHEDULES = ("cosine", "cosine_with_min_lr", "linear", "constant", "constant_with_warmup")
@@ -34,37 +33,46 @@ FREEZING_FLAGS = (
     *("freeze_parameters", "freeze_parameters_regex", "freeze_parameters_ratio"),
     *("trainable_parameters", "trainable_parameters_regex"),
 )
-UNIMPLEMENTED = {missing.names: missing.advice for missing in refusals.MISSING}
 
 
 @dataclass(frozen=True)
 class DataFlags:
     """The model, the data and the labels."""
 
-    model: str = option(REQUIRED, "A Hugging Face folder, or a hub id. With --adapters it may be left out.")
-    dataset: tuple[str, ...] = option(REQUIRED, "Files, folders, patterns or hub ids. ID:SUBSET#N takes N rows.")
-    model_type: str | None = option(None, "Selects the template. Unset: from config.json.", choices=MODEL_TYPES)
-    template: str | None = option(None, "The chat format. Unset: the model's.", choices=FORMATS)
-    system: str | None = option(None, "The system text of rows without one, or a .txt file that holds it.")
+    model: str = option(
+        REQUIRED, "A Hugging Face folder, or a hub id. With --adapters it may be left out.", value="MODEL"
+    )
+    dataset: tuple[str, ...] = option(
+        REQUIRED, "Files, folders, patterns or hub ids. ID:SUBSET#N takes N rows.", value="DATA"
+    )
+    model_type: str | None = option(None, "Selects the template. Default: from config.json.", choices=MODEL_TYPES)
+    template: str | None = option(None, "The chat format. Default: the model's.", choices=FORMATS)
+    system: str | None = option(
+        None, "The system text of rows without one, or a .txt file that holds it.", value="TEXT"
+    )
     loss_scale: str = option("default", "Which tokens have loss.", choices=LOSS_SCALES)
     add_non_thinking_prefix: bool = option(True, "Put an empty think block before each reply (template qwen3).")
     control_tokens: str = option(
         "text", "Whether <|im_end|> and its like inside a message are text or tokens.", choices=("text", "tokens")
     )
-    new_special_tokens: tuple[str, ...] = option((), "Tokens to add to the vocabulary, or a .txt file of them.")
-    max_length: int | None = option(None, "Tokens in a row. Unset: the model's limit.", least=2)
+    new_special_tokens: tuple[str, ...] = option(
+        (), "Tokens to add to the vocabulary, or a .txt file of them.", value="TOKEN"
+    )
+    max_length: int | None = option(None, "Tokens in a row. Default: the model's limit.", least=2, value="TOKENS")
     truncation_strategy: str = option(
         "delete", "A longer row is dropped, or cut on that side.", choices=("delete", "right", "left")
     )
-    columns: str | None = option(None, 'Renames columns, as JSON: {"old": "new"}.')
+    columns: str | None = option(None, 'Renames columns, as JSON: {"old": "new"}.', value="JSON")
     strict: bool = option(False, "A malformed row is an error, instead of being dropped and counted.")
     data_seed: int = option(42, "Seeds the order, the split and PATH#N.", least=0, most=MAX_SEED)
-    dataset_num_proc: int = option(1, "Processes that tokenise.", least=1)
+    dataset_num_proc: int = option(1, "Processes that tokenise.", least=1, value="N")
     cache_dir: Path | None = option(None, "Where tokenised data is kept. Training's default is OUTPUT_DIR/cache.")
-    adapters: tuple[str, ...] = option((), "A LoRA checkpoint to put on the model. Training goes on with it.")
+    adapters: tuple[str, ...] = option(
+        (), "A LoRA checkpoint to put on the model. Training goes on with it.", value="DIR"
+    )
     model_name: tuple[str, ...] = option((), "Fills {{NAME}} in the data: one name, or a Chinese and an English one.")
-    model_author: tuple[str, ...] = option((), "Fills {{AUTHOR}} likewise.")
-    agent_template: str | None = option(None, "The format of tools. Unset: hermes for ChatML.", choices=("hermes",))
+    model_author: tuple[str, ...] = option((), "Fills {{AUTHOR}} likewise.", value="NAME")
+    agent_template: str | None = option(None, "The format of tools. Default: hermes for ChatML.", choices=("hermes",))
     chat_layout: str = option(
         "swift", "Whose text to follow where swift and Qwen's own chat templates differ.", choices=("swift", "model")
     )
@@ -74,84 +82,128 @@ class DataFlags:
 class TrainFlags:
     """Training."""
 
-    train_type: str = option("full", "full or lora. A flag of LoRA implies lora.", aliases=["--tuner_type"])
-    val_dataset: tuple[str, ...] = option((), "Validation files.")
+    train_type: str = option(
+        "full", "full or lora. A flag of LoRA implies lora.", aliases=["--tuner_type"], value="full|lora"
+    )
+    val_dataset: tuple[str, ...] = option((), "Validation files.", value="DATA")
     split_dataset_ratio: float = option(0.0, "Without --val_dataset: the share held out.", least=0, most=1)
     dataset_shuffle: bool = option(True, "Shuffle the rows once.")
     train_dataloader_shuffle: bool = option(True, "Shuffle the rows again in each epoch.")
     dataloader_drop_last: bool = option(False, "Leave out an epoch's last batch if it is short.")
-    dataloader_num_workers: int = option(1, "Loader processes a rank; more than 2 are never needed.", least=0)
+    dataloader_num_workers: int = option(
+        1, "Loader processes a rank; more than 2 are never needed.", least=0, value="N"
+    )
     packing: bool = option(False, "Fill each row with whole samples. The batch size then counts such rows.")
     num_train_epochs: float = option(3.0, "Epochs.", least=0)
     max_steps: int = option(-1, "Steps, if above 0, instead of epochs.")
-    per_device_train_batch_size: int = option(1, "Rows in a micro-batch.", least=1)
-    per_device_eval_batch_size: int = option(1, "Rows in a validation batch.", least=1)
-    gradient_accumulation_steps: int | None = option(None, "Micro-batches a rank. Unset: 16 rows a step.", least=1)
+    per_device_train_batch_size: int = option(1, "Rows in a micro-batch.", least=1, value="ROWS")
+    per_device_eval_batch_size: int = option(1, "Rows in a validation batch.", least=1, value="ROWS")
+    gradient_accumulation_steps: int | None = option(None, "Micro-batches a rank. Default: 16 rows a step.", least=1)
     average_tokens_across_devices: bool = option(True, "Only true: the loss is the token mean of the whole step.")
-    learning_rate: float = option(1e-5, "The peak rate. Unset, it is 1e-4 for LoRA.", least=0)
-    lr_scheduler_type: str = option("cosine", "The rate's curve.", choices=SCHEDULES)
-    lr_scheduler_kwargs: str | None = option(None, 'For cosine_with_min_lr: {"min_lr": X} or {"min_lr_rate": X}.')
+    learning_rate: float = option(1e-5, "The peak lr. Under LoRA the default is 1e-4.", least=0, value="LR")
+    lr_scheduler_type: str = option("cosine", "The lr schedule.", choices=SCHEDULES)
+    lr_scheduler_kwargs: str | None = option(
+        None, 'For cosine_with_min_lr: {"min_lr": X} or {"min_lr_rate": X}.', value="JSON"
+    )
     warmup_ratio: float = option(0.0, "The share of steps that warm up.", least=0, most=1)
     warmup_steps: int = option(0, "Warm-up steps; above 0 it wins over the ratio.", least=0)
-    optim: str = option("adamw_torch", "The optimiser.", choices=("adamw_torch", "adamw_torch_fused"))
+    optim: str = option("adamw_torch", "The optimizer.", choices=("adamw_torch", "adamw_torch_fused"))
     adam_beta1: float = option(0.9, "AdamW's first decay.", least=0, most=0.999999)
     adam_beta2: float = option(0.95, "AdamW's second decay.", least=0, most=0.999999)
     adam_epsilon: float = option(1e-8, "AdamW's epsilon.", least=1e-30)
     weight_decay: float = option(0.1, "On every matrix, the embedding included.", least=0)
     max_grad_norm: float = option(1.0, "Clips the gradient's norm; 0 is off.", least=0)
     seed: int = option(42, "Seeds dropout and the rows of new tokens.", least=0, most=MAX_SEED)
-    torch_dtype: str | None = option(None, "The type of saved weights. Unset: config.json's.", choices=DTYPES)
+    torch_dtype: str | None = option(None, "The type of saved weights. Default: config.json's.", choices=DTYPES)
     bf16: bool = option(False, "Compute in bf16, as --precision bf16.")
     fp16: bool = option(False, "Compute in fp16, as --precision fp16.")
     use_cpu: bool = option(False, "Leave the GPUs alone.")
-    gradient_checkpointing: bool | None = option(None, "As --recompute. Unset: only if memory would not do.")
-    deepspeed: str | None = option(None, "zero0 to zero3, or a JSON file. It chooses the --engine.")
-    output_dir: Path | None = option(None, "Holds the run folders. Unset: output/MODEL.")
+    gradient_checkpointing: bool | None = option(
+        None, "Activation checkpointing. Default: on if the run would not fit in GPU memory."
+    )
+    deepspeed: str | None = option(
+        None, "zero0 to zero3, or a JSON file. It sets how much --engine auto shards at least.", value="STAGE"
+    )
+    output_dir: Path | None = option(None, "Holds the run folders. Default: output/MODEL.")
     add_version: bool = option(True, "Write into OUTPUT_DIR/vN-DATE-TIME, not OUTPUT_DIR itself.")
     save_strategy: str = option("steps", "When to save a checkpoint.", choices=STRATEGIES)
     save_steps: float = option(500, "Steps between checkpoints; below 1, a share of all steps.")
-    save_total_limit: int | None = option(None, "Checkpoints to keep. The best and the last always stay.")
-    save_only_model: bool = option(False, "No optimiser in checkpoints. The run can be resumed all the same.")
-    eval_strategy: str | None = option(None, "When to validate. Unset: as --save_strategy.", choices=STRATEGIES)
-    eval_steps: float | None = option(None, "Steps between validations. Unset: as --save_steps.")
+    save_total_limit: int | None = option(None, "Checkpoints to keep. The best and the last always stay.", value="N")
+    save_only_model: bool = option(False, "No optimizer in checkpoints. The run can be resumed all the same.")
+    eval_strategy: str | None = option(None, "When to validate. Default: as --save_strategy.", choices=STRATEGIES)
+    eval_steps: float | None = option(None, "Steps between validations. Default: as --save_steps.")
     logging_steps: float = option(5, "Steps between log lines; step 1 always has one.")
-    logging_dir: Path | None = option(None, "TensorBoard's folder. Unset: runs/ in the run folder.")
+    logging_dir: Path | None = option(None, "TensorBoard's folder. Default: runs/ in the run folder.")
     report_to: tuple[str, ...] = option(("tensorboard",), "Trackers; not swanlab or mlflow.", choices=REPORTERS)
-    resume_from_checkpoint: Path | None = option(None, "A checkpoint to go on from. A plain rerun needs no flag.")
-    resume_only_model: bool = option(False, "Take that checkpoint's weights and step, with a new optimiser.")
+    resume_from_checkpoint: Path | None = option(
+        None, "A checkpoint to go on from. A plain rerun needs no flag.", value="DIR"
+    )
+    resume_only_model: bool = option(False, "Take that checkpoint's weights and step, with a new optimizer.")
     ignore_data_skip: bool = option(False, "With --resume_only_model: start at step 0.")
-    lora_rank: int = option(8, "The adapters' rank.", least=1, most=4096)
-    lora_alpha: float = option(32.0, "The adapters' output is multiplied by alpha / rank.", least=1e-6, most=1e6)
-    lora_dropout: float = option(0.05, "Dropout on each adapter's input.", least=0, most=0.99)
-    use_rslora: bool = option(False, "Multiply by alpha / sqrt(rank) instead.")
-    target_modules: tuple[str, ...] = option(("all-linear",), "The layers that get an adapter, such as q_proj v_proj.")
-    target_regex: str | None = option(None, "Those layers as a pattern of their whole names; it wins.")
-    modules_to_save: tuple[str, ...] = option((), "Modules that train whole, such as embed_tokens lm_head all-norm.")
+    target_regex: str | None = option(None, "The layers that get an adapter, as a pattern of their whole names.")
+    modules_to_save: tuple[str, ...] = option(
+        (), "Modules that train whole, such as embed_tokens lm_head all-norm.", value="MODULE"
+    )
     train_audio_tokens: bool = option(False, "Train the audio tokens' rows of embedding and head beside the adapters.")
-    freeze_parameters: tuple[str, ...] = option((), "Without LoRA: freezes the tensors whose names start so.")
+    freeze_parameters: tuple[str, ...] = option(
+        (), "Without LoRA: freezes the tensors whose names start so.", value="PREFIX"
+    )
     freeze_parameters_regex: str | None = option(None, "Freezes those whose names hold this pattern.")
     freeze_parameters_ratio: float = option(0.0, "Freezes this share, from the embedding on.", least=0, most=1)
-    trainable_parameters: tuple[str, ...] = option((), "Tensors whose names start so train all the same.")
+    trainable_parameters: tuple[str, ...] = option(
+        (), "Tensors whose names start so train all the same.", value="PREFIX"
+    )
     trainable_parameters_regex: str | None = option(None, "So do those whose names hold this pattern.")
-    packing_length: int | None = option(None, "Tokens in a packed row. Unset: --max_length.", least=2)
+    packing_length: int | None = option(None, "Tokens in a packed row. Default: --max_length.", least=2, value="TOKENS")
     neftune_noise_alpha: float = option(0.0, "NEFTune: the size of the noise on the embeddings; 0 is off.", least=0)
     eval_on_start: bool = option(False, "Validate before the first step too.")
-    eval_samples: int = option(0, "Log greedy replies to this many rows at each validation.", least=0, most=1024)
-    max_new_tokens: int | None = option(None, "Tokens in such a reply. Unset: twice the row's own.", least=1)
-    early_stop_interval: int | None = option(None, "Stop after this many checkpoints without a better loss.", least=1)
+    eval_samples: int = option(
+        0, "Log greedy replies to this many rows at each validation.", least=0, most=1024, value="ROWS"
+    )
+    max_new_tokens: int | None = option(None, "Tokens in such a reply. Default: twice the row's own.", least=1)
+    early_stop_interval: int | None = option(
+        None, "Stop after this many checkpoints without a better loss.", least=1, value="CHECKPOINTS"
+    )
     load_best_model_at_end: bool = option(False, "The run folder stands for its best checkpoint, not its last.")
     run_name: str | None = option(None, "The run's name in W&B and Comet.")
-    fsdp: str | None = option(None, "Any value means --engine fsdp. A file's settings are not read.")
+    fsdp: str | None = option(None, "Any value means --engine fsdp. A file's settings are not read.", value="ANY")
 
 
 @dataclass(frozen=True)
 class Flags:
+    """A whole `swift sft` command."""
+
     data: DataFlags
     train: TrainFlags
+    lora: LoraOptions
     idle: IdleFlags
     options: RunOptions
-    engine_given: bool
     remarks: tuple[str, ...] = ()
+
+    @property
+    def values(self) -> dict[str, Any]:
+        """The trainer's own flags as JSON."""
+        return as_data(self.data, self.train, self.lora)
+
+    @property
+    def output_dir(self) -> Path:
+        assert self.train.output_dir
+        return self.train.output_dir
+
+    @property
+    def pack_length(self) -> int | None:
+        """The tokens in a packed row; None without --packing."""
+        return (self.train.packing_length or self.data.max_length) if self.train.packing else None
+
+    def run_options(self, options: RunOptions, dtype: str) -> RunOptions:
+        """The `options` with the precision of swift's flags and the weights' `dtype`, unless --precision is set."""
+        if options.precision != "auto":
+            return options
+        if self.train.bf16:
+            return replace(options, precision="bf16")
+        if self.train.fp16 or self.train.torch_dtype == "float16":
+            return replace(options, precision="fp16")
+        return replace(options, precision="fp32") if dtype == "float32" else options
 
     def notices(self) -> list[str]:
         """A line for each flag that was given and has no effect."""
@@ -160,7 +212,7 @@ class Flags:
             if getattr(self.idle, field.name) is not None:
                 lines.append(f"--{field.name} has no effect. {field.metadata['help']}")
         for name in self.train.report_to:
-            if name not in report_to.CHOICES:
+            if name not in CHOICES:
                 lines.append(f"--report_to {name} has no effect. Use tensorboard, wandb or comet.")
         return lines
 
@@ -173,8 +225,28 @@ def json_flag(name: str, text: str | None) -> dict[str, Any]:
     return value
 
 
+def lr_floor(flags: TrainFlags) -> float:
+    """The minimum lr, at which the schedule ends, as a fraction of the peak lr."""
+    given = json_flag("lr_scheduler_kwargs", flags.lr_scheduler_kwargs)
+    if flags.lr_scheduler_type != "cosine_with_min_lr":
+        if given:
+            raise UserError(
+                f"--lr_scheduler_kwargs is not implemented for --lr_scheduler_type {flags.lr_scheduler_type}."
+            )
+        return 0.0
+    if list(given) not in (["min_lr"], ["min_lr_rate"]):
+        raise UserError("""cosine_with_min_lr needs --lr_scheduler_kwargs '{"min_lr": X}' or '{"min_lr_rate": X}'.""")
+    ((key, value),) = given.items()
+    floor = convert(value, float, f"--lr_scheduler_kwargs: {key}")
+    if key == "min_lr":
+        floor /= flags.learning_rate or 1
+    if not 0 <= floor <= 1:
+        raise UserError(f"--lr_scheduler_kwargs: {key} is {value}, which is below 0 or above the peak lr.")
+    return floor
+
+
 def data_flags(given: argparse.Namespace, *sections: Mapping[str, Any]) -> DataFlags:
-    """As `build`, but an adapter names its own base, so --adapters may stand in for --model."""
+    """The data flags, as `build` gives them. An adapter names its own base, so --adapters may stand in for --model."""
     adapters = build(DataFlags, given, *sections, refusals.STAND_INS).adapters
     if len(adapters) > 1:
         raise UserError("--adapters takes one adapter. muse_sft.merge folds another into the model first.")
@@ -268,12 +340,17 @@ def _remarks(train: TrainFlags, named: Collection[str]) -> Iterator[str]:
             yield f"--{name} has no effect with --train_type {train.train_type}."
     if "packing_length" in named and not train.packing:
         yield "--packing_length has no effect without --packing true."
+    if train.deepspeed:
+        engine = refusals.lowest_engine(train.deepspeed)
+        read = "" if train.deepspeed in refusals.ZERO else " Only zero_optimization is read from that file."
+        runs_as = f"the fastest engine that fits, from {engine} up"
+        yield f"--deepspeed {train.deepspeed} runs as {runs_as}. Nothing is offloaded.{read}"
     if train.fsdp:
         yield f"--fsdp {train.fsdp} runs as --engine fsdp, unless --engine is given. Nothing is offloaded to the host."
 
 
 def read_flags(description: str | None, argv: Sequence[str] | None) -> Flags:
-    classes = (DataFlags, TrainFlags, IdleFlags, RunOptions)
+    classes = (DataFlags, TrainFlags, LoraOptions, RunOptions, IdleFlags)
     parser = Parser("muse_sft.train", description, *classes)
     parser.add_argument("--config", metavar="FILE", help="A YAML file of these flags. The command line wins.")
     given, leftover = parser.parse_known_args(argv)
@@ -293,14 +370,18 @@ def read_flags(description: str | None, argv: Sequence[str] | None) -> Flags:
     train = _with_defaults(build(TrainFlags, given, section), data, named)
     refusals.refuse([*problems, *_problems(data, train)])
 
+    lr_floor(train)
+
     options = build(RunOptions, given, section)
+    if options.recompute is None:
+        options = replace(options, recompute=train.gradient_checkpointing)
     if train.fsdp and "engine" not in named:
         options = replace(options, engine="fsdp")
     return Flags(
         data=data,
         train=train,
+        lora=build(LoraOptions, given, section),
         idle=build(IdleFlags, given, section),
         options=options,
-        engine_given="engine" in named or bool(train.fsdp),
         remarks=tuple(_remarks(train, named)),
     )

@@ -1,4 +1,4 @@
-"""Fine-tunes a Qwen3, Qwen2 or Llama model, in full or by LoRA, with the flags of `swift sft`.
+"""Fine-tunes a model, in full or by LoRA, with the flags of `swift sft`.
 
 It starts its own workers if NPROC_PER_NODE, NNODES or their Arnold equivalents are set. The same command, run again,
 goes on with an unfinished run.
@@ -13,21 +13,21 @@ from collections.abc import Sequence
 from common.cli.errors import run_command
 from common.dist import find_node
 from common.workers import start_workers
-from muse_sft.data.sources import sources
+from muse_sft.data.dataset import find_sources
 from muse_sft.settings import read_flags
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = list(sys.argv[1:] if argv is None else argv)
     flags = read_flags(__doc__, argv)
-    # Check the paths before the workers start, so that a wrong one is reported, and hub data fetched, only once.
-    sources(flags.data.dataset, "dataset")
-    sources(flags.train.val_dataset, "val_dataset")
     node = find_node(os.environ)
     if node and node.workers * node.nodes > 1:
+        # So that a wrong path is reported once, and not by each worker.
+        find_sources(flags.data.dataset, "--dataset", tell=lambda line: None)
+        find_sources(flags.train.val_dataset, "--val_dataset", tell=lambda line: None)
         return start_workers(node, "muse_sft.train", argv)
 
-    from muse_sft.training import train
+    from muse_sft.recipe import train
 
     for _ in train(flags):
         pass

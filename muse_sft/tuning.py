@@ -1,4 +1,4 @@
-"""Which weights a run trains: all of them, all but the frozen ones, or LoRA's."""
+"""The weights that a run trains: all of them, all but the frozen ones, or LoRA's."""
 
 from __future__ import annotations
 
@@ -6,38 +6,40 @@ import math
 import re
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from common.cli.errors import UserError
-from common.formats import peft
-from common.formats.names import Layout
-from common.models import hf, lora
-from common.models.decoder import DecoderConfig, LanguageModel
+from common.models import cost, hf, lora, peft
+from common.models.config import DecoderConfig
+from common.models.fused_decoder import build_decoder
+from common.models.hf_folder import ModelFolder
+from common.models.layout import Layout
 from common.models.lora import EMBEDDING, HEAD, Lora
+from common.models.reference import Decoder
+from muse_sft.compat.weights import decoder_config, in_transformers_order, read_base_weights, read_weights
 from muse_sft.data.music import MARKERS
 from muse_sft.data.tokenizer import Encoder
-from muse_sft.formats.hf_folder import ModelFolder
-from muse_sft.formats.weights import decoder_config, in_transformers_order, read_base_weights, read_weights
-from muse_sft.settings import TrainFlags
+from muse_sft.settings import Flags, TrainFlags
 from quintet_kernels import Plan
 
 
 @dataclass(frozen=True)
 class Tuning:
+    """A pretrained model, with the choice of what trains in it."""
+
     model: ModelFolder
     config: DecoderConfig  # its head is untied from the embedding if LoRA trains either whole
-    seed: int = 0
+    seed: int  # of new tokens' rows
     lora: Lora | None = None
     frozen: tuple[str, ...] = ()  # without LoRA: the tensors that stay as they are, under our names
     remarks: tuple[str, ...] = ()
 
-    def build(self, plan: Plan, recompute: bool) -> LanguageModel:
+    def build(self, plan: Plan, activation_checkpointing: bool) -> Decoder:
         if self.lora:
-            return lora.adapted(LanguageModel, self.config, self.lora, plan, recompute)
-        model = LanguageModel(self.config, plan, recompute)
+            return lora.adapted(self.config, self.lora, plan, activation_checkpointing)
+        model = build_decoder(self.config, plan, activation_checkpointing)
         for name in self.frozen:
             model.get_parameter(name).requires_grad_(False)
         return model
@@ -55,12 +57,12 @@ class Tuning:
         return lora.split_base(self.config, self.lora, read_base_weights(self.model, self.config, self.seed))
 
     def base_weights(self) -> dict[str, Tensor]:
-        """What LoRA leaves frozen."""
+        """The weights that LoRA leaves frozen."""
         frozen, _ = self._split_base()
         return frozen
 
     def first_weights(self) -> dict[str, Tensor]:
-        """What a new run starts from, beside the frozen base. New adapters are not among them."""
+        """The weights that a new run starts from, beside the frozen base. New adapters are not among them."""
         if not self.lora:
             return read_weights(self.model, self.seed)
         if self.model.adapter:
@@ -71,16 +73,20 @@ class Tuning:
             trained = {}
         return trained
 
-    def identity(self) -> dict[str, Any]:
-        """What a resumed run must match. The shapes of its tensors are checked anyway."""
-        if self.lora:
-            return {"LoRA's scale": self.lora.scale, "the checksum of --model": self.model.fingerprint()}
-        return {"the frozen tensors": list(self.frozen)} if self.frozen else {}
+    def activation_bytes(self, plan: Plan, checkpointing: bool, *, tokens: int, varlen: bool) -> int:
+        """The peak memory of a micro-batch of `tokens`."""
+        frozen_head = self.lora is not None and HEAD not in self.lora.saved
+        base = cost.activation_bytes(self.config, tokens, plan, checkpointing, varlen=varlen, frozen_head=frozen_head)
+        return base + (lora.activation_bytes(self.config, self.lora, tokens, checkpointing) if self.lora else 0)
 
-    def replica_bytes(self) -> int:
-        """Under LoRA: the base in 16 bits, and 18 bytes for each parameter that trains."""
-        base = sum(math.prod(shape) for shape in hf.layout(self.config).shapes.values())
-        return 2 * base + 18 * sum(math.prod(shape) for shape in self.layout.shapes.values())
+    def describe(self) -> list[str]:
+        """Lines for the banner."""
+        lines = list(self.remarks)
+        if self.lora:
+            lines.append(f"LoRA: {self.lora.describe()}")
+        if self.frozen:
+            lines.append(f"Frozen: {len(self.frozen)} tensors, from {self.frozen[0]} to {self.frozen[-1]}")
+        return lines
 
 
 def _search(pattern: str | None, flag: str) -> re.Pattern[str]:
@@ -126,9 +132,9 @@ def _frozen_tensors(config: DecoderConfig, flags: TrainFlags) -> tuple[str, ...]
 def _token_ids(encoder: Encoder, flags: TrainFlags) -> tuple[int, ...]:
     """The tokens whose rows train: all that the base lacks, and the music's if the flag says so."""
     model = encoder.model
-    base = ModelFolder.open(str(model.path))
+    base = ModelFolder.open(model.path)
     ids = set(range(base.size("vocab_size"), model.size("vocab_size")))
-    if model.texts["tokenizer.json"] != base.texts["tokenizer.json"]:  # new tokens may also take spare rows
+    if model.texts.get("tokenizer.json") != base.texts.get("tokenizer.json"):  # new tokens may also take spare rows
         ids |= set(encoder.known.tolist()) - set(base.tokenizer().get_vocab().values())
     if flags.train_audio_tokens:
         if not encoder.is_code.any():
@@ -138,18 +144,18 @@ def _token_ids(encoder: Encoder, flags: TrainFlags) -> tuple[int, ...]:
     return tuple(sorted(ids))
 
 
-def _new_lora(encoder: Encoder, config: DecoderConfig, flags: TrainFlags) -> Tuning:
-    saved = lora.find_modules(config, flags.modules_to_save, "--modules_to_save")
-    if flags.target_regex:
-        targets = tuple(filter(_search(flags.target_regex, "target_regex").fullmatch, lora.places(config)))
+def _new_lora(encoder: Encoder, config: DecoderConfig, flags: Flags) -> Tuning:
+    saved = lora.find_modules(config, flags.train.modules_to_save, "--modules_to_save")
+    if flags.train.target_regex:
+        targets = tuple(filter(_search(flags.train.target_regex, "target_regex").fullmatch, lora.places(config)))
     else:
-        targets = lora.find_modules(config, flags.target_modules, "--target_modules")
+        targets = lora.find_modules(config, flags.lora.target_modules, "--target_modules")
     targets = tuple(module for module in targets if module not in saved)
     if not targets:
         raise UserError("no layer gets an adapter. Their whole names are like model.layers.0.self_attn.q_proj.")
 
     remarks = []
-    tokens = _token_ids(encoder, flags)
+    tokens = _token_ids(encoder, flags.train)
     if config.tied and (EMBEDDING in saved or HEAD in saved):
         if tokens and not (EMBEDDING in saved and HEAD in saved):
             raise UserError(
@@ -162,32 +168,24 @@ def _new_lora(encoder: Encoder, config: DecoderConfig, flags: TrainFlags) -> Tun
     elif encoder.is_code.any() and not tokens:
         remarks.append("The audio tokens' rows are frozen. If they are new, pass --train_audio_tokens true.")
 
-    spec = Lora(
-        targets=targets,
-        rank=flags.lora_rank,
-        alpha=flags.lora_alpha,
-        dropout=flags.lora_dropout,
-        rslora=flags.use_rslora,
-        saved=saved,
-        tokens=tokens,
-    )
+    spec = replace(Lora.of(flags.lora, config), targets=targets, saved=saved, tokens=tokens)
     lora.check(config, spec, "--target_modules or --modules_to_save")
-    return Tuning(encoder.model, config, flags.seed, spec, remarks=tuple(remarks))
+    return Tuning(encoder.model, config, flags.train.seed, spec, remarks=tuple(remarks))
 
 
-def choose_tuning(encoder: Encoder, flags: TrainFlags) -> Tuning:
+def choose_tuning(encoder: Encoder, flags: Flags) -> Tuning:
     model = encoder.model
-    config = decoder_config(model)
-    if flags.train_type == "full":
+    config = replace(decoder_config(model), neftune_alpha=flags.train.neftune_noise_alpha)
+    if flags.train.train_type == "full":
         remarks = (f"The adapter {model.adapter} is merged into its base, and all of that trains.",)
-        frozen = _frozen_tensors(config, flags)
-        return Tuning(model, config, flags.seed, frozen=frozen, remarks=remarks if model.adapter else ())
+        frozen = _frozen_tensors(config, flags.train)
+        return Tuning(model, config, flags.train.seed, frozen=frozen, remarks=remarks if model.adapter else ())
     if not model.adapter:
         return _new_lora(encoder, config, flags)
 
     spec, _ = peft.read_adapter(model.adapter, config)
     is_whole = EMBEDDING in spec.saved
-    if not is_whole and not set(_token_ids(encoder, flags)) <= set(spec.tokens):
+    if not is_whole and not set(_token_ids(encoder, flags.train)) <= set(spec.tokens):
         raise UserError(f"{model.adapter} does not train these tokens' rows. Start anew from its muse_sft.merge.")
     remarks = (f"The adapter {model.adapter} trains on, with its own rank, scale, dropout and modules.",)
-    return Tuning(model, config, flags.seed, spec, remarks=remarks)
+    return Tuning(model, config, flags.train.seed, spec, remarks=remarks)

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # bash scripts/nullgpu.sh install       puts the CUDA build of torch, with its Triton, into $NULLGPU_CACHE
-# bash scripts/nullgpu.sh COMMAND...    runs a command on a GPU that computes nothing (docs/nullgpu.md)
+# bash scripts/nullgpu.sh COMMAND...    runs a command on a GPU that computes nothing (CONTRIBUTING.md)
 set -euo pipefail
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 source "$ROOT/scripts/checkout.sh"
@@ -39,7 +39,7 @@ if [[ $1 == install ]]; then exit 0; fi
 if [[ $PYTHON == */* ]]; then PATH=$(dirname "$PYTHON"):$PATH; fi
 export LD_PRELOAD=$lib/libcuda.so.1 LD_LIBRARY_PATH=$lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH} TRITON_LIBCUDA_PATH=$lib
 export PYTHONPATH=$source/site:$packages:$PYTHONPATH PYTHONPYCACHEPREFIX=$cache/bytecode
-# Its own caches, so that no real GPU is ever handed a race that was run here.
+# Its own caches, so that no real GPU is ever handed a kernel choice that was made here.
 export TRITON_CACHE_DIR=${TRITON_CACHE_DIR:-$cache}/triton CUDA_CACHE_DISABLE=1
 export TORCHINDUCTOR_CACHE_DIR=$cache/inductor PYTORCH_KERNEL_CACHE_PATH=$lib
 unset TRITON_INTERPRET CUDA_VISIBLE_DEVICES PYTHONDONTWRITEBYTECODE

@@ -19,8 +19,8 @@ from common import workers
 from common.cli import log
 from common.cli.errors import Halt, run_command
 from common.cli.flags import option, parse
-from common.formats.resume_state import PARTS, read_state, saved_states
 from common.io.files import PARTIAL
+from common.resume.state import PARTS, read_state, saved_states
 from common.train.metrics import read_metrics
 from korean_llm import pretrain
 
@@ -28,7 +28,7 @@ MODEL = "--vocab_size 256 --d_model 64 --n_layers 2 --n_heads 4 --n_kv_heads 2 -
 RECIPE = "--dropout 0.1 --warmup_steps 5 --batch_size 4 --save_interval 4 --state_minutes 0 --report_to none"
 STEPS_A_KILL = 5
 # Importing torch takes longer than all else here, so the ranks are forked from a process that has done it.
-PRELOADED = ["korean_llm.training", "torch._dynamo", "torch.distributed.fsdp"]
+PRELOADED = ["korean_llm.recipe", "torch._dynamo", "torch.distributed.fsdp"]
 
 
 @dataclass(frozen=True)

@@ -32,8 +32,8 @@ korean_llm() {
     two_ranks korean_llm.pretrain --config tiny --train_data data/korean_train.bin --val_data data/korean_val.bin \
         --checkpoint_dir run --log_file run/train.log --max_steps 3 --batch_size 2 --grad_accum 2 --lr 1.5e-4 \
         --warmup_steps 2000 --seed 42 --use_fp8
-    python -m korean_llm.export --checkpoint run --output llama
-    python -m common.plot run
+    quintet korean_llm export --checkpoint run --output llama
+    quintet plot run
 }
 
 muse_sft() {

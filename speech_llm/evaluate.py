@@ -1,4 +1,4 @@
-"""Prints a model's loss and token accuracy on a data set as JSON, and with --wer its word error rate."""
+"""Prints a model's loss, token accuracy and word error rate as JSON."""
 
 from __future__ import annotations
 
@@ -13,14 +13,14 @@ from typing import TYPE_CHECKING, Any
 from common.cli import log
 from common.cli.errors import UserError, run_command
 from common.cli.flags import REQUIRED, Parser, as_data, build, keys_of, option
-from speech_llm.formats.config import Sampling
+from speech_llm.compat.config import Sampling
 from speech_llm.settings import INDEX_WORKERS, ModelFlags
 
 if TYPE_CHECKING:
-    from speech_llm.data.selection import Corpus
+    from speech_llm.data.selection import Utterances
+    from speech_llm.infer.listening import Scorer
     from speech_llm.infer.loading import Setup
-    from speech_llm.infer.word_errors import Scorer
-    from speech_llm.models.model import SpeechModel
+    from speech_llm.models.fused import FusedSpeechModel
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Data:
     """The data."""
 
     data: Path = option(REQUIRED, "A list file, or anything that one may name.", aliases=["--cv_data"])
-    cache_dir: Path | None = option(None, "Where the data's index is kept. Unset: it is not kept.")
+    cache_dir: Path | None = option(None, "Where the data's index is kept. Default: it is not kept.")
     num_workers: int = option(0, "Loader processes.", least=0)
 
 
@@ -47,17 +47,17 @@ class Listening:
 
 
 def _word_errors(
-    model: SpeechModel, setup: Setup, corpus: Corpus, scorer: Scorer, listening: Listening, sampling: Sampling
+    model: FusedSpeechModel, setup: Setup, corpus: Utterances, scorer: Scorer, listening: Listening, sampling: Sampling
 ) -> dict[str, Any]:
     from speech_llm.data.tokenizer import decode
-    from speech_llm.infer.samples import respeak, spread
+    from speech_llm.infer.listening import respeak, spread
 
     numbers = spread(corpus, listening.wer_utterances)
     starts = range(0, len(numbers), listening.batch_size)
     unended = 0
     for start in log.progress(starts, "Speaking and transcribing batches", len(starts)):
         batch = numbers[start : start + listening.batch_size]
-        for number, speaker in zip(batch, respeak(model, setup.recipe, corpus, batch, sampling, listening.seed)):
+        for number, speaker in zip(batch, respeak(model, setup.hparams, corpus, batch, sampling, listening.seed)):
             row = corpus[number]
             scorer.add(decode(setup.tokenizer, row["text"]), generated=speaker.tokens, recorded=row["speech"])
             if not speaker.ended:
@@ -73,24 +73,24 @@ def main(argv: Sequence[str] | None = None) -> None:
     idle = sorted(keys_of(Listening, Sampling).intersection(vars(given)) - {"wer"})
     if idle and not listening.wer:
         raise UserError(f"--{idle[0]} has no effect without --wer.")
-    from common.data import feed
+    from common.data.sampler import load_batches
     from common.infer.inference import sum_losses
     from speech_llm.data.cache import Indexer, open_index
-    from speech_llm.data.feed import load_part, validation_parts
-    from speech_llm.data.selection import Corpus
+    from speech_llm.data.sampler import load_micro_batch, validation_batches
+    from speech_llm.data.selection import Utterances
     from speech_llm.data.sources import expand
     from speech_llm.infer.decoding import GREEDY
+    from speech_llm.infer.listening import Scorer
     from speech_llm.infer.loading import for_inference
-    from speech_llm.infer.word_errors import Scorer
     from speech_llm.models.codec import open_codec
     from speech_llm.models.whisper import Whisper
 
     model, setup, device = for_inference(flags)
-    sampling = GREEDY if listening.greedy else build(Sampling, given, as_data(setup.recipe.sampling))
+    sampling = GREEDY if listening.greedy else build(Sampling, given, as_data(setup.hparams.sampling))
     with tempfile.TemporaryDirectory() as scratch:
         scorer = None
         if listening.wer:
-            codec = open_codec(setup.recipe.codec, device, "--wer")
+            codec = open_codec(setup.hparams.codec, device, "--wer")
             recogniser = Whisper(listening.whisper, listening.language, device)
             scorer = Scorer(codec, recogniser, listening.output_dir or Path(scratch))
 
@@ -100,21 +100,21 @@ def main(argv: Sequence[str] | None = None) -> None:
             keep_audio=model.lm.use_speaker_encoder,
             cache=data.cache_dir or Path(scratch),
             workers=INDEX_WORKERS,
-            codec=setup.recipe.codec,
+            codec=setup.hparams.codec,
         )
         index_files = indexer.build(expand(str(data.data), "--data"))
-        corpus = Corpus(open_index(index_files), setup.recipe, setup.qwen.vocab_size)
+        corpus = Utterances(open_index(index_files), setup.hparams, setup.qwen.vocab_size)
         log.note("\n".join(corpus.report(data.data)))
 
         # Sum the loss over all batches.
-        shares = [(part, True) for part in validation_parts(corpus, setup.recipe)]  # True: it is no filler
-        load = functools.partial(load_part, corpus, setup.recipe)
-        batches = feed.loaded(load, shares, workers=data.num_workers, pin=False)
-        totals = sum_losses(model, (batch for batch, _ in batches), len(shares))
+        shard = [(micro_batch, False) for micro_batch in validation_batches(corpus, setup.hparams)]  # none is a dummy
+        load = functools.partial(load_micro_batch, corpus, setup.hparams)
+        batches = load_batches(load, shard, data.num_workers, device)
+        totals = sum_losses(model, batches, len(shard))
         word_errors = _word_errors(model, setup, corpus, scorer, listening, sampling) if scorer else {}
     result = {
-        "loss": totals["loss"] / totals["weight"],
-        "acc": totals["right"] / totals["targets"],
+        "loss": totals["loss"] / totals["denominator"],
+        "acc": totals["correct"] / totals["targets"],
         "utterances": len(corpus),
         "targets": int(totals["targets"]),
         "skipped": {reason: len(rows) for reason, rows in corpus.skipped.items()},

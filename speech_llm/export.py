@@ -1,4 +1,4 @@
-"""Writes an llm.pt of tensors alone, which the original's strict loaders take."""
+"""Writes an llm.pt for the original's strict loaders."""
 
 from __future__ import annotations
 
@@ -20,11 +20,13 @@ OTHER_FORMATS = (".safetensors", ".onnx", ".gguf", ".bin", ".pth", ".ckpt")
 
 @dataclass(frozen=True)
 class Export:
-    """What to export."""
+    """The checkpoint and the output."""
 
     checkpoint: Path = option(REQUIRED, "A checkpoint, or a run's folder (its best).")
     output: Path = option(REQUIRED, "The .pt file to write, or a folder for llm.pt.")
-    average: int = option(1, "Average this many of the folder's checkpoints, those of lowest validation loss.", least=1)
+    average: int = option(
+        1, "Average this many of the folder's checkpoints, those of lowest validation loss.", least=1, value="COUNT"
+    )
     stock: bool = option(False, "For stock CosyVoice's loader; only a model without a speaker encoder fits it.")
     overwrite: bool = option(False, "Replace an existing file.")
 
@@ -35,7 +37,7 @@ class Export:
 
 def _sources(flags: Export) -> list[Path]:
     """The checkpoints to average."""
-    from speech_llm.formats import checkpoint
+    from speech_llm.compat import checkpoint
 
     if flags.average == 1:
         return [checkpoint.choose(flags.checkpoint)]
@@ -51,7 +53,7 @@ def _average(sources: list[Path], stock: bool) -> dict[str, Tensor]:
     import torch
 
     from common.io.tensors import check_shapes
-    from speech_llm.formats.names import AFFINE, ENCODER, TEXT_EMBEDDING, TEXT_HEAD, read_file
+    from speech_llm.compat.checkpoint import AFFINE, ENCODER, TEXT_EMBEDDING, TEXT_HEAD, read_file
 
     models = [read_file(path)[0] for path in sources]
     shapes = {name: tensor.shape for name, tensor in models[0].items()}
@@ -77,7 +79,7 @@ def _average(sources: list[Path], stock: bool) -> dict[str, Tensor]:
 
 def main(argv: Sequence[str] | None = None) -> None:
     flags = parse(Export, "speech_llm.export", __doc__, argv)
-    from speech_llm.formats import checkpoint
+    from speech_llm.compat import checkpoint
     from speech_llm.infer import loading
 
     sources = _sources(flags)

@@ -1,4 +1,7 @@
-"""Turns text and a reference clip into speech tokens, which it prints as a JSON list, and with Mimi into sound."""
+"""Speaks a text: as speech tokens, and with Mimi as sound.
+
+It prints the tokens as a JSON list.
+"""
 
 from __future__ import annotations
 
@@ -14,8 +17,8 @@ from typing import TYPE_CHECKING
 from common.cli import log
 from common.cli.errors import UserError, run_command
 from common.cli.flags import Parser, as_data, build, option
-from common.io.text import NOT_TEXT, read_lines
-from speech_llm.formats.config import Recipe, Sampling
+from common.io.text import UNDECODED, read_lines
+from speech_llm.compat.config import Hyperparameters, Sampling
 from speech_llm.settings import ModelFlags
 
 if TYPE_CHECKING:
@@ -34,7 +37,7 @@ SOUND_SUFFIXES = (".wav", ".flac")
 
 @dataclass(frozen=True)
 class Request:
-    """What to say, and in which voice."""
+    """The text and the voice."""
 
     text: str | None = option(None, "The text; - reads it from stdin, line by line.")
     reference: Path | None = option(None, "A clip of the voice.")
@@ -45,11 +48,15 @@ class Request:
     greedy: bool = option(False, "Always take the likeliest token.")
     no_cache: bool = option(False, "Recompute the whole sequence for each token, as a check.")
     seed: int = option(0, "Of the sampling.", least=0, most=2**63 - 1)
-    output: Path | None = option(None, "X.wav or X.flac for sound, or X.pt for the tokens.")
+    output: Path | None = option(None, "A .wav or .flac file for sound, or a .pt file for the tokens.")
     text_file: Path | None = option(None, "A text on each line, in place of --text. Line 7 goes to X_0007.wav.")
     batch_size: int = option(16, "Texts or sentences that are generated at once.", least=1)
     split_over: int | None = option(
-        None, "Split a text of more tokens into sentences. Unset: token_max_length.", least=4, most=MAX_TEXT_TOKENS
+        None,
+        "Split a text of more tokens into sentences. Default: token_max_length.",
+        least=4,
+        most=MAX_TEXT_TOKENS,
+        value="TOKENS",
     )
 
     def __post_init__(self) -> None:
@@ -63,7 +70,9 @@ class Request:
             raise UserError(f"with --text_file, --output names the files and their format, as {self.output}/line.wav.")
 
 
-def voice_of(model: SpeechModel, recipe: Recipe, reference: Path | None, vector: Path | None = None) -> Tensor | None:
+def voice_of(
+    model: SpeechModel, hparams: Hyperparameters, reference: Path | None, vector: Path | None = None
+) -> Tensor | None:
     """The speaker embedding (SPK), from the centre of a clip or from a saved speaker vector."""
     import torch
 
@@ -86,7 +95,7 @@ def voice_of(model: SpeechModel, recipe: Recipe, reference: Path | None, vector:
         with audio.opened(reference) as sound:
             if not audio.is_whole(sound):
                 raise UserError(f"{reference} is empty, cut short or not finite.")
-            mels, frames = pad_mels([audio.reference_mels(sound, recipe.crop, recipe.mel)])
+            mels, frames = pad_mels([audio.reference_mels(sound, hparams.crop, hparams.mel)])
         return model.voices(mels.to(device), frames.to(device))[0]
     if model.lm.use_speaker_encoder:
         log.note("Without --reference the speaker vector is zero, which the model never saw in training.")
@@ -110,7 +119,7 @@ def _encode_lines(text: str, setup: Setup) -> Iterator[list[int]]:
 
     count = 0
     for line in _lines(text):
-        if NOT_TEXT.search(line):
+        if UNDECODED.search(line) or "\0" in line:
             raise UserError("the text is not UTF-8.")
         ids = encode(setup.tokenizer, line)
         count += len(ids)
@@ -135,7 +144,7 @@ def _read_texts(request: Request) -> dict[int, str]:
             text += line
             if len(text) > MAX_CHARACTERS:
                 raise UserError(f"the text is over the limit of {MAX_CHARACTERS:,} characters.")
-        if NOT_TEXT.search(text):
+        if UNDECODED.search(text) or "\0" in text:
             raise UserError("the text is not UTF-8.")
         return {0: text}
     texts = {number: line.strip() for number, line in read_lines(request.text_file, MAX_CHARACTERS) if line.strip()}
@@ -154,16 +163,16 @@ def _encode_pieces(text: str, setup: Setup, limit: int) -> list[list[int]]:
     return [_encode_all(f" {piece}", setup) for piece in pieces]
 
 
-def _read_prompt_speech(path: Path | None, recipe: Recipe) -> list[int]:
+def _read_prompt_speech(path: Path | None, hparams: Hyperparameters) -> list[int]:
     from common.io.tensors import load_pt
     from speech_llm.data.cache import token_list
 
     if path is None:
         return []
     tokens = token_list(load_pt(path), path)
-    if max(tokens, default=0) >= recipe.lm.speech_token_size:
-        raise UserError(f"{path} has token {max(tokens)}; the model has {recipe.lm.speech_token_size}.")
-    recipe.codec.check(tokens, path)
+    if max(tokens, default=0) >= hparams.lm.speech_token_size:
+        raise UserError(f"{path} has token {max(tokens)}; the model has {hparams.lm.speech_token_size}.")
+    hparams.codec.check(tokens, path)
     return tokens
 
 
@@ -179,7 +188,7 @@ def _speak(request: Request, setup: Setup, new_speaker: Callable[[], Speaker]) -
     """Generates and prints each text. Yields its line number, and the speaker of each of its pieces."""
     from speech_llm.infer.decoding import say_together
 
-    prompt_speech = _read_prompt_speech(request.prompt_tokens, setup.recipe)
+    prompt_speech = _read_prompt_speech(request.prompt_tokens, setup.hparams)
     prompt_text = _encode_all(request.prompt_text, setup) if request.prompt_text else []
     if request.stream:
         speaker = new_speaker()
@@ -187,7 +196,7 @@ def _speak(request: Request, setup: Setup, new_speaker: Callable[[], Speaker]) -
         yield 0, [speaker]
         return
 
-    limit = request.split_over or min(setup.recipe.limits.token_max_length, MAX_TEXT_TOKENS)
+    limit = request.split_over or min(setup.hparams.limits.token_max_length, MAX_TEXT_TOKENS)
     texts = {number: _encode_pieces(text, setup, limit) for number, text in _read_texts(request).items()}
     pieces = [piece for text in texts.values() for piece in text]
     if len(pieces) > len(texts):
@@ -240,14 +249,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     from speech_llm.models.codec import open_codec
 
     model, setup, device = for_inference(flags)
-    recipe = setup.recipe
+    hparams = setup.hparams
     output = request.output
     codec = None
     if output and output.suffix.lower() in SOUND_SUFFIXES:
-        codec = open_codec(recipe.codec, device, f"--output {output}")
-    sampling = GREEDY if request.greedy else build(Sampling, given, as_data(recipe.sampling))
-    voice = voice_of(model, recipe, request.reference, request.speaker_vector)
-    rules = rules_of(recipe)
+        codec = open_codec(hparams.codec, device, f"--output {output}")
+    sampling = GREEDY if request.greedy else build(Sampling, given, as_data(hparams.sampling))
+    voice = voice_of(model, hparams, request.reference, request.speaker_vector)
+    rules = rules_of(hparams)
 
     def new_speaker() -> Speaker:
         return Speaker(model, voice, sampling, seed=request.seed, cached=not request.no_cache, rules=rules)

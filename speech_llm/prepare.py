@@ -1,4 +1,7 @@
-"""Checks a corpus, prints its hours, speakers and problems as JSON, and writes train.list and cv.list."""
+"""Tokenises and checks a corpus, and writes train.list and cv.list.
+
+It prints the hours, speakers and problems as JSON.
+"""
 
 from __future__ import annotations
 
@@ -12,15 +15,14 @@ from common.cli import log
 from common.cli.errors import UserError, run_command
 from common.cli.flags import REQUIRED, Parser, build, option
 from common.io import files
+from speech_llm.compat.config import COSYVOICE_TOKENS_PER_SECOND, Backbone, CodecChoice, Config, read_config
 from speech_llm.data.sources import Recording, expand, located, recording, with_tokens_of
-from speech_llm.formats.choices import COSYVOICE_TOKENS_PER_SECOND, Backbone, CodecChoice
-from speech_llm.formats.config import Config, read_config
 from speech_llm.settings import INDEX_WORKERS
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
-    from speech_llm.data.selection import Corpus
+    from speech_llm.data.selection import Utterances
 
 MIMI_BATCH_SECONDS = 120  # of padded sound; the encoder needs about 30 MB for each
 
@@ -32,17 +34,19 @@ class Prepare:
     data: tuple[Path, ...] = option(REQUIRED, "Folders, recordings, lists, transcript tables, JSON indexes or shards.")
     output_dir: Path = option(REQUIRED, "For train.list, cv.list, report.json, problems.txt and the index.")
     config: str = option("config", "The config or preset whose filter is applied.")
-    qwen_pretrain_path: Path | None = option(None, "The Qwen2 folder; with it, text lengths are checked too.")
+    qwen_pretrain_path: Path | None = option(
+        None, "The Qwen2 folder; with it, text lengths are checked too.", value="DIR"
+    )
     cv_share: float = option(0.02, "Share of recordings, and of shards, to validate on.", least=0, most=0.5)
     seed: int = option(1986, "Of that choice.", least=0)
-    make_tokens: bool | None = option(None, "Write missing token files beside the recordings. Unset: only for Mimi.")
+    make_tokens: bool | None = option(None, "Write missing token files beside the recordings. Default: only for Mimi.")
     s3_model: str = option("speech_tokenizer_v2_25hz", "s3tokenizer's model, or the path of its ONNX file.")
     batch_size: int = option(16, "Clips that the codec takes at once.", least=1)
     device: str | None = option(None, "Where it runs: cpu, cuda or cuda:N.")
     num_workers: int = option(INDEX_WORKERS, "Processes that read the corpus.", least=1)
 
 
-def summary(corpus: Corpus, tokens_per_second: float = COSYVOICE_TOKENS_PER_SECOND) -> dict[str, Any]:
+def summary(corpus: Utterances, tokens_per_second: float = COSYVOICE_TOKENS_PER_SECOND) -> dict[str, Any]:
     """The content of report.json."""
     import numpy as np
 
@@ -73,7 +77,7 @@ def summary(corpus: Corpus, tokens_per_second: float = COSYVOICE_TOKENS_PER_SECO
 
 def _split(items: list[Any], flags: Prepare) -> tuple[list[Any], list[Any]]:
     """The items to train on and to validate on, each in their given order."""
-    from common.data.feed import permutation, seed_of
+    from common.data.sampler import permutation, seed_of
 
     cv_count = 0
     if flags.cv_share and len(items) > 1:
@@ -109,13 +113,13 @@ def _on_one_line(text: str) -> str:
 
 def _make_tokens(recordings: list[Recording], flags: Prepare, codec: CodecChoice) -> int:
     from common.cluster.hardware import inference_device
-    from speech_llm.data.s3tokenizer import make_tokens
-    from speech_llm.data.token_files import write_missing
+    from speech_llm.data.token_files import S3Encoder, write_missing
     from speech_llm.models.codec import open_codec
 
     device = inference_device(flags.device)
     if not codec.is_mimi:
-        return make_tokens(recordings, flags.s3_model, device, flags.batch_size)
+        seconds = flags.batch_size * S3Encoder.max_seconds
+        return write_missing(recordings, lambda: S3Encoder(flags.s3_model, device), flags.batch_size, seconds)
     recordings = [with_tokens_of(item, codec) for item in recordings]
     return write_missing(recordings, lambda: open_codec(codec, device, "--codec"), flags.batch_size, MIMI_BATCH_SECONDS)
 
@@ -126,7 +130,7 @@ def _text_vocabulary(config: Config) -> tuple[Tokenizer | None, int | None]:
     from speech_llm.data.tokenizer import read_tokenizer
     from speech_llm.infer.loading import Setup
 
-    if config.recipe.backbone.model_size:
+    if config.hparams.backbone.model_size:
         setup = Setup.of(config)
         return setup.tokenizer, setup.qwen.vocab_size
     tokenizer = read_tokenizer(config.tokenizer) if config.tokenizer else None
@@ -138,14 +142,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     given = Parser("speech_llm.prepare", __doc__, Prepare, CodecChoice, Backbone).read(argv)
     flags = build(Prepare, given)
     config = read_config(flags.config, flags.qwen_pretrain_path, given)
-    codec = config.recipe.codec
+    codec = config.hparams.codec
     folder = flags.output_dir
     outputs = {(folder / name).resolve() for name in ("train.list", "train.json", "cv.list", "cv.json")}
     for source in flags.data:
         if source.resolve() in outputs:
             raise UserError(f"--data {source} would be overwritten. Choose another --output_dir.")
     from speech_llm.data.cache import Indexer, open_index
-    from speech_llm.data.selection import Corpus
+    from speech_llm.data.selection import Utterances
 
     # Find the recordings and shards.
     items: list[Recording | Path] = []
@@ -162,7 +166,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         log.note("Without --qwen_pretrain_path the limits on text tokens are not checked; training checks them.")
     indexer = Indexer(tokenizer, keep_audio=False, cache=folder / "cache", workers=flags.num_workers, codec=codec)
     index_files = indexer.build([*recordings, *shards])
-    corpus = Corpus(open_index(index_files), config.recipe, vocab_size)
+    corpus = Utterances(open_index(index_files), config.hparams, vocab_size)
 
     # Report.
     problems = []

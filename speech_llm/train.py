@@ -1,4 +1,4 @@
-"""Trains the text-to-speech-token model, alone or under torchrun."""
+"""Trains the text-to-speech-token model."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from speech_llm.settings import read_settings
 
 def main(argv: Sequence[str] | None = None) -> None:
     settings = read_settings(argv, __doc__)
-    from speech_llm.training import train
+    from speech_llm.recipe import train
 
     for _ in train(settings):
         pass

@@ -5,7 +5,7 @@ from unittest import mock
 
 import torch
 
-from common.formats.resume_state import read_state, saved_states
+from common.resume.state import read_state, saved_states
 
 ROUNDING = 1e-3  # a relative change above this is an effect, and not another order of summing
 

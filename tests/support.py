@@ -84,6 +84,27 @@ class Result:
         return self.out + self.err
 
 
+@dataclass
+class Writes:
+    """How a command is told where to write, for tests/test_rules.py."""
+
+    name: str  # of a new output in the test's folder
+    arguments: object  # a function from the output's path to the whole command line
+    inputs: list = ()  # paths that the command reads, each of which is tried as the output
+    files: list = ()  # if the output is a folder or a prefix's folder: names in it that the command writes
+    overwrite: bool = True  # it has --overwrite. False is for plots, reports and runs, which may simply run again
+    is_run: bool = False  # the output is a training run's folder
+
+
+@dataclass
+class Refused:
+    """A command line that breaks a rule, a part of its message, and the same without the fault, which succeeds."""
+
+    arguments: list
+    message: str
+    corrected: list
+
+
 class Ranks:
     """`python -m module args`, started once for each environment in `envs`."""
 

@@ -9,8 +9,10 @@ import pytest
 import torch
 
 from common.cli.errors import UserError
-from common.models.decoder import DecoderConfig, LanguageModel
-from quintet_kernels import twins, vendor
+from common.models.config import DecoderConfig
+from common.models.fused_decoder import FusedDecoder
+from quintet_kernels import vendor
+from quintet_kernels.reference import gemm
 from scripts.bench import convergence, gradients, kernels, step, tune
 from tests.kernels.interpreter import mend
 from tests.support import reference, run
@@ -85,7 +87,7 @@ def test_the_gradients_error_is_split_into_the_accumulators_and_fp8s(tmp_path, m
     """`scaled_mm` is replaced by a sum that comes out 5% too small."""
     if not torch.cuda.is_available():
         mend()
-    monkeypatch.setattr(vendor, "gemm", lambda *args, **_: twins.gemm(*args).mul_(0.95))
+    monkeypatch.setattr(vendor, "gemm", lambda *args, **_: gemm(*args).mul_(0.95))
     case = reference("korean_llm")
     flags = [f"--train_data={case / 'tokens.bin'}", f"--config={case / 'train.yaml'}", f"--output={tmp_path}"]
     gradients.main([*flags, "--layers=1", "--batch_size=1", "--steps=2"])
@@ -101,7 +103,9 @@ def test_the_gradients_error_is_split_into_the_accumulators_and_fp8s(tmp_path, m
 
 
 def test_the_recorded_operands_multiply_to_the_models_gradients():
-    model = LanguageModel(DecoderConfig(50, width=32, layers=2, heads=2, kv_heads=1, head_size=16, hidden=48))
+    model = FusedDecoder(
+        DecoderConfig(50, hidden_size=32, layers=2, heads=2, kv_heads=1, head_size=16, intermediate_size=48)
+    )
     ids = torch.randint(50, (2, 9))
     operands = gradients.backward_with_operands(model, model(ids, ids.roll(1))[0])
     assert len(operands) == 8

@@ -12,7 +12,7 @@ import pytest
 from tests.support import ROOT, run
 from tests.test_project import TRAINERS
 
-PAGES = {path.stem: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+PAGES = {path.stem: path for path in [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]}
 OURS = "|".join([*TRAINERS, "common", "quintet_kernels", "scripts"])
 
 
@@ -25,11 +25,17 @@ def shell(script, cwd):
     return result.stdout
 
 
+def as_modules(text):
+    """`text` with each command on one line, and in the form `python -m PACKAGE.COMMAND`."""
+    text = re.sub(r"\bquintet (plot|workers)\b", r"python -m common.\1", text.replace("\\\n", " "))
+    return re.sub(rf"\bquintet ({OURS}) ([a-z_]+)", r"python -m \1.\2", text)
+
+
 def run_block(script, cwd):
-    """Runs each `python -m` line as if in the checkout, and returns the last one's result."""
+    """Runs each `quintet` or `python -m` line as if in the checkout, and returns the last one's result."""
     for folder in ("scripts", "tests"):
         (cwd / folder).symlink_to(ROOT / folder)
-    for python, flag, *command in map(shlex.split, script.replace("\\\n", " ").splitlines()):
+    for python, flag, *command in map(shlex.split, as_modules(script).splitlines()):
         assert (python, flag) == ("python", "-m")
         result = run(*command, cwd=cwd)
     return result
@@ -73,7 +79,7 @@ def test_commands_use_real_flags(tmp_path):
     used = {}
     for page in PAGES.values():
         for module, rest in re.findall(
-            rf"-m ((?:{OURS})\.[a-z_.0-9]*[a-z])\b([^`|\n]*)", page.read_text().replace("\\\n", " ")
+            rf"-m ((?:{OURS})\.[a-z_.0-9]*[a-z])\b([^`|\n]*)", as_modules(page.read_text())
         ):
             used.setdefault(module, set()).update(re.findall(r" (--[a-z][\w.-]*\w)", rest.split(" -m ")[0]))
     assert len(used) > 20
@@ -88,3 +94,11 @@ def test_links_and_scripts_exist(name):
     links = [PAGES[name].parent / link for link in re.findall(r"\]\((?!https?:)([^)#]+)", text)]
     scripts = [ROOT / script for script in re.findall(r"\bscripts/[\w/]+\.(?:sh|sbatch|py)\b", text)]
     assert text.startswith("# ") and not [path for path in links + scripts if not path.exists()]
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_links_lead_to_headings(name):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#([^)]+)\)", PAGES[name].read_text()):
+        page = PAGES[name].parent / target if target else PAGES[name]
+        headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+        assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]

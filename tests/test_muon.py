@@ -16,7 +16,7 @@ def test_muon_trains_the_matrices_and_its_checkpoints_open(name, tmp_path):
     case = read_case(folder)
     shutil.rmtree(folder / "run")
     command = [*" ".join(case["command"]).split(), "--optimizer", "muon"]
-    assert "Optimiser: Muon" in run(*command, cwd=folder).out
+    assert "Optimizer: Muon" in run(*command, cwd=folder).out
 
     (metrics,) = folder.glob("run/**/metrics.jsonl")
     output = metrics.parent

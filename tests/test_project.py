@@ -1,7 +1,7 @@
 """Promises about the project as a whole."""
 
 import ast
-import importlib
+import graphlib
 import re
 import subprocess
 import sys
@@ -19,7 +19,7 @@ COMMANDS = sorted(
     f"{name}.{path.stem}"
     for name in (*TRAINERS, "common")
     for path in FOLDERS[name].glob("*.py")
-    if 'if __name__ == "__main__"' in path.read_text()
+    if '\nif __name__ == "__main__"' in path.read_text()
 )
 HELP = """
 import contextlib, importlib, io, sys
@@ -50,7 +50,8 @@ def test_imports_point_one_way(name):
 
 def test_the_core_names_no_trainer():
     names = re.compile("|".join(TRAINERS))
-    assert not [path for path in FOLDERS["common"].rglob("*.py") if names.search(path.read_text())]
+    command = ROOT / "common/quintet.py"  # it finds the trainers by name
+    assert not [path for path in FOLDERS["common"].rglob("*.py") if names.search(path.read_text()) and path != command]
 
 
 def test_kernels_is_not_a_package_because_pypi_has_one_of_that_name():
@@ -68,18 +69,34 @@ def test_a_mistake_exits_with_2_and_a_message(command):
     assert "error: " in run(command, "--no_such_flag", status=2).err
 
 
-@pytest.mark.parametrize("name", FOLDERS)
-def test_each_packages_docstring_is_a_map_of_its_files(name):
-    for init in FOLDERS[name].rglob("__init__.py"):
-        listed = re.findall(r"^([\w/]+)  ", ast.get_docstring(ast.parse(init.read_text())), re.MULTILINE)
-        files = [path.stem for path in init.parent.glob("*.py") if path != init]
-        folders = [f"{path.parent.name}/" for path in init.parent.glob("*/__init__.py")]
-        assert sorted(listed) == sorted(files + folders), init
+def test_the_plain_decoder_imports_no_kernel():
+    code = "import sys, common.models.reference; assert 'quintet_kernels' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
-@pytest.mark.parametrize("name", [*TRAINERS, "common"])
-def test_our_own_code_uses_no_old_import_path(name):
-    old = "|".join(importlib.import_module(name).OLD_NAMES)
-    pattern = re.compile(rf"from {name}\.({old}) import|from {name} import (\w+, )*({old})\b")
-    paths = [path for folder in [*FOLDERS.values(), ROOT / "scripts"] for path in folder.rglob("*.py")]
-    assert not [path for path in paths if pattern.search(path.read_text())]
+def test_the_kernels_modules_import_each_other_in_no_cycle():
+    """Imports by `importlib` count too. A package's `__init__` only gathers names, and is left out."""
+    folder = FOLDERS["quintet_kernels"]
+    modules = {".".join(path.relative_to(folder.parent).with_suffix("").parts): path for path in folder.rglob("*.py")}
+    modules["quintet_kernels.gpu"] = folder / "gpu/__init__.py"
+    graph = {}
+    for name, path in modules.items():
+        used = set(re.findall(r'import_module\("([\w.]+)"', path.read_text()))
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom):
+                named = {f"{node.module}.{alias.name}" for alias in node.names} & set(modules)
+                used |= named or {node.module}
+        graph[name] = used & set(modules)
+    order = list(graphlib.TopologicalSorter(graph).static_order())
+    assert order.index("quintet_kernels.operand") < order.index("quintet_kernels.toolchain")
+
+
+@pytest.mark.parametrize("name", TRAINERS)
+def test_a_recipe_a_model_and_the_loop_can_be_read_in_one_sitting(name):
+    recipes = list(FOLDERS[name].glob("recipe*.py"))
+    assert recipes and all(len(path.read_text().splitlines()) <= 300 for path in recipes)
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_names_each_value(command):
+    assert not re.findall(r"--\w+ X\b", run(command, "--help").out)

@@ -161,8 +161,8 @@ def test_both_losses_are_peers_of_the_real_case():
 @pytest.mark.parametrize("kernel", ["triton", "scaled_mm"])
 @pytest.mark.parametrize(("error", "ok"), [(0.0099, True), (0.0101, False), (math.inf, False)])
 def test_only_the_accumulators_error_is_limited(kernel, error, ok):
-    sound = {"tokens": 128, "rounding": 0.04, "accumulator": {"triton": 0.001, "scaled_mm": 0.001}}
-    rows = [sound, {**sound, "accumulator": {**sound["accumulator"], kernel: error}}, sound]
+    correct = {"tokens": 128, "rounding": 0.04, "accumulator": {"triton": 0.001, "scaled_mm": 0.001}}
+    rows = [correct, {**correct, "accumulator": {**correct["accumulator"], kernel: error}}, correct]
     assert real.judge_gradients(rows).ok == ok
 
 

@@ -1,4 +1,4 @@
-"""Runs that release 0.1.0 (commit fc9b42c) left halfway go on as if nothing had happened.
+"""Runs that an earlier release (commit fc9b42c, or afa5123) left halfway go on as if nothing had happened.
 
 Each folder holds synthetic data, and in `run/` what the release had written when SIGTERM stopped it, less the logs,
 the older resume states and whatever names an absolute path. `case.json` has the command, the step of the stop, and
@@ -15,14 +15,7 @@ import pytest
 
 from tests.support import ROOT, losses, run
 
-STOPPED_RUNS = (
-    "korean_llm/stored/stopped",
-    "muse_sft/stored/stopped",
-    "modelw/stored/stopped",
-    "speech_llm/stored/stopped",
-    "data2vec/stored/stopped-pretraining",
-    "data2vec/stored/stopped-finetuning",
-)
+STOPPED_RUNS = sorted(str(path.parent.relative_to(ROOT / "tests")) for path in ROOT.glob("tests/*/stored/*/case.json"))
 TOLERANCES = {"loss": 1e-5, "val_loss": 1e-5, "grad_norm": 1e-4}  # relative; CPUs differ in their rounding
 
 

@@ -74,12 +74,16 @@ def _wandb_records(path):
             record = b""
 
 
-def wandb_points(path, tag):
-    """{step: value} in an offline `.wandb` file."""
+def wandb_records(path):
     from wandb.proto.wandb_internal_pb2 import Record
 
+    return map(Record.FromString, _wandb_records(path))
+
+
+def wandb_points(path, tag):
+    """{step: value} in an offline `.wandb` file."""
     points = {}
-    for record in map(Record.FromString, _wandb_records(path)):
+    for record in wandb_records(path):
         row = {item.key or item.nested_key[0]: json.loads(item.value_json) for item in record.history.item}
         if tag in row:
             points[record.history.step.num] = row[tag]

@@ -8,7 +8,7 @@ import math
 import sys
 import types
 import typing
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
@@ -30,13 +30,18 @@ def option(
     most: float | None = None,
     key: str | None = None,
     aliases: Sequence[str] = (),
+    value: str | None = None,
+    idle: bool = False,
+    check: Callable[[Any], object] | None = None,
 ) -> Any:
     """A dataclass field that is a flag and a YAML key (named `key`, if that differs).
 
     Its type is bool, int, float, str, Path, a tuple of one of them, or any of these `| None`.
+    `value` is what --help calls its value, where the name does not tell. An `idle` flag has no effect.
+    `check` is called with a given value, and raises ValueError or LookupError if that is wrong.
     """
     rules = {"help": help, "choices": choices, "least": least, "most": most, "key": key, "aliases": aliases}
-    return dataclasses.field(default=default, metadata=rules)
+    return dataclasses.field(default=default, metadata={**rules, "value": value, "idle": idle, "check": check})
 
 
 def _field_types(cls: Any) -> dict[str, Any]:
@@ -116,6 +121,11 @@ def _checked(field: dataclasses.Field[Any], value: Any, kind: Any, what: str) ->
             raise UserError(f"{what} is {item}, but must be at least {rules['least']}.")
         if rules.get("most") is not None and item > rules["most"]:
             raise UserError(f"{what} is {item}, but must be at most {rules['most']}.")
+        if rules.get("check"):
+            try:
+                rules["check"](item)
+            except (ValueError, LookupError) as error:
+                raise UserError(f"{what} is {item!r}: {error}.") from None
     return value
 
 
@@ -153,6 +163,19 @@ def build(cls: type[T], flags: argparse.Namespace | None = None, *sections: Mapp
     return cls(**values)
 
 
+def _value_name(name: str, kind: Any) -> str:
+    """The name of a flag's value in --help, such as FILE or STEPS. It follows from the flag's type and last word."""
+    item_kind = typing.get_args(kind)[0] if typing.get_origin(kind) is tuple else kind
+    last_word = name.rpartition("_")[2]
+    if last_word in ("dir", "folder"):
+        return "DIR"
+    if item_kind is Path:
+        return "FILE"
+    if item_kind is int and last_word in ("interval", "every"):
+        return "STEPS"
+    return last_word.upper()
+
+
 def _add_flag(group: argparse._ArgumentGroup, field: dataclasses.Field[Any], kind: Any) -> None:
     """Adds `--a_b` for one `option` field, and `--a-b` as a spelling that --help does not list."""
     rules = field.metadata
@@ -160,7 +183,7 @@ def _add_flag(group: argparse._ArgumentGroup, field: dataclasses.Field[Any], kin
     if kind is bool:
         options.update(nargs="?", const=True, metavar="true|false")
     else:
-        options["metavar"] = "|".join(map(str, rules["choices"])) or "X"
+        options["metavar"] = "|".join(map(str, rules["choices"])) or rules["value"] or _value_name(field.name, kind)
         if typing.get_origin(kind) is tuple:
             options["nargs"] = "+"
 
@@ -177,13 +200,18 @@ def _add_flag(group: argparse._ArgumentGroup, field: dataclasses.Field[Any], kin
         group.add_argument(dashed, help=argparse.SUPPRESS, **options)
 
 
+def is_quintet() -> bool:
+    """Whether this process was started as the `quintet` command."""
+    return Path(sys.argv[0]).name == "quintet"
+
+
 class Parser(argparse.ArgumentParser):
     """Flags for the `option` fields of some dataclasses, as `--a_b` or `--a-b`. Only flags that were given are set."""
 
     def __init__(self, prog: str, description: str | None, *classes: Any) -> None:
-        super().__init__(
-            prog=f"python -m {prog}", usage="%(prog)s [flags]", description=description, allow_abbrev=False
-        )
+        name = f"quintet {prog.removeprefix('common.').replace('.', ' ')}" if is_quintet() else f"python -m {prog}"
+        super().__init__(prog=name, usage="%(prog)s [flags]", description=description, allow_abbrev=False)
+        self.idle_flags = self.add_argument_group("Accepted from the original's command line, without effect")
         for cls in classes:
             self.add_options(cls)
 
@@ -195,7 +223,11 @@ class Parser(argparse.ArgumentParser):
         for field in dataclasses.fields(cls):
             if field.metadata:
                 kind, _ = _unwrap_optional(kinds[field.name])
-                _add_flag(group, field, kind)
+                _add_flag(self.idle_flags if field.metadata["idle"] else group, field, kind)
+
+    def format_help(self) -> str:
+        self._action_groups.sort(key=lambda group: group is self.idle_flags)
+        return super().format_help()
 
     def _with_boolean_values(self, argv: Sequence[str]) -> list[str]:
         """`--flag WORD` as `--flag=true WORD`, where WORD is no truth value and so is a positional argument."""
@@ -249,17 +281,23 @@ def find_config(name: str | Path, presets: Path) -> Path:
     raise UserError(f"the config {name} is neither a file nor a preset.{nearest(path.stem, known)}")
 
 
+def _as_json(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _as_json(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_as_json(item) for item in value]
+    return str(value) if isinstance(value, Path) else value
+
+
 def as_data(*settings: Any) -> dict[str, Any]:
     """The fields of some dataclasses as one flat mapping that JSON and YAML can hold."""
-
-    def plain(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: plain(item) for key, item in value.items()}
-        if isinstance(value, (list, tuple)):
-            return [plain(item) for item in value]
-        return str(value) if isinstance(value, Path) else value
-
     data = {}
     for group in settings:
-        data.update(plain(dataclasses.asdict(group)))
+        data.update(_as_json(dataclasses.asdict(group)))
     return data
+
+
+def defaults_of(*classes: Any) -> dict[str, Any]:
+    """The defaults of some dataclasses' fields, in the form of `as_data`."""
+    fields = [field for cls in classes for field in dataclasses.fields(cls)]
+    return {field.name: _as_json(field.default) for field in fields if field.default is not REQUIRED}

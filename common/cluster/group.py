@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import os
 import re
+import socket
+import time
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,11 +19,13 @@ import torch.distributed as td
 from common.cli.errors import Halt, UserError
 from common.cli.options import RunOptions
 from common.cluster.hardware import require_driver
-from common.cluster.numa import bind_to_gpu
-from common.dist import World
+from common.cluster.host import bind_to_gpu
+from common.dist import World, is_one_machine
 from quintet_kernels import old_torch
 
 T = TypeVar("T")
+LOOPBACK = "127.0.0.1"
+POLL_SECONDS = 0.005
 LOST_PEER = re.compile(
     r"gloo/transport|Connection (closed|reset)|Timed out waiting|ncclRemoteError|remote process exited"
     r"|NCCL communicator was aborted|collective operation timeout"
@@ -52,6 +57,10 @@ class Group:
         gathered = [torch.empty_like(local) for _ in range(self.world.size)]
         td.all_gather(gathered, local, group=self.host)
         return torch.stack(gathered, 1).tolist()
+
+    def sum(self, *numbers: float) -> list[float]:
+        """Each number's sum over the ranks."""
+        return [sum(values) for values in self.gather_numbers(*numbers)]
 
     def on_main(self, work: Callable[[], T]) -> T:
         """Runs `work` on rank 0 while the others wait. All get its result, or its error."""
@@ -85,34 +94,68 @@ def pick_device(world: World, cpu: bool = False) -> torch.device:
     return torch.device("cuda", world.local_rank)
 
 
-def _rendezvous(world: World, seconds: float) -> Any:
-    """A store that all ranks have reached, or an error that names those who did not."""
-    timeout = timedelta(seconds=seconds)
+def _open_store(world: World, timeout: timedelta) -> Any:
+    """The ranks' key-value store. It has no password, so on one machine it listens only on loopback."""
     torchrun_holds_port = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
     is_server = world.main and not torchrun_holds_port
+    is_private = is_one_machine(os.environ, world) and not torchrun_holds_port
+    host = LOOPBACK if is_private else world.host
+    options: dict[str, Any] = {"is_master": is_server, "timeout": timeout, "wait_for_workers": False}
     try:
-        store: Any = td.TCPStore(
-            world.host, world.port, world_size=world.size, is_master=is_server, timeout=timeout, wait_for_workers=False
-        )
-    except (RuntimeError, TimeoutError) as error:
+        if is_server and is_private and not old_torch.IS_OLD:  # by itself torch listens on every interface
+            options["master_listen_fd"] = socket.create_server((host, world.port)).detach()
+        return td.TCPStore(host, world.port, world_size=world.size, **options)
+    except (RuntimeError, OSError) as error:
+        seconds = timeout.total_seconds()
         problem = "cannot listen on" if is_server else f"waited {seconds:g} s (--join_seconds) for rank 0 at"
         raise UserError(f"rank {world.rank} {problem} {world.address}: {str(error).splitlines()[0]}") from None
-    store = td.PrefixStore(f"quintet-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
 
-    # Rank 0 checks every rank's world size, and the others check rank 0's.
-    store.set(f"size-{world.rank}", str(world.size))
-    ranks_to_check = range(world.size) if world.main else [0]
-    for rank in ranks_to_check:
-        try:
-            size = int(store.get(f"size-{rank}"))
-        except RuntimeError:
-            raise UserError(
-                f"rank {rank} of {world.size} did not reach {world.address} within {seconds:g} s (--join_seconds). "
-                "Check that every node started, with the same address and number of ranks."
-            ) from None
+
+def _invite_ranks(store: Any, world: World, seconds: float) -> str:
+    """Rank 0's side of the handshake. A greeting may be left from an earlier start, so it answers until one returns."""
+    prefix = uuid.uuid4().hex
+    deadline = time.monotonic() + seconds
+    store.set(f"{prefix}/size-0", str(world.size))
+    for rank in range(1, world.size):
+        while not (size := store.add(f"{prefix}/size-{rank}", 0)):  # `add` reads a key without waiting for it
+            if time.monotonic() > deadline:
+                raise UserError(
+                    f"rank {rank} of {world.size} did not reach {world.address} within {seconds:g} s "
+                    "(--join_seconds). Check that every node started, with the same address and number of ranks."
+                )
+            greeting = store.add(f"quintet/greetings-{rank}", 0)
+            store.set(f"quintet/answer-{rank}-{greeting}", prefix)
+            time.sleep(POLL_SECONDS)
         if size != world.size:
-            raise UserError(f"rank {world.rank} expects {world.size} ranks, but rank {rank} expects {size}.")
-    return store
+            raise UserError(f"rank 0 expects {world.size} ranks, but rank {rank} expects {size}.")
+    return prefix
+
+
+def _greet_rank_0(store: Any, world: World, seconds: float) -> str:
+    greeting = store.add(f"quintet/greetings-{world.rank}", 1)
+    try:
+        prefix = store.get(f"quintet/answer-{world.rank}-{greeting}").decode()
+        size = int(store.get(f"{prefix}/size-0"))
+    except RuntimeError:
+        raise UserError(
+            f"rank {world.rank} got no answer from rank 0 at {world.address} within {seconds:g} s (--join_seconds). "
+            "Check that every node started, with the same address and number of ranks."
+        ) from None
+    store.add(f"{prefix}/size-{world.rank}", world.size)
+    if size != world.size:
+        raise UserError(f"rank {world.rank} expects {world.size} ranks, but rank 0 expects {size}.")
+    return prefix
+
+
+def _rendezvous(world: World, seconds: float) -> Any:
+    """A store that all ranks have reached, or an error that names one that did not.
+
+    torchrun's store outlives a restart, and its nodes count their restarts apart. So rank 0 hands out a new prefix
+    for the keys at each start.
+    """
+    store = _open_store(world, timedelta(seconds=seconds))
+    handshake = _invite_ranks if world.main else _greet_rank_0
+    return td.PrefixStore(handshake(store, world, seconds), store)
 
 
 def _host_group(world: World, timeout: timedelta) -> Any:
@@ -167,6 +210,9 @@ def joined(world: World, options: RunOptions, cpu: bool = False) -> Iterator[Gro
     cpus = ""
     if device.type == "cuda" and options.bind_numa and world.local_size > 1:
         cpus = bind_to_gpu(torch.cuda.get_device_properties(device))
+    if is_one_machine(os.environ, world):  # else they listen on the address of the host's name
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     store = _rendezvous(world, options.join_seconds)
     timeout = timedelta(seconds=options.peer_seconds)
     store.set_timeout(timeout)

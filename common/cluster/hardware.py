@@ -12,7 +12,7 @@ import torch
 from common.cli import log
 from common.cli.errors import UserError, nearest
 from quintet_kernels import AttentionShape, Hardware, LinearShape, Plan, Shapes, choose_plan, toolchain
-from quintet_kernels.race import cache, referee
+from quintet_kernels.autotune import cache, tuner
 
 GIB = 2**30
 KNOWN = {
@@ -32,10 +32,10 @@ KNOWN = {
 PEAK_FLOPS = {"B200": 2250e12, "H200": 989e12, "H100 PCIe": 756e12, "H100": 989e12, "A100": 312e12, "L40S": 362e12}
 # A small decoder, at which kernels are checked for a caller that gives no shapes.
 SAMPLE_SHAPES = Shapes(
-    width=160,
+    hidden_size=160,
     linears=(LinearShape(320, 160), LinearShape(160, 160), LinearShape(512, 160), LinearShape(160, 256)),
     attentions=(AttentionShape(rows=3, length=150, heads=2, kv_heads=1, head_size=80, ragged=True),),
-    hidden=256,
+    intermediate_size=256,
     classes=1001,
 )
 
@@ -77,14 +77,14 @@ def table_plan(hardware: Hardware, *options: str | bool) -> Plan:
 def checked_plan(hardware: Hardware, device: torch.device, *wishes: str | bool, shapes: Shapes | None = None) -> Plan:
     """`choose_plan` with the options `wishes`. Each kernel is then checked against its reference op, but not timed."""
     plan = table_plan(hardware, *wishes)
-    if device.type != "cuda" or not referee.is_needed(plan, hardware, timed=False):
+    if device.type != "cuda" or not tuner.is_needed(plan, hardware):
         return plan
     shapes = shapes or SAMPLE_SHAPES
-    key = cache.race_key(plan, shapes, hardware, timed=False)
+    key = cache.cache_key(plan, shapes, hardware, timed=False)
     report = cache.recall(key)
     if report is None:
         log.note(f"Checking the kernels on {hardware.name}, once for this model.")
-        report = cache.race_and_remember(key, plan, shapes, hardware, device, timed=False)
+        report = cache.tune_and_remember(key, plan, shapes, hardware, device, timed=False)
     return report.apply(plan)
 
 

@@ -1,7 +1,8 @@
-"""Stop signals only set a flag, which the loop shares with the other ranks at each step."""
+"""Signals. A stop signal only sets a flag, which the ranks share after each step."""
 
 from __future__ import annotations
 
+import ctypes
 import os
 import signal
 import subprocess
@@ -9,6 +10,7 @@ from collections.abc import Iterable
 from typing import Any
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGUSR1)
+PR_SET_PDEATHSIG = 1  # from Linux's prctl.h
 
 
 class Signals:
@@ -37,10 +39,17 @@ class Signals:
             self.received = number
 
 
-def ignore_signals(_: int = 0) -> None:
+def ignore_signals() -> None:
     """For loader processes: a signal to the process group must not kill them before the last step is done."""
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
+
+
+def end_with_parent(parent: int, number: int = signal.SIGKILL) -> None:
+    """Has Linux send this process a signal once its `parent` has ended, even if that was killed."""
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, number)
+    if os.getppid() != parent:  # it has ended already
+        os.kill(os.getpid(), number)
 
 
 def requeue(number: int) -> str:
@@ -48,6 +57,8 @@ def requeue(number: int) -> str:
     job = os.environ.get("SLURM_JOB_ID")
     if number != signal.SIGUSR1 or not job:
         return "Run the same command to go on."
+    if os.environ.get("SLURM_ARRAY_TASK_ID"):  # an array's last task has the id of the whole array
+        job = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
     try:
         subprocess.run(["scontrol", "requeue", job], check=True, capture_output=True, text=True, timeout=60)
     except (OSError, subprocess.SubprocessError) as error:

@@ -6,18 +6,15 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import torch
 from torch import nn
 
 from common.cli import log
 from common.cluster.hardware import inference_device, inference_plan
-from common.data.feed import Batch, to_device
+from common.data.sampler import Batch, to_device
 from quintet_kernels import Plan, Shapes, cached_weights
-
-if TYPE_CHECKING:
-    from common.models.decoder import DecoderConfig, LanguageModel
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -41,21 +38,6 @@ def open_for_inference(
     return OpenModel(load(chosen, plan).eval(), chosen, plan)
 
 
-def inference_shapes(config: DecoderConfig, classes: int | None = None) -> Shapes:
-    """The shapes at which a decoder's kernels are checked. Their binaries do not depend on the rows."""
-    return config.shapes(rows=2, length=200, classes=classes, training=False)
-
-
-def open_language_model(
-    load: Callable[[torch.device], LanguageModel], device: str | None, precision: str
-) -> LanguageModel:
-    """`open_for_inference` for the shared decoder, which takes its plan after it is loaded."""
-    chosen = inference_device(device)
-    model = load(chosen).eval()
-    model.plan = inference_plan(chosen, precision, inference_shapes(model.config))
-    return model
-
-
 @contextmanager
 def frozen_weights() -> Iterator[None]:
     """Inside there are no gradients, and each weight is cast or quantised once, not once a batch."""
@@ -64,12 +46,12 @@ def frozen_weights() -> Iterator[None]:
 
 
 def sum_losses(model: nn.Module, batches: Iterable[Batch], count: int, label: str = "Batches") -> dict[str, float]:
-    """Sums over `count` batches: `loss`, `weight`, and the model's other sums. `label` names the progress bar."""
+    """Sums over `count` batches: `loss`, `denominator`, and the model's other sums. `label` names the progress bar."""
     device = next(model.parameters()).device
     totals: dict[str, float] = defaultdict(float)
     with frozen_weights():
         for batch in log.progress(batches, label, count):
             loss, sums = model(**to_device(batch, device))
-            for name, value in {"loss": loss, "weight": batch.weight, **sums}.items():
+            for name, value in {"loss": loss, "denominator": batch.denominator, **sums}.items():
                 totals[name] += float(value)
     return dict(totals)

@@ -1,4 +1,4 @@
-"""Decoding with a KV cache. B rows, each at its own length; H query heads, G key/value heads, K head size."""
+"""Decoding with a KV cache. B sequences, each at its own length; H query heads, G key/value heads, K head size."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from common.models.decoder import Decoder
+from common.models.fused_decoder import FusedDecoder
 from quintet_kernels import cached_weights, sdpa
 
 SPAN_STEP = 256  # a step attends to a multiple of this many positions, so that few shapes occur
@@ -19,10 +19,10 @@ def _padded_span(length: int) -> int:
     return math.ceil(length / SPAN_STEP) * SPAN_STEP
 
 
-class Cache:
+class KVCache:
     """The keys and values of `rows` sequences of up to `capacity` tokens. The decoder's weights must not change."""
 
-    def __init__(self, decoder: Decoder, rows: int, capacity: int) -> None:
+    def __init__(self, decoder: FusedDecoder, rows: int, capacity: int) -> None:
         config = decoder.config
         self.decoder = decoder
         self.device = decoder.norm.weight.device
@@ -43,7 +43,7 @@ class Cache:
         """Makes room for `capacity` tokens a row, keeping what the rows hold. It grows by half at least."""
         if capacity <= self.capacity:
             return
-        larger = Cache(self.decoder, len(self.lengths), max(capacity, self.capacity * 3 // 2))
+        larger = KVCache(self.decoder, len(self.lengths), max(capacity, self.capacity * 3 // 2))
         larger.store[..., : self.store.shape[-2], :] = self.store
         self.store = larger.store
         self.capacity = larger.capacity
@@ -80,7 +80,7 @@ class Cache:
             return y[0].transpose(0, 1).flatten(1)
 
         with cached_weights(self._weights):
-            return self.decoder.hidden(x.to(self.device), positions, attend)
+            return self.decoder.run_blocks(x.to(self.device), positions, attend)
 
     @torch.no_grad()
     def step(self, x: Tensor, active: Sequence[bool] | None = None) -> Tensor:
@@ -115,9 +115,9 @@ class Cache:
             q = q.unflatten(1, (k.shape[1], -1))  # [B, G, H / G, K]: a group's heads are the queries of its key head
             return sdpa(q, keys[:, :, :span], values[:, :, :span], mask).flatten(1)
 
-        return self.decoder.hidden(x, positions, attend)
+        return self.decoder.run_blocks(x, positions, attend)
 
-    def still_weights(self) -> Any:
+    def weight_cache(self) -> Any:
         """The weight cache, as a context: in it the caller's own ops, such as the head, also cast weights once."""
         return cached_weights(self._weights)
 

@@ -55,6 +55,10 @@ def _fsync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if not (error.errno in (errno.EINVAL, errno.ENOTSUP) and path.is_dir()):  # some mounts cannot sync a folder
+            error.filename = str(path)
+            raise
     finally:
         os.close(descriptor)
 
@@ -84,7 +88,7 @@ def atomic(path: Path, folder: bool = False) -> Iterator[Path]:
         if folder:
             remove(old)
     except OSError as error:
-        if str(error.filename) == str(temporary):  # a name that the user has never seen
+        if error.errno == errno.ENOSPC or str(error.filename) == str(temporary):  # none, or one the user never saw
             error.filename = str(path)
         raise
     finally:

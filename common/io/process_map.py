@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import multiprocessing
+import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
@@ -11,14 +12,16 @@ from concurrent.futures.process import BrokenProcessPool
 from typing import Any, TypeVar
 
 from common.cli.errors import Halt
+from common.cluster.signals import end_with_parent
 
 T = TypeVar("T")
 R = TypeVar("R")
 _work: Any = None  # in a worker process, the function to apply
 
 
-def _init_worker(work: Any) -> None:
+def _init_worker(work: Any, parent: int) -> None:
     global _work
+    end_with_parent(parent)
     _work = work
 
 
@@ -34,7 +37,8 @@ def ordered_map(work: Callable[[T], R], items: Iterable[T], workers: int, chunk:
     pending: deque[Future[list[R]]] = deque()
     remaining = iter(items)
     context = multiprocessing.get_context("fork")
-    with ProcessPoolExecutor(workers, mp_context=context, initializer=_init_worker, initargs=(work,)) as pool:
+    arguments = (work, os.getpid())
+    with ProcessPoolExecutor(workers, mp_context=context, initializer=_init_worker, initargs=arguments) as pool:
         try:
             while batch := list(itertools.islice(remaining, chunk)):
                 pending.append(pool.submit(_run_chunk, batch))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import pickle
 import zipfile
 from collections.abc import Mapping, Sequence
@@ -62,7 +63,8 @@ def save_safetensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
         owns_storage = tensor.is_contiguous() and old_torch.storage_bytes(tensor) == byte_size(tensor)
         standalone[name] = tensor if owns_storage else tensor.contiguous().clone()
     safetensors.torch.save_file(standalone, path, metadata={"format": "pt"})
-    path.chmod(path.parent.stat().st_mode & 0o666)  # the library's file is private, whatever the umask
+    with contextlib.suppress(OSError):  # a mounted bucket has no modes
+        path.chmod(path.parent.stat().st_mode & 0o666)  # the library's file is private, whatever the umask
 
 
 def first_not_finite(tensors: Mapping[str, Tensor]) -> str | None:

@@ -1,4 +1,4 @@
-"""Reading users' text files: UTF-8 with or without a BOM, any line ending, plain or compressed, within limits."""
+"""Reading users' text files: UTF-8 unless told otherwise, any line ending, plain or compressed, within limits."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import json
 import lzma
 import re
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from common.cli.errors import UserError
 
 MAX_LINE = 64 * 2**20  # characters
 MAX_FILE = 2**30  # characters of a file that is read whole
-NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # NUL, or what `surrogateescape` makes of a byte that is not UTF-8
+UNDECODED = re.compile("[\udc80-\udcff]")  # what `surrogateescape` makes of a byte that does not decode
 LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 
@@ -40,50 +40,60 @@ def suffix(path: Path) -> str:
     return path.suffix.lower()
 
 
-def _line_fault(line: str, limit: int) -> str:
+def _encoding_advice(encoding: str | None) -> str:
+    if encoding is None:
+        return "Save the file as UTF-8."
+    return "Name the file's encoding with --text_encoding: cp949 for Korean Excel's, utf-16 for Excel's Unicode text."
+
+
+def _line_fault(line: str, limit: int, encoding: str | None) -> str:
     if len(line) > limit:
         return f"this line is over the limit of {limit:,} characters."
-    found = NOT_TEXT.search(line)
-    if not found:
-        return ""
-    byte = f"byte {ord(found[0]) & 0xFF:#04x} in column {found.start() + 1}"
-    return (
-        f"this is not UTF-8 text ({byte}). Save the file as UTF-8, or convert it "
-        "with `iconv -f ENCODING -t UTF-8`, where ENCODING is such as CP949, CP1252 or UTF-16."
-    )
+    return f"this line holds a NUL, as UTF-16 does. {_encoding_advice(encoding)}" if "\0" in line else ""
 
 
-def lines_with_faults(path: Path, limit: int = MAX_LINE) -> Iterator[tuple[int, str, str]]:
-    """As `read_lines`, for a reader that goes on past a bad line: each comes with what is wrong with it, or ""."""
+def lines_with_faults(path: Path, limit: int = MAX_LINE, encoding: str | None = None) -> Iterator[tuple[int, str, str]]:
+    """As `read_lines`, for a reader that goes on past a bad line: each comes with what is wrong with it, or "".
+
+    Text that does not decode is an error here too, because the rest of such a file would be misread.
+    """
     number = 0
+    not_text = f"this is not {(encoding or 'utf-8').upper()} text"
     try:
         opener = OPENERS.get(path.suffix.lower(), open)
-        with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
+        with opener(path, "rt", encoding=encoding or "utf-8", errors="surrogateescape") as file:
             while line := file.readline(limit + 1):
                 number += 1
-                yield number, line.lstrip("\ufeff"), _line_fault(line, limit)
+                found = UNDECODED.search(line)
+                if found:
+                    byte = f"byte {ord(found[0]) & 0xFF:#04x} in column {found.start() + 1}"
+                    raise UserError(f"{path}:{number}: {not_text} ({byte}). {_encoding_advice(encoding)}")
+                yield number, line.lstrip("\ufeff"), _line_fault(line, limit, encoding)
                 while len(line) > limit and not line.endswith("\n"):  # the rest of a line that is too long
                     line = file.readline(limit + 1)
+    except UnicodeError as error:  # UTF-16 cannot escape what it does not decode
+        raise UserError(f"{path}: {not_text} ({error}). {_encoding_advice(encoding)}") from None
     except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
         cause = getattr(error, "strerror", None) or f"damaged or cut short after line {number} ({error})"
         raise UserError(f"{path}: {cause}.") from None
 
 
-def read_lines(path: Path, limit: int = MAX_LINE) -> Iterator[tuple[int, str]]:
+def read_lines(path: Path, limit: int = MAX_LINE, encoding: str | None = None) -> Iterator[tuple[int, str]]:
     """Each line with its number from 1. Whatever its ending was, it is now a newline; the last may have none.
 
     A BOM is dropped from the start of any line, because files that are joined with `cat` each bring their own.
+    `encoding` is the value of --text_encoding, for a file that the flag covers.
     """
-    for number, line, fault in lines_with_faults(path, limit):
+    for number, line, fault in lines_with_faults(path, limit, encoding):
         if fault:
             raise UserError(f"{path}:{number}: {fault}")
         yield number, line
 
 
-def read_text(path: Path, limit: int = MAX_FILE) -> str:
+def read_text(path: Path, limit: int = MAX_FILE, encoding: str | None = None) -> str:
     lines = []
     size = 0
-    for _, line in read_lines(path, limit):
+    for _, line in read_lines(path, limit, encoding):
         lines.append(line)
         size += len(line)
         if size > limit:
@@ -133,3 +143,18 @@ def read_json_lines(path: Path) -> Iterator[tuple[int, Any]]:
     for number, line in read_lines(path):
         if line.strip():
             yield number, parse_json(line, path, number)
+
+
+def text_pieces(decode: Callable[[list[int]], str], before: Sequence[int], ids: Iterable[int]) -> Iterator[str]:
+    """The text of `before` and then `ids`, for streaming: in pieces, each as soon as its characters are whole."""
+    so_far = list(before)
+    shown = 0
+    text = decode(so_far)
+    for token in ids:
+        so_far.append(token)
+        text = decode(so_far)
+        whole = text.rstrip("\ufffd")  # what a tokenizer decodes half of a character to
+        if len(whole) > shown:
+            yield whole[shown:]
+            shown = len(whole)
+    yield text[shown:]

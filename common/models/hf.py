@@ -11,11 +11,11 @@ from torch import Tensor
 
 from common.cli.errors import UserError
 from common.cli.flags import convert
-from common.formats.names import Layout, decoder_layout
 from common.io.files import write_json
 from common.io.tensors import first_not_finite, is_copy, load_safetensors, save_safetensors, shards
 from common.io.text import read_json_object
-from common.models.decoder import DecoderConfig
+from common.models.config import DecoderConfig
+from common.models.layout import Layout, decoder_layout
 
 MODEL_TYPES = ("llama", "qwen2", "qwen3")
 LLAMA3_KEYS = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
@@ -76,7 +76,7 @@ def decoder_config(raw: Mapping[str, Any], source: object) -> DecoderConfig:
     rope_type = rope.get("rope_type") or rope.get("type") or "default"
     _refuse_unimplemented(raw, rope_type, source)
 
-    width = get("hidden_size", int)
+    hidden_size = get("hidden_size", int)
     heads = get("num_attention_heads", int)
     kv_heads = get("num_key_value_heads", int, default=heads)
     bias = get("attention_bias", bool, default=False)
@@ -84,12 +84,12 @@ def decoder_config(raw: Mapping[str, Any], source: object) -> DecoderConfig:
         raise UserError(f"{source}: num_key_value_heads is {kv_heads}, which does not divide the {heads} heads.")
     return DecoderConfig(
         vocab_size=get("vocab_size", int),
-        width=width,
+        hidden_size=hidden_size,
         layers=get("num_hidden_layers", int),
         heads=heads,
         kv_heads=kv_heads,
-        head_size=get("head_dim", int, default=128 if family == "qwen3" else width // heads),
-        hidden=get("intermediate_size", int),
+        head_size=get("head_dim", int, default=128 if family == "qwen3" else hidden_size // heads),
+        intermediate_size=get("intermediate_size", int),
         rope_theta=get("rope_theta", float, default=raw.get("rope_theta", 10000.0), within=rope),
         rope_scaling=tuple(get(key, float, within=rope) for key in LLAMA3_KEYS) if rope_type == "llama3" else None,
         eps=get("rms_norm_eps", float, default=1e-6),
@@ -114,8 +114,8 @@ def config_json(config: DecoderConfig) -> dict[str, Any]:
         "architectures": [f"{family.capitalize()}ForCausalLM"],
         "model_type": family,
         "vocab_size": config.vocab_size,
-        "hidden_size": config.width,
-        "intermediate_size": config.hidden,
+        "hidden_size": config.hidden_size,
+        "intermediate_size": config.intermediate_size,
         "num_hidden_layers": config.layers,
         "num_attention_heads": config.heads,
         "num_key_value_heads": config.kv_heads,

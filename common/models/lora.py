@@ -1,7 +1,7 @@
 """LoRA on the decoder: a frozen weight W acts as W + scale * B A, where only the thin A and B train.
 
 Modules are chosen by their Hugging Face names. q, k and v each get an adapter of their own, although their frozen
-weights are the rows of one matrix here; so do gate and up. r rank, D width, V vocabulary.
+weights are the rows of one matrix here; so do gate and up. r rank, D hidden size, V vocabulary.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -18,12 +18,14 @@ from torch import Tensor, nn
 
 import quintet_kernels as qk
 from common.cli.errors import UserError, nearest
+from common.cli.options import LoraOptions
 from common.models import hf
-from common.models.decoder import Decoder, DecoderConfig
+from common.models.config import DecoderConfig
+from common.models.fused_decoder import build_decoder
+from common.models.reference import Decoder
 from quintet_kernels import Plan
 
-D = TypeVar("D", bound=Decoder)
-FLOPS_SHARE = 2 / 3  # of full training: a frozen weight needs two of its three products
+FLOPS_SHARE = 2 / 3  # of full training: a frozen weight needs two of its three matmuls
 EMBEDDING = "model.embed_tokens"
 HEAD = "lm_head"
 # swift's names for kinds of modules.
@@ -41,6 +43,17 @@ class Lora:
     rslora: bool = False
     saved: tuple[str, ...] = ()  # the modules that train whole
     tokens: tuple[int, ...] = ()  # the ids whose rows of the embedding and the head train
+
+    @staticmethod
+    def of(options: LoraOptions, config: DecoderConfig) -> Lora:
+        """The adapters that the flags ask for."""
+        return Lora(
+            targets=find_modules(config, options.target_modules, "--target_modules"),
+            rank=options.lora_rank,
+            alpha=options.lora_alpha,
+            dropout=options.lora_dropout,
+            rslora=options.use_rslora,
+        )
 
     @property
     def scale(self) -> float:
@@ -99,7 +112,7 @@ def find_modules(config: DecoderConfig, names: Sequence[str], flag: str) -> tupl
 
 
 def require_whole_matrices(config: DecoderConfig, modules: Sequence[str], what: object) -> None:
-    """The rows of a fused matrix cannot be frozen apart."""
+    """The rows of a stacked matrix cannot be frozen apart."""
     where = places(config)
     chosen = {where[module].ours: module for module in modules}
     for module, place in where.items():
@@ -123,21 +136,23 @@ class Adapter(nn.Module):
 
     def __init__(self, place: Place, lora: Lora) -> None:
         super().__init__()
-        self.shape = place.shape
+        outputs, inputs = place.shape
         self.start = place.start
         self.lora = lora
-        initial = self.initial_weights()
-        self.a = nn.Parameter(initial["a"])
-        self.b = nn.Parameter(initial["b"])
+        self.a = nn.Parameter(self.initial_weight(".a", torch.Size([lora.rank, inputs])))
+        self.b = nn.Parameter(self.initial_weight(".b", torch.Size([outputs, lora.rank])))
 
-    def initial_weights(self) -> dict[str, Tensor]:
-        outputs, inputs = self.shape
-        rank = self.lora.rank
-        bound = 1 / math.sqrt(inputs)  # as torch starts a linear layer
-        return {"a": torch.empty(rank, inputs).uniform_(-bound, bound), "b": torch.zeros(outputs, rank)}
+    def initial_weight(self, name: str, shape: torch.Size) -> Tensor:
+        bound = 1 / math.sqrt(shape[1])  # as torch starts a linear layer
+        return torch.empty(shape).uniform_(-bound, bound) if name.endswith(".a") else torch.zeros(shape)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = F.dropout(x, self.lora.dropout, self.training)
+        return self.lora.scale * F.linear(F.linear(x, self.a), self.b)
 
     @property
     def operands(self) -> qk.Adapter:
+        """For the fused decoder, whose ops compute the adapter themselves."""
         dropout = self.lora.dropout if self.training else 0.0
         return qk.Adapter(self.a, self.b, self.start, self.lora.scale, dropout)
 
@@ -150,15 +165,12 @@ class TokenRows(nn.Module):
 
     def __init__(self, tokens: Sequence[int], config: DecoderConfig) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.zeros(len(tokens), config.width))
+        self.weight = nn.Parameter(torch.zeros(len(tokens), config.hidden_size))
         ids = torch.tensor(tokens, device="cpu")
         slots = torch.full((config.vocab_size,), -1, device="cpu")
         slots[ids] = torch.arange(len(ids), device="cpu")
         self.register_buffer("ids", ids, persistent=False)
         self.register_buffer("slots", slots, persistent=False)
-
-    def initial_weights(self) -> dict[str, Tensor]:
-        return {"weight": torch.zeros(self.weight.shape)}
 
     def forward(self, ids: Tensor, embedded: Tensor) -> Tensor:
         """`embedded` [N, D], with the rows of the tokens that train replaced."""
@@ -166,30 +178,59 @@ class TokenRows(nn.Module):
         return torch.where(slots[..., None] >= 0, F.embedding(slots.clamp_min(0), self.weight), embedded)
 
 
-def adapted(kind: type[D], config: DecoderConfig, lora: Lora, plan: Plan, recompute: bool) -> D:
-    """A model with new adapters, whose other weights are still to be loaded. Frozen matrices have the plan's type."""
+def _add_adapters(layer: Any, inputs: tuple[Tensor], y: Tensor) -> Tensor:
+    """A linear layer's forward hook. Each adapter adds to its own columns of the output."""
+    for adapter in layer.adapters.values():
+        columns_after = y.shape[-1] - adapter.start - len(adapter.b)
+        y = y + F.pad(adapter(inputs[0]), (adapter.start, columns_after))
+    return y
+
+
+def _replace_token_rows(embedding: Any, inputs: tuple[Tensor], embedded: Tensor) -> Tensor:
+    """The embedding's forward hook."""
+    return embedding.token_rows(inputs[0], embedded)
+
+
+class _PlainDecoder(Decoder):
+    """The plain decoder, whose head also uses the rows that train."""
+
+    def logits(self, h: Tensor) -> Tensor:
+        logits = super().logits(h)
+        rows = getattr(self.embedding if self.head is None else self.head, "token_rows", None)
+        return logits if rows is None else logits.index_copy(-1, rows.ids, F.linear(h, rows.weight).float())
+
+
+def adapted(config: DecoderConfig, lora: Lora, plan: Plan, activation_checkpointing: bool = False) -> Decoder:
+    """A decoder with new adapters, whose other weights are still to be loaded.
+
+    The fused decoder holds its frozen matrices in the plan's type. The plain one holds all in fp32.
+    """
     if plan.fp8:
         raise UserError("LoRA in FP8 is not implemented. Use --precision bf16.")
     with torch.device("meta"):  # a large base would not fit in fp32
-        model = kind(config, plan, recompute)
+        model = _PlainDecoder(config) if plan.plain else build_decoder(config, plan)
+    model.activation_checkpointing = activation_checkpointing
     where = places(config)
     saved = {where[module].ours for module in lora.saved}
     for name, param in list(model.named_parameters()):
         owner, _, attribute = name.rpartition(".")
         trains = owner in saved
-        dtype = torch.float32 if trains or param.ndim == 1 else plan.dtype
+        dtype = torch.float32 if trains or param.ndim == 1 or plan.plain else plan.dtype
         allocated = nn.Parameter(torch.empty(param.shape, dtype=dtype), requires_grad=trains)
         setattr(model.get_submodule(owner), attribute, allocated)
 
     layer: Any
     for module in lora.targets:
         layer = model.get_submodule(where[module].ours)
-        if layer.adapters is None:
+        if not hasattr(layer, "adapters"):
             layer.adapters = nn.ModuleDict()
+            layer.register_forward_hook(_add_adapters)
         layer.adapters[short_name(module)] = Adapter(where[module], lora)
     for table in lora.token_tables(config):
         layer = model.get_submodule(where[table].ours)
         layer.token_rows = TokenRows(lora.tokens, config)
+        if table == EMBEDDING:
+            layer.register_forward_hook(_replace_token_rows)
     return model
 
 
@@ -234,10 +275,10 @@ def merged(
     return weights
 
 
-def activation_bytes(config: DecoderConfig, lora: Lora, tokens: int, recompute: bool) -> int:
+def activation_bytes(config: DecoderConfig, lora: Lora, tokens: int, activation_checkpointing: bool) -> int:
     """What the adapters add to a micro-batch's peak: a byte for each input that dropout sees."""
     if not lora.dropout:
         return 0
     where = places(config)
     masks = tokens * sum(where[module].shape[1] for module in lora.targets)
-    return masks // config.layers if recompute else masks
+    return masks // config.layers if activation_checkpointing else masks

@@ -1,7 +1,7 @@
-"""A model and its optimiser spread over the ranks, by PyTorch's DDP or FSDP2.
+"""A model and its optimizer spread over the ranks, by PyTorch's DDP or FSDP2.
 
 ddp    Each rank holds everything. The gradients are averaged once a step.
-zero1  As ddp, but each parameter has an owner, which alone keeps its optimiser state, updates it and broadcasts it.
+zero1  As ddp, but each parameter has an owner, which alone keeps its optimizer state, updates it and broadcasts it.
 fsdp   Each rank holds some rows of everything. A block's weights are gathered for each pass.
 hsdp   As fsdp within a node, and as ddp between nodes.
 """
@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import inspect
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -21,13 +21,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 from common.cli.errors import UserError
 from common.cluster.group import Group
-from common.data.feed import Batch, to_device
-from common.formats.resume_state import State
+from common.resume.state import State
 from common.train import sharding
 from common.train.muon import Muon, MuonSettings, hidden_matrices
-from common.train.optim import Adam, Optimizer
-from quintet_kernels import accumulate_in_place, cached_weights, graphs, overlap_with_nccl
-from quintet_kernels.toolchain import torch_release
+from common.train.optim import AdamW, Optimizer
+from quintet_kernels import Plan, accumulate_in_place, cached_weights, graphs, overlap_with_nccl
+from quintet_kernels.old_torch import torch_release
 
 BUCKET_MB = 128
 
@@ -42,40 +41,43 @@ def shard_count(engine: str, size: int, local_size: int) -> int:
 class Engine:
     """`model` is the bare module, with DTensor parameters if it is sharded; `wrapped` is the one to call.
 
-    `dtype` is that of the products. A model to be sharded may be on `meta`, and then comes back uninitialised.
+    A model to be sharded may be on `meta`, and then comes back uninitialised. The `frozen` weights are not saved.
     """
 
     def __init__(
         self,
         model: nn.Module,
         blocks: list[nn.Module],
-        adam: Adam,
+        adamw: AdamW,
         group: Group,
         kind: str,
+        plan: Plan,
         muon: MuonSettings | None = None,
-        dtype: torch.dtype = torch.float32,
+        frozen: Collection[str] = (),
     ) -> None:
         world = group.world
         self.model = model
         self.group = group
+        self.plan = plan
+        self._frozen = frozen
         self.wrapped: Any = model
         self.sharded = kind in sharding.SHARDS_WEIGHTS and world.size > 1
         self.shards = shard_count(kind, world.size, world.local_size)
-        self.graphs: graphs.Graphs | None = None  # `graph_choice` sets them
+        self.graphs: graphs.Graphs | None = None  # `autotune` sets them
         self._grads_in_buckets = False
         self._exchanges = True  # whether DDP's hook all-reduces
         self._all_reduces: list[Any] = []
         if self.sharded:
-            self._shard(blocks, dtype)
+            self._shard(blocks)
         elif world.size > 1:
             self._replicate()
         params = {name: param for name, param in model.named_parameters() if param.requires_grad}
         matrices = hidden_matrices(model, blocks) if muon else {}
         self.owners = sharding.update_owners(params, matrices, kind, world.size)
         elsewhere = {name for name, owner in self.owners.items() if owner != world.rank}
-        self.optimizer = Optimizer(adam, params, group.device, self.sharded, others={*elsewhere, *matrices})
+        self.optimizer = Optimizer(adamw, params, group.device, self.sharded, others={*elsewhere, *matrices})
         own_matrices = {name: params[name] for name in matrices if name not in elsewhere}
-        self.muon = Muon(muon, adam, own_matrices, matrices, self.sharded) if muon else None
+        self.muon = Muon(muon, adamw, own_matrices, matrices, self.sharded) if muon else None
 
     def _replicate(self) -> None:
         device = self.group.device
@@ -111,7 +113,7 @@ class Engine:
             work.wait()
         self._all_reduces.clear()
 
-    def _shard(self, blocks: list[nn.Module], dtype: torch.dtype) -> None:
+    def _shard(self, blocks: list[nn.Module]) -> None:
         if torch_release() < (2, 7):
             raise UserError(f"--engine fsdp and hsdp need torch 2.7 or later; this is {torch.__version__}.")
         from torch.distributed.device_mesh import init_device_mesh
@@ -123,9 +125,10 @@ class Engine:
             mesh = init_device_mesh(device_type, (replicas, self.shards), mesh_dim_names=("replicate", "shard"))
         else:
             mesh = init_device_mesh(device_type, (self.shards,), mesh_dim_names=("shard",))
-        # A padded product's output is a view. FSDP2 warns against changing one in place, which nothing here does.
+        # A padded matmul's output is a view. FSDP2 warns against changing one in place, which nothing here does.
         warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
-        # Blocks are gathered in the products' type, and their gradients are summed in fp32. The rest stays fp32.
+        # Blocks are gathered in the matmuls' type, and their gradients are summed in fp32. The rest stays fp32.
+        dtype = torch.float32 if self.plan.plain else self.plan.dtype  # the plain model is cast by autocast
         policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         for block in blocks:
             fully_shard(block, mesh=mesh, mp_policy=policy)
@@ -136,7 +139,7 @@ class Engine:
             for name, buffer in self.model.named_buffers():
                 buffer.copy_(buffers[name])
 
-    def still_weights(self) -> AbstractContextManager[None]:
+    def weight_cache(self) -> AbstractContextManager[None]:
         """The weight cache: inside it, each weight is cast or quantised once. Use it between two updates.
 
         A sharded model has none, because a cache of whole weights would undo the sharding.
@@ -145,7 +148,13 @@ class Engine:
 
     @contextmanager
     def micro_batch(self, last: bool) -> Iterator[None]:
-        """Around one forward and backward. DDP syncs during the last backward; FSDP2 reduces every one."""
+        """Around one forward and backward."""
+        with self._gradient_sync(last), graphs.using(self.graphs), overlap_with_nccl(self.sharded):
+            yield
+
+    @contextmanager
+    def _gradient_sync(self, last: bool) -> Iterator[None]:
+        """DDP syncs during a step's last backward; FSDP2 reduces in every one."""
         if self.wrapped is self.model:
             with accumulate_in_place(not self.sharded):
                 yield
@@ -160,40 +169,45 @@ class Engine:
             with self.wrapped.no_sync(), accumulate_in_place():
                 yield
 
-    def forward_backward(self, batches: list[tuple[Batch, bool]], loss_factor: float) -> tuple[Tensor, list[str]]:
-        """Gradient accumulation. Returns this rank's [loss, *other sums] on the device, and the other sums' names."""
-        rows = []
-        with self.still_weights():
-            for number, (batch, is_real) in enumerate(batches, 1):
-                # A rank that is out of micro-batches runs a filler, to take part in the collectives.
-                mask = 1.0 if is_real else 0.0
-                last = number == len(batches)
-                # FSDP2 exchanges during every pass, and DDP during the last backward pass, or after its CUDA graph.
-                ddp_overlaps = last and self.group.world.size > 1 and self.graphs is None
-                with self.micro_batch(last), graphs.using(self.graphs), overlap_with_nccl(self.sharded):
-                    loss, sums = self.wrapped(**to_device(batch, self.group.device))
-                    with overlap_with_nccl(self.sharded or ddp_overlaps):
-                        (loss * (loss_factor * mask)).backward()
-                row = torch.stack([value.detach() for value in (loss, *sums.values())])
-                rows.append(row if is_real else row * mask)
-        return torch.stack(rows).sum(0, dtype=torch.float64), list(sums)
+    def forward(self, inputs: Mapping[str, Any]) -> Any:
+        """The model's forward. Calling any other of its methods would bypass DDP and FSDP2."""
+        plan = self.plan
+        uses_autocast = plan.plain and plan.dtype != torch.float32  # the fused ops cast for themselves
+        with torch.autocast(self.group.device.type, plan.dtype) if uses_autocast else nullcontext():
+            return self.wrapped(**inputs)
 
-    def totals(self, sums: Tensor) -> tuple[list[float], float]:
+    def backward(self, loss: Tensor, last: bool) -> None:
+        """FSDP2 exchanges during every pass, and DDP during a step's `last` backward, or after its CUDA graph."""
+        ddp_overlaps = last and self.group.world.size > 1 and self.graphs is None
+        with overlap_with_nccl(self.sharded or ddp_overlaps):
+            loss.backward()
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Around forward passes in eval mode, without gradients."""
+        self.model.eval()
+        with torch.no_grad(), self.weight_cache():
+            yield
+        if self.sharded:  # after a forward without a backward, FSDP2 leaves the root's weights gathered
+            self.wrapped.reshard()
+        self.model.train()
+
+    def all_reduce(self, sums: Mapping[str, Tensor]) -> tuple[dict[str, float], float]:
         """`sums` over all ranks, and the gradient's norm. This is the step's one wait for the device."""
         self._release_buckets()
         # Every replica holds the same gradients, so each adds only its share of their squared norm.
         local_square_norm = self.optimizer.square_norm() * (self.shards / self.group.world.size)
-        values = torch.cat([sums.double(), local_square_norm[None]])
+        values = torch.stack([*sums.values(), local_square_norm])
         if self.group.world.size > 1:
             td.all_reduce(values)
         *totals, square_norm = values.tolist()
-        return totals, square_norm**0.5
+        return dict(zip(sums, totals)), square_norm**0.5
 
-    def update(self, done: int, norm: float, loss_scale: float) -> None:
-        """One step of the optimisers, with the arguments of `Optimizer.step`. Afterwards all replicas agree."""
-        self.optimizer.step(done, norm, loss_scale)
+    def optimizer_step(self, step: int, grad_norm: float, loss_scale: float) -> None:
+        """Clips and updates, with the arguments of `Optimizer.step`. Afterwards all replicas agree."""
+        self.optimizer.step(step, grad_norm, loss_scale)
         if self.muon:
-            self.muon.step(done, self.optimizer.divisor(norm, loss_scale))
+            self.muon.step(step, self.optimizer.divisor(grad_norm, loss_scale))
         params = self.optimizer.params
         broadcasts: list[Any] = [
             td.broadcast(params[name].detach(), owner, async_op=True) for name, owner in self.owners.items()
@@ -201,13 +215,15 @@ class Engine:
         for work in broadcasts:
             work.wait()
 
-    def reshard(self) -> None:
-        """After a forward without a backward, FSDP2 leaves the root's weights gathered."""
-        if self.sharded:
-            self.wrapped.reshard()
+    def zero_grad(self) -> None:
+        self.optimizer.zero_grad()
 
-    def slots(self) -> dict[str, dict[str, Tensor]]:
-        """The optimisers' state that this rank holds, by slot and parameter."""
+    def trained_weights(self) -> dict[str, Tensor]:
+        """The tensors that a resume state holds."""
+        return {name: tensor for name, tensor in self.model.state_dict().items() if name not in self._frozen}
+
+    def optimizer_state(self) -> dict[str, dict[str, Tensor]]:
+        """The optimizers' state that this rank holds, by kind and parameter."""
         moments = {kind: self.optimizer.moments(kind) for kind in ("exp_avg", "exp_avg_sq")}
         return {**moments, "momentum": self.muon.momentum if self.muon else {}}
 
@@ -217,14 +233,14 @@ class Engine:
             if name in weights:
                 sharding.fill(tensor, weights, name)
 
-    def restore_moments(self, state: State) -> None:
-        """Loads this rank's share of the optimisers' state from a resume state or checkpoint."""
+    def load_optimizer_state(self, state: State) -> None:
+        """Loads this rank's share of the optimizers' state from a resume state or checkpoint."""
         for name, param in self.optimizer.updated.items():
             if name in state.exp_avg:
                 exp_avg = sharding.fill(torch.empty_like(param), state.exp_avg, name)
                 exp_avg_sq = sharding.fill(torch.empty_like(param), state.exp_avg_sq, name)
                 self.optimizer.restore(name, exp_avg, exp_avg_sq, state.updates)
-        for name, momentum in self.slots()["momentum"].items():
+        for name, momentum in self.optimizer_state()["momentum"].items():
             if name in state.momentum:
                 sharding.fill(momentum, state.momentum, name)
 
@@ -239,9 +255,9 @@ class Engine:
                 copies[name] = whole.to("cpu", copy=True)
         return copies
 
-    def slot_on_host(self, slot: str) -> dict[str, Tensor]:
-        """`on_host` for one of the `slots`, some of whose tensors only their owners may have."""
-        held = self.slots()[slot]
+    def optimizer_state_on_host(self, kind: str) -> dict[str, Tensor]:
+        """`on_host` for one kind of `optimizer_state`, some of whose tensors only their owners may have."""
+        held = self.optimizer_state()[kind]
         copies = self.on_host({name: tensor for name, tensor in held.items() if name not in self.owners})
         if not self.owners:
             return copies

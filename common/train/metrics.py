@@ -1,4 +1,4 @@
-"""Writing and reading metrics: `metrics.jsonl` and TensorBoard."""
+"""Reading and writing `metrics.jsonl`. This module imports no torch."""
 
 from __future__ import annotations
 
@@ -7,12 +7,9 @@ import itertools
 import json
 import math
 import shutil
-import wave
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from common.cli.errors import UserError
 from common.io.files import write_text
@@ -46,10 +43,10 @@ def append_row(path: Path, row: Mapping[str, Any]) -> None:
         file.write(json.dumps(clean, ensure_ascii=False) + "\n")
 
 
-def rewind(path: Path, keep: Callable[[dict[str, Any]], bool], shelve: Callable[[Path], Path]) -> None:
+def rewind(path: Path, keep: Callable[[dict[str, Any]], bool], archive: Callable[[Path], Path]) -> None:
     """Truncates a file of JSON rows at the first that is incomplete or that `keep` rejects.
 
-    The whole file is first copied to `shelve(path)`.
+    The whole file is first copied to `archive(path)`.
     """
 
     def is_kept(line: bytes) -> bool:
@@ -61,34 +58,5 @@ def rewind(path: Path, keep: Callable[[dict[str, Any]], bool], shelve: Callable[
     lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
     kept = list(itertools.takewhile(is_kept, lines))
     if len(kept) < len(lines):
-        shutil.copyfile(path, shelve(path))
+        shutil.copyfile(path, archive(path))
         write_text(path, b"".join(kept).decode())
-
-
-class Board:
-    """TensorBoard. Points after `step`, from a run that was cut short, are hidden. No folder: no writing."""
-
-    def __init__(self, folder: Path | None, step: int) -> None:
-        self._writer: Any = None
-        if folder:
-            from torch.utils.tensorboard import SummaryWriter
-
-            self._writer = SummaryWriter(str(folder), purge_step=step + 1, flush_secs=30)
-
-    def scalars(self, step: int, values: Mapping[str, float]) -> None:
-        if not self._writer:
-            return
-        for tag, value in values.items():
-            self._writer.add_scalar(tag, value, step)
-
-    def audio(self, step: int, tag: str, path: str) -> None:
-        """A mono WAV file of 16 bits."""
-        if not self._writer:
-            return
-        with wave.open(path) as file:
-            samples = np.frombuffer(file.readframes(file.getnframes()), "<i2") / 2**15
-            self._writer.add_audio(tag, samples, step, sample_rate=file.getframerate())
-
-    def close(self) -> None:
-        if self._writer:
-            self._writer.close()

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as td
 from torch import Tensor, nn
 
-from common.train.optim import Adam, local
+from common.train.optim import AdamW, local
 from common.train.sharding import own_rows
 
 COEFFICIENTS = (3.4445, -4.7750, 2.0315)  # of a quintic that lifts small singular values as fast as it can
@@ -31,14 +31,14 @@ class MuonSettings:
 def hidden_matrices(model: nn.Module, blocks: Sequence[nn.Module]) -> dict[str, Sequence[int]]:
     """The names of the blocks' trainable matrices, each with the row counts of the matrices that it stands for.
 
-    A block names its fused weights, such as qkv, in `fused_rows`.
+    A block names the weights that stack several matrices, such as qkv, in `stacked_sizes`.
     """
     rows: dict[nn.Parameter, Sequence[int]] = {}
     for block in blocks:
-        fused = getattr(block, "fused_rows", {})
+        stacked = getattr(block, "stacked_sizes", {})
         for name, param in block.named_parameters():
             if param.ndim == 2 and param.requires_grad:
-                rows[param] = fused.get(name, [len(param)])
+                rows[param] = stacked.get(name, [len(param)])
     return {name: rows[param] for name, param in model.named_parameters() if param in rows}
 
 
@@ -56,7 +56,7 @@ def orthogonalize(matrix: Tensor) -> Tensor:
 
 
 def scaled_update(direction: Tensor, rows: Sequence[int]) -> Tensor:
-    """Each matrix of a fused weight orthogonalised on its own, and scaled to the size of an AdamW update, in fp32."""
+    """Each matrix of a stacked weight orthogonalised on its own, and scaled to the size of an AdamW update, in fp32."""
     update = torch.empty_like(direction, dtype=torch.float32)
     for part, out in zip(direction.split(list(rows)), update.split(list(rows))):
         out.copy_(orthogonalize(part))
@@ -70,30 +70,30 @@ class Muon:
     def __init__(
         self,
         settings: MuonSettings,
-        adam: Adam,
+        adamw: AdamW,
         params: Mapping[str, nn.Parameter],
         rows: Mapping[str, Sequence[int]],
         sharded: bool,
     ) -> None:
         self.settings = settings
-        self.adam = adam
+        self.adamw = adamw
         self.params = params
         self.rows = rows
         self.sharded = sharded
         self.momentum: dict[str, Tensor] = {name: torch.zeros_like(param) for name, param in params.items()}
 
     @torch.no_grad()
-    def step(self, done: int, divisor: float) -> None:
+    def step(self, step: int, divisor: float) -> None:
         """Updates from gradients that are `divisor` times too large."""
         names = [name for name, param in self.params.items() if param.grad is not None]
         if self.sharded:
             ranks = td.get_world_size()
             for start in range(0, len(names), ranks):
-                self._step_shards(names[start : start + ranks], done, divisor)
+                self._step_shards(names[start : start + ranks], step, divisor)
             return
         for name in names:
             direction = self._direction(name, divisor)
-            self._apply(name, scaled_update(direction, self.rows[name]), done)
+            self._apply(name, scaled_update(direction, self.rows[name]), step)
 
     def _direction(self, name: str, divisor: float) -> Tensor:
         """Advances the momentum, and looks ahead along it as Nesterov's method does."""
@@ -105,12 +105,12 @@ class Muon:
         self.momentum[name].lerp_(grad, 1 - beta)
         return grad.lerp(self.momentum[name], beta).to(self.settings.dtype)
 
-    def _apply(self, name: str, update: Tensor, done: int) -> None:
+    def _apply(self, name: str, update: Tensor, step: int) -> None:
         param = self.params[name]
-        lr = (self.adam.own_rate(name) or self.adam.rate)(done)
-        local(param).mul_(1 - lr * self.adam.decay(name, param)).sub_(update, alpha=lr)
+        lr = self.adamw.schedule_of(name)(step)
+        local(param).mul_(1 - lr * self.adamw.weight_decay(name, param)).sub_(update, alpha=lr)
 
-    def _step_shards(self, names: Sequence[str], done: int, divisor: float) -> None:
+    def _step_shards(self, names: Sequence[str], step: int, divisor: float) -> None:
         """Rank r gathers the r-th of these matrices, orthogonalises it while the others do theirs, and sends it on."""
         own = None
         for rank, name in enumerate(names):
@@ -123,4 +123,4 @@ class Muon:
             update = own_update if rank == td.get_rank() else local(param).new_empty(param.shape)
             assert update is not None
             td.broadcast(update, rank)
-            self._apply(name, update[own_rows(param)], done)
+            self._apply(name, update[own_rows(param)], step)

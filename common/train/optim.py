@@ -1,4 +1,4 @@
-"""Adam with clipping, and fp16's loss scale."""
+"""AdamW with gradient clipping, and fp16's loss scale."""
 
 from __future__ import annotations
 
@@ -9,23 +9,31 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from common.train.schedules import warmup_cosine as warmup_cosine  # also public under this module's name
-from quintet_kernels.toolchain import torch_release
+from quintet_kernels.old_torch import torch_release
 
-Rate = Callable[[int], float]  # an lr schedule: from the number of steps done to the learning rate
+LrSchedule = Callable[[int], float]  # from the number of steps done to the learning rate
 
 
 @dataclass(frozen=True)
-class Adam:
-    """The optimiser's settings."""
+class AdamW:
+    """The optimizer's settings. Under --optimizer muon, the blocks' matrices take the lr and the decay from here."""
 
-    rate: Rate  # the lr schedule
-    decay: Callable[[str, Tensor], float]  # each parameter's weight decay
+    lr_schedule: LrSchedule
+    weight_decay: Callable[[str, Tensor], float]  # of each parameter, by its name and shape
     betas: tuple[float, float] = (0.9, 0.95)
     eps: float = 1e-8
-    clip: float = 1.0  # of the global gradient norm; 0 is off
-    decoupled: bool = True  # AdamW; else the decay is added to the gradient
-    own_rate: Callable[[str], Rate | None] = lambda _: None  # a parameter's own lr schedule; one group for each object
+    max_grad_norm: float = 1.0  # the global gradient norm is clipped to this; 0 is off
+    decoupled: bool = True  # False is plain Adam, which adds the decay to the gradient
+    # A parameter's own schedule, by its name, or None. Those that get the same object share a parameter group.
+    own_lr_schedule: Callable[[str], LrSchedule | None] = lambda name: None
+
+    def schedule_of(self, name: str) -> LrSchedule:
+        return self.own_lr_schedule(name) or self.lr_schedule
+
+
+def matrices_only(weight_decay: float) -> Callable[[str, Tensor], float]:
+    """Weight decay for matrices and embeddings, but not for norms and biases."""
+    return lambda name, param: weight_decay if param.ndim > 1 else 0.0
 
 
 @dataclass
@@ -70,55 +78,57 @@ class Optimizer:
 
     def __init__(
         self,
-        adam: Adam,
+        adamw: AdamW,
         params: Mapping[str, nn.Parameter],
         device: torch.device,
         sharded: bool,
         others: Collection[str] = (),
     ) -> None:
         self.updated = {name: param for name, param in params.items() if name not in others}
-        groups: dict[tuple[float, Rate], list[nn.Parameter]] = {}
+        groups: dict[tuple[float, LrSchedule], list[nn.Parameter]] = {}
         for name, param in self.updated.items():
-            weight_decay = adam.decay(name, param)
-            schedule = adam.own_rate(name) or adam.rate
+            weight_decay = adamw.weight_decay(name, param)
+            schedule = adamw.schedule_of(name)
             groups.setdefault((weight_decay, schedule), []).append(param)
         param_groups = [{"params": members, "weight_decay": decay} for (decay, _), members in groups.items()]
 
-        self.adam = adam
+        self.adamw = adamw
         self.params = params
         self.device = device
-        self.rates = [schedule for _, schedule in groups]
+        self.schedules = [schedule for _, schedule in groups]
         self.fused = not torch.version.hip and torch_release() >= (2, 6)
         self.folds_clip = self.fused and not sharded  # whether the update's kernel also clips
-        adam_class = torch.optim.AdamW if adam.decoupled else torch.optim.Adam
+        adam_class = torch.optim.AdamW if adamw.decoupled else torch.optim.Adam
         fused: dict[str, Any] = {"fused": True} if self.fused else {}  # torch 1.13's AdamW has no such argument
-        self.inner: Any = adam_class(param_groups or [{"params": []}], lr=0.0, betas=adam.betas, eps=adam.eps, **fused)
+        self.inner: Any = adam_class(
+            param_groups or [{"params": []}], lr=0.0, betas=adamw.betas, eps=adamw.eps, **fused
+        )
 
     def square_norm(self) -> Tensor:
         """The sum of this rank's squared gradients, on the device."""
         return torch.stack(torch._foreach_norm(_grads(self.params))).double().square().sum()
 
-    def divisor(self, norm: float, loss_scale: float) -> float:
-        """What undoes the loss scale, and clips gradients whose true norm is `norm`."""
-        if not self.adam.clip:
+    def divisor(self, grad_norm: float, loss_scale: float) -> float:
+        """What undoes the loss scale, and clips gradients whose true norm is `grad_norm`."""
+        if not self.adamw.max_grad_norm:
             return loss_scale
-        return loss_scale * max(1.0, (norm + 1e-6) / self.adam.clip)
+        return loss_scale * max(1.0, (grad_norm + 1e-6) / self.adamw.max_grad_norm)
 
-    def step(self, done: int, norm: float, loss_scale: float) -> None:
-        """Updates from gradients that are `loss_scale` times too large, and whose true norm is `norm`."""
+    def step(self, step: int, grad_norm: float, loss_scale: float) -> None:
+        """Updates from gradients that are `loss_scale` times too large, and whose true norm is `grad_norm`."""
         grads = _grads(self.updated)
         if not grads:
             return
-        divisor = self.divisor(norm, loss_scale)
+        divisor = self.divisor(grad_norm, loss_scale)
         if self.folds_clip:  # the fused kernel divides as it reads, which saves a pass over the gradients
             self.inner.grad_scale = torch.full((), divisor, device=self.device) if divisor != 1 else None
         elif divisor != 1:
             torch._foreach_div_(grads, divisor)
-        for group, schedule in zip(self.inner.param_groups, self.rates):
-            group["lr"] = schedule(done)
+        for group, schedule in zip(self.inner.param_groups, self.schedules):
+            group["lr"] = schedule(step)
         self.inner.step()
 
-    def clear(self) -> None:
+    def zero_grad(self) -> None:
         """Zeroes the gradients in place: the matmuls accumulate into them, and under DDP they are its buckets."""
         torch._foreach_zero_(_grads(self.params))
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import atexit
 import math
+import multiprocessing.util  # noqa: F401  (its exit handler must be older than ours, so that it runs later)
 import os
 import re
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -22,9 +24,9 @@ from common.cluster.group import Group, explained, joined, pick_device
 from common.cluster.hardware import imagined
 from common.cluster.signals import Signals
 from common.dist import World, find_world
-from common.formats.async_save import Saver
-from common.formats.resume_search import Checkpoints, Origin, find_origin
 from common.io import files
+from common.resume.checkpoints import CheckpointFolder
+from common.resume.search import Archive, Resume, Resumed, find_resumed
 from quintet_kernels import Hardware
 
 GPU_FAULT = re.compile(r"^(CUDA error|HIP error|Triton Error \[CUDA\])")
@@ -41,6 +43,26 @@ class Launch:
     signals: Signals
 
 
+def _start_marker() -> Path | None:
+    """A file in the folder that torchrun makes for one launch on this node, above each worker's error file."""
+    error_file = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))
+    return error_file.parents[2] / "quintet-started" if error_file.name == "error.json" else None
+
+
+def mark_started() -> None:
+    """torchrun does not count a restart for a node that joins or leaves, so a start leaves a mark for the next."""
+    marker = _start_marker()
+    if marker and marker.parent.is_dir():
+        marker.touch()
+
+
+def _is_restart() -> bool:
+    """Whether Slurm or torchrun has started this job before."""
+    marker = _start_marker()
+    counts = [os.environ.get(f"{launcher}_RESTART_COUNT", "0") for launcher in ("SLURM", "TORCHELASTIC")]
+    return counts != ["0", "0"] or (marker is not None and marker.exists())
+
+
 @contextmanager
 def launched(options: RunOptions, address: str | None = None, cpu: bool = False) -> Iterator[Launch]:
     """Joins the ranks that the environment describes. `address` is a tcp:// flag; `cpu` leaves the GPUs alone."""
@@ -49,8 +71,6 @@ def launched(options: RunOptions, address: str | None = None, cpu: bool = False)
         raise UserError("--plan_for has a meaning only with --dry_run.")
     if options.dry_run and not world.main:
         sys.exit(0)
-    if any(os.environ.get(f"{launcher}_RESTART_COUNT", "0") != "0" for launcher in ("SLURM", "TORCHELASTIC")):
-        options = replace(options, fresh=False)  # the job's first start already started over
     hardware = None
     if options.plan_for:
         count, hardware = imagined(options.plan_for)
@@ -59,6 +79,8 @@ def launched(options: RunOptions, address: str | None = None, cpu: bool = False)
     signals.listen([signal.SIGUSR1])  # until training starts, the other signals lose nothing by ending the process
     try:
         with joined(world, options, cpu) as group:
+            if any(group.gather(_is_restart())):
+                options = replace(options, fresh=False)  # the job's first start already started over
             device = pick_device(World(), cpu) if options.dry_run else group.device
             yield Launch(options, group, hardware or Hardware.of(device), signals)
     finally:
@@ -72,14 +94,14 @@ class Run:
     launch: Launch
     folder: Path
     log: Log
-    checkpoints: Checkpoints
-    origin: Origin  # what the run resumes from
+    checkpoints: CheckpointFolder
+    resumed: Resumed  # where the run stands at its start
+    archive: Archive  # for files that this start would otherwise replace
     cleanup: ExitStack  # closed when the run ends, however it ends
-    saver: Saver = field(default_factory=Saver)
     split: dict[str, int] = field(default_factory=dict)  # of the global batch, as `micro_batches` chose it
     out_of_memory: str = ""  # the advice to give if that happens
-    race: dict[str, Any] | None = None  # how the kernels were chosen on this GPU, as in kernels.json
-    graphs: dict[str, Any] | None = None  # whether CUDA graphs won their race, if there was one
+    kernel_choice: dict[str, Any] | None = None  # the autotuner's results on this GPU, as in kernels.json
+    graph_choice: dict[str, Any] | None = None  # whether CUDA graphs run, if they were tried
 
     @property
     def options(self) -> RunOptions:
@@ -93,29 +115,6 @@ class Run:
     def world(self) -> World:
         return self.launch.group.world
 
-    @property
-    def recorded(self) -> dict[str, Any]:
-        """What the core saved with the state that this run goes on from; empty if there is none."""
-        return self.origin.record["run"] if self.origin.record else {}
-
-    @property
-    def earlier(self) -> dict[str, Any]:
-        """`recorded`, or for a checkpoint what its run recorded last. This start is compared with it."""
-        return self.origin.home_record["run"] if self.origin.home_record else self.recorded
-
-    @property
-    def continues(self) -> bool:
-        """Whether this start goes on with an earlier run, rather than starting a new one from its checkpoint."""
-        if self.origin.state:
-            return True
-        home = self.origin.home
-        return home is not None and home.resolve() == self.folder.resolve() and not self.options.fresh
-
-    @property
-    def notes(self) -> dict[str, Any]:
-        """The trainer's notes in that state, for settings that are kept on resume."""
-        return self.origin.record["notes"] if self.origin.record else {}
-
     def micro_batches(self, batch_size: int, accumulation: int) -> int:
         """The micro-batches of one step on all ranks together.
 
@@ -128,12 +127,12 @@ class Run:
                 f"a batch size of {batch_size:,} x {accumulation:,} accumulation steps x {ranks} ranks is over the "
                 f"limit of {MAX_STEP_SAMPLES:,} samples a step."
             )
-        saved = self.earlier.get("split")
+        saved = self.resumed.record.get("split")
         if saved:
             saved_global_batch = saved["count"] * saved["batch_size"]
             same_batch_per_rank = saved["batch_size"] * saved["accumulation"] == batch_size * accumulation
             count_to_keep, remainder = divmod(saved_global_batch, batch_size)
-            if self.continues and same_batch_per_rank and count_to_keep != count and not remainder:
+            if self.resumed.continues and same_batch_per_rank and count_to_keep != count and not remainder:
                 count = count_to_keep
                 message = f"Keeping the global batch on {ranks} ranks: accumulation is {math.ceil(count / ranks)}."
                 if count % ranks:
@@ -168,30 +167,41 @@ def _rank_failure(run: Run, error: Exception) -> Halt | None:
 
 
 @contextmanager
-def open_run(launch: Launch, folder: Path, checkpoints: Checkpoints, log_file: Path | None = None) -> Iterator[Run]:
-    """Locks the output folder and finds what to resume from. No checkpoint moves until training starts."""
+def open_run(
+    launch: Launch, folder: Path, resume: Resume, log_file: Path | None = None, notices: Iterable[str] = ()
+) -> Iterator[Run]:
+    """Locks the output folder and finds what to resume from. No checkpoint moves until training starts.
+
+    The log goes to `log_file`, by default train.log in the folder. It opens with the `notices` about the settings.
+    """
     options = launch.options
     group = launch.group
+    log_file = None if options.dry_run else log_file or folder / "train.log"
     with ExitStack() as cleanup:
 
-        def lock_and_find_origin() -> Origin:
+        def lock_and_find() -> Resumed:
             if not options.dry_run:
                 cleanup.enter_context(files.locked(folder))
                 files.tidy(folder)
                 files.tidy(folder / "resume")
-            return find_origin(folder, checkpoints, options.fresh)
+            return find_resumed(folder, resume, options.fresh)
 
-        origin = group.on_main(lock_and_find_origin)
-        log = Log(active=group.world.main, path=None if options.dry_run else log_file)
-        for _, cause in origin.damaged:
+        resumed = group.on_main(lock_and_find)
+        log = Log(active=group.world.main, path=log_file)
+        for _, cause in resumed.damaged:
             log.warn(f"{cause} An earlier one is used.")
-        if origin.passed_best:
+        if resumed.passed_best:
             log.warn(
-                f"{checkpoints.given} is this run's best checkpoint, but the run has gone further, and goes on from "
+                f"{resume.given} is this run's best checkpoint, but the run has gone further, and goes on from "
                 "there. To go back to the best, add --fresh for one start."
             )
-        run = Run(launch=launch, folder=folder, log=log, checkpoints=checkpoints, origin=origin, cleanup=cleanup)
-        cleanup.callback(run.saver.wait)  # the lock outlives the last save
+        for notice in notices:
+            log.info(notice)
+        # A program may exit and leave a recipe's generator suspended. Its checkpoints are then still written, and its
+        # loader processes are stopped, which Python would otherwise wait for without end.
+        atexit.register(cleanup.close)
+        cleanup.callback(atexit.unregister, cleanup.close)
+        run = Run(launch, folder, log, resume.checkpoints, resumed, Archive(folder), cleanup)
 
         try:
             yield run
@@ -200,7 +210,7 @@ def open_run(launch: Launch, folder: Path, checkpoints: Checkpoints, log_file: P
             if failure is None:
                 raise
             # Rank 0 may not know of it, or be dead, so this rank writes the line.
-            Log(path=None if options.dry_run else log_file).keep(printable(str(failure)))
+            Log(path=log_file).keep(printable(str(failure)))
             raise failure from None
         except Halt as halt:
             log.keep(printable(str(halt)))

@@ -1,16 +1,16 @@
-"""Who holds what: whole tensors dealt out to the ranks, and the rows of a tensor that FSDP2 has sharded."""
+"""Sharding: ZeRO-1 assigns each parameter's optimizer state to one rank, and FSDP2 gives each rank some rows."""
 
 from __future__ import annotations
 
 import heapq
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from common.formats.tensor_pieces import rows_of
+from common.resume.state import rows_of
 from common.train.optim import local
 
 SHARDS_WEIGHTS = ("fsdp", "hsdp")
@@ -27,8 +27,8 @@ def assign(sizes: Mapping[str, int], ranks: int) -> dict[str, int]:
     return owners
 
 
-def slot_bytes(params: Mapping[str, Tensor], matrices: Collection[str]) -> dict[str, int]:
-    """The optimiser's state for each parameter: Muon's momentum for the `matrices`, and else Adam's two moments."""
+def optimizer_state_bytes(params: Mapping[str, Tensor], matrices: Collection[str]) -> dict[str, int]:
+    """The optimizer's state for each parameter: Muon's momentum for the `matrices`, and else Adam's two moments."""
     return {name: param.numel() * (4 if name in matrices else 8) for name, param in params.items()}
 
 
@@ -36,7 +36,7 @@ def update_owners(params: Mapping[str, Tensor], matrices: Collection[str], engin
     """The parameters that one rank updates and sends to the others: under zero1 all, and under ddp Muon's."""
     if ranks == 1 or engine in SHARDS_WEIGHTS:
         return {}
-    sizes = slot_bytes(params, matrices)
+    sizes = optimizer_state_bytes(params, matrices)
     return assign(sizes if engine == "zero1" else {name: sizes[name] for name in matrices}, ranks)
 
 
@@ -60,26 +60,28 @@ def fill(target: Tensor, tensors: Mapping[str, Tensor], name: str) -> Tensor:
     return target
 
 
-def _has_own_parameters(module: nn.Module) -> bool:
-    return next(module.parameters(recurse=False), None) is not None
+def _initializer(model: nn.Module, name: str) -> Callable[[str, torch.Size], Tensor] | None:
+    """The `initial_weight` method of the nearest module above the parameter `name` that has one."""
+    while name:
+        name = name.rpartition(".")[0]
+        initializer = getattr(model.get_submodule(name), "initial_weight", None)
+        if initializer:
+            return initializer
+    return None
 
 
 def can_start_on_meta(meta_model: nn.Module) -> bool:
-    """Whether each module can draw its weights again through `initial_weights`, and each buffer has its values."""
-    holders = filter(_has_own_parameters, meta_model.modules())
-    can_draw = all(hasattr(module, "initial_weights") for module in holders)
-    return can_draw and not any(buffer.is_meta for buffer in meta_model.buffers())
+    """Whether each parameter can be initialised on its own, and each buffer has its values."""
+    can_initialize = all(_initializer(meta_model, name) for name, _ in meta_model.named_parameters())
+    return can_initialize and not any(buffer.is_meta for buffer in meta_model.buffers())
 
 
-def draw_weights(model: nn.Module, loaded: Collection[str]) -> None:
-    """Fills the sharded modules whose weights are not `loaded`, one whole module at a time.
+def initialize_weights(model: nn.Module, loaded: Collection[str]) -> None:
+    """Fills the sharded parameters that are not `loaded`, one whole tensor at a time.
 
-    They draw in the order in which they were built, so the weights are those of a model built on one device.
+    They are drawn in the order in which they were built, so the weights are those of a model built on one device.
     """
-    module: Any
-    for prefix, module in model.named_modules():
-        params = dict(module.named_parameters(recurse=False))
-        if any(f"{prefix}.{name}" not in loaded for name in params):
-            drawn = module.initial_weights()
-            for name, param in params.items():
-                fill(param, drawn, name)
+    for name, param in model.named_parameters():
+        initializer = _initializer(model, name)
+        if initializer and name not in loaded:
+            fill(param, {name: initializer(name, param.shape)}, name)

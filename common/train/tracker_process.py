@@ -12,7 +12,6 @@ import os
 import queue
 import signal
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping
@@ -20,10 +19,38 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
+from common.cli.errors import module_command
 from common.cluster.signals import ignore_signals
 
 LOGIN_SECONDS = 10
 ORPHAN_SECONDS = 60  # how long the process outlives a trainer that was killed
+# A service gets the metrics and the settings alone. By default these libraries also send the git repository's state
+# and diff, the host's name and hardware, the installed packages and their own errors, and they probe for a cloud.
+WANDB_PRIVACY = {
+    "console": "off",
+    "host": "hidden",
+    "disable_git": True,
+    "disable_code": True,
+    "save_code": False,
+    "x_disable_meta": True,
+    "x_disable_stats": True,
+    "x_disable_machine_info": True,
+    "x_save_requirements": False,
+}
+COMET_PRIVACY = {
+    "log_code": False,
+    "log_git_metadata": False,
+    "log_git_patch": False,
+    "log_env_details": False,
+    "auto_log_co2": False,
+    "auto_output_logging": False,
+    "parse_args": False,
+}
+PRIVACY_VARIABLES = {
+    "WANDB_ERROR_REPORTING": "false",
+    "COMET_ERROR_TRACKING_ENABLE": "false",
+    "COMET_AUTO_LOG_ENV_DETAILS": "false",
+}
 
 
 class Scalars(NamedTuple):
@@ -53,11 +80,11 @@ class TrackerProcess:
     def __init__(self, run: RemoteRun) -> None:
         self._first_line = json.dumps(asdict(run), default=str) + "\n"
         self._process = subprocess.Popen(
-            [sys.executable, "-c", f"from {__name__} import serve; serve()"],
+            module_command(__name__),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+            env={**os.environ, **PRIVACY_VARIABLES},
             start_new_session=True,  # so that `kill` reaches the library's own processes, and Ctrl-C reaches none
         )
 
@@ -105,7 +132,7 @@ def _log_to_wandb(run: RemoteRun, rows: Iterable[Scalars]) -> None:
         resume="allow",
         dir=os.environ.get("WANDB_DIR") or run.folder,
         config=run.config,
-        settings={"login_timeout": LOGIN_SECONDS, "console": "off"},
+        settings={"login_timeout": LOGIN_SECONDS, **WANDB_PRIVACY},
     )
     for row in rows:
         clips = {tag: wandb.Audio(path) for tag, path in (row.audio or {}).items()}
@@ -120,10 +147,7 @@ def _log_to_comet(run: RemoteRun, rows: Iterable[Scalars]) -> None:
         project_name=run.project,
         experiment_key=os.environ.get("COMET_EXPERIMENT_KEY") or run.run_id,
         mode="get_or_create",
-        # This process's own code, arguments and output say nothing about the run.
-        experiment_config=comet_ml.ExperimentConfig(
-            name=run.run_name, log_code=False, parse_args=False, auto_output_logging=False
-        ),
+        experiment_config=comet_ml.ExperimentConfig(name=run.run_name, **COMET_PRIVACY),
     )
     experiment.log_parameters(run.config)
     for row in rows:
@@ -170,3 +194,7 @@ def serve() -> None:
     except BaseException as error:  # the libraries also end by sys.exit
         print(str(error) or type(error).__name__, file=errors, flush=True)
         os._exit(1)  # without their exit handlers, which may wait for the network
+
+
+if __name__ == "__main__":
+    serve()

@@ -8,17 +8,22 @@ import queue
 import threading
 import time
 import uuid
+import wave
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
+import numpy as np
+
 from common.cli.errors import UserError
 from common.cli.log import Log
-from common.cli.report_to import Service
+from common.cli.options import Service, Tracking
 from common.io import files
 from common.io.text import read_json_object
-from common.train.metrics import Board
+from common.resume.checks import all_settings
+from common.train.job import Job
+from common.train.run import Run
 from common.train.tracker_process import RemoteRun, Scalars, TrackerProcess
 
 CLOSING_SECONDS = 30  # for all trackers together, to send what is left
@@ -43,24 +48,29 @@ class Sink(Protocol):
 class _TensorBoard:
     def __init__(self, folder: Path, step: int) -> None:
         # Not in `open`: a thread must not be importing while the loader's processes are forked.
-        self._board = Board(folder, step)
+        from torch.utils.tensorboard import SummaryWriter
+
+        self._writer = SummaryWriter(str(folder), purge_step=step + 1, flush_secs=30)
 
     def open(self) -> None:
         """It is open already."""
 
     def write(self, scalars: Scalars) -> None:
-        self._board.scalars(scalars.step, scalars.values)
+        for tag, value in scalars.values.items():
+            self._writer.add_scalar(tag, value, scalars.step)
         for tag, path in (scalars.audio or {}).items():
-            self._board.audio(scalars.step, tag, path)
+            with wave.open(path) as file:  # mono, of 16 bits
+                samples = np.frombuffer(file.readframes(file.getnframes()), "<i2") / 2**15
+                self._writer.add_audio(tag, samples, scalars.step, sample_rate=file.getframerate())
 
     def close(self) -> None:
-        self._board.close()
+        self._writer.close()
 
     def kill(self) -> None:
         """Its thread ends with the process."""
 
 
-class _Feeder(threading.Thread):
+class _SinkThread(threading.Thread):
     """Hands a sink the rows of a queue, up to None, so that the training loop never waits for it."""
 
     def __init__(self, title: str, sink: Sink, on_failure: Callable[[Exception], None]) -> None:
@@ -86,19 +96,19 @@ class Trackers:
 
     def __init__(self, log: Log) -> None:
         self._log = log
-        self._feeders: list[_Feeder] = []
+        self._threads: list[_SinkThread] = []
 
     def add(self, title: str, make_sink: Callable[[], Sink]) -> None:
         def warn(error: Exception) -> None:
             self._log.warn(f"{title} failed, and training goes on without it: {error}")
 
         try:
-            feeder = _Feeder(title, make_sink(), warn)
+            thread = _SinkThread(title, make_sink(), warn)
         except Exception as error:  # a broken install raises anything
             warn(error)
             return
-        feeder.start()
-        self._feeders.append(feeder)
+        thread.start()
+        self._threads.append(thread)
 
     def add_tensorboard(self, folder: Path, step: int) -> None:
         """Points after `step`, from a run that was cut short, are hidden."""
@@ -127,23 +137,23 @@ class Trackers:
         self._queue(Scalars(step, None, {}, audio={tag: os.path.abspath(path) for tag, path in paths.items()}))
 
     def _queue(self, row: Scalars) -> None:
-        for feeder in self._feeders:
-            if feeder.is_alive():
-                feeder.rows.put(row)
+        for thread in self._threads:
+            if thread.is_alive():
+                thread.rows.put(row)
 
     def close(self, seconds: float | None = None) -> None:
         """Lets the sinks send what is left, for `seconds` or else CLOSING_SECONDS."""
         seconds = CLOSING_SECONDS if seconds is None else seconds
         deadline = time.monotonic() + seconds
-        for feeder in self._feeders:
-            feeder.rows.put(None)
-        for feeder in self._feeders:
-            feeder.join(max(0, deadline - time.monotonic()))
-            if feeder.is_alive():
-                feeder.abandoned = True
-                feeder.sink.kill()
-                self._log.warn(f"{feeder.name} did not answer within {seconds:g} s, and is left behind.")
-        self._feeders = []
+        for thread in self._threads:
+            thread.rows.put(None)
+        for thread in self._threads:
+            thread.join(max(0, deadline - time.monotonic()))
+            if thread.is_alive():
+                thread.abandoned = True
+                thread.sink.kill()
+                self._log.warn(f"{thread.name} did not answer within {seconds:g} s, and is left behind.")
+        self._threads = []
 
 
 def _why_off(service: Service) -> str | None:
@@ -159,25 +169,34 @@ def _why_off(service: Service) -> str | None:
     return None
 
 
-def usable_services(services: Sequence[Service], log: Log) -> list[Service]:
-    """Those that are installed and not switched off. Each of the others gets a line."""
-    usable = []
-    for service in services:
+def announce(tracking: Tracking, log: Log) -> None:
+    """The banner's lines: the trackers that run, and why each of the others does not."""
+    parts = [f"TensorBoard in {tracking.tensorboard}"] if tracking.tensorboard else []
+    for service in tracking.services:
         reason = _why_off(service)
         if reason:
             log.info(f"{TITLES[service.tracker]} is off ({reason}); metrics.jsonl has the run's metrics.")
         else:
-            usable.append(service)
-    return usable
+            project = f", project {service.project}" if service.project else ""
+            parts.append(TITLES[service.tracker] + project)
+    log.info(f"Trackers: {'; '.join(parts) or 'none'}")
 
 
-def describe(board: Path | None, services: Sequence[Service]) -> str:
-    """The banner's line."""
-    parts = [f"TensorBoard in {board}"] if board else []
-    for service in services:
-        project = f", project {service.project}" if service.project else ""
-        parts.append(TITLES[service.tracker] + project)
-    return f"Trackers: {'; '.join(parts) or 'none'}"
+def start_trackers(run: Run, job: Job, step: int) -> Trackers:
+    """Opens TensorBoard and the services on rank 0, until the run ends. The other ranks get no sinks."""
+    trackers = Trackers(run.log)
+    run.cleanup.callback(trackers.close)
+    if not run.world.main:
+        return trackers
+    if job.tracking.tensorboard:
+        trackers.add_tensorboard(job.tracking.tensorboard, step)
+    if step == 0 or run.options.fresh:
+        files.remove(run.folder / RUN_FILE)  # even without a service, as a rerun may name one
+    services = [service for service in job.tracking.services if not _why_off(service)]
+    if services:
+        run_id = run_id_in(run.folder, run.log)
+        trackers.add_services(services, folder=run.folder, run_id=run_id, config=all_settings(run, job))
+    return trackers
 
 
 def run_id_in(folder: Path, log: Log) -> str:

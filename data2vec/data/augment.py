@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from PIL import Image, ImageEnhance, ImageOps
 from torch import Tensor
 
-from data2vec.models.encoder import MEAN, STD
+from data2vec.models.reference import MEAN, STD
 from data2vec.settings import Classifying
 
 BICUBIC = Image.Resampling.BICUBIC

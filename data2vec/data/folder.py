@@ -48,7 +48,7 @@ class Folder:
         return self.root / self.name(index)
 
     def source(self, index: int) -> Path | Packed:
-        """What a `Reader` reads the image from."""
+        """The file, or the place in a shard, that a `Reader` reads the image from."""
         return self.path(index)
 
     def file_size(self, index: int) -> int:

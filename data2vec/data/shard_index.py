@@ -1,4 +1,4 @@
-"""Where the images of one shard lie, how one is read from there, and the cache of that index."""
+"""A shard's index, which says where each of its images lies, and the cache of such indices."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Runs a checkpoint's model over a folder of images, for `features` and `evaluate`."""
+"""Feature extraction: a checkpoint's model runs over a folder of images, for `features` and `evaluate`."""
 
 from __future__ import annotations
 
@@ -13,13 +13,14 @@ from torch import Tensor, nn
 
 from common.cli import log
 from common.cli.errors import UserError
-from common.data import feed
+from common.data.sampler import load_batches
 from common.infer.inference import frozen_weights, open_for_inference
-from data2vec.data.cache import Reader
-from data2vec.data.feed import Batches, parts_of
+from data2vec.compat.checkpoint_read import CheckpointFile
+from data2vec.data.folder import Folder
+from data2vec.data.images import Reader
+from data2vec.data.sampler import Batches, micro_batches_of
 from data2vec.data.shard_index import Columns
-from data2vec.data.sources import Folder, scan
-from data2vec.formats.checkpoint_read import Saved
+from data2vec.data.sources import scan
 from data2vec.models.classifier import Classifier
 from data2vec.models.encoder import encoder_attention, encoder_shapes
 from data2vec.settings import Inference
@@ -27,7 +28,7 @@ from quintet_kernels import Plan
 
 
 @dataclass(frozen=True)
-class Viewed:
+class Extracted:
     """A model's features or logits for a folder."""
 
     folder: Folder  # the images that could be read
@@ -35,11 +36,11 @@ class Viewed:
     unreadable: int
 
 
-class Viewer:
-    """A feature extractor: a checkpoint's model, opened for inference."""
+class FeatureExtractor:
+    """A checkpoint's fused model, opened for inference."""
 
     def __init__(self, path: Path, settings: Inference) -> None:
-        self.saved = Saved.read(path)
+        self.saved = CheckpointFile.read(path)
         self.settings = settings
         net = self.saved.net
         self.size = net.image_size(settings.size)
@@ -58,18 +59,18 @@ class Viewer:
     def scan(self, *roots: Path) -> Folder:
         return scan(*roots, columns=Columns(self.settings.image_column, self.settings.label_column))
 
-    def view(self, folder: Folder, reduce: Callable[[Tensor], Tensor]) -> Viewed:
+    def extract(self, folder: Folder, reduce: Callable[[Tensor], Tensor]) -> Extracted:
         """Encodes each image's centre crop, and applies `reduce` to the encoder's tokens [B, 1 + L, D]."""
         log.note(str(folder))
         reader = Reader(bits=self.saved.ours("image_bits"))
         load = Batches(folder, reader, self.saved.net, self.saved.views, crop=self.size).numbered
-        shares = [(part, True) for part in parts_of(folder, self.settings.batch_size)]
-        workers = min(self.settings.workers, len(shares) // 8)
-        batches = feed.loaded(load, shares, workers, self.device.type == "cuda")
+        own = [(micro_batch, False) for micro_batch in micro_batches_of(folder, self.settings.batch_size)]
+        workers = min(self.settings.workers, len(own) // 8)
+        batches = load_batches(load, own, workers, self.device)
         readable: list[int] = []
         values = None
         with frozen_weights():
-            for batch, _ in log.progress(batches, "Batches", len(shares)):
+            for batch in log.progress(batches, "Batches", len(own)):
                 if not batch.items:
                     continue
                 rows = reduce(self.encoder(batch.inputs["images"].to(self.device)))
@@ -80,7 +81,7 @@ class Viewer:
                 readable += batch.inputs["numbers"]
         if values is None:
             raise UserError(f"none of the images in {folder.root} can be read.")
-        return Viewed(
+        return Extracted(
             folder=folder.select(np.array(readable)),
             values=values[: len(readable)],
             unreadable=len(folder) - len(readable),

@@ -1,4 +1,4 @@
-"""Evaluates frozen features with a k-nearest-neighbour (k-NN) vote and a linear probe."""
+"""Probes of frozen features: a k-nearest-neighbour (k-NN) vote and a linear classifier."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 NEIGHBOURS = 20
+QUERY_SHARE = 0.2  # of the images of the probe that runs during pretraining
 BLOCK = 2**26  # similarities or logits held at a time
 
 

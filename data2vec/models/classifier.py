@@ -9,9 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from data2vec.models.encoder import Encoder, pool
-from data2vec.settings import Classifying, Dropouts, Network
-from quintet_kernels import Plan
+from data2vec.models.reference import Encoder, pool
+from data2vec.settings import Classifying, Network
 
 
 def tuned_network(net: Network, head: Classifying) -> Network:
@@ -35,7 +34,7 @@ def block_of(name: str) -> int | None:
     return int(name.split(".")[2])
 
 
-def rate_scale(name: str, net: Network, head: Classifying) -> float:
+def lr_scale(name: str, net: Network, head: Classifying) -> float:
     """A parameter's lr scale under layer-wise lr decay.
 
     As in the published recipe, the patch embedding, CLS and the first norm keep the full lr.
@@ -47,35 +46,33 @@ def rate_scale(name: str, net: Network, head: Classifying) -> float:
 
 
 class Classifier(nn.Module):
-    """An image classifier. `recompute` turns on activation checkpointing in the encoder."""
+    """An image classifier: the encoder's pooled tokens, a norm and a linear head."""
 
-    def __init__(
-        self, net: Network, dropouts: Dropouts, head: Classifying, plan: Plan, recompute: bool = False
-    ) -> None:
+    def __init__(self, encoder: Encoder, head: Classifying) -> None:
         super().__init__()
         assert head.classes
         self.pooling = "cls" if head.pooling == "CLS_TOKEN" else "mean"
-        self.encoder = Encoder(net, dropouts, plan, recompute)
+        self.encoder = encoder
         self.encoder.requires_grad_(not head.frozen)
-        self.fc_norm = nn.LayerNorm(net.width, eps=1e-6) if head.fc_norm else nn.Identity()
-        self.head = nn.Linear(net.width, head.classes)
+        self.fc_norm = nn.LayerNorm(encoder.net.hidden_size, eps=1e-6) if head.fc_norm else nn.Identity()
+        self.head = nn.Linear(encoder.net.hidden_size, head.classes)
         nn.init.normal_(self.head.weight, std=0.02)
         nn.init.zeros_(self.head.bias)
 
     def forward(
-        self, images: Tensor, targets: Tensor | None = None, counts: float = 1.0
+        self, images: Tensor, targets: Tensor | None = None, loss_weight: float = 1.0
     ) -> Tensor | tuple[Tensor, dict[str, Tensor]]:
         """Logits; or the summed loss against `targets`, which are labels [B] or mixed labels [B, classes].
 
-        With the loss come the metrics. `counts` scales both, and is 0 for a batch that holds only a blank stand-in.
+        With the loss come the metrics. `loss_weight` scales both, and is 0 for a batch that holds only a blank dummy.
         """
         logits = self.classify(self.encoder(images))
         if targets is None:
             return logits
-        loss = F.cross_entropy(logits, targets, reduction="sum") * counts
+        loss = F.cross_entropy(logits, targets, reduction="sum") * loss_weight
         metrics = {}
         if targets.ndim == 1:
-            metrics["correct"] = torch.sum(logits.argmax(1) == targets) * counts
+            metrics["correct"] = torch.sum(logits.argmax(1) == targets) * loss_weight
         return loss, metrics
 
     def classify(self, tokens: Tensor) -> Tensor:

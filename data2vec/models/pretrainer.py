@@ -1,6 +1,6 @@
 """data2vec 2.0: from a few patches, a student predicts what its own moving average makes of the whole image.
 
-B images, N = B x clones rows, L patches, K visible and H masked ("hidden") ones, D width, C decoder channels.
+B images, N = B x clones rows, L patches, K visible and H masked ones, D hidden size, C decoder channels.
 """
 
 from __future__ import annotations
@@ -14,10 +14,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from common.train.optim import local
-from data2vec.models.encoder import NO_DROPOUT, Encoder, pool, take
+from data2vec.models.encoder import build_encoder, encoder_activations, encoder_attention, encoder_flops, encoder_shapes
+from data2vec.models.reference import NO_DROPOUT, pool, take
 from data2vec.settings import Decoding, Dropouts, Masking, Network, Objective
-from quintet_kernels import Plan, graphs, linear, old_torch
+from quintet_kernels import Plan, Shapes, graphs, linear
 
 EPS = 1e-5
 SUMS = ("loss_cls", "loss_IMAGE_regression", "target_var", "pred_var")
@@ -34,7 +34,7 @@ def instance_norm(x: Tensor) -> Tensor:
 
 
 def deviation(x: Tensor) -> Tensor:
-    """What fairseq logs as a variance: each channel's standard deviation over the rows, averaged."""
+    """The standard deviation of each channel over the rows, averaged. fairseq logs it as a variance."""
     x = x.detach()
     count = len(x)
     mean = x.mean(0, dtype=torch.float32)
@@ -46,31 +46,33 @@ def deviation(x: Tensor) -> Tensor:
 class Decoder(nn.Module):
     """A few grouped convolutions over the grid of patches, which fill in the masked ones."""
 
-    def __init__(self, net: Network, decoding: Decoding, plan: Plan, recompute: bool) -> None:
+    def __init__(self, net: Network, decoding: Decoding, plan: Plan, activation_checkpointing: bool) -> None:
         super().__init__()
         self.side = net.side
         self.decoding = decoding
         self.plan = plan
-        self.recompute = recompute  # activation checkpointing
-        widths = [net.width] + [decoding.width] * (decoding.layers - 1)
+        self.activation_checkpointing = activation_checkpointing
+        widths = [net.hidden_size] + [decoding.width] * (decoding.layers - 1)
         self.convs = nn.ModuleList(
             nn.Conv2d(width, decoding.width, decoding.kernel, groups=decoding.groups) for width in widths
         )
-        self.proj = nn.Linear(decoding.width, net.width)
+        self.proj = nn.Linear(decoding.width, net.hidden_size)
 
-    def forward(self, outputs: Tensor, grid: Tensor, visible: Tensor, hidden: Tensor) -> Tensor:
+    def forward(self, outputs: Tensor, grid: Tensor, visible: Tensor, masked: Tensor) -> Tensor:
         """Puts `outputs` [N, K, D] into the noise `grid` [N, L, D], and predicts the masked patches: [N H, D]."""
         outputs = F.dropout(outputs.to(grid.dtype), self.decoding.dropout, self.training)
         x = grid.scatter_(1, visible[..., None].expand_as(outputs), outputs)
         x = x.unflatten(1, (self.side, self.side))
         for conv in self.convs:
-            if self.recompute and torch.is_grad_enabled():
+            if self.activation_checkpointing and torch.is_grad_enabled():
                 x = checkpoint(self._layer, conv, x, use_reentrant=False)
             else:
                 x = self._layer(conv, x)
-        masked = take(x.flatten(1, 2), hidden)  # [N H, C]
+        x = take(x.flatten(1, 2), masked)  # [N H, C]
+        if self.plan.plain:
+            return self.proj(x)
         # Predictions meet the loss directly, so like a language model's head they stay out of FP8.
-        return linear(masked, self.proj.weight, self.proj.bias, replace(self.plan, fp8=None))
+        return linear(x, self.proj.weight, self.proj.bias, replace(self.plan, fp8=None))
 
     def _layer(self, conv: Any, x: Tensor) -> Tensor:
         """[N, side, side, C] throughout: the convolution sees it as channels-last, so nothing is transposed."""
@@ -84,7 +86,7 @@ class Decoder(nn.Module):
 
 
 class Pretrainer(nn.Module):
-    """The teacher's frozen fp32 weights are part of the model, so they are sharded, saved and resumed with it."""
+    """The student, its decoder and the teacher, whose frozen fp32 weights are sharded and saved with the rest."""
 
     def __init__(
         self,
@@ -94,16 +96,16 @@ class Pretrainer(nn.Module):
         decoding: Decoding,
         objective: Objective,
         plan: Plan,
-        recompute: bool = False,
+        activation_checkpointing: bool = False,
     ) -> None:
         super().__init__()
         self.net = net
         self.masking = masking
         self.objective = objective
         self.plan = plan
-        self.encoder = Encoder(net, dropouts, plan, recompute)
-        self.decoder = Decoder(net, decoding, plan, recompute)
-        self.teacher = Encoder(net, NO_DROPOUT, plan).requires_grad_(False).eval()
+        self.encoder = build_encoder(net, dropouts, plan, activation_checkpointing)
+        self.decoder = Decoder(net, decoding, plan, activation_checkpointing)
+        self.teacher = build_encoder(net, NO_DROPOUT, plan).requires_grad_(False).eval()
         self.teacher.load_state_dict(self.encoder.state_dict())
 
     def train(self, mode: bool = True) -> Pretrainer:
@@ -118,7 +120,7 @@ class Pretrainer(nn.Module):
         seeds: Sequence[int] = (),
         teacher_images: Tensor | None = None,
         labels: Tensor | None = None,
-        counts: float = 1.0,
+        loss_weight: float = 1.0,
     ) -> tuple[Tensor, Any]:
         """The summed loss and other sums. `cells` [N, L] lists each row's visible patches, then its masked ones.
 
@@ -131,9 +133,9 @@ class Pretrainer(nn.Module):
             inputs.append(teacher_images)
         loss, *totals = graphs.section([self], self._loss_and_sums, *inputs)
         sums = dict(zip(SUMS, totals))
-        if counts != 1:
-            loss = loss * counts
-            sums = {name: total * counts for name, total in sums.items()}
+        if loss_weight != 1:
+            loss = loss * loss_weight
+            sums = {name: total * loss_weight for name, total in sums.items()}
         return loss, sums
 
     def _loss_and_sums(
@@ -170,12 +172,12 @@ class Pretrainer(nn.Module):
 
     def noise(self, seeds: Sequence[int], device: torch.device) -> Tensor:
         """The decoder's input at masked patches, [N, L, D]. Each image has its seed, whichever rank holds it."""
-        shape = (len(seeds), self.masking.clones, self.net.patches, self.net.width)
+        shape = (len(seeds), self.masking.clones, self.net.patches, self.net.hidden_size)
         grid = torch.empty(shape, dtype=self.plan.dtype, device=device)
-        generator = torch.Generator(device)
+        rng = torch.Generator(device)
         for clones, seed in zip(grid, seeds):
-            generator.manual_seed(seed)
-            clones.normal_(0, self.masking.noise, generator=generator)
+            rng.manual_seed(seed)
+            clones.normal_(0, self.masking.noise, generator=rng)
         return grid.flatten(0, 1)
 
     def predict(self, images: Tensor, cells: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
@@ -189,7 +191,7 @@ class Pretrainer(nn.Module):
         """The summed loss, and the sums to log."""
         objective = self.objective
         masked = cells[:, self.masking.visible(self.net.patches) :]
-        scale = self.net.width**-0.5 if objective.scale is None else objective.scale
+        scale = self.net.hidden_size**-0.5 if objective.scale is None else objective.scale
 
         # Each masked patch predicts its own target.
         patch_targets = take(targets, masked)
@@ -216,16 +218,35 @@ class Pretrainer(nn.Module):
             return F.smooth_l1_loss(prediction.float(), target, reduction="sum", beta=self.objective.beta)
         return F.mse_loss(prediction.float(), target, reduction="sum")
 
-    @torch.no_grad()
-    def update_teacher(self, decay: float) -> None:
-        """The EMA update, in one fused pass. Under FSDP2 both are sharded alike, so each rank averages its shard."""
-        teacher = [local(param) for param in self.teacher.parameters()]
-        student = [local(param) for param in self.encoder.parameters()]
-        old_torch.foreach_lerp_(teacher, student, 1 - decay)
+
+def pretraining_flops(net: Network, masking: Masking, decoding: Decoding) -> float:
+    """The FLOPs for one image: the teacher's forward pass, and each clone's forward and backward."""
+    visible = masking.visible(net.patches)
+    in_channels = net.hidden_size + (decoding.layers - 1) * decoding.width  # of all the decoder's layers together
+    convolutions = 2 * net.patches * in_channels * decoding.width // decoding.groups * decoding.kernel**2
+    projection = 2 * (net.patches - visible) * decoding.width * net.hidden_size
+    student = encoder_flops(net, 1 + visible) + convolutions + projection
+    teacher = encoder_flops(net, 1 + net.patches)
+    return teacher + 3 * masking.clones * student
 
 
-def ema_decay(objective: Objective, update: int, total: int) -> float:
-    """The decay of the EMA update that follows `update`. It moves linearly from ema_start to ema_end."""
-    anneal_updates = total if objective.ema_updates is None else objective.ema_updates
-    progress = min(update / anneal_updates, 1) if anneal_updates else 1
-    return objective.ema_start + (objective.ema_end - objective.ema_start) * progress
+def pretraining_activations(
+    net: Network, masking: Masking, decoding: Decoding, images: int, plan: Plan, activation_checkpointing: bool
+) -> int:
+    """The bytes that a micro-batch of `images` keeps for backward."""
+    itemsize = torch.finfo(plan.dtype).bits // 8
+    rows = images * masking.clones
+    visible = masking.visible(net.patches)
+    encoder = encoder_activations(net, rows * (1 + visible), plan, activation_checkpointing)
+    decoder_tensors = decoding.layers + 3 if activation_checkpointing else 3 * decoding.layers
+    decoder = rows * net.patches * decoding.width * decoder_tensors * itemsize
+    loss = rows * (net.patches - visible) * net.hidden_size * (12 + 2 * itemsize)
+    return encoder + decoder + loss
+
+
+def pretraining_shapes(net: Network, masking: Masking, images: int, dropout: float) -> Shapes:
+    """The sizes at which kernels are autotuned."""
+    student_tokens = 1 + masking.visible(net.patches)
+    student = encoder_attention(net, images * masking.clones, student_tokens, dropout, backward=True)
+    teacher = encoder_attention(net, images, 1 + net.patches, 0.0, backward=False)
+    return encoder_shapes(net, student, teacher)

@@ -8,7 +8,16 @@ import torch
 from torch import Tensor
 
 from quintet_kernels import graphs, vendor
-from quintet_kernels.choices import ATTENTION, ATTENTION_WITHOUT_GRAD, CUDNN, CUDNN_PADDED, FLASH, TRITON, TWIN, Kernel
+from quintet_kernels.choices import (
+    ATTENTION,
+    ATTENTION_WITHOUT_GRAD,
+    CUDNN,
+    CUDNN_PADDED,
+    FLASH,
+    REFERENCE,
+    TRITON,
+    Kernel,
+)
 from quintet_kernels.plan import Plan
 from quintet_kernels.rows import Rows
 from quintet_kernels.sdpa import LARGEST_FLASH_HEAD, sdpa_by_runs
@@ -21,13 +30,13 @@ CUDNN_LENGTH_STEP = 512
 ATTENTION_IN_A_GRAPH = "attention in a graph"
 
 
-def attention_twin(qkv: Tensor, rows: Rows, heads: int, kv_heads: int, causal: bool, dropout: float) -> Tensor:
+def attention_reference(qkv: Tensor, rows: Rows, heads: int, kv_heads: int, causal: bool, dropout: float) -> Tensor:
     """The definition: PyTorch's attention on each run of equally long rows."""
     return sdpa_by_runs(qkv, rows.lengths, heads, kv_heads, causal, dropout)
 
 
 WITH_TORCHS_BACKWARD = {
-    TWIN: attention_twin,
+    REFERENCE: attention_reference,
     FLASH: vendor.flash_attention,
     CUDNN: vendor.cudnn_attention,
     CUDNN_PADDED: vendor.padded_cudnn_attention,
@@ -56,17 +65,17 @@ def flash_takes(head_size: int) -> bool:
 
 
 def default_attention(plan: Plan, head_size: int, lengths: tuple[int, ...], dropout: float) -> Kernel:
-    """The table's kernel: what runs where no race has chosen, and what wins a near tie."""
+    """The table's kernel: what runs where autotuning has not chosen, and what wins a near tie."""
     if plan.dtype == torch.float32:
-        return TWIN
+        return REFERENCE
     regular = lengths[0] % CUDNN_LENGTH_STEP == 0 and len(set(lengths)) == 1
     # On an H200 cuDNN beat flash at each head size that was tried, and our own kernels at two.
     cudnn_head_sizes = KERNEL_HEAD_SIZES if plan.vendor else CUDNN_HEAD_SIZES
     if plan.cudnn and head_size in cudnn_head_sizes and regular and not dropout:
         return CUDNN
     if plan.vendor:
-        return FLASH if flash_takes(head_size) else TWIN
-    return TRITON if plan.triton and head_size in KERNEL_HEAD_SIZES else TWIN
+        return FLASH if flash_takes(head_size) else REFERENCE
+    return TRITON if plan.triton and head_size in KERNEL_HEAD_SIZES else REFERENCE
 
 
 def reads_lengths_on_device(kernel: Kernel) -> bool:
@@ -97,7 +106,7 @@ def attention(
     head_size = qkv.shape[1] // (heads + 2 * kv_heads)
     kernel = plan.chosen(ATTENTION) if qkv.requires_grad else plan.chosen(ATTENTION_WITHOUT_GRAD, ATTENTION)
     if qkv.dtype == torch.float32:
-        kernel = TWIN
+        kernel = REFERENCE
     elif rows.is_bounded:
         kernel = _bounded_rows_kernel(plan, head_size)
     elif kernel is None:

@@ -1,4 +1,4 @@
-"""Runs each op's kernels beside its twin on this GPU: `python -m quintet_kernels.check`. Paste it into bug reports."""
+"""Compares whole layers on this GPU's kernels with the reference ops, at awkward sizes, for a bug report."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from torch import Tensor
 
 import quintet_kernels as qk
 from quintet_kernels import Hardware, Plan
-from quintet_kernels.race.entries import FP8_LIMIT, LIMIT
-from quintet_kernels.race.trials import context_is_broken, describe_failure
+from quintet_kernels.autotune.candidates import FP8_LIMIT, LIMIT
+from quintet_kernels.autotune.trials import context_is_broken, describe_failure
 
 LENGTHS = (150, 1, 73)
 WIDTH = 160
@@ -99,12 +99,12 @@ def _results(op: Callable[..., Any], plan: Plan, inputs: list[Tensor]) -> list[T
 def findings(plan: Plan, device: torch.device) -> tuple[Finding, ...]:
     """Each fused op at awkward sizes. They end with the first kernel that breaks the CUDA context."""
     found = []
-    twin_plan = Plan(plan.dtype, fp8=plan.fp8)
+    reference_plan = Plan(plan.dtype, fp8=plan.fp8)
     for name, op, inputs in _cases(plan.dtype, device):
         limit = FP8_LIMIT if plan.fp8 and "projection" in name else LIMIT
         try:
-            pairs = zip(_results(op, plan, inputs), _results(op, twin_plan, inputs))
-            errors = torch.stack([(ours - twin).norm() / twin.norm() for ours, twin in pairs])
+            pairs = zip(_results(op, plan, inputs), _results(op, reference_plan, inputs))
+            errors = torch.stack([(ours - reference_op).norm() / reference_op.norm() for ours, reference_op in pairs])
             found.append(Finding(name, float(errors.max()), limit))
         except Exception as failure:  # a kernel that does not compile or launch is a finding too
             found.append(Finding(name, math.inf, limit, describe_failure(failure)))
@@ -133,13 +133,13 @@ def main() -> int:
         print(f"The Triton kernels cannot be built: {hardware.triton_problem}.")
         return 1
     if not hardware.triton:
-        print("The Triton kernels do not run here, so there is nothing to check: the twins are used.")
+        print("The Triton kernels do not run here, so there is nothing to check: the reference ops are used.")
         return 0
     print(f"triton {importlib.import_module('triton').__version__}")
 
     status = 0
     for plan in _plans(hardware):
-        print(f"{plan}, with the vendor's products and attention" if plan.vendor else plan, flush=True)
+        print(f"{plan}, with the vendor's matmuls and attention" if plan.vendor else plan, flush=True)
         for finding in findings(plan, device):
             print(f"  {'ok   ' if finding.ok else 'WRONG'} {finding}", flush=True)
             if not finding.ok:

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import torch
+
 Tile = tuple[int, ...]
+LONGEST_FAST_SUM = 2560  # up to here, the decoder's outputs and input gradients are within 0.01 of the exact sum
 
 
 class Kernel(NamedTuple):
@@ -24,23 +27,33 @@ class Kernel(NamedTuple):
 
 
 TRITON = Kernel("triton")
-TWIN = Kernel("twin")
-SCALED_MM = Kernel("scaled_mm")  # torch's FP8 product: cuBLASLt, except for row scales on a B200
-ADDMM = Kernel("addmm")  # cuBLAS, adding a 16-bit product into fp32
+REFERENCE = Kernel("twin")  # as kernels.json spells it
+SCALED_MM = Kernel("scaled_mm")  # torch's FP8 matmul: cuBLASLt, except for row scales on a B200
+ADDMM = Kernel("addmm")  # cuBLAS, adding a 16-bit matmul into fp32
 FLASH = Kernel("flash")
 CUDNN = Kernel("cudnn")
 CUDNN_PADDED = Kernel("cudnn_padded")
 
-# A row kernel's op has the name of its function in `twins`. The others are these.
+# A row kernel's op has the name of its function in `reference`. The others are these.
 ATTENTION = "attention"
 ATTENTION_WITHOUT_GRAD = "attention without gradient"
-ADD_PRODUCT = "add_product"
-# A linear layer's three FP8 products. Alone, each names the choice for weights that have none of their own.
+ADD_MATMUL = "add_product"
+# A linear layer's three FP8 matmuls. Alone, each names the choice for weights that have none of their own.
 OUTPUT = "output"
 INPUT_GRAD = "input_grad"
 WEIGHT_GRAD = "weight_grad"
 
 
-def product_op(role: str, outputs: int, inputs: int) -> str:
-    """The name of one product of the layers whose weight is [outputs, inputs]."""
+def matmul_op(role: str, outputs: int, inputs: int) -> str:
+    """The name of one matmul of the layers whose weight is [outputs, inputs]."""
     return f"{role} {outputs}x{inputs}"
+
+
+def needs_promotion(terms: int, dtype: torch.dtype) -> bool:
+    """Whether an FP8 matmul's sum must be promoted: added up in fp32 after each tile of terms.
+
+    On Hopper and Ada the tensor cores' accumulator cuts every term toward zero at 13 bits. Where terms share their
+    sign, the sum comes out too small, and the error grows with its length. An fp32 result is a weight gradient, whose
+    tokens have so much in common that 1,024 terms are already too many. `docs/benchmarks.md` has the errors.
+    """
+    return dtype == torch.float32 or terms > LONGEST_FAST_SUM

@@ -9,15 +9,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from quintet_kernels.choices import ADD_PRODUCT, ADDMM, TWIN
+from quintet_kernels.choices import ADD_MATMUL, ADDMM, REFERENCE
+from quintet_kernels.matmul import add_matmul
 from quintet_kernels.plan import Plan
-from quintet_kernels.products import add_product
 from quintet_kernels.weights import converted, gradient_store
 
-# Logits in a chunk. A GPU wants large products; a CPU wants them near its caches.
+# Logits in a chunk. A GPU wants large matmuls; a CPU wants them near its caches.
 GPU_CHUNK = 2**29
 CPU_CHUNK = 2**23
-TWIN_SHARE = 4  # the twin holds two fp32 copies of a chunk, so on a GPU it gets one this many times smaller
+REFERENCE_SHARE = 4  # the reference holds two fp32 copies of a chunk, so on a GPU it gets one this many times smaller
 ALIGNMENT = 64
 
 
@@ -36,21 +36,21 @@ class TrainedRows(NamedTuple):
 
 def _padded(weight: Tensor, dtype: torch.dtype) -> Tensor:
     """The weight or bias as `dtype`. Zero rows align the logits of an odd vocabulary for the tensor cores."""
-    spare = -len(weight) % ALIGNMENT if dtype != torch.float32 else 0
-    padding = (0, 0) * (weight.ndim - 1) + (0, spare)
-    return converted(weight, ("head", dtype), lambda w: F.pad(w.to(dtype), padding) if spare else w.to(dtype))
+    rows = -len(weight) % ALIGNMENT if dtype != torch.float32 else 0
+    padding = (0, 0) * (weight.ndim - 1) + (0, rows)
+    return converted(weight, ("head", dtype), lambda w: F.pad(w.to(dtype), padding) if rows else w.to(dtype))
 
 
-def _runs_twin(plan: Plan) -> bool:
-    return not plan.triton or plan.chosen("cross_entropy_") == TWIN
+def _runs_reference(plan: Plan) -> bool:
+    return not plan.triton or plan.chosen("cross_entropy_") == REFERENCE
 
 
 def chunk_rows(columns: int, plan: Plan, device_type: str) -> int:
     """How many tokens' logits exist at a time."""
     if device_type == "cpu":
         logits = CPU_CHUNK
-    elif _runs_twin(plan):
-        logits = GPU_CHUNK // TWIN_SHARE
+    elif _runs_reference(plan):
+        logits = GPU_CHUNK // REFERENCE_SHARE
     else:
         logits = GPU_CHUNK
     return max(128, logits // columns // 128 * 128)
@@ -61,21 +61,21 @@ def head_bytes(tokens: int, classes: int, width: int, plan: Plan, frozen: bool =
     size = torch.finfo(plan.dtype).bits // 8
     logits = min(tokens, chunk_rows(classes, plan, "cuda")) * classes
     weights = classes * width
-    in_the_loss = 8 * logits if _runs_twin(plan) else 0
+    in_the_loss = 8 * logits if _runs_reference(plan) else 0
     if frozen:
         return size * logits + in_the_loss
-    if plan.chosen(ADD_PRODUCT) == ADDMM:
-        in_the_product = 0
+    if plan.chosen(ADD_MATMUL) == ADDMM:
+        in_the_matmul = 0
     elif widens_logits(plan):
-        in_the_product = 4 * (logits + weights)
+        in_the_matmul = 4 * (logits + weights)
     else:
-        in_the_product = size * weights
-    return 4 * weights + size * logits + max(in_the_loss, in_the_product)
+        in_the_matmul = size * weights
+    return 4 * weights + size * logits + max(in_the_loss, in_the_matmul)
 
 
 def widens_logits(plan: Plan) -> bool:
-    """Whether the weight's gradient is an fp32 product: an unscaled sum over tokens can pass fp16's largest value."""
-    return plan.dtype == torch.float16 and plan.chosen(ADD_PRODUCT) != ADDMM
+    """Whether the weight's gradient is an fp32 matmul: an unscaled sum over tokens can pass fp16's largest value."""
+    return plan.dtype == torch.float16 and plan.chosen(ADD_MATMUL) != ADDMM
 
 
 def _target_entropy(smoothing: float, classes: int) -> float:
@@ -100,7 +100,7 @@ class _HeadLoss(torch.autograd.Function):
         drows = torch.zeros_like(rows) if grad and rows is not None else None
         dbias = torch.zeros_like(bias) if grad and bias is not None else None
         each, right = h.new_empty(2, len(h), dtype=torch.float32)
-        product_type = torch.float32 if widens_logits(plan) else plan.dtype
+        matmul_type = torch.float32 if widens_logits(plan) else plan.dtype
 
         size = chunk_rows(len(table), plan, h.device.type)
         for start in range(0, len(h), size):
@@ -112,9 +112,9 @@ class _HeadLoss(torch.autograd.Function):
                     logits.mul_(token_weights[at, None])
                 torch.mm(logits, table, out=dh[at])
             if trains_table:
-                dtable = add_product(plan, logits.T.to(product_type), h[at].to(product_type), dtable)
+                dtable = add_matmul(plan, logits.T.to(matmul_type), h[at].to(matmul_type), dtable)
             if drows is not None:
-                add_product(plan, logits.index_select(1, row_ids).T.to(product_type), h[at].to(product_type), drows)
+                add_matmul(plan, logits.index_select(1, row_ids).T.to(matmul_type), h[at].to(matmul_type), drows)
             if dbias is not None:
                 dbias += logits.sum(0, dtype=torch.float32)[:classes]
             del logits  # before the next chunk's are made

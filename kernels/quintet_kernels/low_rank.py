@@ -1,6 +1,6 @@
 """LoRA's adapters beside a linear layer: y += scale * dropout(x) A^T B^T, with its gradients.
 
-The fused runs in `layers` make a product's input again only after they have needed its gradient. So the backward
+The fused runs in `layers` make a matmul's input again only after they have needed its gradient. So the backward
 pass here has two halves, and x is not kept. N tokens, r rank.
 """
 
@@ -13,8 +13,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from quintet_kernels.matmul import add_matmul
 from quintet_kernels.plan import Plan
-from quintet_kernels.products import add_product
 from quintet_kernels.weights import converted
 
 LEVELS = 2**16  # of the random number that decides whether dropout keeps a value
@@ -49,7 +49,7 @@ def parameters(adapters: Sequence[Adapter]) -> list[Tensor]:
 
 
 def _keep_mask(x: Tensor, dropped_levels: int) -> Tensor:
-    """Each 64 random bits serve four values. On a CPU, a draw for each would cost as much as a product."""
+    """Each 64 random bits serve four values. On a CPU, a draw for each would cost as much as a matmul."""
     bits = torch.empty(math.ceil(x.numel() / 4), dtype=torch.int64, device=x.device).random_(-(2**63), None)
     levels = bits.view(torch.int16)[: x.numel()].view(x.shape)
     return levels >= dropped_levels - LEVELS // 2
@@ -96,7 +96,7 @@ class Backward:
         """The fp32 gradients of each A and B. `add_input_grad_` must have run."""
         grads = []
         for adapter, (keep, narrow), dnarrow in zip(self.adapters, self.saved, self.dnarrows):
-            grads.append(add_product(self.plan, dnarrow.T, _masked(x, keep), None))
-            db = add_product(self.plan, narrow.T, dy[:, adapter.columns], None).T  # this way round is faster on a CPU
+            grads.append(add_matmul(self.plan, dnarrow.T, _masked(x, keep), None))
+            db = add_matmul(self.plan, narrow.T, dy[:, adapter.columns], None).T  # this way round is faster on a CPU
             grads.append(db.contiguous() * adapter.factor)
         return grads

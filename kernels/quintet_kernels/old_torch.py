@@ -5,6 +5,7 @@ B rows, H heads, T queries, S keys, K head size.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -13,7 +14,11 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from quintet_kernels.toolchain import torch_release
+
+def torch_release() -> tuple[int, ...]:
+    """Major and minor number. As a whole version, NVIDIA's `2.11.0a0+...` would sort before 2.11."""
+    return tuple(int(number) for number in re.findall(r"\d+", torch.__version__)[:2])
+
 
 IS_OLD = torch_release() < (2, 0)
 FP8: Any = getattr(torch, "float8_e4m3fn", None)

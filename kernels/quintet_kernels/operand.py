@@ -1,4 +1,4 @@
-"""A matrix on its way into a product."""
+"""A matrix on its way into a matmul."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ SMALLEST_PEAK = 1e-20  # an all-zero row still gets a scale that can be divided 
 
 
 class Blocks(enum.Flag):
-    """Which way MXFP8's blocks run. A product needs them along its summed axis, so `COLUMNS` gives the transpose."""
+    """Which way MXFP8's blocks run. A matmul needs them along its summed axis, so `COLUMNS` gives the transpose."""
 
     ROWS = 1
     COLUMNS = 2
@@ -54,7 +54,7 @@ def paired(plain: Operand | None, turned: Operand | None) -> Operand:
 
 
 def tiled_exponents(x: Operand) -> Tensor:
-    """MXFP8's exponents in the tensor cores' order (`gpu/blocks.py`), whether a kernel or a twin wrote them."""
+    """MXFP8's exponents in the tensor cores' order (`gpu/blocks.py`), whether a kernel or a reference wrote them."""
     assert x.scale is not None
     if x.scale.ndim == 3:
         return x.scale
@@ -65,7 +65,7 @@ def tiled_exponents(x: Operand) -> Tensor:
 
 
 def plain_exponents(x: Operand) -> Tensor:
-    """MXFP8's exponents as [rows, blocks], whether a kernel or a twin wrote them."""
+    """MXFP8's exponents as [rows, blocks], whether a kernel or a reference wrote them."""
     assert x.scale is not None
     if x.scale.ndim == 2:
         return x.scale

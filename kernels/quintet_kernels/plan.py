@@ -1,4 +1,4 @@
-"""The one place that decides, from the device, which kernels run and in what precision. `race` then refines that."""
+"""The plan: which kernels run on a device by default, and in what precision. `autotune` then refines that."""
 
 from __future__ import annotations
 
@@ -11,14 +11,13 @@ from typing import NamedTuple
 
 import torch
 
-from quintet_kernels import old_torch, toolchain, twins
-from quintet_kernels.choices import ADD_PRODUCT, ADDMM, TWIN, Kernel
+from quintet_kernels import old_torch, reference, toolchain
+from quintet_kernels.choices import ADD_MATMUL, ADDMM, REFERENCE, Kernel
 from quintet_kernels.operand import FP8, Blocks, Form
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # torch.cuda.is_bf16_supported() is true on every HIP build, so these chips are told by name.
 HIP_WITHOUT_BF16 = ("gfx900", "gfx906")
-TUNED_TORCH = "2.10"  # the oldest that the kernels are tested with; nothing is decided by it
 # The first compute capability with bf16 and flash attention, with FP8, and with the tensor memory accelerator.
 AMPERE = 80
 ADA = 89
@@ -53,7 +52,7 @@ class Hardware:
 
 
 class Forms(NamedTuple):
-    """The forms in which row kernels hand their results to a layer's products."""
+    """The forms in which row kernels hand their results to a layer's matmuls."""
 
     input: Form  # x, for the output
     grad: Form  # dy, for both gradients
@@ -62,16 +61,17 @@ class Forms(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    """How ops run. The default is the twins, the plain PyTorch reference of each op, in fp32."""
+    """How ops run. The default is the reference ops, the plain PyTorch reference of each op, in fp32."""
 
-    dtype: torch.dtype = torch.float32  # of activations and matrix products
+    dtype: torch.dtype = torch.float32  # of activations and matmuls
     triton: bool = False
     fp8: str | None = None  # "rows": a scale a row; "mx": a power of two for each 32 values
     cudnn: bool = False  # by default, attention goes to cuDNN at the shapes where that is faster
     notices: tuple[str, ...] = ()
-    vendor: bool = False  # by default, FP8 products and attention are the vendor's
+    vendor: bool = False  # by default, FP8 matmuls and attention are the vendor's
     choices: Mapping[str, Kernel] = field(default_factory=dict, hash=False)  # by op; they win over the defaults
-    compiled: bool = False  # without Triton, the formulas in `fused` take the place of their twins
+    plain: bool = False  # the model is plain PyTorch under autograd, and calls no op of this package
+    compiled: bool = False  # and its blocks run under torch.compile
 
     def chosen(self, *ops: str) -> Kernel | None:
         """The choice for the first of `ops` that has one."""
@@ -82,14 +82,12 @@ class Plan:
 
     @property
     def ops(self) -> ModuleType:
-        """The kernels or their twins: two modules with the same functions."""
-        if self.triton:
-            return _kernels_without(self._dropped)
-        return _compiled_twins() if self.compiled else twins
+        """The kernels or their reference ops: two modules with the same functions."""
+        return _kernels_without(self._dropped) if self.triton else reference
 
     @functools.cached_property
     def _dropped(self) -> frozenset[str]:
-        return frozenset(op for op, kernel in self.choices.items() if kernel == TWIN and hasattr(twins, op))
+        return frozenset(op for op, kernel in self.choices.items() if kernel == REFERENCE and hasattr(reference, op))
 
     @property
     def forms(self) -> Forms:
@@ -103,28 +101,21 @@ class Plan:
         recipe = {None: width, "rows": f"FP8 (a scale a row) with {width}", "mx": f"MXFP8 with {width}"}[self.fp8]
         if self.triton:
             return f"Triton kernels, {recipe}"
-        name = "PyTorch twins with torch.compile" if self.compiled else "PyTorch twins"
+        if self.plain:
+            return f"the plain model{' under torch.compile' if self.compiled else ''}, {recipe}"
+        name = "PyTorch reference ops"
         return f"{name}, emulated {recipe}" if self.fp8 else f"{name}, {recipe}"
 
 
 @functools.cache
 def _kernels_without(dropped: frozenset[str]) -> ModuleType:
-    """The Triton kernels, with its twin in the place of each that is `dropped`."""
+    """The Triton kernels, with its reference in the place of each that is `dropped`."""
     kernels = importlib.import_module("quintet_kernels.gpu")
     if not dropped:
         return kernels
-    mixed = ModuleType("kernels_and_twins")
+    mixed = ModuleType("kernels_and_references")
     for name in kernels.__all__:
-        setattr(mixed, name, getattr(twins if name in dropped else kernels, name))
-    return mixed
-
-
-@functools.cache
-def _compiled_twins() -> ModuleType:
-    fused = importlib.import_module("quintet_kernels.fused")
-    mixed = ModuleType("compiled_twins")
-    for name in vars(twins):
-        setattr(mixed, name, getattr(fused if name in fused.__all__ else twins, name))
+        setattr(mixed, name, getattr(reference if name in dropped else kernels, name))
     return mixed
 
 
@@ -143,10 +134,13 @@ def choose_plan(
     if precision == "fp16" and cpu and not old_torch.cpu_has_fp16():
         raise ValueError(f"--precision fp16: torch {torch.__version__} has no fp16 on a CPU. Use --precision fp32.")
     notices = []
-    only_twins = kernels in ("torch", "compile")
+    plain = kernels in ("plain", "compile")
+    only_reference = plain or kernels == "torch"
+    if plain and precision == "fp8":
+        raise ValueError(f"--precision fp8: --kernels {kernels} has no FP8. --kernels torch emulates it.")
 
-    # Whose kernels. Without the tensor memory accelerator our products and attention load one element at a time.
-    tuned = not only_twins and precision != "fp32"
+    # Whose kernels. Without the tensor memory accelerator our matmuls and attention load one element at a time.
+    tuned = not only_reference and precision != "fp32"
     triton = kernels == "triton" or (tuned and (hardware.triton or interpreted))
     vendor = tuned and kernels == "vendor"
     if tuned and kernels == "auto" and hardware.arch >= AMPERE:
@@ -166,13 +160,13 @@ def choose_plan(
     fp8 = None
     if precision == "fp8" or (precision == "auto" and wants_fp8):
         has_fp8 = triton and (cpu or hardware.arch >= ADA)
-        can_emulate = cpu or only_twins
+        can_emulate = not plain and (cpu or only_reference)
         if has_fp8 or (can_emulate and precision == "fp8"):
             has_mx = not triton or hardware.arch // 10 == 10
             fp8 = "mx" if mx and has_mx else "rows"
             if mx and not has_mx:
                 notices.append(f"MXFP8 needs a B200; {hardware.name} runs FP8 with a scale a row instead.")
-        elif not hardware.triton_problem or can_emulate:
+        elif not hardware.triton_problem or can_emulate or plain:
             hint = " (--precision fp8 emulates it)" if can_emulate else ""
             notices.append(f"FP8 was asked for, but this path on {hardware.name} has none{hint}.")
 
@@ -184,7 +178,8 @@ def choose_plan(
         cudnn=tuned and kernels != "triton" and hardware.arch >= HOPPER,
         notices=tuple(notices),
         vendor=vendor,
-        choices={ADD_PRODUCT: ADDMM} if adds_in_fp32 else {},
+        choices={ADD_MATMUL: ADDMM} if adds_in_fp32 else {},
+        plain=plain,
         compiled=kernels == "compile",
     )
 

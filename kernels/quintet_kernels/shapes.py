@@ -33,10 +33,10 @@ class AttentionShape:
 class Shapes:
     """One block of a model, and its head. The first attention gives the micro-batch of the other ops."""
 
-    width: int
+    hidden_size: int
     linears: tuple[LinearShape, ...]
     attentions: tuple[AttentionShape, ...]
-    hidden: int = 0  # SwiGLU's width in a block with RMSNorm and RoPE; 0 for a block with LayerNorm
+    intermediate_size: int = 0  # of SwiGLU, in a block with RMSNorm and RoPE; 0 for a block with LayerNorm
     qk_norm: bool = False
     classes: int = 0  # of `head_loss`; 0 if the model does not call it
 

@@ -5,15 +5,9 @@ from __future__ import annotations
 import importlib
 import importlib.util
 import os
-import re
 import shutil
 
 import torch
-
-
-def torch_release() -> tuple[int, ...]:
-    """Major and minor number. As a whole version, NVIDIA's `2.11.0a0+...` would sort before 2.11."""
-    return tuple(int(number) for number in re.findall(r"\d+", torch.__version__)[:2])
 
 
 def triton_problem() -> str:

@@ -1,7 +1,7 @@
 """The vendor's kernels that ship with torch, on our operands: cuBLASLt, cuBLAS, FlashAttention-2 and cuDNN.
 
 N tokens, H query heads, G key/value heads, K head size. Some calls are private to torch, because their public forms
-differ between the releases that we support. The start-up check compares each with its twin.
+differ between the releases that we support. The start-up check compares each with its reference.
 """
 
 from __future__ import annotations
@@ -12,22 +12,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from quintet_kernels.choices import needs_promotion
 from quintet_kernels.operand import FP8, MX_BLOCK, Operand, tiled_exponents
-from quintet_kernels.promotion import needs_promotion
 from quintet_kernels.rows import Rows
 from quintet_kernels.sdpa import sdpa_by_runs
 
-ALIGNMENT = 16  # of an FP8 product's summed axis and of its result's width
+ALIGNMENT = 16  # of an FP8 matmul's summed axis and of its result's width
 SHORTEST_BUCKET = 256
 BUCKETS_AN_OCTAVE = 8
 
 
 def _padded(x: Tensor, rows: int, width: int) -> Tensor:
     """An FP8 matrix, contiguous, with zeros up to a multiple of `rows` and of `width`."""
-    spare_rows = -x.shape[0] % rows
-    spare_columns = -x.shape[1] % width
-    if spare_rows or spare_columns:
-        x = F.pad(x.view(torch.uint8), (0, spare_columns, 0, spare_rows)).view(FP8)
+    padding_rows = -x.shape[0] % rows
+    padding_columns = -x.shape[1] % width
+    if padding_rows or padding_columns:
+        x = F.pad(x.view(torch.uint8), (0, padding_columns, 0, padding_rows)).view(FP8)
     return x.contiguous()
 
 
@@ -47,14 +47,14 @@ def _scaled_mm(
     return torch._scaled_mm(a, b.T, *scales, bias=bias, out_dtype=dtype, use_fast_accum=fast_sums)
 
 
-def _finish(product: Tensor, width: int, into: Tensor | None) -> Tensor:
-    """No FP8 product of the vendor's adds into a gradient, so that is a pass of its own."""
-    product = product[:, :width]
-    return product.contiguous() if into is None else into.add_(product)
+def _finish(matmul: Tensor, width: int, into: Tensor | None) -> Tensor:
+    """No FP8 matmul of the vendor's adds into a gradient, so that is a pass of its own."""
+    matmul = matmul[:, :width]
+    return matmul.contiguous() if into is None else into.add_(matmul)
 
 
 def gemm(a: Operand, b: Operand, dtype: torch.dtype, bias: Tensor | None = None, into: Tensor | None = None) -> Tensor:
-    """As `twins.gemm`."""
+    """As `reference.gemm`."""
     assert b.scale is not None
     left = _padded(a.data, 1, ALIGNMENT)
     right = _padded(b.data, ALIGNMENT, ALIGNMENT)
@@ -69,17 +69,17 @@ def gemm(a: Operand, b: Operand, dtype: torch.dtype, bias: Tensor | None = None,
 def mx_gemm(
     a: Operand, b: Operand, dtype: torch.dtype, bias: Tensor | None = None, into: Tensor | None = None
 ) -> Tensor:
-    """As `twins.mx_gemm`. Our kernels already write the exponents in cuBLASLt's order."""
+    """As `reference.mx_gemm`. Our kernels already write the exponents in cuBLASLt's order."""
     left = _padded(a.data, 1, MX_BLOCK)
     right = _padded(b.data, ALIGNMENT, MX_BLOCK)
     left_scales = tiled_exponents(a).view(torch.float8_e8m0fnu).flatten()
     right_scales = tiled_exponents(b).view(torch.float8_e8m0fnu).flatten()
-    product = _scaled_mm(left, right, (left_scales, right_scales), dtype, bias, fast_sums=False)
-    return _finish(product, len(b.data), into)
+    matmul = _scaled_mm(left, right, (left_scales, right_scales), dtype, bias, fast_sums=False)
+    return _finish(matmul, len(b.data), into)
 
 
-def add_product(a: Tensor, b: Tensor, into: Tensor | None) -> Tensor:
-    """As `twins.add_product`, but the sum is never rounded to 16 bits, and is added in the product's epilogue."""
+def add_matmul(a: Tensor, b: Tensor, into: Tensor | None) -> Tensor:
+    """As `reference.add_matmul`, but the sum is never rounded to 16 bits, and is added in the matmul's epilogue."""
     if into is None:
         return torch.mm(a, b, out_dtype=torch.float32)
     return torch.addmm(into, a, b, out_dtype=torch.float32, out=into)

@@ -1,4 +1,4 @@
-"""Two savings between optimiser steps: a cache of each weight's 8- or 16-bit copy, and gradients added in place.
+"""Two savings between optimizer steps: a cache of each weight's 8- or 16-bit copy, and gradients added in place.
 
 The switches are module state, not context variables, because autograd runs a GPU's backward pass on another thread.
 """
@@ -30,7 +30,7 @@ def cached_weights(store: dict[Any, Any] | None = None) -> Iterator[None]:
 
 @contextmanager
 def accumulate_in_place(enabled: bool = True) -> Iterator[None]:
-    """Inside, products add into `weight.grad` themselves. Autograd's hooks, and so DDP's sync, do not see that."""
+    """Inside, matmuls add into `weight.grad` themselves. Autograd's hooks, and so DDP's sync, do not see that."""
     global _in_place
     before = _in_place
     _in_place = enabled

@@ -1,4 +1,4 @@
-"""Several token files as one feed, each with its share. What a position holds is computed, not drawn at random.
+"""Several token files as one sampler, each with its share. What a position holds is computed, not drawn at random.
 
 The sources are the leaves of a Huffman tree of their weights. Of the first n windows that reach a fork, its left
 branch gets its share of n, rounded. A rounding is at most half a window, and matters less with each fork below it,
@@ -14,8 +14,8 @@ from fractions import Fraction
 from functools import cached_property
 from typing import NamedTuple
 
-from common.data.feed import Batch, Draw, chunks
-from korean_llm.data.feed import Windows, collate
+from common.data.sampler import Batch, StepIndices, chunks
+from korean_llm.data.windows import Windows, collate
 
 RESOLUTION = 2**48  # shares are whole multiples of 1 / this, so that all arithmetic is exact
 
@@ -88,7 +88,7 @@ class Phase:
 
 
 class Mixture:
-    """The feed. Each source is read in the order in which it would be alone, epoch after epoch."""
+    """The sampler. Each source is read in the order in which it would be alone, epoch after epoch."""
 
     def __init__(self, sources: Mapping[str, Windows], phase: Phase) -> None:
         first = next(iter(sources.values()))
@@ -99,13 +99,13 @@ class Mixture:
         self.eos = first.eos
         self.count = sum(windows.count for windows in sources.values())
 
-    def draw(self, position: int) -> Draw:
+    def indices(self, position: int) -> StepIndices:
         end = position + self.per_step
         windows = []
         for sample in range(position, end):
             source, before = self.phase.at(sample)
             windows.append((source, self.sources[source].window_at(before)))
-        return Draw(parts=chunks(windows, self.batch_size), position=end, epoch=(end - 1) // self.count)
+        return StepIndices(micro_batches=chunks(windows, self.batch_size), position=end, epoch=(end - 1) // self.count)
 
-    def load(self, part: Sequence[tuple[str, int]]) -> Batch:
-        return collate([self.sources[source].read(window) for source, window in part], self.eos)
+    def load(self, micro_batch: Sequence[tuple[str, int]]) -> Batch:
+        return collate([self.sources[source].read(window) for source, window in micro_batch], self.eos)

@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 
 from common.cli.errors import UserError
-from common.formats.resume_state import State
+from common.resume.search import Resumed
 from common.train.run import Run
 from korean_llm.data import token_file
-from korean_llm.data.feed import Windows, document_lengths
 from korean_llm.data.file_lists import Source, short_names
 from korean_llm.data.mixture import RESOLUTION, Mixture, Phase, whole_weights
 from korean_llm.data.tokenizer import EOS
-from korean_llm.settings import Model, Settings
+from korean_llm.data.windows import Windows, document_lengths
+from korean_llm.settings import Model, Settings, Train
 
 JOINED = "; "  # between the fingerprints of a run's files
 SAMPLED_WINDOWS = 64  # of each file, for the mean length of a document
@@ -26,7 +26,7 @@ SAMPLED_WINDOWS = 64  # of each file, for the mean length of a document
 
 def open_windows(run: Run, path: Path, model: Model, *batching: int, eos: int | None = None) -> Windows:
     """A token file as windows, checked for ids past the vocabulary. `batching` is passed on to `Windows`."""
-    trained_on = run.recorded.get("identity", {}).get("train_data", "")
+    trained_on = run.resumed.identity["train_data"] if run.resumed.state else ""
     tokens = token_file.open_tokens(path, model.max_seq_len, check_kind=not trained_on)
     if token_file.fingerprint(tokens) in trained_on.split(JOINED):
         doubt = token_file.wrong_kind(path) if tokens.dtype == token_file.TOKEN else ""
@@ -44,14 +44,14 @@ def open_windows(run: Run, path: Path, model: Model, *batching: int, eos: int | 
     return Windows(tokens, model.max_seq_len, *batching, eos=eos)  # type: ignore[misc]
 
 
-def masking_token(s: Settings) -> int | None:
+def masking_token(settings: Settings) -> int | None:
     """Under --document_mask, the id that ends a document: by flag, else by the sidecars, else that of `</s>`."""
-    if not s.train.document_mask:
+    if not settings.train.document_mask:
         return None
-    if s.train.eos_id is not None:
-        return s.train.eos_id
+    if settings.train.eos_id is not None:
+        return settings.train.eos_id
     recorded: dict[Any, Path] = {}
-    for path in (*s.files.train_paths, *s.files.val_paths):
+    for path in (*settings.train_paths, *settings.val_paths):
         recorded.setdefault(token_file.described(path).get("eos"), path)
     recorded.pop(None, None)
     if len(recorded) > 1:
@@ -66,7 +66,7 @@ class TrainingData:
 
     paths: dict[str, Path]
     windows: dict[str, Windows]
-    feed: Windows | Mixture
+    sampler: Windows | Mixture
     phase: Phase
     position: int  # where this start begins
 
@@ -75,12 +75,12 @@ class TrainingData:
         return JOINED.join(sorted(self.windows))
 
     @property
-    def notes(self) -> dict[str, Any]:
-        """What the run saves of it."""
-        notes: dict[str, Any] = {"train_data": self.fingerprint}
-        if isinstance(self.feed, Mixture):
-            notes["mixture"] = asdict(self.phase)
-        return notes
+    def extra_state(self) -> dict[str, Any]:
+        """The JSON that the run saves about its data."""
+        extra: dict[str, Any] = {"train_data": self.fingerprint}
+        if isinstance(self.sampler, Mixture):
+            extra["mixture"] = asdict(self.phase)
+        return extra
 
     def banner(self, end: int) -> list[str]:
         """A line for each file. `end` is the position at which the run ends."""
@@ -94,7 +94,7 @@ class TrainingData:
         return lines
 
     def attended_length(self) -> float:
-        """The length of the row that a token is in, on average: a window's, or under a mask a document's."""
+        """The length of the sequence that a token is in, on average: a window's, or under a mask a document's."""
         length = 0.0
         for key, windows in self.windows.items():
             if windows.eos is None:
@@ -116,50 +116,58 @@ def _weights(sources: Sequence[Source], keys: Mapping[Path, str], windows: Mappi
     return whole_weights(weights)
 
 
-def _saved_phase(run: Run, start: State, first_key: str) -> Phase:
+def _saved_phase(resumed: Resumed, first_key: str) -> Phase:
     """A run on one file has saved no phase. One that names no file either, as the original's, is on the first."""
-    if "mixture" in start.notes:
-        return Phase(**start.notes["mixture"])
-    trained_on = start.notes.get("train_data") or run.earlier.get("identity", {}).get("train_data") or first_key
+    if "mixture" in resumed.extra_state:
+        return Phase(**resumed.extra_state["mixture"])
+    trained_on = resumed.extra_state.get("train_data") or resumed.identity.get("train_data") or first_key
     return Phase({trained_on: RESOLUTION}, position=0, drawn_before={})
 
 
-def _saved_position(start: State, per_step: int) -> int:
-    return start.step * per_step if start.position is None else start.position  # the original saves none
+def _saved_position(resumed: Resumed, per_step: int) -> int:
+    return resumed.step * per_step if resumed.position is None else resumed.position  # the original saves none
 
 
-def position_in(run: Run, start: State, data: Windows) -> int:
-    """How many windows of this file the run has had."""
-    key = token_file.fingerprint(data.tokens)
-    return _saved_phase(run, start, key).drawn(_saved_position(start, data.per_step)).get(key, 0)
-
-
-def open_training_data(run: Run, s: Settings, micro_batches: int, start: State) -> TrainingData:
-    """`start` is the run's progress so far. Each file goes on where it was, and a new one starts at its start."""
-    eos = masking_token(s)
+def open_training_data(run: Run, settings: Settings, micro_batches: int) -> TrainingData:
+    """In a resumed run, each file goes on where it was, and a new one starts at its start."""
+    resumed = run.resumed
+    eos = masking_token(settings)
     paths: dict[str, Path] = {}
     windows = {}
-    for path in s.files.train_paths:
-        opened = open_windows(run, path, s.model, s.train.batch_size, micro_batches, s.train.seed, eos=eos)
+    for path in settings.train_paths:
+        opened = open_windows(
+            run, path, settings.model, settings.train.batch_size, micro_batches, settings.train.seed, eos=eos
+        )
         key = token_file.fingerprint(opened.tokens)
         if key in paths:
             raise UserError(f"--train_data: {paths[key]} and {path} hold the same tokens. Name one, with more weight.")
         paths[key] = path
         windows[key] = opened
-    weights = _weights(s.files.sources, {path: key for key, path in paths.items()}, windows)
+    weights = _weights(settings.sources, {path: key for key, path in paths.items()}, windows)
 
     first_key, first = next(iter(windows.items()))
-    if len(windows) == 1 and "mixture" not in start.notes:
+    position = _saved_position(resumed, first.per_step)
+    saved_phase = _saved_phase(resumed, first_key)
+    if len(windows) == 1 and "mixture" not in resumed.extra_state:
         whole_run = Phase(weights, position=0, drawn_before={})
-        return TrainingData(paths, windows, first, whole_run, position_in(run, start, first))
-    position = _saved_position(start, first.per_step)
-    phase = _saved_phase(run, start, first_key).then(weights, position)
+        return TrainingData(paths, windows, first, whole_run, saved_phase.drawn(position).get(first_key, 0))
+    phase = saved_phase.then(weights, position)
     return TrainingData(paths, windows, Mixture(windows, phase), phase, position)
 
 
-def open_validation_data(run: Run, s: Settings) -> dict[str, Windows]:
+def open_validation_data(run: Run, settings: Settings) -> dict[str, Windows]:
     """The files of --val_data, each under its name in the metrics."""
-    paths = s.files.val_paths
-    eos = masking_token(s)
-    opened = [open_windows(run, path, s.model, s.train.batch_size, eos=eos) for path in paths]
+    paths = settings.val_paths
+    eos = masking_token(settings)
+    opened = [open_windows(run, path, settings.model, settings.train.batch_size, eos=eos) for path in paths]
     return dict(zip(short_names(paths), opened))
+
+
+def validation_fingerprint(files: Mapping[str, Windows], train: Train) -> str:
+    """All that a validation loss depends on, beside the model."""
+    parts = sorted(token_file.fingerprint(windows.tokens) for windows in files.values())
+    if train.val_tokens:
+        parts.append(f"at most {train.val_tokens:,} tokens of a file")
+    if train.document_mask:
+        parts.append("under a document mask")
+    return ", ".join(parts)

@@ -1,4 +1,1 @@
-"""Inference with a trained model.
-
-decoding  Continuing a text, and scoring a token file
-"""
+"""Inference with a trained model."""

@@ -2,37 +2,34 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from common.data.feed import Batch, chunks
-from common.data.packing import pack
-from common.infer.decoding_loop import DecodingLoop
-from common.infer.inference import open_language_model, sum_losses
-from common.infer.kv_cache import Cache
+from common.data.sampler import Batch, chunks, pack
+from common.infer.generation import DecodingLoop, open_decoder
+from common.infer.inference import sum_losses
+from common.infer.kv_cache import KVCache
 from common.infer.sampling import Sampling
-from common.models.decoder import LanguageModel
+from common.models.fused_decoder import FusedDecoder
+from korean_llm.compat.checkpoint import read_model
 from korean_llm.data.tokenizer import Vocabulary
-from korean_llm.formats.checkpoint import read_model
 
 
-def open_model(path: Path, device_name: str | None, precision: str = "auto") -> tuple[LanguageModel, int]:
+def open_model(path: Path, device_name: str | None, precision: str = "auto") -> tuple[FusedDecoder, int]:
     """The model on its device, and its context length."""
     config, weights, length = read_model(path)
-    load = functools.partial(LanguageModel.from_weights, config, weights)
-    return open_language_model(load, device_name, precision), length
+    return open_decoder(config, weights, device_name, precision), length
 
 
 def continuation(
-    model: LanguageModel, vocabulary: Vocabulary, prompt: list[int], count: int, sampling: Sampling, seed: int
+    model: FusedDecoder, vocabulary: Vocabulary, prompt: list[int], count: int, sampling: Sampling, seed: int
 ) -> Iterator[int]:
     """Up to `count` ids, until </s>. Rows of the embedding that the tokenizer lacks are never chosen."""
     rng = torch.Generator().manual_seed(seed)
-    cache = Cache(model, rows=1, capacity=len(prompt) + count)
+    cache = KVCache(model, rows=1, capacity=len(prompt) + count)
     loop = DecodingLoop(model, cache, sampling, vocab_size=vocabulary.size)
     loop.prefill(0, prompt)
     for _ in range(count):
@@ -41,11 +38,11 @@ def continuation(
         if token == vocabulary.eos:
             return
         yield token
-        loop.feed(chosen)
+        loop.append(chosen)
 
 
 def total_loss(
-    model: LanguageModel, tokens: np.ndarray, length: int, stride: int, batch_size: int, share: int = 0, shares: int = 1
+    model: FusedDecoder, tokens: np.ndarray, length: int, stride: int, batch_size: int, share: int = 0, shares: int = 1
 ) -> float:
     """The summed loss of all tokens but the first. A window slides by `stride`, and scores only its new targets.
 
@@ -61,5 +58,5 @@ def total_loss(
         return pack([row[:-1] for row in rows], labels)
 
     window_starts = range(0, max(1, len(tokens) - 1 - length + stride), stride)
-    parts = chunks(window_starts, batch_size)[share::shares]
-    return sum_losses(model, map(load, parts), len(parts), "batches").get("loss", 0.0)
+    micro_batches = chunks(window_starts, batch_size)[share::shares]
+    return sum_losses(model, map(load, micro_batches), len(micro_batches), "batches").get("loss", 0.0)

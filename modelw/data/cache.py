@@ -20,7 +20,7 @@ import numpy as np
 
 from common.cli import log
 from common.cli.errors import UserError
-from common.data.disk_cache import DiskCache
+from common.data.cache import DiskCache
 from common.io import files, folder_walk
 from common.io.process_map import ordered_map
 from common.io.text import read_json_object, read_lines
@@ -32,7 +32,7 @@ from modelw.data.song import Song, Unusable
 
 FORMAT = 1
 SPLIT_SEED = 42
-SHOWN_REMARKS = 30
+SHOWN_WARNINGS = 30
 HEADERS_AT_ONCE = 2**16
 KINDS = {"midi": SUFFIXES, "session": (".json",)}
 
@@ -54,12 +54,12 @@ def find_files(folder: Path, suffixes: Collection[str], flag: str) -> list[str]:
 class Tokenised(NamedTuple):
     windows: list[np.ndarray]
     notes: int
-    remarks: list[str]
+    warnings: list[str]
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """All that decides a file's ids."""
+class Tokenising:
+    """The settings that decide a file's ids."""
 
     kind: str  # of KINDS
     encoding: Encoding
@@ -67,24 +67,24 @@ class Recipe:
     shortest: int  # min_seq_len: the fewest tokens in a song
 
     def tokenise(self, folder: Path, name: str) -> Tokenised:
-        """One file's windows. An unusable file has none, and a remark that says why."""
+        """One file's windows. An unusable file has none, and a warning that says why."""
         try:
             return self._tokenise(folder, name)
         except Unusable as reason:
-            return Tokenised(windows=[], notes=0, remarks=[f"skipped {name}: {reason}"])
+            return Tokenised(windows=[], notes=0, warnings=[f"skipped {name}: {reason}"])
 
     def _read(self, folder: Path, name: str) -> tuple[list[tuple[Song, Labels]], list[str]]:
-        """A file's songs with their labels, and remarks for the user."""
+        """A file's songs with their labels, and warnings for the user."""
         if self.kind != "midi":
             return read_session(folder / name, self.encoding)
         song = read_midi(folder / name, self.encoding.as_played)
         labels = self.encoding.labels(song, name)
-        return [(song, labels)], song.remarks
+        return [(song, labels)], song.warnings
 
     def _tokenise(self, folder: Path, name: str) -> Tokenised:
-        samples, remarks = self._read(folder, name)
+        samples, warnings = self._read(folder, name)
         if not any(song.notes for song, _ in samples):
-            raise Unusable("; ".join(["it has no notes", *remarks]))
+            raise Unusable("; ".join(["it has no notes", *warnings]))
         windows = []
         notes = 0
         too_short = 0
@@ -99,14 +99,16 @@ class Recipe:
         if not windows:
             raise Unusable(f"shorter than --min_seq_len, {self.shortest} tokens")
         if too_short:
-            remarks.append(f"{too_short} of its {len(samples)} samples are under --min_seq_len and left out")
-        return Tokenised(windows, notes, [f"{name}: {remark}" for remark in remarks])
+            warnings.append(f"{too_short} of its {len(samples)} samples are under --min_seq_len and left out")
+        return Tokenised(windows, notes, [f"{name}: {warning}" for warning in warnings])
 
 
-def _key(folder: Path, names: list[str], recipe: Recipe) -> str:
-    """The cache's name: a hash of the recipe, and of each file's name, size, modification time and mode."""
-    settings = [FORMAT, recipe.encoding.config, recipe.longest, recipe.shortest]
-    if recipe.kind == "midi" and recipe.encoding.as_played:  # the plain reading keeps the keys that it always had
+def _key(folder: Path, names: list[str], tokenising: Tokenising) -> str:
+    """The cache's name: a hash of the settings, and of each file's name, size, modification time and mode."""
+    settings = [FORMAT, tokenising.encoding.config, tokenising.longest, tokenising.shortest]
+    if (
+        tokenising.kind == "midi" and tokenising.encoding.as_played
+    ):  # the plain reading keeps the keys that it always had
         settings.append("played")
     digest = hashlib.blake2b(json.dumps(settings).encode(), digest_size=8)
     for name in names:
@@ -115,18 +117,18 @@ def _key(folder: Path, names: list[str], recipe: Recipe) -> str:
             digest.update(os.fsencode(f"{name}\0{stat.st_size} {stat.st_mtime_ns} {stat.st_mode}\0"))
         except OSError:  # tokenising names it
             digest.update(os.fsencode(f"{name}\0"))
-    return f"{recipe.kind}-{digest.hexdigest()}"
+    return f"{tokenising.kind}-{digest.hexdigest()}"
 
 
-def _write(into: Path, folder: Path, names: list[str], recipe: Recipe, workers: int) -> None:
+def _write(into: Path, folder: Path, names: list[str], tokenising: Tokenising, workers: int) -> None:
     counts = dict.fromkeys(("skipped", "windows", "tokens", "notes", "remarks"), 0)
     digest = hashlib.blake2b(digest_size=8)
-    results = ordered_map(lambda name: recipe.tokenise(folder, name), names, workers, chunk=4)
+    results = ordered_map(lambda name: tokenising.tokenise(folder, name), names, workers, chunk=4)
     with (
         open(into / "ids.bin", "wb") as ids,
         open(into / "windows.bin", "wb") as window_offsets,
         open(into / "files.bin", "wb") as file_offsets,
-        open(into / "remarks.txt", "w", encoding="utf-8", errors="backslashreplace") as remarks,
+        open(into / "remarks.txt", "w", encoding="utf-8", errors="backslashreplace") as warnings,
     ):
         window_offsets.write(np.int64(0).tobytes())
         file_offsets.write(np.int64(0).tobytes())
@@ -141,17 +143,17 @@ def _write(into: Path, folder: Path, names: list[str], recipe: Recipe, workers: 
                 counts["skipped"] += 1
             counts["windows"] += len(result.windows)
             counts["notes"] += result.notes
-            counts["remarks"] += len(result.remarks)
+            counts["remarks"] += len(result.warnings)
             file_end = np.int64(counts["windows"]).tobytes()
             file_offsets.write(file_end)
             digest.update(file_end)
-            remarks.writelines(remark + "\n" for remark in result.remarks)
+            warnings.writelines(warning + "\n" for warning in result.warnings)
     index = {"format": FORMAT, "files": len(names), **counts, "digest": digest.hexdigest()}
     files.write_json(into / "index.json", index)
 
 
 def _is_complete(cache: Path) -> bool:
-    """Whether a cache has all its files, at the sizes that its index implies."""
+    """Checks that a cache has all its files, at the sizes that its index implies."""
     try:
         index = read_json_object(cache / "index.json")
         sizes = {
@@ -166,16 +168,16 @@ def _is_complete(cache: Path) -> bool:
         return False
 
 
-def cached(folder: Path, recipe: Recipe, cache_dir: Path, workers: int, scratch: Path | None = None) -> Path:
-    """The cache of `folder`, made if the files or the recipe are new: in `scratch`, if that is given."""
-    flag = "--data_dir" if recipe.kind == "midi" else "--session_dir"
-    names = find_files(folder, KINDS[recipe.kind], flag)
+def cached(folder: Path, tokenising: Tokenising, cache_dir: Path, workers: int, scratch: Path | None = None) -> Path:
+    """The cache of `folder`, made if the files or the settings are new: in `scratch`, if that is given."""
+    flag = "--data_dir" if tokenising.kind == "midi" else "--session_dir"
+    names = find_files(folder, KINDS[tokenising.kind], flag)
     workers = min(workers, os.cpu_count() or 1)
     cache = DiskCache(cache_dir / "modelw", _is_complete, scratch)
-    return cache.get(_key(folder, names, recipe), lambda into: _write(into, folder, names, recipe, workers))
+    return cache.get(_key(folder, names, tokenising), lambda into: _write(into, folder, names, tokenising, workers))
 
 
-class Corpus:
+class SongCache:
     """The windows of a cache. Its ids are memory-mapped."""
 
     def __init__(self, cache: Path) -> None:
@@ -208,10 +210,10 @@ class Corpus:
         is_train_window = np.repeat(is_train_file, np.diff(self.firsts))
         return np.flatnonzero(is_train_window), np.flatnonzero(~is_train_window)
 
-    def tell_remarks(self, say: Callable[[str], None]) -> None:
+    def tell_warnings(self, say: Callable[[str], None]) -> None:
         path = self.cache / "remarks.txt"
-        for _, line in itertools.islice(read_lines(path), SHOWN_REMARKS):
+        for _, line in itertools.islice(read_lines(path), SHOWN_WARNINGS):
             say(line.rstrip("\n"))
-        more = self.index["remarks"] - SHOWN_REMARKS
+        more = self.index["remarks"] - SHOWN_WARNINGS
         if more > 0:
-            say(f"{more:,} more remarks are in {path}")
+            say(f"{more:,} more warnings are in {path}")

@@ -99,7 +99,7 @@ class Encoding(ABC):
 
     @abstractmethod
     def bars(self, song: Song) -> list[Bar]:
-        """Quantises the song, up to the bar of its last note. What cannot be encoded is added to `song.remarks`."""
+        """Quantises the song, up to the bar of its last note. What cannot be encoded is added to `song.warnings`."""
 
     @abstractmethod
     def spell(self, events: Sequence[Event]) -> list[int]:

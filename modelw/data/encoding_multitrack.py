@@ -121,7 +121,7 @@ class Multitrack(Encoding):
 
         # Quantise the tempos. The first goes in the header, and each change is an event.
         if any(round(bpm) not in BPMS for _, bpm in song.tempos):
-            song.remarks.append(f"a tempo is clipped to {BPMS[0]}..{BPMS[-1]} BPM")
+            song.warnings.append(f"a tempo is clipped to {BPMS[0]}..{BPMS[-1]} BPM")
         tempos = {}
         for tick, bpm in song.tempos:
             tempos[int(tick * slots_per_tick + 0.5)] = int(self.bpm(self.tempo_id(bpm)))

@@ -90,7 +90,7 @@ class Original(Encoding):
             timed.append((start, Event(slot, note.program, pitch, note.velocity // 4, duration)))
         lost = len(song.notes) - len(timed)
         if lost:
-            song.remarks.append(f"{lost} notes outside the original encoding's pitches 21..108 are left out")
+            song.warnings.append(f"{lost} notes outside the original encoding's pitches 21..108 are left out")
         if not timed:
             return []
 

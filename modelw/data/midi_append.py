@@ -14,9 +14,8 @@ import mido
 from common.io.files import atomic
 from modelw.data.encoding import Bar, Encoding
 from modelw.data.encoding_original import Original
-from modelw.data.instruments import name_of
-from modelw.data.labels import family
-from modelw.data.midi_controls import SUSTAIN
+from modelw.data.labels import family, name_of
+from modelw.data.midi_playing import SUSTAIN
 from modelw.data.midi_write import CHANGE, CHANNELS, OFF, ON, Timed, as_track, conductor_of, parts_of
 from modelw.data.song import DIVISION, DRUM_CHANNEL, DRUMS, Note, Song, Unusable
 
@@ -112,7 +111,7 @@ def _own_program(opening: Song, program: int) -> int:
 
 
 def _new_bars(opening: Song, whole: Song, encoding: Encoding, from_bar: int | None) -> tuple[Song, int]:
-    """What `whole`, a decoded song, has after the bars of `opening`, in the ticks of `opening`; and its first tick."""
+    """The new bars of the decoded song `whole` in the ticks of `opening`, and their first tick."""
     bars = encoding.bars(opening)
     quarters = _quarters(bars[: from_bar - 1] if from_bar else bars)
     first_tick = round(quarters * DIVISION)

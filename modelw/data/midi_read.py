@@ -9,8 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from modelw.data.midi_controls import Controls, Part
-from modelw.data.midi_notes import Keyboard
+from modelw.data.midi_playing import Controls, Keyboard, Part
 from modelw.data.song import (
     COMMON_TIME,
     DEFAULT_BPM,
@@ -57,7 +56,7 @@ class _Track:
 
 @dataclass
 class _Events:
-    """What the tracks hold. Program changes are kept by channel, and tempos and metres by tick."""
+    """The events of all tracks. Program changes are kept by channel, and tempos and metres by tick."""
 
     as_played: bool
     tracks: list[_Track] = field(default_factory=list)
@@ -65,7 +64,7 @@ class _Events:
     programs: dict[int, list[_ProgramChange]] = field(default_factory=lambda: defaultdict(list))
     tempos: dict[int, float] = field(default_factory=lambda: {0: DEFAULT_BPM})
     metres: dict[int, Metre] = field(default_factory=lambda: {0: COMMON_TIME})
-    remarks: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
     count: int = 0
 
     def count_event(self) -> None:
@@ -78,7 +77,7 @@ class _Events:
         if microseconds_per_quarter:
             self.tempos[tick] = 6e7 / microseconds_per_quarter
         else:
-            self.remarks.append("an impossible tempo or metre is ignored")
+            self.warnings.append("an impossible tempo or metre is ignored")
         self.count_event()
 
     def add_metre(self, tick: int, body: bytes) -> None:
@@ -86,7 +85,7 @@ class _Events:
         if len(body) >= 2 and body[0] > 0 and body[1] <= 6:
             self.metres[tick] = (body[0], 2 ** body[1])
         else:
-            self.remarks.append("an impossible tempo or metre is ignored")
+            self.warnings.append("an impossible tempo or metre is ignored")
         self.count_event()
 
     def program_at(self, channel: int, tick: int, track: int) -> int:
@@ -193,7 +192,7 @@ def _read_track(data: bytes, number: int, tick: int, found: _Events) -> int:
                     found.count_event()
     except (IndexError, ValueError) as error:
         cause = "is cut short" if isinstance(error, IndexError) else f"has {error}"
-        found.remarks.append(f"track {number + 1} {cause}; the events before that are kept")
+        found.warnings.append(f"track {number + 1} {cause}; the events before that are kept")
     track.last_tick = tick
     return tick
 
@@ -310,7 +309,7 @@ def parse_midi(data: bytes, as_played: bool = True) -> Song:
         tempos=tempos,
         metres=sorted(found.metres.items()),
         division=division,
-        remarks=list(dict.fromkeys(found.remarks))[:5],
+        warnings=list(dict.fromkeys(found.warnings))[:5],
         channels={channel: note.program for note, (_, channel) in placed},
     )
 

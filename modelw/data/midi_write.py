@@ -10,7 +10,7 @@ from typing import Any
 import mido
 
 from common.io.files import atomic
-from modelw.data.midi_controls import RESET_CONTROLLERS
+from modelw.data.midi_playing import RESET_CONTROLLERS
 from modelw.data.song import DRUM_CHANNEL, DRUMS, Note, Song
 
 CHANNELS = [channel for channel in range(16) if channel != DRUM_CHANNEL]

@@ -57,16 +57,16 @@ class _Node:
             raise Unusable(f"{self.path} is {value}, but must be within {least}..{most}")
         return value
 
-    def label(self, kind: str, remarks: list[str]) -> str | None:
+    def label(self, kind: str, warnings: list[str]) -> str | None:
         if not self.value:
             return None
         word = label(kind, str(self.value))
         if not word:
-            remarks.append(f"the {kind} {str(self.value)[:40]!r} has no token and is left out")
+            warnings.append(f"the {kind} {str(self.value)[:40]!r} has no token and is left out")
         return word
 
 
-def _labels(root: _Node, remarks: list[str]) -> Labels:
+def _labels(root: _Node, warnings: list[str]) -> Labels:
     moods = [pair.items() for pair in root["semantic_song_labels"]["mood"].items()]
     if any(len(pair) != 2 for pair in moods):
         raise Unusable("semantic_song_labels.mood must be a list of [name, weight]")
@@ -75,12 +75,12 @@ def _labels(root: _Node, remarks: list[str]) -> Labels:
         mood, _ = max(moods, key=lambda pair: pair[1].number(float, -1e9, 1e9))  # the one with the most weight
     tempos = root["project"]["tempo_map"].items()
     if len(tempos) > 1:
-        remarks.append("only the first tempo of project.tempo_map is used")
+        warnings.append("only the first tempo of project.tempo_map is used")
     return Labels(
         tempo=tempos[0]["bpm"].number(float, 1, 1000, default=DEFAULT_BPM) if tempos else DEFAULT_BPM,
-        mood=mood.label("mood", remarks),
-        style=root["metadata"]["style"].label("style", remarks),
-        key=root["project"]["key"].label("key", remarks),
+        mood=mood.label("mood", warnings),
+        style=root["metadata"]["style"].label("style", warnings),
+        key=root["project"]["key"].label("key", warnings),
     )
 
 
@@ -102,7 +102,7 @@ def _shifted(notes: list[Note], slots: int) -> list[Note]:
 
 
 def _track_notes(
-    track: _Node, clips: _Node, program: int, encoding: Encoding, max_notes: int, remarks: list[str]
+    track: _Node, clips: _Node, program: int, encoding: Encoding, max_notes: int, warnings: list[str]
 ) -> list[Note]:
     """The notes of a track's timeline, in order, with each clip looped and moved to its bar."""
     notes: list[Note] = []
@@ -110,7 +110,7 @@ def _track_notes(
         clip_name = str(entry["ref"].value)
         clip = clips[clip_name]
         if clip.value is None:
-            remarks.append(f"{entry.path} is left out: the clip library has no {clip_name[:40]!r}")
+            warnings.append(f"{entry.path} is left out: the clip library has no {clip_name[:40]!r}")
             continue
         clip_notes = list(_clip_notes(clip, program, encoding))
         first_bar = entry["start_bar"].number(float, 1, MAX_BARS, default=1) - 1
@@ -126,27 +126,27 @@ def _track_notes(
     return sorted(notes)
 
 
-def _sections(root: _Node, encoding: Encoding, remarks: list[str]) -> list[tuple[str | None, int, float]]:
+def _sections(root: _Node, encoding: Encoding, warnings: list[str]) -> list[tuple[str | None, int, float]]:
     """Each section's label, first slot and end. A song that lists none is one section without a label."""
     slots_per_bar = 4 * encoding.slots
     sections: list[tuple[str | None, int, float]] = []
     for section in root["arrangement"]["sections"].items():
         first_bar = section["bar_start"].number(int, 1, MAX_BARS)
         last_bar = section["bar_end"].number(int, first_bar, MAX_BARS)
-        name = section["name"].label("section", remarks)
+        name = section["name"].label("section", warnings)
         sections.append((name, (first_bar - 1) * slots_per_bar, last_bar * slots_per_bar))
     return sections or [(None, 0, float("inf"))]
 
 
-def _samples(root: _Node, encoding: Encoding, remarks: list[str]) -> Iterator[tuple[Song, Labels]]:
-    labels = _labels(root, remarks)
-    sections = _sections(root, encoding, remarks)
+def _samples(root: _Node, encoding: Encoding, warnings: list[str]) -> Iterator[tuple[Song, Labels]]:
+    labels = _labels(root, warnings)
+    sections = _sections(root, encoding, warnings)
     notes_left = MAX_NOTES  # the limit is for all tracks together
     for track in root["tracks"].items():
-        role = track["role"].label("role", remarks)
+        role = track["role"].label("role", warnings)
         instrument = ROLE_INSTRUMENTS.get(role or "", "piano")
         clips = root["libraries"]["clip_library"]
-        notes = _track_notes(track, clips, first_program(instrument), encoding, notes_left, remarks)
+        notes = _track_notes(track, clips, first_program(instrument), encoding, notes_left, warnings)
 
         starts = [note.start for note in notes]
         used = 0  # sections may overlap, so a note may count more than once
@@ -160,19 +160,19 @@ def _samples(root: _Node, encoding: Encoding, remarks: list[str]) -> Iterator[tu
                 song = Song(_shifted(inside, -begin), tempos=tempos, division=encoding.slots, on_grid=True)
                 yield song, replace(labels, instrument=instrument, role=role, section=name)
         if used < len(notes):
-            remarks.append(f"{track.path} has notes outside every section, which are left out")
+            warnings.append(f"{track.path} has notes outside every section, which are left out")
         notes_left -= max(used, len(notes))
 
 
 def read_session(path: Path, encoding: Encoding) -> tuple[list[tuple[Song, Labels]], list[str]]:
-    """The samples, and remarks on what is left out. Raises Unusable, with the reason."""
-    remarks: list[str] = []
+    """The samples, and warnings on what is left out. Raises Unusable, with the reason."""
+    warnings: list[str] = []
     if not path.is_file():
         raise Unusable("not a regular file")
     try:
         root = _Node(read_json_object(path, MAX_CHARACTERS))
-        samples = list(_samples(root, encoding, remarks))
+        samples = list(_samples(root, encoding, warnings))
     except UserError as error:
         reason = str(error).replace(f"{path}: ", "").replace(f"{path}:", "line ")  # the caller names the file
         raise Unusable(reason.rstrip(".")) from None
-    return samples, list(dict.fromkeys(remarks))
+    return samples, list(dict.fromkeys(warnings))

@@ -40,7 +40,7 @@ class Song:
     metres: list[tuple[int, Metre]] = field(default_factory=lambda: [(0, COMMON_TIME)])
     division: float = DIVISION  # ticks a quarter note
     on_grid: bool = False  # its ticks are already an encoding's slots
-    remarks: list[str] = field(default_factory=list)  # what had to be mended or left out
+    warnings: list[str] = field(default_factory=list)  # what had to be mended or left out
     channels: dict[int, int] = field(default_factory=dict, compare=False)  # of a file: each one's last program
 
     @property

@@ -9,13 +9,13 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from common.infer.kv_cache import Cache
+from common.infer.kv_cache import KVCache
 from common.infer.sampling import Sampling, require_finite, sample
-from common.models.decoder import LanguageModel
+from common.models.fused_decoder import FusedDecoder
 from modelw.data.encoding import EOS, TEMPO_CHANGE, Bar, Encoding, Event
 from modelw.data.encoding_multitrack import bar_slots
 from modelw.data.song import COMMON_TIME, DRUMS
-from modelw.infer.form import Player
+from modelw.infer.grammar import Player
 
 MAX_CHORD = 6  # notes of the part that start at once
 
@@ -23,10 +23,10 @@ MAX_CHORD = 6  # notes of the part that start at once
 class _Predictor:
     """The logits after any sequence. Only what differs from the sequence before is computed."""
 
-    def __init__(self, model: LanguageModel, encoding: Encoding, window: int) -> None:
+    def __init__(self, model: FusedDecoder, encoding: Encoding, window: int) -> None:
         self.model = model
         self.encoding = encoding
-        self.cache = Cache(model, 1, window - 1)
+        self.cache = KVCache(model, 1, window - 1)
         self.cached: list[int] = []
 
     def _context(self, ids: Sequence[int]) -> list[int]:
@@ -45,7 +45,7 @@ class _Predictor:
         self.cache.truncate(0, shared)
         hidden = self.cache.extend(0, torch.tensor(context[shared:]))[-1:]
         self.cached = context
-        with self.cache.still_weights():
+        with self.cache.weight_cache():
             logits = self.model.logits(hidden)[0].float().cpu()
         require_finite(logits)
         return logits
@@ -58,7 +58,7 @@ class PartWriter:
     """
 
     def __init__(
-        self, model: LanguageModel, encoding: Encoding, window: int, sampling: Sampling, player: Player, seed: int
+        self, model: FusedDecoder, encoding: Encoding, window: int, sampling: Sampling, player: Player, seed: int
     ) -> None:
         self.predict = _Predictor(model, encoding, window)
         self.encoding = encoding

@@ -13,18 +13,16 @@ import numpy as np
 import torch
 
 from common.cli import log
-from common.infer.decoding_loop import DecodingLoop
-from common.infer.inference import open_language_model
-from common.infer.kv_cache import Cache
+from common.infer.generation import DecodingLoop, open_decoder
+from common.infer.kv_cache import KVCache
 from common.infer.sampling import Sampling
-from common.models.decoder import LanguageModel
+from common.models.fused_decoder import FusedDecoder
+from modelw.compat.checkpoint import Checkpoint
 from modelw.data.encoding import EOS, FRAME, LONGEST_EVENT, Encoding
 from modelw.data.labels import Labels
 from modelw.data.song import COMMON_TIME, Song
-from modelw.formats.checkpoint import Checkpoint
 from modelw.infer.added_part import PartWriter
-from modelw.infer.form import FREE, Form
-from modelw.infer.grammar import Grammar, finished
+from modelw.infer.grammar import FREE, Form, Grammar, finished
 from modelw.infer.prompts import Decoding
 
 PENALISED = ("PITCH", "DRUM", "VEL", "DUR")  # bars, positions and programs must be free to repeat
@@ -85,7 +83,7 @@ class _Row:
 class Composer:
     """Samples songs from a model. `window` is the longest sequence that the model was trained on."""
 
-    def __init__(self, model: LanguageModel, encoding: Encoding, window: int, decoding: Decoding) -> None:
+    def __init__(self, model: FusedDecoder, encoding: Encoding, window: int, decoding: Decoding) -> None:
         self.model = model
         self.encoding = encoding
         self.window = window
@@ -93,13 +91,13 @@ class Composer:
         self.sampling = Sampling(decoding.temperature, decoding.top_k, decoding.top_p, decoding.repetition_penalty)
         self.penalised = np.array([kind in PENALISED for kind, _ in encoding.meanings])
         self.trained_labels: Mapping[str, Sequence[str]] | None = None  # words by kind, if the checkpoint names them
-        self._cache: Cache | None = None
+        self._cache: KVCache | None = None
 
     @staticmethod
     def load(path: Path, decoding: Decoding) -> Composer:
         saved = Checkpoint(path, decoding.tokenizer_path)
-        model = open_language_model(saved.model, decoding.device, decoding.precision)
-        log.note(f"{saved.path}: encoding {saved.encoding.name}; {model.table.device}; {model.plan}")
+        model = open_decoder(saved.config, saved.weights(), decoding.device, decoding.precision)
+        log.note(f"{saved.path}: encoding {saved.encoding.name}; {model.embedding.weight.device}; {model.plan}")
         composer = Composer(model, saved.encoding, saved.max_seq_len, decoding)
         composer.trained_labels = saved.labels
         return composer
@@ -118,8 +116,8 @@ class Composer:
         """The row's header and as many of its last bars as fit in `room` tokens."""
         return self.encoding.recent(row.ids, max(room, FRAME + LONGEST_EVENT))
 
-    def _fill(self, cache: Cache, number: int, context: list[int]) -> None:
-        """Prefills row `number` of the KV cache with `context`, except its last id, which the next step feeds."""
+    def _fill(self, cache: KVCache, number: int, context: list[int]) -> None:
+        """Prefills row `number` of the KV cache with `context`, except its last id, which the next step appends."""
         cache.truncate(number)
         cache.extend(number, torch.tensor(context[:-1]))
 
@@ -144,7 +142,7 @@ class Composer:
         rows = [_Row(self.encoding, request, self.decoding) for request in requests]
         capacity = min(self.window - 1, max(row.max_length for row in rows))
         if not self._cache or len(self._cache.lengths) != len(rows) or self._cache.capacity != capacity:
-            self._cache = Cache(self.model, len(rows), capacity)
+            self._cache = KVCache(self.model, len(rows), capacity)
         cache = self._cache
         loop = DecodingLoop(self.model, cache, self.sampling, penalised=torch.from_numpy(self.penalised), on_host=True)
 
@@ -155,11 +153,11 @@ class Composer:
 
         allowed = np.ones((len(rows), len(self.encoding)), bool)
         while any(row.active for row in rows):
-            # Feed each row's last id. A row that is full first drops its oldest bars.
+            # Append each row's last id. A row that is full first drops its oldest bars.
             for number, row in enumerate(rows):
                 if row.active and cache.lengths[number] == capacity:
                     self._fill(cache, number, self._context(row, capacity // 2))
-            loop.feed(torch.tensor([row.ids[-1] for row in rows]), active=[row.active for row in rows])
+            loop.append(torch.tensor([row.ids[-1] for row in rows]), active=[row.active for row in rows])
 
             # Ask the grammar what may follow, while a GPU is busy with that step.
             for number, row in enumerate(rows):

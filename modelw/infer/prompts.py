@@ -11,15 +11,15 @@ from typing import TYPE_CHECKING, Any
 from common.cli import log
 from common.cli.errors import UserError, nearest
 from common.cli.flags import Parser, option
+from common.cli.options import device_option
 from common.io.files import user_path
 from modelw.data.encoding_original import Original
-from modelw.data.instruments import name_of, programs_named
-from modelw.data.labels import CHOICES, Labels, label
+from modelw.data.labels import CHOICES, Labels, label, name_of, programs_named
 from modelw.data.midi_append import free_channels, in_ticks_of, open_to_append, write_appended, write_with_part
 from modelw.data.midi_read import read_midi
 from modelw.data.midi_write import write_midi
 from modelw.data.song import COMMON_TIME, DRUMS, MAX_BARS, Metre, Song, Unusable
-from modelw.infer.form import Form, Player, family_of, leader, read_band, read_metre
+from modelw.infer.grammar import Form, Player, family_of, leader, read_band, read_metre
 
 if TYPE_CHECKING:
     from modelw.data.encoding import Encoding
@@ -30,20 +30,22 @@ class Decoding:
     """Sampling."""
 
     temperature: float = option(0.9, "0 is greedy.", least=0)
-    top_p: float = option(0.92, "Keep the likeliest tokens up to this mass.", least=0, most=1)
-    top_k: int = option(50, "Keep this many tokens; 0 is all.", least=0)
+    top_p: float = option(0.92, "Keep the likeliest tokens up to this mass.", least=0, most=1, value="MASS")
+    top_k: int = option(50, "Keep this many tokens; 0 is all.", least=0, value="TOKENS")
     repetition_penalty: float = option(1.15, "On pitches, velocities and durations already used.", least=0.01)
-    max_length: int = option(1024, "Tokens, with the prompt but without a continued song.", least=32, most=10**6)
-    min_length: int = option(0, "No song ends before this many new tokens.", least=0)
+    max_length: int = option(
+        1024, "Tokens, with the prompt but without a continued song.", least=32, most=10**6, value="TOKENS"
+    )
+    min_length: int = option(0, "No song ends before this many new tokens.", least=0, value="TOKENS")
     instruments: str = option(
         "lead",
         "lead: the instrument plays half of the pitched notes or more; solo: all notes; free: the model decides.",
         choices=("lead", "solo", "free"),
     )
-    seed: int | None = option(None, "The same seed gives the same songs. Unset: a new one.", least=0)
+    seed: int | None = option(None, "The same seed gives the same songs. Default: a new one.", least=0)
     piano_roll: bool = option(False, "Also draw each song as a PNG.")
-    tokenizer_path: Path | None = option(None, "A tokenizer folder; by default the checkpoint's own.")
-    device: str | None = option(None, "cpu, cuda or cuda:N. Unset: a GPU if there is one.")
+    tokenizer_path: Path | None = option(None, "A tokenizer folder. Default: the checkpoint's own.", value="DIR")
+    device: str | None = device_option()
     precision: str = option("auto", "auto is 16 bits on a GPU, else fp32.", choices=("auto", "bf16", "fp16", "fp32"))
 
 
@@ -55,7 +57,7 @@ def _any_of(kind: str) -> Any:
 class Prompt:
     """The prompt."""
 
-    tempo: float | None = option(None, "In BPM.", least=20, most=320)
+    tempo: float | None = option(None, "In BPM.", least=20, most=320, value="BPM")
     instrument: str | None = _any_of("instrument")
     mood: str | None = _any_of("mood")
     style: str | None = _any_of("style")
@@ -69,7 +71,9 @@ class Prompt:
     bars: int | None = option(None, "Exactly so many new bars, in place of --max_length.", least=1, most=MAX_BARS)
     metre: str | None = option(None, "Such as 3/4, for all new bars.", aliases=["--meter", "--time_signature"])
     from_bar: int | None = option(None, "The piece's bar at which the new music starts, from 1.", least=1)
-    add_track: str | None = option(None, "Write a part for this instrument against --piece, and no new bars.")
+    add_track: str | None = option(
+        None, "Write a part for this instrument against --piece, and no new bars.", value="INSTRUMENT"
+    )
 
     def __post_init__(self) -> None:
         for kind, choices in CHOICES.items():
@@ -92,11 +96,11 @@ class Prompt:
 
     @property
     def players(self) -> tuple[Player, ...] | None:
-        """Those of --band."""
+        """The players of --band."""
         return None if self.band is None else read_band(self.band)
 
     def form(self, encoding: Encoding, piece: Song | None) -> Form:
-        """What the flags and the given `piece` fix. Refuses what the encoding or the piece has no room for."""
+        """The form that the flags and the given `piece` fix. It refuses what the encoding or the piece has no room for."""
         metre = read_metre(self.metre) if self.metre else None
         if isinstance(encoding, Original):
             self._refuse_for_original(metre, piece)
@@ -160,8 +164,8 @@ class Prompt:
                 raise Unusable("it has no notes")
         except Unusable as reason:
             raise UserError(f"--continue_from {self.continue_from}: {reason}.") from None
-        for remark in song.remarks:
-            log.note(f"{self.continue_from}: {remark}")
+        for warning in song.warnings:
+            log.note(f"{self.continue_from}: {warning}")
         try:
             open_to_append(self.continue_from)
         except Unusable as reason:
@@ -232,7 +236,7 @@ def read_with_model(parser: Parser, argv: Sequence[str] | None) -> tuple[Path, a
     """The checkpoint, given first or as --model_path, and the other flags."""
     parser.usage = "%(prog)s CHECKPOINT [flags]"
     parser.add_argument("checkpoint", nargs="?", help="A .pt file, or the folder of a run.")
-    parser.add_argument("--model_path", "--model-path", metavar="X", help="The same, as a flag.")
+    parser.add_argument("--model_path", "--model-path", metavar="CHECKPOINT", help="The same, as a flag.")
     flags = parser.read(argv)
     given = [path for path in (flags.checkpoint, flags.model_path) if path]
     if len(given) != 1:

@@ -30,7 +30,7 @@ SCALES = {"major": (0, 2, 4, 5, 7, 9, 11), "minor": (0, 2, 3, 5, 7, 8, 10)}
 
 @dataclass(frozen=True)
 class Limits:
-    """What a scored file must have."""
+    """Limits for a folder of MIDI files."""
 
     min_notes: int = option(20, "The fewest notes.", least=0)
     max_notes: int = option(2000, "The most notes.", least=0)

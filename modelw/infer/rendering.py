@@ -1,4 +1,4 @@
-"""Turns a MIDI file into sound, with the program fluidsynth."""
+"""Rendering a song: as sound with the program fluidsynth, or as a piano roll."""
 
 from __future__ import annotations
 
@@ -13,7 +13,9 @@ import numpy as np
 from common.cli.errors import UserError
 from common.cli.flags import option
 from common.io.files import atomic
+from modelw.data.labels import FAMILIES, family
 from modelw.data.midi_read import read_midi
+from modelw.data.song import Song
 
 SUFFIXES = (".wav", ".flac")
 SAMPLE_RATE = 44100
@@ -29,7 +31,7 @@ class Sound:
     """Sound."""
 
     wav: bool = option(False, "Also render each song as a WAV, with fluidsynth.")
-    soundfont: Path | None = option(None, "An .sf2 or .sf3 file of General MIDI sounds. Unset: fluidsynth's default.")
+    soundfont: Path | None = option(None, "An .sf2 or .sf3 file of General MIDI sounds. Default: fluidsynth's default.")
 
     def check(self, renders: bool) -> None:
         """Refuses what would fail, before any song is composed."""
@@ -80,3 +82,28 @@ def render(midi: Path, output: Path, soundfont: Path | None = None) -> None:
         raise UserError(f"{output} is not written ({cause}). Name a General MIDI soundfont with --soundfont.")
     with atomic(output) as temporary, open(temporary, "wb") as file:
         soundfile.write(file, samples * (PEAK / peak), SAMPLE_RATE, "PCM_16", format=output.suffix[1:].upper())
+
+
+def draw_piano_roll(song: Song, path: Path) -> None:
+    """Writes a PNG with time across, pitch up, and a colour for each instrument family."""
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    seconds = song.clock()
+    figure = Figure(figsize=(12, 5), layout="constrained")
+    axes = figure.subplots()
+    for number, name in enumerate(FAMILIES):
+        notes = [note for note in song.notes if family(note.program) == name]
+        if not notes:
+            continue
+        pitches = [note.pitch for note in notes]
+        starts = [seconds(note.start) for note in notes]
+        ends = [seconds(note.end) for note in notes]
+        shade, hue = divmod(number, 10)  # tab20 has ten hues, each dark and then light
+        colour = "black" if name == "drums" else matplotlib.colormaps["tab20"](2 * hue + shade)
+        axes.hlines(pitches, starts, ends, colors=[colour], linewidth=3, label=name)
+    axes.set(xlabel="seconds", ylabel="MIDI pitch", title=f"{len(song.notes)} notes at {song.bpm:.0f} BPM")
+    if song.notes:
+        figure.legend(loc="outside right upper")
+    with atomic(path) as temporary:
+        figure.savefig(temporary, format="png", dpi=120)

@@ -1,16 +1,18 @@
 """A data file, tokenised once into a cache on disk.
 
-An entry is a folder, named by a hash of the file, the tokenizer and the template:
+An entry is a folder, named by the format and a checksum of the file, the tokenizer and the template:
 
     tokens.bin    int32; a token without loss is stored as ~id
     weights.bin   float32, only if some row is weighted: that row's weights, at its place in tokens.bin; 0 elsewhere
     rows.bin      an `INDEX` record for each row of the file, the malformed ones too
+    digests.bin   uint64: a hash of each row's conversation, by which held-out rows are chosen and recognised
     about.json    the format's version, why rows are malformed, and the remarks on rows and on the file
 """
 
 from __future__ import annotations
 
 import hashlib
+import json
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -22,21 +24,22 @@ from numpy.typing import NDArray
 
 from common.cli import log
 from common.cli.errors import UserError
-from common.data.disk_cache import DiskCache
+from common.data.cache import DiskCache
+from common.data.held_out import digest
+from common.data.records import BadRecord, Record, Remark, read_records
 from common.io import files
 from common.io.process_map import ordered_map
 from common.io.text import read_json_object, suffix
-from muse_sft.data.sources import BadRow, Record, read_records
 from muse_sft.data.tokenizer import Encoder, Row
 from muse_sft.settings import DataFlags
 
-FORMAT = 3  # 1 had looser rules of reading and no remarks; 2 dropped rows with tools, reasoning or weights
+FORMAT = 4  # raise it when a file would give other rows than before
 # `first` and `last` are the positions of tokens with loss, 0 if there is none.
 # `fault` is 0 for a good row, or else the number of its reason in about.json, counted from 1.
 INDEX = np.dtype([(name, "<i4") for name in ("line", "length", "first", "last", "controls", "unknown", "fault")])
 ROWS_A_TASK = 16
 LINES_SHOWN = 5
-MOST_REMARKS = 20  # different ones for a file
+MAX_REMARKS = 20  # different ones for a file
 
 
 class Outcome(NamedTuple):
@@ -48,43 +51,52 @@ class Outcome(NamedTuple):
     message: str = ""
     remarks: tuple[str, ...] = ()
     weights: bytes = b""
+    digest: int = 0
 
 
 def _encode(encoder: Encoder, record: Record) -> Outcome:
     try:
         conversation, remarks = encoder.read(record)
-    except BadRow as bad:
+    except BadRecord as bad:
         return Outcome(entry=(record.line, 0, 0, 0, 0, 0), tokens=b"", reason=bad.reason, message=str(bad))
     row = encoder.row(conversation)
     labelled = np.flatnonzero(row.labels >= 0)
     first = int(labelled[0]) if len(labelled) else 0
     last = int(labelled[-1]) if len(labelled) else 0
-    controls, unknown = encoder.oddities(conversation, row)
+    controls, unknown = encoder.count_stray_tokens(conversation, row)
     stored = np.where(row.loss, row.ids, ~row.ids).astype("<i4")
     entry = (record.line, len(row.ids), first, last, controls, unknown)
     weights = row.loss.astype("<f4").tobytes() if row.weighted else b""
-    return Outcome(entry=entry, tokens=stored.tobytes(), remarks=tuple(remarks), weights=weights)
+    content = [conversation.system or "", conversation.tools, [turn[:2] for turn in conversation.rounds]]
+    return Outcome(
+        entry, stored.tobytes(), remarks=tuple(remarks), weights=weights, digest=digest(json.dumps(content).encode())
+    )
 
 
 def _strict_error(path: Path, line: int, message: str) -> UserError:
     return UserError(f"{path}:{line}: {message}. Without --strict such rows are dropped and counted.")
 
 
+def records_of(path: Path, encoder: Encoder, flags: DataFlags, remark: Remark = lambda text: None) -> Iterator[Record]:
+    return read_records(path, known_columns=encoder.known_columns, remark=remark)
+
+
 def _write(folder: Path, path: Path, encoder: Encoder, flags: DataFlags) -> None:
     faults: dict[str, str] = {}  # each reason, with its first row's message
     row_remarks: Counter[str] = Counter()
     file_remarks: list[str] = []
-    records = read_records(path, file_remarks.append)
+    records = records_of(path, encoder, flags, file_remarks.append)
     outcomes = ordered_map(lambda record: _encode(encoder, record), records, flags.dataset_num_proc, ROWS_A_TASK)
     outcomes = log.progress(outcomes, f"Rows of {path.name} tokenised")
     with (
         open(folder / "tokens.bin", "wb") as tokens,
         open(folder / "weights.bin", "wb") as weights,
         open(folder / "rows.bin", "wb") as rows,
+        open(folder / "digests.bin", "wb") as digests,
     ):
-        for entry, data, reason, message, remarks, row_weights in outcomes:
+        for entry, data, reason, message, remarks, row_weights, row_digest in outcomes:
             for remark in remarks:
-                has_room = remark in row_remarks or len(row_remarks) < MOST_REMARKS
+                has_room = remark in row_remarks or len(row_remarks) < MAX_REMARKS
                 row_remarks[remark if has_room else "with yet other columns or fields"] += 1
             fault = 0
             if reason:
@@ -97,6 +109,7 @@ def _write(folder: Path, path: Path, encoder: Encoder, flags: DataFlags) -> None
                 weights.write(row_weights)
             tokens.write(data)
             rows.write(np.array((*entry, fault), INDEX).tobytes())
+            digests.write(row_digest.to_bytes(8, "little"))
         weighted = weights.tell() > 0
         if weighted:
             weights.truncate(tokens.tell())
@@ -111,26 +124,22 @@ def _write(folder: Path, path: Path, encoder: Encoder, flags: DataFlags) -> None
     files.write_json(folder / "about.json", about)
 
 
-def _key(rules: str, path: Path) -> str:
-    digest = hashlib.sha256(rules.encode())
+def salted_checksum(salt: str, path: Path) -> str:
+    hasher = hashlib.sha256(salt.encode())
     with open(path, "rb") as file:
         while block := file.read(2**22):
-            digest.update(block)
-    return digest.hexdigest()[:24]
+            hasher.update(block)
+    return hasher.hexdigest()[:24]
 
 
-def cache_key(path: Path, encoder: Encoder) -> str:
-    return _key(f"{FORMAT} {suffix(path)} {encoder.fingerprint()} {encoder.model.listed_tokens_text()}", path)
+def listed_tokens(encoder: Encoder) -> str:
+    """The added tokens of the files beside tokenizer.json, which the encoder's fingerprint does not cover."""
+    return repr([(token.content, token.special, token_id) for _, token, token_id in encoder.model.listed_tokens()])
 
 
-def format_2_key(path: Path, encoder: Encoder) -> str:
-    """The key of the runs that began before rows with tools were read."""
-    return _key(f"2 {suffix(path)} {encoder.fingerprint()} {encoder.model.listed_tokens_text()}", path)
-
-
-def format_1_key(path: Path, encoder: Encoder) -> str:
-    """The key under which the first release cached the file, and by which its runs name their data."""
-    return _key(f"1 {suffix(path)} {encoder.fingerprint()}", path)
+def checksum_of(path: Path, encoder: Encoder, flags: DataFlags) -> str:
+    """A checksum of the file, and of the settings by which it is tokenised. Runs name their data by it."""
+    return salted_checksum(f"{suffix(path)} {encoder.fingerprint()} {listed_tokens(encoder)}", path)
 
 
 class Finding(NamedTuple):
@@ -142,18 +151,20 @@ class Finding(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Corpus:
-    """The rows of one file under a length limit. Only their index is in memory, 36 bytes a row."""
+class TokenizedFile:
+    """The rows of one file under a length limit. Only their index is in memory, 44 bytes a row."""
 
     path: Path
+    checksum: str
     folder: Path
+    digests: NDArray[np.uint64]
     index: NDArray[np.void]
     starts: NDArray[np.int64]
     faults: dict[str, str]
     flags: DataFlags
-    remarks: tuple[str, ...] = ()  # which columns became what, and what was not used
-    weighted: bool = False
-    variant: str = ""  # the rewrite that its rows got
+    remarks: tuple[str, ...]  # which columns became what, and what was not used
+    weighted: bool
+    variant: str  # the rewrite that its rows got
 
     @property
     def limit(self) -> int:
@@ -192,7 +203,7 @@ class Corpus:
         return row.cut(self.limit, self.flags.truncation_strategy)
 
     def findings(self) -> Iterator[Finding]:
-        """What was dropped or is unusual, by reason."""
+        """The rows that were dropped or are unusual, by reason."""
         index = self.index
         usable = self.usable
         lines = index["line"]
@@ -235,9 +246,12 @@ class Corpus:
 
 
 def _is_whole(folder: Path) -> bool:
-    if not all((folder / name).exists() for name in ("tokens.bin", "rows.bin", "about.json")):
+    if not all((folder / name).exists() for name in ("tokens.bin", "rows.bin", "digests.bin", "about.json")):
         return False
-    tokens = np.fromfile(folder / "rows.bin", INDEX)["length"].sum(dtype=np.int64)
+    lengths = np.fromfile(folder / "rows.bin", INDEX)["length"]
+    if (folder / "digests.bin").stat().st_size != 8 * len(lengths):
+        return False
+    tokens = lengths.sum(dtype=np.int64)
     names = ["tokens.bin"]
     if b'"weighted": true' in (folder / "about.json").read_bytes():
         names.append("weights.bin")
@@ -249,9 +263,9 @@ def token_cache(folder: Path, scratch: Path | None = None) -> DiskCache:
     return DiskCache(folder, _is_whole, scratch)
 
 
-def open_corpus(path: Path, folder: Path, encoder: Encoder, flags: DataFlags) -> Corpus:
-    """The file's rows from the cache entry `folder`, which is written first unless it is there and whole."""
-    token_cache(folder.parent).get(folder.name, lambda into: _write(into, path, encoder, flags))
+def open_file(path: Path, checksum: str, cache: DiskCache, encoder: Encoder, flags: DataFlags) -> TokenizedFile:
+    """The file's rows from the cache, whose entry is written first unless it is there and whole."""
+    folder = cache.get(f"{FORMAT}-{checksum}", lambda into: _write(into, path, encoder, flags))
     index = np.fromfile(folder / "rows.bin", INDEX)
     about = read_json_object(folder / "about.json")
     faults = about["faults"]
@@ -260,18 +274,19 @@ def open_corpus(path: Path, folder: Path, encoder: Encoder, flags: DataFlags) ->
         first_message = next(iter(faults.values()))
         raise _strict_error(path, bad_lines[0], first_message)
     starts = np.cumsum(index["length"], dtype=np.int64) - index["length"]
-    remarks = tuple(about.get("remarks", ()))
-    corpus = Corpus(
+    file = TokenizedFile(
         path=path,
+        checksum=checksum,
+        digests=np.fromfile(folder / "digests.bin", "<u8"),
         folder=folder,
         index=index,
         starts=starts,
         faults=faults,
         flags=flags,
-        remarks=remarks,
-        weighted=about.get("weighted", False),
+        remarks=tuple(about["remarks"]),
+        weighted=about["weighted"],
         variant=encoder.variant,
     )
-    if not corpus.usable.any():
-        raise UserError("\n".join([f"{path} has no row that can be used.", *corpus.report()]))
-    return corpus
+    if not file.usable.any():
+        raise UserError("\n".join([f"{path} has no row that can be used.", *file.report()]))
+    return file

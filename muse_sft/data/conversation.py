@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from common.data.records import BadRecord, plain_name
 from muse_sft.data import columns, tools
-from muse_sft.data.columns import MESSAGES, QUERY, REPLY, SYSTEM, Fields, is_empty, plain_name
-from muse_sft.data.sources import BadRow
+from muse_sft.data.columns import MESSAGES, QUERY, REPLY, SYSTEM, Fields, is_empty
 
 ROLES = {
     "system": "system",
@@ -40,20 +41,11 @@ class Round(NamedTuple):
     loss: bool | float | None = None  # whether to train on the reply, or its weight; None leaves it to --loss_scale
 
 
-class _Turns(NamedTuple):
+@dataclass(frozen=True)
+class Conversation:
     system: str | None
     rounds: list[Round]
-
-
-class Conversation(_Turns):
-    """The pair of system prompt and rounds. `tools` has a line of JSON for each tool that the model may call."""
-
-    tools: tuple[str, ...] = ()
-
-    def with_tools(self, signatures: tuple[str, ...]) -> Conversation:
-        talk = Conversation(self.system, self.rounds)
-        talk.tools = signatures
-        return talk
+    tools: tuple[str, ...] = ()  # a line of JSON for each tool that the model may call
 
     def as_messages(self) -> list[dict[str, Any]]:
         messages: list[dict[str, Any]] = []
@@ -72,7 +64,7 @@ class Conversation(_Turns):
 def _as_list(value: Any, what: str) -> list[Any]:
     value = tools.parsed(value)
     if not isinstance(value, list | tuple):
-        raise BadRow(f"{what} is not a list")
+        raise BadRecord(f"{what} is not a list")
     return list(value)
 
 
@@ -90,7 +82,7 @@ def _loss(message: Fields) -> bool | float | None:
     """The message's `loss`, or else its weight. A weight of 0 means false, and one of 1 says nothing."""
     loss = _truth(message.take(("loss",), "loss"))
     if loss not in (None, True, False):
-        raise BadRow("loss is not true or false", repr(loss)[:40])
+        raise BadRecord("loss is not true or false", repr(loss)[:40])
     if loss is not None:
         loss = bool(loss)
     for name in columns.WEIGHTS:
@@ -98,7 +90,7 @@ def _loss(message: Fields) -> bool | float | None:
         if weight in (None, 1):
             continue
         if not isinstance(weight, int | float) or not 0 <= weight <= MAX_WEIGHT:
-            raise BadRow(f"a message's {name} is not a number from 0 to {MAX_WEIGHT:,.0f}", repr(weight)[:40])
+            raise BadRecord(f"a message's {name} is not a number from 0 to {MAX_WEIGHT:,.0f}", repr(weight)[:40])
         loss = False if weight == 0 or loss is False else float(weight)
     return loss
 
@@ -111,7 +103,7 @@ def _text(content: Any) -> Any:
     for part in content:
         text = Fields(part).peek("text") if isinstance(part, dict) else part
         if not isinstance(text, str):
-            raise BadRow("content has a part that is not text")
+            raise BadRecord("content has a part that is not text")
         texts.append(text)
     return "".join(texts)
 
@@ -132,14 +124,14 @@ def _content(role: str, fields: Fields) -> Any:
     if reasoning is None and calls is None:
         return content
     if ROLES.get(role) != "assistant":
-        raise BadRow("reasoning or tool_calls in a message that is not the assistant's")
+        raise BadRecord("reasoning or tool_calls in a message that is not the assistant's")
 
     text = _text(content or "")
     if not isinstance(text, str) or not isinstance(reasoning, str | None):
-        raise BadRow("content is not text", f"of the role {role}")
+        raise BadRecord("content is not text", f"of the role {role}")
     if reasoning is not None:
         if "</think>" in text:
-            raise BadRow("a reply has both reasoning_content and a think block")
+            raise BadRecord("a reply has both reasoning_content and a think block")
         text = "<think>\n" + reasoning.strip("\n") + "\n</think>\n\n" + text.lstrip("\n")
     if calls is not None:
         text += tools.calls_text(calls)
@@ -152,7 +144,7 @@ def _item_messages(item: Any, unused: dict[Any, None]) -> list[Message]:
     The names of its other fields are added to `unused`.
     """
     if not isinstance(item, dict):
-        raise BadRow("a message is not an object")
+        raise BadRecord("a message is not an object")
     fields = Fields(item)
     role = fields.take(("role", "from"), "role")
     if role is not None:
@@ -162,9 +154,9 @@ def _item_messages(item: Any, unused: dict[Any, None]) -> list[Message]:
         reply = fields.take(columns.ASSISTANT_TURN, "content")
         messages = [Message("user", query), Message("assistant", reply, _loss(fields))]
         if _first_filled(fields, (*columns.REASONING, *columns.CALLS)) is not None:
-            raise BadRow("reasoning or tool_calls in a message without a role")
+            raise BadRecord("reasoning or tool_calls in a message without a role")
     else:
-        raise BadRow("a message has no role")
+        raise BadRecord("a message has no role")
     unused.update(dict.fromkeys(fields.unused()))
     return messages
 
@@ -194,7 +186,7 @@ def _query(row: Fields) -> Any:
     values = [row.take((name,), "the prompt") for name in ("instruction", "input")]
     parts = [_number_as_text(value) for value in values if value not in (None, "")]
     if not all(isinstance(part, str) for part in parts):
-        raise BadRow("content is not text", "of the role user")
+        raise BadRecord("content is not text", "of the role user")
     return "\n".join(parts)
 
 
@@ -206,9 +198,9 @@ def _require_whole_prompt(row: Fields, query: Any) -> None:
             continue
         advice = f"{name!r} is not used; --columns can rename it, or leave it out by the name {columns.LEFT_OUT}"
         if query is None and not is_plain_text and plain_name(name) not in columns.LABELS:
-            raise BadRow("a reply without a column of prompts", advice)
+            raise BadRecord("a reply without a column of prompts", advice)
         if isinstance(query, str) and plain_name(name) in columns.PASSAGES and value not in query:
-            raise BadRow("a second column of prompts", advice)
+            raise BadRecord("a second column of prompts", advice)
 
 
 def _question_and_answer(row: Fields, unused: dict[Any, None]) -> list[Message]:
@@ -219,7 +211,7 @@ def _question_and_answer(row: Fields, unused: dict[Any, None]) -> list[Message]:
             reply = _number_as_text(row.take(columns.ASSISTANT_TURN, "the reply"))
             return [Message("user", query), Message("assistant", reply)]
         names = _names(row.values) or "none"
-        raise BadRow("no column of messages or replies", f"it has {names}; --columns renames them")
+        raise BadRecord("no column of messages or replies", f"it has {names}; --columns renames them")
     query = _query(row)
     reply = row.take(REPLY, "the reply")
     if _is_message_list(query) and _is_message_list(reply):  # TRL's prompt and completion
@@ -231,7 +223,7 @@ def _question_and_answer(row: Fields, unused: dict[Any, None]) -> list[Message]:
     history = row.take(("history",), "the history")
     for pair in [] if is_empty(history) else _as_list(history, "history"):
         if not isinstance(pair, list | tuple) or len(pair) != 2:
-            raise BadRow("history is not a list of pairs")
+            raise BadRecord("history is not a list of pairs")
         messages += [Message("user", pair[0]), Message("assistant", pair[1])]
     if row.has(*QUERY):
         messages.append(Message("user", query))
@@ -251,20 +243,20 @@ def _messages(row: Fields, unused: dict[Any, None]) -> list[Message]:
 
 
 def _checked(message: Message) -> Message:
-    """The message as text, with its role as system, user, assistant, call or result. Raises BadRow."""
+    """The message as text, with its role as system, user, assistant, call or result. Raises BadRecord."""
     role = plain_name(message.role)
     content = message.content
     if role not in ROLES and role not in TOOL_ROLES:
-        raise BadRow("unknown role", repr(message.role)[:40])
+        raise BadRecord("unknown role", repr(message.role)[:40])
     if content is None:
-        raise BadRow("null content", f"of the role {role}")
+        raise BadRecord("null content", f"of the role {role}")
     if role in CALL_ROLES:
         return Message("call", tools.calls_text(content), message.loss)
     if role in RESULT_ROLES:
         return Message("result", tools.result_text(_text(content) if _is_text_parts(content) else content))
     content = _text(content)
     if not isinstance(content, str):
-        raise BadRow("content is not text", f"of the role {role}")
+        raise BadRecord("content is not text", f"of the role {role}")
     return Message(ROLES[role], content, message.loss)
 
 
@@ -280,7 +272,7 @@ def _with_reply(last: Round, text: str, loss: bool | float | None) -> Round:
     if last.reply is None:
         return Round(last.query, text, loss)
     if _weight(loss) != _weight(last.loss):
-        raise BadRow("two replies in a row differ in loss")
+        raise BadRecord("two replies in a row differ in loss")
     return Round(last.query, last.reply + text, last.loss)
 
 
@@ -295,31 +287,31 @@ def _joined(messages: list[Message]) -> Conversation:
             content = "\n" + content
         if role == "system":
             if rounds:
-                raise BadRow("a system message is not the first")
+                raise BadRecord("a system message is not the first")
             system = (system or "") + content
         elif role in ("assistant", "call"):
             last = rounds.pop() if rounds else Round("")
             rounds.append(_with_reply(last, content, loss))
         elif role == "result" and not rounds:
-            raise BadRow("a tool's result is the first message")
+            raise BadRecord("a tool's result is the first message")
         elif role == "result" and "Action Input:" in (rounds[-1].reply or ""):
-            raise BadRow("a call in ReAct's format is not implemented", "give it the role tool_call")
+            raise BadRecord("a call in ReAct's format is not implemented", "give it the role tool_call")
         elif continues:
             rounds[-1] = Round(rounds[-1].query + content)
         else:
             rounds.append(Round(content))
         previous_role = role
     if not rounds:
-        raise BadRow("no messages")
+        raise BadRecord("no messages")
     return Conversation(system, rounds)
 
 
 def read_row(values: Mapping[str, Any]) -> tuple[Conversation, list[str]]:
-    """The row's conversation, and remarks on which columns became what and what was not used. Raises BadRow."""
+    """The row's conversation, and remarks on which columns became what and what was not used. Raises BadRecord."""
     row = Fields(values)
     signatures = tools.signatures(row.take(("tools", "functions"), "the tools"))
     if _truth(row.peek("label")) is False:
-        raise BadRow("label is false, which marks a reply as bad")
+        raise BadRecord("label is false, which marks a reply as bad")
     system = row.take(SYSTEM, "the system text")
     unused_fields: dict[Any, None] = {}
     talk = _joined(_messages(row, unused_fields))
@@ -335,9 +327,9 @@ def read_row(values: Mapping[str, Any]) -> tuple[Conversation, list[str]]:
         remarks.append(f"with columns that are not used: {_names(row.unused())}")
     if unused_fields:
         remarks.append(f"with fields of messages that are not used: {_names(unused_fields)}")
-    return talk.with_tools(signatures), remarks
+    return replace(talk, tools=signatures), remarks
 
 
 def conversation(row: Mapping[str, Any]) -> Conversation:
-    """Raises BadRow for a row that cannot be used."""
+    """Raises BadRecord for a row that cannot be used."""
     return read_row(row)[0]

@@ -22,7 +22,7 @@ def codes_in(reply: str) -> list[int]:
 
 
 def section_faults(reply: str) -> list[str]:
-    """What is wrong with a reply. A think block may come first."""
+    """The faults of a reply that should be a section. A think block may come first."""
     body = reply.rpartition("</think>")[2].strip()
     faults = []
     if not body.startswith(START):

@@ -9,27 +9,29 @@ import json
 import os
 import re
 import shlex
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from tokenizers import Tokenizer
+from tokenizers import AddedToken, Tokenizer
 
 from common.cli.errors import UserError
+from common.data.records import BadRecord, Record
 from common.io.files import user_path
 from common.io.text import read_text
-from muse_sft.data import rewrites, tools
-from muse_sft.data.chat_template import jinja_template
+from common.models.hf_folder import ModelFolder
+from muse_sft.compat.model_folder import NEW_TOKEN_MULTIPLE, open_model, recorded_args
+from muse_sft.data import columns, tools
 from muse_sft.data.conversation import Conversation, Round, read_row
 from muse_sft.data.music import CODE, MARKERS
-from muse_sft.data.pieces import PieceTokenizer
-from muse_sft.data.sources import BadRow, Record
-from muse_sft.data.template import FORMATS, MODEL_TYPES, Control, Piece, Template
-from muse_sft.formats.hf_folder import NEW_TOKEN_MULTIPLE, ModelFolder
+from muse_sft.data.template import FORMATS, MODEL_TYPES, Control, Piece, Template, jinja_template
 from muse_sft.settings import DataFlags, json_flag
 
 IGNORED = -100
+CHUNK = 2**18  # characters tokenised at a time: the library takes about 240 bytes for each
+BOUNDARY = re.compile(r".*\S(?= \S|<AUDIO_)", re.DOTALL)  # the last place in a text that no token spans
+STAND_IN = "\U0010fffd"  # for the control token before a piece; a code point for private use
 
 
 class Row(NamedTuple):
@@ -49,10 +51,59 @@ class Row(NamedTuple):
 
     @property
     def labels(self) -> NDArray[np.int32]:
-        """Not shifted, as swift has them: label i is token i, or IGNORED. Nothing predicts the first token."""
+        """The labels, unshifted as in swift: label i is token i, or IGNORED. Nothing predicts the first token."""
         labels = np.where(self.loss, self.ids, np.int32(IGNORED))
         labels[0] = IGNORED
         return labels
+
+
+def _chunks(text: str) -> Iterator[str]:
+    start = 0
+    while len(text) - start > CHUNK:
+        boundary = BOUNDARY.match(text, start, start + CHUNK)
+        end = boundary.end() if boundary else start + CHUNK
+        yield text[start:end]
+        start = end
+    yield text[start:]
+
+
+def _marks_the_start(tokenizer: Tokenizer) -> bool:
+    """Whether it puts a space before a text, as SentencePiece does. Byte-level tokenizers usually do not."""
+    text = tokenizer.normalizer.normalize_str("a") if tokenizer.normalizer else "a"
+    if tokenizer.pre_tokenizer:
+        text = "".join(word for word, _ in tokenizer.pre_tokenizer.pre_tokenize_str(text))
+    return text != "a"
+
+
+class PieceTokenizer:
+    """A tokenizer for the pieces of a conversation, which gives each the ids that it has inside the whole text.
+
+    No piece starts the text. So where the tokenizer marks a text's start, a piece is encoded behind a stand-in.
+    """
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.tokenizer = tokenizer
+        self.marks_the_start = _marks_the_start(tokenizer)
+        if self.marks_the_start:
+            self.with_stand_in = Tokenizer.from_str(tokenizer.to_str())
+            self.with_stand_in.add_tokens([AddedToken(STAND_IN, normalized=False)])
+            self.with_stand_in.encode_special_tokens = tokenizer.encode_special_tokens
+
+    def encode(self, text: str, after_control: bool) -> NDArray[np.int32]:
+        parts = []
+        for chunk in _chunks(text):
+            parts.append(np.array(self._encode(chunk, after_control), np.int32))
+            after_control = False
+        return np.concatenate(parts)
+
+    def _encode(self, text: str, after_control: bool) -> list[int]:
+        if self.marks_the_start and STAND_IN not in text:
+            # A piece that follows no control token follows a newline, unless that would merge with it.
+            for before in [STAND_IN] if after_control else [STAND_IN + "\n", STAND_IN]:
+                prefix, whole = self.with_stand_in.encode_batch_fast([before, before + text], add_special_tokens=False)
+                if whole.ids[: len(prefix.ids)] == prefix.ids:
+                    return whole.ids[len(prefix.ids) :]
+        return self.tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
 
 class Encoder:
@@ -63,7 +114,7 @@ class Encoder:
         model: ModelFolder,
         template: Template,
         control_tokens: str = "text",
-        columns: str | None = None,
+        renames: str | None = None,
         placeholders: Mapping[str, Sequence[str]] | None = None,
         agent_template: str | None = None,
     ) -> None:
@@ -73,14 +124,12 @@ class Encoder:
         self.placeholders = dict(placeholders or {})
         self.takes_tools = template.name != "llama3" or agent_template == "hermes"
         self.variant = ""
-        self.renames = json_flag("columns", columns)
+        self.renames = json_flag("columns", renames)
         if not all(isinstance(name, str) for name in self.renames.values()):
-            raise UserError(f"--columns is {columns}, but must map each old name to a new name.")
+            raise UserError(f"--columns is {renames}, but must map each old name to a new name.")
 
         # Music tokens must be ordinary added tokens, so that they are still found where special ones are escaped.
         tokenizer = model.tokenizer()
-        tokenizer.no_truncation()
-        tokenizer.no_padding()
         music = {}
         self.controls: dict[str, int] = {}
         for token_id, token in tokenizer.get_added_tokens_decoder().items():
@@ -120,10 +169,14 @@ class Encoder:
         encoder.variant = variant
         return encoder
 
+    @property
+    def known_columns(self) -> set[str]:
+        return {*columns.KNOWN, *self.renames}
+
     def fingerprint(self) -> str:
-        """A hash of everything that decides a row's ids and labels, for the cache key."""
+        """A hash of everything that decides a row's ids and labels, which runs store."""
         template = dataclasses.asdict(self.template)
-        # An option that is off stays out, so that the checksum is the one that older runs recorded.
+        # An option that is off stays out, so that a new option leaves the stored checksums as they are.
         options = {
             "layout": template.pop("layout") != "swift",
             "hermes": self.takes_tools and self.template.name == "llama3",
@@ -131,32 +184,34 @@ class Encoder:
             "variant": self.variant,
         }
         template |= {name: value for name, value in options.items() if value}
-        rules = [self.model.texts["tokenizer.json"], template, self.escapes, self.renames]
+        rules = [
+            self.model.texts.get("tokenizer.json") or self.tokenizer.to_str(),
+            template,
+            self.escapes,
+            self.renames,
+        ]
         return hashlib.sha256(json.dumps(rules, sort_keys=True).encode()).hexdigest()[:16]
 
     def read(self, record: Record) -> tuple[Conversation, list[str]]:
         """The record's conversation, and remarks on its columns."""
-        columns = rewrites.rewritten(record.columns(), self.variant)
-        kept = {name: value for name, value in columns.items() if name not in self.renames}
-        renamed = {self.renames[name]: value for name, value in columns.items() if name in self.renames}
+        values = columns.rewritten(record.columns(), self.variant)
+        kept = {name: value for name, value in values.items() if name not in self.renames}
+        renamed = {self.renames[name]: value for name, value in values.items() if name in self.renames}
         talk, remarks = read_row(kept | renamed)
         if not self.takes_tools and (talk.tools or any(tools.CALL_START in (turn.reply or "") for turn in talk.rounds)):
-            raise BadRow("Llama 3's format for tools is not implemented", "--agent_template hermes uses Qwen's")
+            raise BadRecord("Llama 3's format for tools is not implemented", "--agent_template hermes uses Qwen's")
         if self.placeholders:
-            talk = self._with_names(talk, columns.get("tag"))
-        if any(name in (turn.reply or "") for turn in talk.rounds for name in (rewrites.NAME, rewrites.AUTHOR)):
+            talk = self._with_names(talk, values.get("tag"))
+        if any(name in (turn.reply or "") for turn in talk.rounds for name in (columns.NAME, columns.AUTHOR)):
             remarks.append("with {{NAME}} or {{AUTHOR}} left in a reply; --model_name and --model_author fill those")
         return talk, remarks
 
     def _with_names(self, talk: Conversation, tag: object) -> Conversation:
         def filled(text: str) -> str:
-            return rewrites.fill_placeholders(text, self.placeholders, tag)
+            return columns.fill_placeholders(text, self.placeholders, tag)
 
         rounds = [Round(filled(query), reply and filled(reply), loss) for query, reply, loss in talk.rounds]
-        return Conversation(talk.system and filled(talk.system), rounds).with_tools(talk.tools)
-
-    def conversation(self, record: Record) -> Conversation:
-        return self.read(record)[0]
+        return Conversation(talk.system and filled(talk.system), rounds, talk.tools)
 
     def encode(self, pieces: Iterable[Piece]) -> Row:
         """Tokenises a rendered conversation, and spreads each piece's loss flag over its tokens."""
@@ -176,7 +231,7 @@ class Encoder:
 
     @property
     def stop_ids(self) -> set[int]:
-        """The model's own, and the end of a turn."""
+        """The ids that end a reply: the model's own, and the end of a turn."""
         return {*self.model.stop_ids, self.controls[self.template.format.closing[0]]}
 
     def trained_model(self) -> ModelFolder:
@@ -190,8 +245,8 @@ class Encoder:
     def row(self, talk: Conversation) -> Row:
         return self.encode(self.template.pieces(talk))
 
-    def oddities(self, talk: Conversation, row: Row) -> tuple[int, int]:
-        """How many control tokens the messages hold, and how many audio codes that the tokenizer does not know."""
+    def count_stray_tokens(self, talk: Conversation, row: Row) -> tuple[int, int]:
+        """The numbers of control tokens inside messages, and of audio codes that the tokenizer does not know."""
         texts = [talk.system or ""]
         for query, reply, _ in talk.rounds:
             texts += [query, reply or ""]
@@ -234,7 +289,7 @@ def _with_ordinary(tokenizer: Tokenizer, ids: set[int]) -> Tokenizer:
 
 def default_template(model: ModelFolder) -> str:
     """The chat template that the model was trained with, if that is recorded; else the one of its family."""
-    recorded = str(model.recorded.get("template"))
+    recorded = str(recorded_args(model).get("template"))
     if recorded in FORMATS:
         return recorded
     family = model.config.get("model_type")
@@ -259,7 +314,7 @@ def _text_or_file(word: str, flag: str) -> str:
 
 def open_encoder(flags: DataFlags) -> tuple[Encoder, DataFlags]:
     """The encoder that the flags describe, and the flags with the defaults that depend on the model filled in."""
-    model = ModelFolder.open(flags.model, *flags.adapters)
+    model = open_model(flags.model, *flags.adapters)
     if flags.template:
         name = flags.template
     elif flags.model_type:
@@ -276,7 +331,7 @@ def open_encoder(flags: DataFlags) -> tuple[Encoder, DataFlags]:
     system = None if flags.system is None else _text_or_file(flags.system, "system")
     length = flags.max_length or model.size("max_position_embeddings")
     template = Template(name, system, flags.loss_scale, think=flags.add_non_thinking_prefix, layout=flags.chat_layout)
-    names = {rewrites.NAME: flags.model_name, rewrites.AUTHOR: flags.model_author}
+    names = {columns.NAME: flags.model_name, columns.AUTHOR: flags.model_author}
     placeholders = {placeholder: values for placeholder, values in names.items() if values}
     encoder = Encoder(model, template, flags.control_tokens, flags.columns, placeholders, flags.agent_template)
     return encoder, dataclasses.replace(flags, template=name, system=system, max_length=length)

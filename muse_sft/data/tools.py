@@ -9,8 +9,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from common.data.records import BadRecord
 from muse_sft.data.columns import Fields, is_empty
-from muse_sft.data.sources import BadRow
 
 CALL = re.compile(r"(<tool_call>.+?</tool_call>)", re.DOTALL)
 CALL_START = "<tool_call>\n"
@@ -42,7 +42,7 @@ def _as_json(value: Any, what: str) -> str:
     try:
         return json.dumps(value, ensure_ascii=False)
     except (TypeError, ValueError, RecursionError):
-        raise BadRow(f"{what} is not JSON") from None
+        raise BadRecord(f"{what} is not JSON") from None
 
 
 def _items(value: Any) -> list[Any]:
@@ -59,7 +59,7 @@ def signatures(tools: Any) -> tuple[str, ...]:
     lines = []
     for tool in _items(tools):
         if not isinstance(tool, dict):
-            raise BadRow("a tool is not an object")
+            raise BadRecord("a tool is not an object")
         if "type" not in tool and "function" not in tool:
             tool = {"type": "function", "function": tool}
         lines.append(_as_json(tool, "a tool"))
@@ -76,11 +76,11 @@ def calls_text(calls: Any) -> str:
     for call in _items(calls):
         function = call.get("function") or call if isinstance(call, dict) else None
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-            raise BadRow("a tool call has no name")
+            raise BadRecord("a tool call has no name")
         arguments = Fields(function).take(("arguments", "parameters"), "arguments")
         arguments = {} if is_empty(arguments) else parsed(arguments)
         if not isinstance(arguments, dict):
-            raise BadRow("a tool call's arguments are not a JSON object", repr(arguments)[:40])
+            raise BadRecord("a tool call's arguments are not a JSON object", repr(arguments)[:40])
         texts.append(CALL_START + _as_json({"name": function["name"], "arguments": arguments}, "a call") + CALL_END)
     return "\n".join(texts)
 

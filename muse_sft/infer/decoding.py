@@ -1,26 +1,33 @@
-"""Continuous batching of multi-turn conversations. Each keeps its row of the KV cache from one reply to the next."""
+"""Decoding of conversations, in continuous batches or as a chat. Each keeps its KV cache from reply to reply."""
 
 from __future__ import annotations
 
 import random
+import re
+import sys
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from common.infer.decoding_loop import DecodingLoop
-from common.infer.kv_cache import Cache
+from common.cli import log
+from common.cli.errors import UserError
+from common.infer.generation import DecodingLoop
+from common.infer.kv_cache import KVCache
 from common.infer.sampling import Sampling
-from common.models.decoder import LanguageModel
+from common.io.text import text_pieces
+from common.models.fused_decoder import FusedDecoder
+from muse_sft.infer.prompts import Prompter
 
 T = TypeVar("T")
+TERMINAL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class Request(NamedTuple):
     prompt: list[int]  # the whole context
-    most: int  # the maximum of new tokens, at least 1
+    max_new_tokens: int  # at least 1
     seed: int = 0
 
 
@@ -53,13 +60,13 @@ class Decoding(Generic[T]):
     """
 
     def __init__(
-        self, model: LanguageModel, rows: int, longest: int, sampling: Sampling, stops: Iterable[int], allowed: Tensor
+        self, model: FusedDecoder, rows: int, longest: int, sampling: Sampling, stops: Iterable[int], allowed: Tensor
     ) -> None:
         self.model = model
         self.sampling = sampling
         self.stops = set(stops)
         self.slots = [_Slot[T]() for _ in range(rows)]
-        self.cache = Cache(model, rows, capacity=longest if model.table.is_cuda else 1)
+        self.cache = KVCache(model, rows, capacity=longest if model.embedding.weight.is_cuda else 1)
         self.loop = DecodingLoop(model, self.cache, sampling)
         self.allowed = torch.zeros(model.config.vocab_size, dtype=torch.bool, device=self.cache.device)
         self.allowed[allowed.to(self.cache.device)] = True
@@ -67,12 +74,12 @@ class Decoding(Generic[T]):
     def _begin(self, row: int, request: Request) -> None:
         """Prefills the part of the prompt that is not cached. The last token always runs, for its hidden state."""
         slot = self.slots[row]
-        self.cache.reserve(len(request.prompt) + request.most)
+        self.cache.reserve(len(request.prompt) + request.max_new_tokens)
         reused = common_prefix_length(slot.cached, request.prompt[:-1])
         self.loop.prefill(row, request.prompt, cached=reused)
         slot.cached = list(request.prompt)
         slot.new = []
-        slot.max_new_tokens = request.most
+        slot.max_new_tokens = request.max_new_tokens
         slot.rng.seed(request.seed)
 
     def _refill(self, row: int, waiting: Iterator[Dialogue[T]]) -> Iterator[T]:
@@ -111,7 +118,7 @@ class Decoding(Generic[T]):
                 slot.cached.append(token)
                 active[row] = True
         if any(active):
-            self.loop.feed(ids, active)
+            self.loop.append(ids, active)
         return ended
 
     def run(self, dialogues: Iterable[Dialogue[T]]) -> Iterator[T]:
@@ -124,3 +131,86 @@ class Decoding(Generic[T]):
             if not any(slot.dialogue for slot in self.slots):
                 return
             ended = self._step()
+
+
+class Chat:
+    """A chat in the terminal, whose replies are streamed.
+
+    `max_new_tokens` limits a reply, and `max_length` the whole conversation.
+    """
+
+    def __init__(
+        self,
+        model: FusedDecoder,
+        prompter: Prompter,
+        sampling: Sampling,
+        *,
+        system: str | None,
+        max_new_tokens: int,
+        max_length: int,
+        seed: int,
+    ) -> None:
+        self.prompter = prompter
+        self.system = system
+        self.max_new_tokens = max_new_tokens
+        self.max_length = max_length
+        self.rng = random.Random(seed)
+        self.messages: list[dict[str, Any]] = []
+        self.cached: list[int] = []  # the ids in the KV cache
+        self.cache = KVCache(model, rows=1, capacity=1)
+        self.loop = DecodingLoop(model, self.cache, sampling)
+        self.stop_ids = prompter.encoder.stop_ids
+        self.allowed = torch.zeros(model.config.vocab_size, dtype=torch.bool, device=self.cache.device)
+        self.allowed[torch.tensor(prompter.encoder.known)] = True
+
+    def _new_ids(self, prompt: list[int], limit: int) -> Iterator[int]:
+        self.cache.reserve(len(prompt) + limit)
+        self.loop.prefill(0, prompt, cached=common_prefix_length(self.cached, prompt[:-1]))
+        self.cached = list(prompt)
+        for _ in range(limit):
+            ids = self.loop.sample(torch.tensor([self.rng.random()]), self.allowed)
+            token = int(ids[0])
+            if token in self.stop_ids:
+                return
+            yield token
+            self.loop.append(ids)
+            self.cached.append(token)
+        log.note(f"\nThe reply was cut after {limit:,} tokens, by --max_new_tokens or --max_model_len.")
+
+    def reply(self, query: str) -> Iterator[str]:
+        """The reply's text, piece by piece."""
+        messages = [*self.messages, {"role": "user", "content": query}]
+        prompt = self.prompter.prompt({"system": self.system}, messages)
+        limit = min(self.max_new_tokens, self.max_length - len(prompt))
+        if limit < 1:
+            raise UserError(f"the conversation has {len(prompt):,} tokens, and --max_model_len is {self.max_length:,}.")
+        text = self.prompter.reply_start
+        yield text
+        for piece in text_pieces(self.prompter.encoder.decode, [], self._new_ids(prompt, limit)):
+            text += piece
+            yield piece
+        self.messages = [*messages, {"role": "assistant", "content": text}]
+
+    def answer(self, query: str) -> None:
+        """Prints the reply as it comes. A terminal gets no control codes from the model."""
+        for piece in self.reply(query):
+            print(TERMINAL_CODES.sub("", piece) if sys.stdout.isatty() else piece, end="", flush=True)
+        print(flush=True)
+
+    def interact(self) -> None:
+        """Answers each line of the standard input, until that ends."""
+        log.note("Type a message. /clear starts a new conversation; /exit or Ctrl-D ends.")
+        while True:
+            try:
+                query = input(">>> " if sys.stdin.isatty() else "").strip()
+            except EOFError:
+                return
+            if query == "/exit":
+                return
+            if query == "/clear":
+                self.messages = []
+            elif query:
+                try:
+                    self.answer(query)
+                except UserError as error:
+                    log.note(f"error: {error}")

@@ -12,12 +12,14 @@ from typing import Any
 from common.cli import log
 from common.cli.errors import UserError
 from common.cli.flags import convert
+from common.data.records import BadRecord, json_records
 from common.io.text import parse_json, read_lines
+from common.models.hf_folder import ModelFolder
+from muse_sft.compat.model_folder import recorded_args
+from muse_sft.data.columns import EMPTY_THINK, KNOWN
 from muse_sft.data.conversation import RESULT_ROLES, ROLES, conversation
-from muse_sft.data.sources import BadRow, json_records
-from muse_sft.data.template import EMPTY_THINK, Piece, Template
+from muse_sft.data.template import Piece, Template
 from muse_sft.data.tokenizer import Encoder, default_template
-from muse_sft.formats.hf_folder import ModelFolder
 
 UPSTREAM_FAILURE = "__VLLM_FAIL__"
 Song = dict[str, Any]
@@ -39,22 +41,22 @@ def blank(song: Song) -> Song:
 def _checked(song: Any) -> Song:
     messages = song.get("messages") if isinstance(song, dict) else None
     if not isinstance(messages, list) or not messages:
-        raise BadRow("no list of messages")
+        raise BadRecord("no list of messages")
     if not all(isinstance(message, dict) and isinstance(message.get("role"), str) for message in messages):
-        raise BadRow("a message has no role")
+        raise BadRecord("a message has no role")
     conversation(blank(song))  # raises if the roles or contents are malformed
     return song
 
 
 def read_songs(path: Path) -> Iterator[tuple[int, Song]]:
     """Each song with its line number. The mark that Muse's script puts before a failed song is skipped."""
-    for record in json_records(path):
+    for record in json_records(path, known_columns=KNOWN):
         try:
             text = record.content
             if isinstance(text, str) and text.startswith(UPSTREAM_FAILURE):
                 record = record._replace(content=text.removeprefix(UPSTREAM_FAILURE))
             yield record.line, _checked(record.columns())
-        except BadRow as bad:
+        except BadRecord as bad:
             raise UserError(f"{path}:{record.line}: {bad}.") from None
 
 
@@ -69,7 +71,7 @@ def finished_songs(path: Path, wanted: Sequence[Song]) -> dict[int, Song]:
     for number, line in read_lines(path):
         try:
             song = _checked(parse_json(line, path, number))
-        except (UserError, BadRow):
+        except (UserError, BadRecord):
             if line.endswith("\n") and line.strip() and not line.startswith(UPSTREAM_FAILURE):
                 raise UserError(f"{path}:{number}: this is not a song. Choose another --output_dir.") from None
             if line.strip():
@@ -91,13 +93,13 @@ class Prompter:
 
     @staticmethod
     def of(model: ModelFolder, history: str = "auto") -> Prompter:
+        args = recorded_args(model)
+
         def recorded(key: str, kind: Any, default: Any) -> Any:
-            return convert(
-                model.recorded.get(key, default), kind, f"{(model.adapter or model.path) / 'args.json'}: {key}"
-            )
+            return convert(args.get(key, default), kind, f"{(model.adapter or model.path) / 'args.json'}: {key}")
 
         name = default_template(model)
-        trained = history == "trained" or (history == "auto" and "add_non_thinking_prefix" in model.recorded)
+        trained = history == "trained" or (history == "auto" and "add_non_thinking_prefix" in args)
         if not trained:
             return Prompter(Encoder(model, Template(name, think=False, layout="model")), trained=False)
         system = recorded("system", str | None, None)
@@ -106,10 +108,6 @@ class Prompter:
         template = Template(name, system, loss_scale, think, layout=recorded("chat_layout", str, "swift"))
         control_tokens = recorded("control_tokens", str, "text")
         return Prompter(Encoder(model, template, control_tokens), trained=True)
-
-    @property
-    def stop_ids(self) -> set[int]:
-        return self.encoder.stop_ids
 
     @property
     def reply_start(self) -> str:

@@ -14,9 +14,9 @@ from types import ModuleType
 
 import torch
 
-from common.cluster.heap import keep_freed_memory
+from common.cluster.host import keep_freed_memory
 
-# Each call does one whole step (loader, passes, clipping, optimiser) and returns how many of the case's units it did.
+# Each call does one whole step (loader, passes, clipping, optimizer) and returns how many of the case's units it did.
 Stepper = Callable[[], float]
 
 
@@ -25,7 +25,7 @@ class Contender:
     """Runs in a process of its own. `prepare(device, scratch folder)` builds the model and returns its step."""
 
     prepare: Callable[[torch.device, Path], Stepper]
-    state: str = "fp32"  # the precision of weights and optimiser state, shown beside the speed
+    state: str = "fp32"  # the precision of weights and optimizer state, shown beside the speed
 
 
 @dataclass(frozen=True)

@@ -18,10 +18,12 @@ from triton.backends.compiler import GPUTarget
 import quintet_kernels as qk
 from common.cli.errors import run_command
 from common.cli.flags import option, parse
-from common.models.decoder import DecoderConfig, LanguageModel
-from quintet_kernels.choices import ATTENTION, INPUT_GRAD, OUTPUT, TRITON, TWIN, WEIGHT_GRAD, Kernel
+from common.models.config import DecoderConfig
+from common.models.cost import kernel_shapes
+from common.models.fused_decoder import FusedDecoder
+from quintet_kernels.autotune.candidates import entries
+from quintet_kernels.choices import ATTENTION, INPUT_GRAD, OUTPUT, REFERENCE, TRITON, WEIGHT_GRAD, Kernel
 from quintet_kernels.gpu import tiles
-from quintet_kernels.race.entries import entries
 
 # The most shared memory that one block may ask for, and the multiprocessors of the usual card.
 ARCHITECTURES = {80: (163 * 1024, 108), 89: (99 * 1024, 128), 90: (227 * 1024, 132), 100: (227 * 1024, 148)}
@@ -64,7 +66,7 @@ def launch_everything(arch: int) -> None:
     recipes = list(dict.fromkeys([None, row_scaled, "mx" if arch == 100 else None]))
     with torch.device("meta"):
         for config, fp8 in [*((KOREAN, recipe) for recipe in recipes), (MUSE, None), (MODELW, None)]:
-            model = LanguageModel(config, replace(bf16, fp8=fp8)).to("meta")
+            model = FusedDecoder(config, replace(bf16, fp8=fp8)).to("meta")
             ids = torch.zeros(2, 512, dtype=torch.long)
             for _ in range(2):
                 with qk.accumulate_in_place():
@@ -88,20 +90,20 @@ def launch_candidates(arch: int) -> Iterator[tuple[str, Kernel]]:
     """Launches the candidates at the models' shapes, and yields each one's op and kernel after its launches."""
     device = torch.device("meta")
     bf16 = qk.Plan(torch.bfloat16, True)
-    twins_elsewhere = dict.fromkeys([OUTPUT, INPUT_GRAD, WEIGHT_GRAD, *CASTS], TWIN)
+    references_elsewhere = dict.fromkeys([OUTPUT, INPUT_GRAD, WEIGHT_GRAD, *CASTS], REFERENCE)
     if arch >= 89:
         fp8 = replace(bf16, fp8="mx" if arch == 100 else "rows")
-        for entry in entries(fp8, KOREAN.shapes(4, 4096, ragged=False), arch, device):
+        for entry in entries(fp8, kernel_shapes(KOREAN, 4, 4096, varlen=False), arch, device):
             for kernel in entry.candidates:
                 if entry.linear and kernel.name == TRITON.name:
-                    plan = replace(fp8, choices={**twins_elsewhere, entry.op: kernel})
+                    plan = replace(fp8, choices={**references_elsewhere, entry.op: kernel})
                     _launch_linear(plan, entry.linear, entry.tokens)
                     yield entry.op, kernel
     for config in (KOREAN, MUSE, MODELW):
-        entry = entries(bf16, config.shapes(2, 512), arch, device)[0]
+        entry = entries(bf16, kernel_shapes(config, 2, 512), arch, device)[0]
         for kernel in entry.candidates:
             if kernel.tiles and tiles.is_warp_specialized(kernel.tiles[0], tiles.ATTENTION_SIZES):
-                qkv = torch.zeros(1024, sum(config.qkv_rows), dtype=bf16.dtype)
+                qkv = torch.zeros(1024, sum(config.qkv_sizes), dtype=bf16.dtype)
                 plan = replace(bf16, choices={ATTENTION: kernel})
                 rows = qk.Rows.uniform(2, 512, device)
                 qk.attention(qkv, rows, config.heads, config.kv_heads, plan, dropout=config.attention_dropout)
@@ -123,14 +125,14 @@ def describe(kernel: Any) -> dict[str, Any]:
         file.flush()
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
     registers, spilled = map(int, re.findall(r"REG:(\d+) STACK:(\d+)", usage)[0])
-    products = sorted(set(re.findall(TENSOR_CORE, kernel.asm["ptx"])))
+    matmuls = sorted(set(re.findall(TENSOR_CORE, kernel.asm["ptx"])))
     sizes = {"shared": kernel.metadata.shared, "tensor_memory": getattr(kernel.metadata, "tmem_size", 0) or 0}
     return {
         "name": kernel.name,
         **sizes,
         "registers": registers,
         "spilled": spilled,
-        "products": products,
+        "matmuls": matmuls,
         "fp32_adds": len(re.findall(FP32_ADD, kernel.asm["ptx"], re.MULTILINE)),
         "warp_specialized": "ttg.warp_specialize" in kernel.asm["ttgir"],
     }
@@ -139,7 +141,7 @@ def describe(kernel: Any) -> dict[str, Any]:
 def as_line(row: dict[str, Any]) -> str:
     usage = f"{row['shared'] / 1024:5.1f} KiB shared {row['registers']:4} registers {row['spilled']:5} B spilled"
     name = f"{row['op']:24}{row['candidate']:46}" if "op" in row else f"{row['name']:22}"
-    return f"{name}{usage}  {' '.join(row['products'][-1:])}"
+    return f"{name}{usage}  {' '.join(row['matmuls'][-1:])}"
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,6 +1,6 @@
 """Pretraining ViT-B on 16 images x 16 clones. All contenders share one loader, which decodes JPEGs and draws masks.
 
-`eager fp16` runs the model as fairseq does: half weights with an fp32 master copy, attention as two products and a
+`eager fp16` runs the model as fairseq does: half weights with an fp32 master copy, attention as two matmuls and a
 softmax, and a teacher averaged tensor by tensor. The other peers are the same modules with PyTorch's best settings.
 """
 
@@ -20,19 +20,17 @@ from PIL import Image
 from torch import Tensor, nn
 
 from common.cli.options import RunOptions
-from common.data import feed
-from common.dist import World
+from common.data.sampler import load_batches, steps_from, to_device
 from common.train.run import launched
-from data2vec.data.cache import Reader
-from data2vec.data.feed import Batches, Epochs
+from data2vec import recipe
+from data2vec.compat.config import Config, Outputs
+from data2vec.data.images import Reader
+from data2vec.data.sampler import Batches, Epochs
 from data2vec.data.sources import scan
-from data2vec.formats.config import Config
-from data2vec.formats.run_folder import Outputs
-from data2vec.job_pretraining import pretraining_flops
-from data2vec.models.encoder import MEAN, STD, position_table
+from data2vec.models.pretrainer import pretraining_flops
+from data2vec.models.reference import MEAN, STD, position_table
 from data2vec.settings import Data, Decoding, Masking, Network, Objective, Unlabelled, Views
 from data2vec.train import read_command_line
-from data2vec.training import opened
 from scripts.bench.case import Case, Contender, Stepper, also_with_kept_memory
 
 LOSS_SCALE = 2.0**-3  # of the summed loss; low enough that no step overflows
@@ -68,8 +66,8 @@ def ours(
 
     def steps() -> Iterator[float]:
         options = RunOptions(precision=precision, fresh=True, cuda_graphs=graphs)
-        with launched(options, cpu=device.type == "cpu") as launch, opened(config, outputs, launch) as routine:
-            yield from (step.items for step in routine.steps())
+        with launched(options, cpu=device.type == "cpu") as launch:
+            yield from (step.items for step in recipe.train(config, outputs, launch))
 
     return partial(next, steps())
 
@@ -79,11 +77,15 @@ class EagerBlock(nn.Module):
         super().__init__()
         self.heads = net.heads
         self.sdpa = sdpa
-        self.qkv = nn.Linear(net.width, 3 * net.width)
-        self.proj = nn.Linear(net.width, net.width)
-        self.mlp = nn.Sequential(nn.Linear(net.width, net.hidden), nn.GELU(), nn.Linear(net.hidden, net.width))
-        self.norm1 = nn.LayerNorm(net.width, net.eps)
-        self.norm2 = nn.LayerNorm(net.width, net.eps)
+        self.qkv = nn.Linear(net.hidden_size, 3 * net.hidden_size)
+        self.proj = nn.Linear(net.hidden_size, net.hidden_size)
+        self.mlp = nn.Sequential(
+            nn.Linear(net.hidden_size, net.intermediate_size),
+            nn.GELU(),
+            nn.Linear(net.intermediate_size, net.hidden_size),
+        )
+        self.norm1 = nn.LayerNorm(net.hidden_size, net.eps)
+        self.norm2 = nn.LayerNorm(net.hidden_size, net.eps)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         q, k, v = self.qkv(x).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
@@ -101,11 +103,11 @@ class EagerEncoder(nn.Module):
 
     def __init__(self, net: Network, sdpa: bool) -> None:
         super().__init__()
-        self.cls = nn.Parameter(torch.randn(1, 1, net.width))
-        self.norm = nn.LayerNorm(net.width, net.eps)
-        self.patches = nn.Conv2d(3, net.width, net.patch, net.patch)
+        self.cls = nn.Parameter(torch.randn(1, 1, net.hidden_size))
+        self.norm = nn.LayerNorm(net.hidden_size, net.eps)
+        self.patches = nn.Conv2d(3, net.hidden_size, net.patch, net.patch)
         self.blocks = nn.ModuleList(EagerBlock(net, sdpa) for _ in range(net.blocks))
-        self.register_buffer("positions", position_table(net.side, net.width))
+        self.register_buffer("positions", position_table(net.side, net.hidden_size))
 
     def forward(self, images: Tensor, visible: Tensor | None = None) -> tuple[Tensor, list[Tensor]]:
         x = self.patches(images).flatten(2).mT + self.positions
@@ -129,7 +131,7 @@ class Eager(nn.Module):
         self.masking = config[Masking]
         self.objective = config[Objective]
         self.encoder = EagerEncoder(net, sdpa)
-        self.proj = nn.Linear(d.width, net.width)
+        self.proj = nn.Linear(d.width, net.hidden_size)
         self.convs = nn.ModuleList(
             nn.Conv2d(d.width, d.width, d.kernel, padding="same", groups=d.groups) for _ in range(d.layers)
         )
@@ -142,8 +144,8 @@ class Eager(nn.Module):
         with torch.no_grad():
             layers = self.teacher(images)[1][-self.objective.top_layers :]
             mean = torch.stack([F.instance_norm(layer.float().mT).mT for layer in layers]).mean(0)
-            targets = F.layer_norm(mean, [net.width]).repeat_interleave(masking.clones, 0)
-        visible, hidden = cells[..., None].expand(-1, -1, net.width).tensor_split([count], 1)
+            targets = F.layer_norm(mean, [net.hidden_size]).repeat_interleave(masking.clones, 0)
+        visible, hidden = cells[..., None].expand(-1, -1, net.hidden_size).tensor_split([count], 1)
         tokens = self.encoder(images, visible)[0]
         noise = masking.noise * torch.randn(targets.shape, dtype=tokens.dtype, device=tokens.device)
         x = noise.scatter(1, visible, tokens[:, 1:]).mT.unflatten(2, (net.side, net.side))
@@ -153,7 +155,7 @@ class Eager(nn.Module):
         wanted = targets.gather(1, hidden)
         self.spreads = [(x.detach().flatten(0, 1).var(0) + 1e-6).sqrt().mean() for x in (patches, wanted)]
         cls = F.mse_loss(tokens[:, 0].float(), targets.mean(1), reduction="sum") * self.objective.cls
-        return (F.mse_loss(patches, wanted, reduction="sum") + cls * hidden[..., 0].numel()) * net.width**-0.5
+        return (F.mse_loss(patches, wanted, reduction="sum") + cls * hidden[..., 0].numel()) * net.hidden_size**-0.5
 
 
 def peer(tiny: bool, style: str, device: torch.device, scratch: Path, more: Sequence[str] = ()) -> Stepper:
@@ -164,7 +166,8 @@ def peer(tiny: bool, style: str, device: torch.device, scratch: Path, more: Sequ
     batches = Batches(images, Reader(), config[Network], config[Views])
     load = partial(batches.masked, masking=config[Masking], task=config[Unlabelled])
     order = Epochs(len(images), data.batch_size, 1, data.seed, True, load)
-    steps = feed.steps(order, 0, World(), data.workers, device.type == "cuda")
+    own = ((indices.micro_batches[0], False) for indices in steps_from(order, 0))
+    loader = load_batches(load, own, data.workers, device)
     model = Eager(config, sdpa=not half).to(device, torch.float16 if half else torch.float32)
     trained = [x for x in model.parameters() if x.requires_grad]
     teacher = list(model.teacher.parameters())
@@ -174,14 +177,14 @@ def peer(tiny: bool, style: str, device: torch.device, scratch: Path, more: Sequ
     forward: Any = torch.compile(model) if "compile" in style else model
 
     def step() -> float:
-        [(batch, _)] = next(steps)[1]
-        inputs = feed.to_device(batch, device)
+        batch = next(loader)
+        inputs = to_device(batch, device)
         with torch.autocast(device.type, torch.bfloat16, enabled=not half and "fp32" not in style):
             loss = forward(((inputs["images"] - mean) / std).to(trained[0].dtype), inputs["cells"])
-        (loss * (LOSS_SCALE if half else 1 / batch.weight)).backward()
+        (loss * (LOSS_SCALE if half else 1 / batch.denominator)).backward()
         for master, param in zip(masters, trained) if half else ():
             assert param.grad is not None
-            master.grad = param.grad.float().div_(LOSS_SCALE * batch.weight)
+            master.grad = param.grad.float().div_(LOSS_SCALE * batch.denominator)
         if nn.utils.clip_grad_norm_(masters, 4).isfinite().logical_not():
             raise FloatingPointError("the peer's gradient is not finite")
         optimizer.step()
@@ -199,6 +202,10 @@ def peer(tiny: bool, style: str, device: torch.device, scratch: Path, more: Sequ
     return step
 
 
+def _flops(config: Config) -> float:
+    return pretraining_flops(config[Network], config[Masking], config[Decoding])
+
+
 def _described(tiny: bool, config: Config) -> str:
     return f"{'a tiny ViT' if tiny else 'ViT-B/16'}, {config[Data].batch_size} images x {config[Masking].clones} clones"
 
@@ -214,7 +221,7 @@ def cases(tiny: bool) -> dict[str, Case]:
     }
     if not tiny:
         contenders["quintet, --cuda_graphs false"] = Contender(partial(ours, tiny, "auto", graphs=False))
-    return {"data2vec": Case(_described(tiny, config), "images", contenders, pretraining_flops(config))}
+    return {"data2vec": Case(_described(tiny, config), "images", contenders, _flops(config))}
 
 
 def _cpu_case(tiny: bool, more: Sequence[str]) -> Case:
@@ -224,7 +231,7 @@ def _cpu_case(tiny: bool, more: Sequence[str]) -> Case:
         "eager fp32 + SDPA": Contender(partial(peer, tiny, "fp32", more=more)),
         "torch.compile fp32": Contender(partial(peer, tiny, "fp32 compile", more=more)),
     }
-    case = Case(_described(tiny, config), "images", contenders, pretraining_flops(config))
+    case = Case(_described(tiny, config), "images", contenders, _flops(config))
     return also_with_kept_memory(case, "eager fp32 + SDPA", "torch.compile fp32")
 
 

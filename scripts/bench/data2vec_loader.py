@@ -14,11 +14,11 @@ import torch
 
 from common.cli.errors import run_command
 from common.cli.flags import option, parse
-from data2vec.data.cache import Reader
-from data2vec.data.feed import Batches, Part, parts_of
+from data2vec.compat.config import compose, read_config
+from data2vec.data.images import Reader
 from data2vec.data.masking import draw_cells
+from data2vec.data.sampler import Batches, MicroBatch, micro_batches_of
 from data2vec.data.sources import scan
-from data2vec.formats.config import compose, read_recipe
 from data2vec.settings import Classifying, Masking, Network, Unlabelled, Views
 from scripts.bench.data2vec_case import write_photos
 
@@ -27,18 +27,18 @@ from scripts.bench.data2vec_case import write_photos
 class Settings:
     """Flags."""
 
-    data: Path | None = option(None, "A folder of images; unset, generated JPEGs of ImageNet's usual size.")
+    data: Path | None = option(None, "A folder of images. Default: generated JPEGs of ImageNet's usual size.")
     images: int = option(256, "How many to load.", least=1)
 
 
 def measure(data: Path, count: int) -> dict[str, float]:
-    config = compose(read_recipe(None, "base_images_only_task")[0])
-    head = compose(read_recipe(None, "mae_imagenet_clean")[0])[Classifying]
+    config = compose(read_config(None, "base_images_only_task")[0])
+    head = compose(read_config(None, "mae_imagenet_clean")[0])[Classifying]
     folder = scan(data).sample(count, 0)
     folder = replace(folder, labels=np.zeros_like(folder.labels), classes=("any",))
     batches = Batches(folder, Reader(), config[Network], config[Views])
     masking = config[Masking]
-    loads: dict[str, Callable[[Part], object]] = {
+    loads: dict[str, Callable[[MicroBatch], object]] = {
         "decoding alone": lambda part: [batches.reader.read_or_skip(folder.path(index)) for index in part.indices],
         "masks alone": lambda part: draw_cells(masking, config[Network].side, part.indices),
         "pretraining": lambda part: batches.masked(part, masking, config[Unlabelled]),
@@ -48,7 +48,7 @@ def measure(data: Path, count: int) -> dict[str, float]:
     speeds = {}
     for name, load in loads.items():
         began = time.process_time()
-        for part in parts_of(folder, 16):
+        for part in micro_batches_of(folder, 16):
             load(part)
         speeds[name] = round(len(folder) / (time.process_time() - began), 1)
     return speeds

@@ -21,10 +21,11 @@ import torch
 
 from common.cli.errors import run_command
 from common.cli.flags import option, parse
-from data2vec.data.cache import Reader
-from data2vec.data.feed import Batches, Epochs
-from data2vec.data.sources import Folder, scan
-from data2vec.formats.config import compose, read_recipe
+from data2vec.compat.config import compose, read_config
+from data2vec.data.folder import Folder
+from data2vec.data.images import Reader
+from data2vec.data.sampler import Batches, Epochs
+from data2vec.data.sources import scan
 from data2vec.settings import Masking, Network, Unlabelled, Views
 from scripts.bench.data2vec_case import write_photos
 
@@ -49,7 +50,7 @@ print(json.dumps({"cpu_s": seconds(), "added_peak_mib": round(peak() - before, 1
 class Settings:
     """Flags."""
 
-    data: Path | None = option(None, "A folder of images; unset, generated JPEGs of ImageNet's usual size.")
+    data: Path | None = option(None, "A folder of images. Default: generated JPEGs of ImageNet's usual size.")
     images: int = option(1000, "How many to load, and to index; ten times as many are indexed too.", least=1)
     preset: str = option("base_images_only_task", "The pretraining recipe, which sets the crop's size and the masks.")
 
@@ -87,14 +88,14 @@ WRITERS = {"tar": write_tar, "parquet": write_parquet}
 
 def loading(folders: dict[str, Folder], preset: str) -> dict[str, float]:
     """Images a CPU second in one shuffled epoch of pretraining. The sources take turns at each batch."""
-    config = compose(read_recipe(None, preset)[0])
+    config = compose(read_config(None, preset)[0])
     loaders = {name: Batches(folder, Reader(), config[Network], config[Views]) for name, folder in folders.items()}
     count = len(folders["folder"])
     order = Epochs(count, BATCH, 1, seed=1, reshuffle=True, loader=loaders["folder"].centred)
     names = list(folders)
     seconds = dict.fromkeys(names, 0.0)
     for step in range(order.steps):
-        [part] = order.draw(step * BATCH).parts
+        [part] = order.indices(step * BATCH).micro_batches
         names.append(names.pop(0))  # whichever comes first finds the processor's caches cold
         for name in names:
             began = time.process_time()

@@ -1,11 +1,11 @@
 """The error of FP8 weight gradients on a decoder's real operands, for our kernel and for `scaled_mm`.
 
 Random operands hide an accumulator that cuts its sums toward zero, because their errors cancel. So a few layers of the
-2.39B model train on real tokens, on the PyTorch twins, and each weight's gradient is computed again in three ways:
+2.39B model train on real tokens, on the reference ops, and each weight's gradient is computed in three ways:
 
-exact     dy.T @ x in fp32, from operands that were never rounded to FP8
-twin      the same sum in fp32, from the FP8 operands. Its distance from `exact` is FP8's own rounding
-kernels   the FP8 operands on the tensor cores. Their distance from `twin` is the accumulator's error
+exact      dy.T @ x in fp32, from operands that were never rounded to FP8
+reference  the same sum in fp32, from the FP8 operands. Its distance from `exact` is FP8's own rounding
+kernels    the FP8 operands on the tensor cores. Their distance from `reference` is the accumulator's error
 """
 
 from __future__ import annotations
@@ -24,16 +24,16 @@ import quintet_kernels as qk
 from common.cli import log
 from common.cli.errors import UserError, run_command
 from common.cli.flags import REQUIRED, option, parse
-from common.data.feed import draws, to_device
+from common.data.sampler import steps_from, to_device
 from common.io.files import write_json, write_text
-from common.models.decoder import LanguageModel
-from korean_llm.data.feed import Windows
+from common.models.fused_decoder import FusedDecoder
+from korean_llm.compat.names import decoder_config
 from korean_llm.data.token_file import open_tokens
-from korean_llm.formats.names import decoder_config
+from korean_llm.data.windows import Windows
 from korean_llm.settings import read_settings
-from quintet_kernels.choices import SCALED_MM, TRITON, TWIN, WEIGHT_GRAD, Kernel
+from quintet_kernels.choices import REFERENCE, SCALED_MM, TRITON, WEIGHT_GRAD, Kernel
+from quintet_kernels.matmul import Plain, matmuls
 from quintet_kernels.operand import Operand
-from quintet_kernels.products import Plain, products
 from scripts.bench.kernels import kernel_device
 from scripts.bench.report import markdown
 from scripts.bench.worker import machine
@@ -75,13 +75,13 @@ def real_operands(s: Settings, device: torch.device) -> Iterator[tuple[int, Oper
     config = replace(decoder_config(preset.model, False), layers=s.layers)
     torch.manual_seed(0)
     with device:
-        model = LanguageModel(config, qk.choose_plan(qk.Hardware.of(device), kernels="torch")).to(device)
+        model = FusedDecoder(config, qk.choose_plan(qk.Hardware.of(device), kernels="torch")).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95))
     data = Windows(open_tokens(s.train_data), preset.model.max_seq_len, s.batch_size)
-    for done, draw in zip(range(s.steps + 1), draws(data, 0)):
-        batch = data.load(draw.parts[0])
+    for done, draw in zip(range(s.steps + 1), steps_from(data, 0)):
+        batch = data.load(draw.micro_batches[0])
         total_loss, _ = model(**to_device(batch, device))
-        loss = total_loss / batch.weight
+        loss = total_loss / batch.denominator
         if done in (0, s.steps):
             yield done, backward_with_operands(model, loss)
         else:
@@ -103,7 +103,7 @@ def weight_gradient(plan: qk.Plan, kernel: Kernel, dy: Operand, x: Operand, shap
     weight = nn.Parameter(torch.empty(shape, device=dy.data.device))
     grad = weight.grad = torch.zeros_like(weight)
     with qk.accumulate_in_place():
-        products(replace(plan, choices={WEIGHT_GRAD: kernel})).weight_grads(dy, x, weight, None)
+        matmuls(replace(plan, choices={WEIGHT_GRAD: kernel})).weight_grads(dy, x, weight, None)
     return grad
 
 
@@ -118,7 +118,7 @@ def errors(plan: qk.Plan, dy: Tensor, x: Tensor) -> dict[str, Any]:
     exact = dy.float().T @ x.float()
     dy_fp8 = plan.ops.quantize(dy, plan.forms.grad)
     x_fp8 = plan.ops.quantize(x, plan.forms.again)
-    summed_in_fp32 = weight_gradient(plan, TWIN, dy_fp8, x_fp8, exact.shape)
+    summed_in_fp32 = weight_gradient(plan, REFERENCE, dy_fp8, x_fp8, exact.shape)
     found = {str(kernel): weight_gradient(plan, kernel, dy_fp8, x_fp8, exact.shape) for kernel in KERNELS}
     return {
         "rounding": relative_error(summed_in_fp32, exact),

@@ -52,9 +52,9 @@ def milliseconds(call: workloads.Call, device: torch.device) -> list[float]:
 def all_workloads(tiny: bool, device: torch.device) -> Iterator[workloads.Workload]:
     arch = tiles.describe(device)[0]
     if arch >= 89:
-        yield from workloads.products(tiny)
+        yield from workloads.matmuls(tiny)
     if arch // 10 == 10:
-        yield from workloads.products(tiny, mx=True)
+        yield from workloads.matmuls(tiny, mx=True)
         yield from workloads.row_kernels(tiny, "mx")
     yield from workloads.attentions(tiny)
     yield from workloads.row_kernels(tiny, "rows" if arch >= 89 else None)

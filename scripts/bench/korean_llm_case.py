@@ -12,13 +12,14 @@ import numpy as np
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from common.data.feed import draws, to_device
-from korean_llm.data.feed import Windows
+from common.data.sampler import steps_from, to_device
+from common.models.cost import flops_per_token
+from korean_llm.compat.names import decoder_config
 from korean_llm.data.token_file import TOKEN, open_tokens
+from korean_llm.data.windows import Windows
 from korean_llm.export import llama_config
-from korean_llm.formats.names import decoder_config
+from korean_llm.recipe import train
 from korean_llm.settings import Settings, read_settings
-from korean_llm.training import train
 from scripts.bench.case import Case, Contender, Stepper, also_with_kept_memory
 
 
@@ -35,8 +36,8 @@ class Size:
 
     def prepared(self, folder: Path, *more: str) -> Settings:
         s = self.settings(folder, *more)
-        if not s.files.train_data.exists():  # else --tokens has put real text there
-            np.random.default_rng(0).integers(0, s.model.vocab_size, 2**22).astype(TOKEN).tofile(s.files.train_data)
+        if not s.train_paths[0].exists():  # else --tokens has put real text there
+            np.random.default_rng(0).integers(0, s.model.vocab_size, 2**22).astype(TOKEN).tofile(s.train_paths[0])
         return s
 
 
@@ -79,13 +80,13 @@ def _transformers(size: Size, parts: str, device: torch.device, folder: Path) ->
             model.loss_function = torch.compile(model.loss_function)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, (0.9, 0.95), weight_decay=0.1, fused=True)
     batch = max(1, size.batch // 2) if gpu and (wide or parts == "eager") else size.batch
-    data = Windows(open_tokens(s.files.train_data), s.model.max_seq_len, batch, size.batch * size.accumulation // batch)
-    order = draws(data, 0)
+    data = Windows(open_tokens(s.train_paths[0]), s.model.max_seq_len, batch, size.batch * size.accumulation // batch)
+    order = steps_from(data, 0)
     first = SDPBackend.CUDNN_ATTENTION if "cuDNN" in parts else SDPBackend.FLASH_ATTENTION
     pins_attention = gpu and size.preset != "tiny"  # so that a timed peer never falls to a slow backend unseen
 
     def step() -> float:
-        batches = [data.load(part) for part in next(order).parts]
+        batches = [data.load(part) for part in next(order).micro_batches]
         for one in batches:
             ids = to_device(one, device)["ids"]
             with (
@@ -122,7 +123,7 @@ def _contest(size: Size, ours: Mapping[str, tuple[str, ...]], peers: Sequence[st
         state = "fp32" if on_cpu or "autocast" in parts else "bf16"
         contenders[f"transformers, {parts}"] = Contender(partial(_transformers, size, parts), state)
     what = f"The {size.preset} preset, batch {size.batch} x {model.max_seq_len}, accumulation {size.accumulation}"
-    return Case(what, "tokens", contenders, decoder_config(model, False).flops(model.max_seq_len))
+    return Case(what, "tokens", contenders, flops_per_token(decoder_config(model, False), model.max_seq_len))
 
 
 def cases(tiny: bool) -> dict[str, Case]:

@@ -22,8 +22,9 @@ from common.cli import log
 from common.cli.errors import run_command
 from common.cli.flags import option, parse
 from common.cluster.hardware import GIB, KNOWN
-from common.models.decoder import LanguageModel
-from korean_llm.formats.names import decoder_config
+from common.models.cost import activation_bytes
+from common.models.fused_decoder import FusedDecoder
+from korean_llm.compat.names import decoder_config
 from korean_llm.settings import read_settings
 from quintet_kernels.gpu import tiles
 from scripts.bench.compile import ARCHITECTURES
@@ -65,20 +66,20 @@ def main(argv: Sequence[str] | None = None) -> None:
     plan = qk.choose_plan(device, s.precision.removeprefix("mx"), "triton", mx=mx)
 
     def count(kernel: Any, *args: Any, **_: Any) -> None:
-        if not any(isinstance(x, TensorDescriptor) for x in args):  # products and attention read by TMA
+        if not any(isinstance(x, TensorDescriptor) for x in args):  # matmuls and attention read by TMA
             moved.extend(x.nbytes for x in tree_leaves(args) if isinstance(x, torch.Tensor))
 
     triton.JITFunction.run = count  # kernels write into tensors that their launchers allocate
     tiles.describe = lambda _: (device.arch, ARCHITECTURES[device.arch][1])  # type: ignore[assignment]
     with torch.device("meta"), Allocations() as allocations, qk.cached_weights(), qk.accumulate_in_place():
-        model = LanguageModel(config, plan, s.recompute).to("meta")
+        model = FusedDecoder(config, plan, s.recompute).to("meta")
         moments = [torch.empty(2, *param.shape) for param in model.parameters()]
         ids = torch.zeros(s.batch_size, shape.max_seq_len, dtype=torch.long)
         for _ in range(2):  # the second starts with gradients and converted weights in place
             moved.clear()
             model(ids, ids)[0].backward()
     state = 2 * sum(x.nbytes for x in moments)
-    activations = config.activations(ids.numel(), plan, s.recompute)
+    activations = activation_bytes(config, ids.numel(), plan, s.recompute)
     log.say(f"Row kernels and casts move {sum(moved) / GIB:.0f} GiB.")
     log.say(
         f"Traced peak {allocations.peak / GIB:.1f} GiB; --dry_run estimates {(state * 9 / 8 + activations) / GIB:.1f}."

@@ -13,12 +13,12 @@ from typing import Any
 import torch
 
 from common.models import hf
+from common.models.cost import flops_per_token
+from muse_sft.data.dataset import read_dataset
 from muse_sft.data.music import music_tokens
-from muse_sft.data.selection import read_dataset
-from muse_sft.data.sources import sources
 from muse_sft.data.tokenizer import open_encoder
+from muse_sft.recipe import train
 from muse_sft.settings import Flags, read_flags
-from muse_sft.training import train
 from scripts.bench.case import Case, Contender, Stepper, also_with_kept_memory
 from scripts.demos.muse_sft_data import TINY, write_songs, write_stock_model
 
@@ -104,7 +104,8 @@ def _transformers(
 
         apply_liger_kernel_to_qwen3()
     encoder, flags = open_encoder(_flags(size, device, folder).data)
-    data = read_dataset(sources(flags.dataset, "dataset"), folder / "cache", encoder, flags)
+    with read_dataset(encoder, flags) as dataset:
+        rows = itertools.cycle([dataset[index] for index in range(len(dataset))])
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
     model = AutoModelForCausalLM.from_pretrained(folder / "model", dtype=dtype, attn_implementation="sdpa")
     model.to(device).train()
@@ -114,10 +115,9 @@ def _transformers(
         block.compile()
     loss_of = torch.compile(_cross_entropy, dynamic=True) if compiled else _cross_entropy
     optimizer = torch.optim.AdamW(model.parameters(), 1e-5, (0.9, 0.95), weight_decay=0.1, fused=True)
-    rows = itertools.cycle(range(len(data)))
 
     def step() -> float:
-        row = data[next(rows)]
+        row = next(rows)
         ids, labels = (torch.from_numpy(x).long().to(device)[None] for x in (row.ids, row.labels))
         if liger:  # its fused head and loss
             loss = model(ids, labels=labels, use_cache=False).loss
@@ -149,7 +149,7 @@ def _case(size: Size, tiny: bool) -> Case:
         contenders["quintet, --precision fp8"] = Contender(partial(_ours, size, ("--precision", "fp8")))
         contenders["transformers + Liger"] = Contender(partial(peer, liger=True), state)
         contenders["transformers + compile + Liger"] = Contender(partial(peer, compiled=True, liger=True), state)
-    flops = hf.decoder_config({"model_type": "qwen3", **size.config}, "the case").flops(size.length)
+    flops = flops_per_token(hf.decoder_config({"model_type": "qwen3", **size.config}, "the case"), size.length)
     what = f"{'a tiny Qwen3' if tiny else 'Qwen3-0.6B'}, vocabulary {size.config['vocab_size']:,}"
     return Case(f"{what}, one row of {size.length:,} tokens", "tokens", contenders, flops)
 

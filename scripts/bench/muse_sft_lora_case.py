@@ -21,11 +21,10 @@ import torch
 from common.cli import log
 from common.cli.errors import run_command
 from common.cli.flags import option, parse
-from muse_sft.data.selection import read_dataset
-from muse_sft.data.sources import sources
+from muse_sft.data.dataset import read_dataset
 from muse_sft.data.tokenizer import open_encoder
+from muse_sft.recipe import train
 from muse_sft.settings import Flags, read_flags
-from muse_sft.training import train
 from scripts.bench.case import Case, Contender, Stepper
 from scripts.demos.muse_sft_data import TINY, write_songs, write_stock_model
 
@@ -90,7 +89,8 @@ def _peft(settings: Settings, device: torch.device, folder: Path, recompute: boo
     from transformers import AutoModelForCausalLM
 
     encoder, flags = open_encoder(_flags(settings, device, folder).data)
-    data = read_dataset(sources(flags.dataset, "dataset"), folder / "cache", encoder, flags)
+    with read_dataset(encoder, flags) as dataset:
+        rows = itertools.cycle([dataset[index] for index in range(len(dataset))])
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
     base = AutoModelForCausalLM.from_pretrained(encoder.model.path, dtype=dtype, attn_implementation="sdpa")
     if recompute:
@@ -99,10 +99,9 @@ def _peft(settings: Settings, device: torch.device, folder: Path, recompute: boo
     model = get_peft_model(base, config).to(device).train()
     params = [param for param in model.parameters() if param.requires_grad]
     optimizer = torch.optim.AdamW(params, 1e-4, (0.9, 0.95), weight_decay=0.1, fused=True)
-    rows = itertools.cycle(range(len(data)))
 
     def step() -> float:
-        row = data[next(rows)]
+        row = next(rows)
         ids, labels = (torch.from_numpy(x).long().to(device)[None] for x in (row.ids, row.labels))
         at = (labels[0, 1:] >= 0).nonzero()[:, 0]  # as swift does for one row: logits at labelled positions only
         logits = model(ids, logits_to_keep=at, use_cache=False).logits[0]

@@ -14,19 +14,18 @@ import torch
 import torch.nn.functional as F
 from torch.nn.utils.rnn import pad_sequence
 
-from common.data import feed
-from common.dist import World
-from quintet_kernels import Plan
+from common.data.sampler import load_batches, steps_from, to_device
 from scripts.bench.case import Case, Contender, Stepper
 from scripts.demos.speech_llm_data import LETTERS, TINY, write_qwen, write_utterance
+from speech_llm.compat.report import utterances
 from speech_llm.data.cache import Indexer, open_index
-from speech_llm.data.feed import Utterances
-from speech_llm.data.selection import Corpus
+from speech_llm.data.sampler import BucketSampler
+from speech_llm.data.selection import Utterances
 from speech_llm.data.sources import expand
 from speech_llm.infer.loading import Setup
 from speech_llm.models.model import SpeechModel
+from speech_llm.recipe import train
 from speech_llm.settings import Settings, read_settings
-from speech_llm.training import train, utterances
 
 QWEN2 = {
     "vocab_size": 151_936,
@@ -77,33 +76,34 @@ def _ours(size: Size, more: tuple[str, ...], device: torch.device, folder: Path)
 def _transformers(
     size: Size, device: torch.device, folder: Path, tuned: bool = False, compiled: bool = False
 ) -> Stepper:
-    """It gets our loader and speaker encoder. `tuned` leaves out the text head, and fuses the optimiser."""
+    """It gets our loader and speaker encoder. `tuned` leaves out the text head, and fuses the optimizer."""
     from transformers import AutoModelForCausalLM
 
     setup = Setup.of(_settings(size, folder).config)
     paths = Indexer(setup.tokenizer, True, folder / "cache").build(expand(str(folder / "corpus"), "the case"))
-    data = Utterances(Corpus(open_index(paths), setup.recipe, setup.qwen.vocab_size), setup.recipe, 1)
-    batches = feed.steps(data, 0, World(), size.workers, device.type == "cuda")
+    data = BucketSampler(Utterances(open_index(paths), setup.hparams, setup.qwen.vocab_size), setup.hparams, 1)
+    batches = load_batches(
+        data.load, ((step.micro_batches[0], False) for step in steps_from(data, 0)), size.workers, device
+    )
     qwen = AutoModelForCausalLM.from_pretrained(folder / "qwen", dtype=torch.float32, attn_implementation="sdpa")
-    rest = SpeechModel(replace(setup.qwen, layers=0, vocab_size=1), setup.recipe.lm)
+    rest = SpeechModel(replace(setup.qwen, layers=0, vocab_size=1), setup.hparams.lm)
     model = torch.nn.ModuleList([qwen, rest]).to(device).train()
     for block in qwen.model.layers if compiled else ():
         block.compile(dynamic=True)
     optimizer = torch.optim.AdamW(model.parameters(), 5e-5, fused=tuned or None)
-    rest.llm.plan = Plan(torch.bfloat16 if device.type == "cuda" else torch.float32)
 
     def step() -> float:
-        b = feed.to_device(next(batches)[1][0][0], device)
-        lengths = list(b["rows"].lengths)
+        batch = to_device(next(batches), device)
+        lengths = list(batch["sequences"].lengths)
         with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
-            voices = rest.voices(b["mels"], b["frames"]).float()
-            text = qwen.model.embed_tokens(b["text"])
-            packed = torch.cat([rest.llm_embedding.weight, voices, text, rest.speech_embedding(b["speech"])])[
-                b["order"]
+            voices = rest.voices(batch["mels"], batch["frames"]).float()
+            text = qwen.model.embed_tokens(batch["text"])
+            packed = torch.cat([rest.llm_embedding.weight, voices, text, rest.speech_embedding(batch["speech"])])[
+                batch["order"]
             ]
-            targets = torch.full_like(b["order"], -1).index_copy(0, b["at"], b["targets"])
+            targets = torch.full_like(batch["order"], -1).index_copy(0, batch["labelled"], batch["targets"])
             x, targets = (pad_sequence(list(one.split(lengths)), True, -1) for one in (packed, targets))
-            mask = torch.arange(x.shape[1], device=device) < b["rows"].starts.diff()[:, None]
+            mask = torch.arange(x.shape[1], device=device) < batch["sequences"].starts.diff()[:, None]
             if tuned:  # padding on the right needs no mask under causal attention
                 h = qwen.model(inputs_embeds=x, use_cache=False).last_hidden_state
             else:

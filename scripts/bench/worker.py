@@ -111,7 +111,7 @@ def measure(order: dict[str, Any]) -> dict[str, Any]:
         "first_step_seconds": first,
         "host": host_cost(costs) if costs else None,
         "kernel_ms": {} if costs else time_by_kernel(step, device),
-        "race": next((read_json_object(path) for path in Path(order["folder"]).rglob("kernels.json")), None),
+        "kernel_choice": next((read_json_object(path) for path in Path(order["folder"]).rglob("kernels.json")), None),
     }
 
 

@@ -11,8 +11,8 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from quintet_kernels import Plan, Rope, Rows, attention, gpu, vendor
-from quintet_kernels.attention import attention_twin
-from quintet_kernels.gpu.tiles import product_key
+from quintet_kernels.attention import attention_reference
+from quintet_kernels.gpu.tiles import describe, key_for_sum, matmul_key
 from quintet_kernels.operand import FP8, Blocks, Operand
 
 BF16 = torch.bfloat16
@@ -27,7 +27,7 @@ class Workload:
     tiles: tuple[str, ...] = ()  # the entries of the tile table that ours uses
 
 
-def _product(name: str, m: int, n: int, k: int, add: bool, mx: bool) -> Workload:
+def _matmul(name: str, m: int, n: int, k: int, add: bool, mx: bool) -> Workload:
     """With `add` it is a weight gradient: ours adds into fp32 in its epilogue, and the vendor's is added after."""
     a = torch.randn(m, k, dtype=BF16)
     b = torch.randn(n, k, dtype=BF16)
@@ -42,29 +42,29 @@ def _product(name: str, m: int, n: int, k: int, add: bool, mx: bool) -> Workload
         operands = by_tensor
     else:
         operands = (gpu.quantize(a, FP8), by_tensor[1])
-    product = "mx_gemm" if mx else "gemm"
+    matmul = "mx_gemm" if mx else "gemm"
     calls: dict[str, Call] = {
-        "ours": partial(getattr(gpu, product), *operands, dtype, None, into),
-        "scaled_mm": partial(getattr(vendor, product), *operands, dtype, None, into),
+        "ours": partial(getattr(gpu, matmul), *operands, dtype, None, into),
+        "scaled_mm": partial(getattr(vendor, matmul), *operands, dtype, None, into),
     }
     if operands is not by_tensor:  # with row scales, scaled_mm is not cuBLASLt on a B200
         calls["cuBLASLt FP8 with one scale"] = partial(vendor.gemm, *by_tensor, dtype, None, into)
     calls["cuBLAS bf16"] = lambda: a @ b.T if into is None else into.add_(a @ b.T)
-    tile = product_key(product, dtype)
+    tile = key_for_sum(matmul, dtype, k, describe(a.device)[0]) if a.is_cuda else matmul_key(matmul, dtype)
     return Workload(f"{'MXFP8' if mx else 'FP8'} {name}", calls, 2 * m * n * k, (tile,))
 
 
-def products(tiny: bool, mx: bool = False) -> Iterator[Workload]:
-    """A layer's twelve products in the 2.39B model."""
+def matmuls(tiny: bool, mx: bool = False) -> Iterator[Workload]:
+    """A layer's twelve matmuls in the 2.39B model."""
     tokens = 16384
     layers = {"qkv": (3840, 2560), "out": (2560, 2560), "up": (13824, 2560), "down": (2560, 6912)}
     if tiny:
         tokens = 32
         layers = {"qkv": (48, 16)}
     for name, (n, k) in layers.items():
-        yield _product(f"{name}, output", tokens, n, k, False, mx)
-        yield _product(f"{name}, input gradient", tokens, k, n, False, mx)
-        yield _product(f"{name}, weight gradient", n, k, tokens, True, mx)
+        yield _matmul(f"{name}, output", tokens, n, k, False, mx)
+        yield _matmul(f"{name}, input gradient", tokens, k, n, False, mx)
+        yield _matmul(f"{name}, weight gradient", n, k, tokens, True, mx)
 
 
 def _attention(count: int, length: int, heads: int, kv_heads: int, size: int) -> Workload:
@@ -74,7 +74,7 @@ def _attention(count: int, length: int, heads: int, kv_heads: int, size: int) ->
 
     def torchs(backend: SDPBackend) -> Any:
         with sdpa_kernel(backend):
-            return torch.autograd.grad(attention_twin(qkv, rows, heads, kv_heads, True, 0.0), qkv, pull)
+            return torch.autograd.grad(attention_reference(qkv, rows, heads, kv_heads, True, 0.0), qkv, pull)
 
     calls: dict[str, Call] = {
         "ours": lambda: torch.autograd.grad(attention(qkv, rows, heads, kv_heads, Plan(BF16, True)), qkv, pull),

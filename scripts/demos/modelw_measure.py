@@ -26,7 +26,7 @@ from modelw.data.labels import family
 from modelw.data.midi_read import read_midi
 from modelw.data.song import Song
 from modelw.infer.decoding import Composer, Request
-from modelw.infer.form import Form
+from modelw.infer.grammar import Form
 from modelw.infer.prompts import Decoding, Prompt
 
 BASS = frozenset(range(32, 40))

@@ -17,7 +17,7 @@ printf '\nThe codes of each section should climb, fall or stay, as its request s
 import json
 import sys
 
-from muse_sft.music import codes_in
+from muse_sft.data.music import codes_in
 
 for line in open(sys.argv[1], encoding="utf-8"):
     messages = [message["content"] for message in json.loads(line)["messages"]]

@@ -17,7 +17,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from common.io import files
 from common.models import hf
-from common.models.decoder import LanguageModel
+from common.models.reference import Decoder
 
 CODEBOOK_SIZE = 32
 MOVES = {"climbing": 1, "falling": -1, "steady": 0}
@@ -71,9 +71,7 @@ def write_stock_model(folder: Path, sizes: Mapping[str, Any] = TINY) -> None:
     dtype = getattr(torch, config["torch_dtype"])
     torch.manual_seed(0)
     with files.atomic(folder, folder=True) as temporary:
-        hf.write_weights(
-            temporary, decoder, {name: x.to(dtype) for name, x in LanguageModel(decoder).state_dict().items()}
-        )
+        hf.write_weights(temporary, decoder, {name: x.to(dtype) for name, x in Decoder(decoder).state_dict().items()})
         tokenizer.save(str(temporary / "tokenizer.json"))
         files.write_json(temporary / "config.json", config)
         files.write_json(temporary / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast"})

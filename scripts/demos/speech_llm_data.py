@@ -43,7 +43,7 @@ def write_qwen(folder: Path, sizes: Mapping[str, Any]) -> None:
     from tokenizers.pre_tokenizers import ByteLevel
 
     from common.models import hf
-    from common.models.decoder import LanguageModel
+    from common.models.reference import Decoder
 
     raw = {"model_type": "qwen2", "rope_theta": 1e6, "tie_word_embeddings": True, **sizes}
     files.write_json(folder / "config.json", raw)
@@ -51,7 +51,7 @@ def write_qwen(folder: Path, sizes: Mapping[str, Any]) -> None:
     files.write_text(folder / "merges.txt", "#version: 0.2\n")
     torch.manual_seed(0)
     config = hf.decoder_config(raw, folder)
-    hf.write_weights(folder, config, LanguageModel(config).state_dict())
+    hf.write_weights(folder, config, Decoder(config).state_dict())
 
 
 def tokens_of(text: str, voice: str) -> list[int]:

@@ -20,7 +20,7 @@ import soundfile
 from common.cli.errors import UserError, run_command
 from common.cli.flags import REQUIRED, option, parse
 from common.io import files
-from speech_llm.formats.choices import MIMI_FRAMES_PER_SECOND
+from speech_llm.compat.config import MIMI_FRAMES_PER_SECOND
 
 DIGITS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 SILENCE = 0.02  # of the peak

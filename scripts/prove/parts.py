@@ -50,7 +50,7 @@ def _skip_without_fp8(shop: Workshop) -> None:
 
 def check_kernels(shop: Workshop) -> Finding:
     if shop.hardware.kind == "cpu":
-        raise Skipped("a CPU runs the twins themselves")
+        raise Skipped("a CPU runs the reference ops themselves")
     finished = shop.run("quintet_kernels.check")
     wrong = re.findall(r"^  WRONG (.*)", finished.output, re.MULTILINE)
     errors = [float(error) for error in re.findall(r"^  ok .* error (\S+)", finished.output, re.MULTILINE)]
@@ -198,7 +198,7 @@ def _other_trainer(name: str) -> Part:
 
 
 PARTS = {
-    "check": Part("Each op against its twin", 75, check_kernels),
+    "check": Part("Each op against its reference", 75, check_kernels),
     "step": Part("The 2.39B step beside the best FP8 peer", 360, time_beside_fp8),
     "gradients": Part("Real FP8 weight gradients against fp32", 90, measure_weight_gradients),
     "resume": Part("A kill and a resume in FP8, at 110M", 120, kill_and_resume),

@@ -20,8 +20,8 @@ from torch import Tensor
 
 from common.cli.errors import UserError
 from common.io import files
+from speech_llm.compat.config import Crop, Mel
 from speech_llm.data import mp3
-from speech_llm.formats.config import Crop, Mel
 
 # The windowed-sinc resampling filter.
 ZERO_CROSSINGS = 6
@@ -62,7 +62,7 @@ def opened(name: str | Path, data: bytes | None = None, measure_mp3: bool = True
 
 
 def is_whole(sound: soundfile.SoundFile) -> bool:
-    """Whether the file is as long as its header says, and all of it decodes to finite numbers."""
+    """Checks that the file is as long as its header says, and all of it decodes to finite numbers."""
     # libsndfile takes a cut WAV or Ogg file for a shorter one, and says so only in its log.
     for stated, actual in STATED_SIZE.findall(sound.extra_info):
         if int(actual) < int(stated) < UNKNOWN_SIZE:
@@ -71,7 +71,7 @@ def is_whole(sound: soundfile.SoundFile) -> bool:
 
 
 def decodes(sound: soundfile.SoundFile) -> bool:
-    """Whether each of `sound.frames` samples decodes to a finite number."""
+    """Checks that each of `sound.frames` samples decodes to a finite number."""
     count = 0
     while True:
         block = sound.read(2**18, "float32")
@@ -82,7 +82,7 @@ def decodes(sound: soundfile.SoundFile) -> bool:
 
 
 def can_resample(old: int, new: int) -> bool:
-    """Whether the filter between these two sample rates is small enough."""
+    """Checks that the filter between these two sample rates is small enough."""
     return old * new // math.gcd(old, new) ** 2 <= MAX_FILTER
 
 
@@ -100,7 +100,7 @@ def _sinc_filters(old: int, new: int) -> tuple[Tensor, int]:
 
 
 def length_at(sound: soundfile.SoundFile, rate: int) -> int:
-    """How many samples the file has after resampling to the sample rate `rate`."""
+    """The number of samples after resampling to `rate`."""
     return math.ceil(sound.frames * rate / sound.samplerate)
 
 
@@ -167,51 +167,51 @@ def _mel_filters(config: Mel) -> Tensor:
     return torch.from_numpy(triangles * 2 / (high - low)).float()
 
 
-def log_mel(wave: Tensor, m: Mel) -> Tensor:
-    """The log-mel spectrogram with the settings `m`, after peak normalisation: [samples] -> [bands, frames]."""
+def log_mel(wave: Tensor, mel: Mel) -> Tensor:
+    """The log-mel spectrogram, after peak normalisation: [samples] -> [bands, frames]."""
     peak = wave.abs().max()
     if peak > 0:
         wave = wave / peak
 
     # Reflection needs more samples than it adds, and a frame needs one hop.
-    margin = (m.n_fft - m.hop_size) // 2
-    shortest = max(margin + 1, m.hop_size)
+    margin = (mel.n_fft - mel.hop_size) // 2
+    shortest = max(margin + 1, mel.hop_size)
     wave = F.pad(wave, (0, max(0, shortest - len(wave))))
     wave = F.pad(wave[None], (margin, margin), mode="reflect")[0]
 
     spectrum = torch.stft(
         wave,
-        n_fft=m.n_fft,
-        hop_length=m.hop_size,
-        win_length=m.win_size,
-        window=torch.hann_window(m.win_size),
+        n_fft=mel.n_fft,
+        hop_length=mel.hop_size,
+        win_length=mel.win_size,
+        window=torch.hann_window(mel.win_size),
         center=False,
         return_complex=True,
     )
     magnitude = (spectrum.real.square() + spectrum.imag.square() + 1e-9).sqrt()
-    return (_mel_filters(m) @ magnitude).clamp_min(1e-5).log()
+    return (_mel_filters(mel) @ magnitude).clamp_min(1e-5).log()
 
 
-def reference_mels(sound: soundfile.SoundFile, crop: Crop, m: Mel, dice: random.Random | None = None) -> list[Tensor]:
-    """The speaker encoder's input: log-mels of random crops, drawn with the rng `dice`, or else of the centre crop."""
-    sample_rate = m.sampling_rate
+def reference_mels(sound: soundfile.SoundFile, crop: Crop, mel: Mel, rng: random.Random | None = None) -> list[Tensor]:
+    """The speaker encoder's input: log-mels of random crops drawn with `rng`, or else of the centre crop."""
+    sample_rate = mel.sampling_rate
     total = length_at(sound, sample_rate)
     shortest = int(crop.min_length * sample_rate)
     longest = int(crop.max_length * sample_rate)
-    if dice is None or not crop.training:
+    if rng is None or not crop.training:
         start = max(0, total - longest) // 2
         waves = [read(sound, sample_rate, start, min(total, longest))]
     elif total <= longest:
         # A short clip is used whole, and its further crops are copies with a little noise.
         whole = read(sound, sample_rate)
-        noise_rng = torch.Generator().manual_seed(dice.getrandbits(63))
+        noise_rng = torch.Generator().manual_seed(rng.getrandbits(63))
         waves = [whole]
         for _ in range(crop.num_crops - 1):
             waves.append(whole + 0.001 * torch.randn(total, generator=noise_rng))
     else:
-        lengths = [dice.randint(shortest, longest) for _ in range(crop.num_crops)]
+        lengths = [rng.randint(shortest, longest) for _ in range(crop.num_crops)]
         waves = []
         for length in lengths:
-            start = dice.randint(0, total - length)
+            start = rng.randint(0, total - length)
             waves.append(read(sound, sample_rate, start, length))
-    return [log_mel(wave, m) for wave in waves]
+    return [log_mel(wave, mel) for wave in waves]

@@ -20,16 +20,18 @@ from tokenizers import Tokenizer
 
 from common.cli import log
 from common.cli.errors import UserError
-from common.data.disk_cache import DiskCache
+from common.data.cache import DiskCache
 from common.io.process_map import ordered_map
 from common.io.tensors import load_pt
 from common.io.text import read_text
+from speech_llm.compat.config import CodecChoice
 from speech_llm.data import audio, transcripts
 from speech_llm.data.sources import Recording, located, with_tokens_of
 from speech_llm.data.tokenizer import encode, one_line
-from speech_llm.formats.choices import CodecChoice
 
-FORMAT = 2  # 1, of release 0.1.0, let cut WAVs in, and left out MP3s without a length and transcripts of other names
+FORMAT = (
+    2  # 1, of an earlier release, let cut WAVs in, and left out MP3s without a length and transcripts of other names
+)
 CHUNK = 1000  # recordings in one index file
 SHARD_COLUMNS = ("utt", "spk", "audio_data", "text", "speech_token")
 ROWS_READ = 8  # from a shard at a time
@@ -136,14 +138,14 @@ class Indexer:
     tokenizer: Tokenizer | None  # without one, transcripts are checked but not tokenised
     keep_audio: bool  # of shards; only the speaker encoder listens to it
     cache: Path
-    spare: Path | None = None  # where new files go if `cache` must not be written
+    scratch: Path | None = None  # where new files go if `cache` must not be written
     workers: int = 1
     index_format: int = FORMAT  # a run keeps the one that it began with, as it decides what is usable
     codec: CodecChoice = CodecChoice()
 
     @property
     def _disk_cache(self) -> DiskCache:
-        return DiskCache(self.cache, _is_whole, self.spare)
+        return DiskCache(self.cache, _is_whole, self.scratch)
 
     def _row(self, names: dict[str, Any], data: bytes | None, text: Any, speech: Any) -> dict[str, Any]:
         """One utterance's row. `text` and `speech` are values, or the paths of the files that hold them."""

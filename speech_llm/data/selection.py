@@ -11,27 +11,27 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from common.cli.errors import UserError
+from speech_llm.compat.config import Hyperparameters
 from speech_llm.data.audio import can_resample
 from speech_llm.data.cache import NO_TOKENS
-from speech_llm.formats.config import Recipe
 
 REPEATED = "listed again"
 
 
-class Corpus:
+class Utterances:
     """The usable utterances of an index. `lengths` counts their speech tokens, and `text_lengths` their text tokens.
 
     `vocab_size` is None for an index without text tokens, whose limits then go unchecked.
     """
 
-    def __init__(self, table: pa.Table, recipe: Recipe, vocab_size: int | None) -> None:
+    def __init__(self, table: pa.Table, hparams: Hyperparameters, vocab_size: int | None) -> None:
         self.table = table
         self.all_seconds = self._numbers("samples") / self._numbers("rate")
         text_lengths = pc.list_value_length(table["text"]).to_numpy()
         speech_lengths = pc.list_value_length(table["speech"]).to_numpy()
         usable = np.ones(len(table), bool)
         self.skipped: dict[str, np.ndarray] = {}  # each row under the first reason that applies
-        for reason, mask in self._faults(recipe, text_lengths, vocab_size):
+        for reason, mask in self._faults(hparams, text_lengths, vocab_size):
             newly_skipped = mask & usable
             if newly_skipped.any():
                 self.skipped[reason] = np.flatnonzero(newly_skipped)
@@ -44,11 +44,11 @@ class Corpus:
         return self.table[column].to_numpy()
 
     def _faults(
-        self, recipe: Recipe, text_lengths: np.ndarray, vocab_size: int | None
+        self, hparams: Hyperparameters, text_lengths: np.ndarray, vocab_size: int | None
     ) -> Iterator[tuple[str, np.ndarray]]:
         """Each reason to skip an utterance, with a mask of the rows that it applies to."""
         table = self.table
-        limits = recipe.limits
+        limits = hparams.limits
         sample_rates = self._numbers("rate")
 
         # Duplicates, and what indexing could not read.
@@ -59,7 +59,7 @@ class Corpus:
             yield problem, pc.equal(table["problem"], problem).to_numpy()
 
         # The speech.
-        codes = recipe.lm.speech_token_size
+        codes = hparams.lm.speech_token_size
         yield f"a speech token not below speech_token_size ({codes})", self._numbers("top_speech") >= codes
         frames = self._numbers("samples") * 100 / sample_rates  # of 10 ms
         yield f"shorter than {limits.min_length / 100:g} s", frames < limits.min_length

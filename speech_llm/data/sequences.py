@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from common.data.feed import Batch
+from common.data.sampler import Batch
 from quintet_kernels import Rows
-from speech_llm.formats.config import Lm
+from speech_llm.compat.config import Lm
 
 # SOS and TASK are the first two rows of a batch's table of input vectors.
 SOS = 0
@@ -27,9 +27,9 @@ class Example(NamedTuple):
 
 
 def arrange(example: Example, lm: Lm, text_at: int, speech_at: int) -> tuple[list[int], list[int]]:
-    """One row's inputs after SOS and SPK, as indices into the batch's table of vectors, and their targets.
+    """One sequence's inputs after SOS and SPK, as indices into the batch's table of vectors, and their targets.
 
-    The row's text starts at `text_at` in that table, and its speech at `speech_at`. With a `mix_ratio` of (n, m):
+    Its text starts at `text_at` in that table, and its speech at `speech_at`. With a `mix_ratio` of (n, m):
 
         unistream:  text TASK speech
         bistream:   (n text, m speech)*, then the rest as in unistream
@@ -63,7 +63,7 @@ def arrange(example: Example, lm: Lm, text_at: int, speech_at: int) -> tuple[lis
 def collate(examples: Sequence[Example], lm: Lm) -> Batch:
     """Packs the examples without padding. The model embeds `text` and `speech`, and gathers its inputs by `order`.
 
-    The table that `order` indexes is SOS, TASK, each row's speaker vector (SPK) if any, all text, then all speech.
+    The table that `order` indexes is SOS, TASK, each sequence's speaker vector (SPK) if any, all text, then all speech.
     """
     text = [token for example in examples for token in example.text]
     speech = [token for example in examples for token in example.speech]
@@ -89,14 +89,14 @@ def collate(examples: Sequence[Example], lm: Lm) -> Batch:
         "text": torch.tensor(text, dtype=torch.long),
         "speech": torch.tensor(speech, dtype=torch.long),
         "order": torch.tensor(order, dtype=torch.long),
-        "at": torch.tensor(labelled, dtype=torch.long),
+        "labelled": torch.tensor(labelled, dtype=torch.long),
         "targets": torch.tensor([targets[index] for index in labelled], dtype=torch.long),
     }
     if lm.use_speaker_encoder:
         inputs["mels"], inputs["frames"] = pad_mels([example.mels for example in examples])
-    inputs["rows"] = Rows.of(lengths)
-    weight = len(labelled) if lm.length_normalized_loss else len(examples)
-    return Batch(inputs, weight=weight, items=len(order))
+    inputs["sequences"] = Rows.of(lengths)
+    denominator = len(labelled) if lm.length_normalized_loss else len(examples)
+    return Batch(inputs, denominator=denominator, items=len(order))
 
 
 def pad_mels(rows: Sequence[Sequence[Tensor]]) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""What a list file names: recordings with their companions, and Parquet shards."""
+"""The sources that a list file names: recordings with their companions, and Parquet shards."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from common.cli import log
 from common.cli.errors import UserError
 from common.io import text
 from common.io.folder_walk import find_files
+from speech_llm.compat.config import COSYVOICE_SUFFIX, CodecChoice
 from speech_llm.data import transcripts
-from speech_llm.formats.choices import COSYVOICE_SUFFIX, CodecChoice
 
 AUDIO = (".wav", ".flac", ".ogg", ".opus", ".mp3")
 TRANSCRIPTS = (".txt", ".TXT", ".Txt", ".normalized.txt", ".original.txt", ".lab")  # the first that exists counts
@@ -110,7 +110,7 @@ def _table(path: Path) -> Iterator[Recording]:
 
 
 def _has_ids(scp: Path) -> bool:
-    """Whether its lines are Kaldi's `ID PATH`, and not paths alone."""
+    """Checks that its lines are Kaldi's `ID PATH`, and not paths alone."""
     line = transcripts.first_line(scp)
     return len(line.split()) > 1 and not os.path.exists(line.strip('"'))
 

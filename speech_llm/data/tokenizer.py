@@ -91,7 +91,7 @@ def _add_listed_tokens(tokenizer: Tokenizer, path: Path) -> None:
 
 
 def read_tokenizer(folder: Path, added_tokens: bool = True) -> Tokenizer:
-    """Release 0.1.0 read it without `added_tokens`, the file added_tokens.json."""
+    """An earlier release read it without `added_tokens`, the file added_tokens.json."""
     json_path = folder / "tokenizer.json"
     config_path = folder / "tokenizer_config.json"
     try:

@@ -9,13 +9,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from common.infer.kv_cache import Cache
+from common.infer.kv_cache import KVCache
 from common.infer.sampling import require_finite
-from quintet_kernels import Rows
+from speech_llm.compat.config import COSYVOICE_TOKENS_PER_SECOND, Hyperparameters, Sampling
 from speech_llm.data.sequences import SOS, TASK
-from speech_llm.formats.choices import COSYVOICE_TOKENS_PER_SECOND
-from speech_llm.formats.config import Recipe, Sampling
-from speech_llm.models.model import SpeechModel
+from speech_llm.models.fused import FusedSpeechModel
 
 # The minimum and maximum of speech tokens for each text token.
 FEWEST = 2
@@ -26,7 +24,7 @@ FIRST_CAPACITY = 1023  # positions in the KV cache before it has to grow
 
 @dataclass(frozen=True)
 class Rules:
-    """Which rows of speech tokens may be generated. The defaults are CosyVoice2's."""
+    """The constraints on generated speech tokens. The defaults are CosyVoice2's."""
 
     books: int = 1  # they take turns, and speech ends only after the last
     fewest: float = FEWEST
@@ -36,26 +34,26 @@ class Rules:
 COSYVOICE_RULES = Rules()
 
 
-def rules_of(recipe: Recipe) -> Rules:
+def rules_of(hparams: Hyperparameters) -> Rules:
     """The limits follow the codec's token rate. A size preset may read bytes, each shorter than two speech tokens."""
-    scale = recipe.codec.tokens_per_second / COSYVOICE_TOKENS_PER_SECOND
-    fewest = 0 if recipe.backbone.model_size else FEWEST * scale
-    return Rules(books=recipe.codec.books, fewest=fewest, most=round(MOST * scale))
+    scale = hparams.codec.tokens_per_second / COSYVOICE_TOKENS_PER_SECOND
+    fewest = 0 if hparams.backbone.model_size else FEWEST * scale
+    return Rules(books=hparams.codec.books, fewest=fewest, most=round(MOST * scale))
 
 
-def sample(logits: Tensor, earlier: Sequence[int], s: Sampling, dice: torch.Generator) -> int:
-    """Repetition-aware sampling, with the options `s` and the rng `dice`.
+def sample(logits: Tensor, earlier: Sequence[int], sampling: Sampling, rng: torch.Generator) -> int:
+    """Repetition-aware sampling.
 
     Draws by top-k and top-p. If that token is frequent among the last of `earlier`, draws again from all tokens.
     """
     probabilities = logits.softmax(0)
     sorted_probabilities, sorted_tokens = probabilities.sort(descending=True, stable=True)
-    top_probabilities = sorted_probabilities[: s.top_k]
-    nucleus_size = 1 + int((top_probabilities.cumsum(0)[:-1] < s.top_p).sum())
-    choice = torch.multinomial(top_probabilities[:nucleus_size], 1, generator=dice)
+    top_probabilities = sorted_probabilities[: sampling.top_k]
+    nucleus_size = 1 + int((top_probabilities.cumsum(0)[:-1] < sampling.top_p).sum())
+    choice = torch.multinomial(top_probabilities[:nucleus_size], 1, generator=rng)
     token = int(sorted_tokens[choice])
-    if s.win_size and earlier[-s.win_size :].count(token) >= s.win_size * s.tau_r:
-        return int(torch.multinomial(probabilities, 1, generator=dice))
+    if sampling.win_size and earlier[-sampling.win_size :].count(token) >= sampling.win_size * sampling.tau_r:
+        return int(torch.multinomial(probabilities, 1, generator=rng))
     return token
 
 
@@ -64,7 +62,7 @@ class Speaker:
 
     def __init__(
         self,
-        model: SpeechModel,
+        model: FusedSpeechModel,
         voice: Tensor | None,
         sampling: Sampling,
         seed: int = 0,
@@ -74,17 +72,17 @@ class Speaker:
         self.model = model
         self.sampling = sampling
         self.rules = rules
-        self.dice = torch.Generator().manual_seed(seed)  # the rng
+        self.rng = torch.Generator().manual_seed(seed)
         self.special = model.llm_embedding.weight.detach()  # the embeddings of SOS and TASK
         self.cached = cached
-        self.cache: Cache | None = None  # made at the first token; `say_together` has its own
+        self.cache: KVCache | None = None  # made at the first token; `say_together` has its own
         self.inputs = [self.special[SOS]]  # the embedding of each position so far
         if model.lm.use_speaker_encoder:
             self.inputs.append(torch.zeros_like(self.special[SOS]) if voice is None else voice.detach())
         self.tokens: list[int] = []
         self.ended = False  # by EOS, and not by the limit
 
-    def _feed(self, table: Tensor, ids: Sequence[int]) -> None:
+    def _append(self, table: Tensor, ids: Sequence[int]) -> None:
         """Appends these rows of an embedding table to the inputs."""
         self.inputs += [table.detach()[token] for token in ids]
 
@@ -92,11 +90,11 @@ class Speaker:
         """Runs the inputs that are not cached yet, and returns the last hidden state [D]."""
         if not self.cached:
             x = torch.stack(self.inputs)
-            return self.model.llm(x, Rows.uniform(1, len(x), x.device))[-1]
+            return self.model.llm.hidden_states(x[None])[0, -1]
         if self.cache is None:
-            self.cache = Cache(self.model.llm, 1, FIRST_CAPACITY)
+            self.cache = KVCache(self.model.llm, 1, FIRST_CAPACITY)
         if len(self.inputs) > self.cache.capacity:  # the length of streamed text is not known beforehand
-            self.cache = Cache(self.model.llm, 1, 2 * len(self.inputs))
+            self.cache = KVCache(self.model.llm, 1, 2 * len(self.inputs))
         new = torch.stack(self.inputs[self.cache.lengths[0] :])
         if len(new) == 1:
             return self.cache.step(new)[-1]
@@ -111,11 +109,11 @@ class Speaker:
         allowed = torch.zeros_like(logits, dtype=torch.bool)
         allowed[book * book_size : (book + 1) * book_size] = True
         allowed[eos] = may_end and book == 0
-        token = sample(logits.masked_fill(~allowed, -math.inf), self.tokens, self.sampling, self.dice)
+        token = sample(logits.masked_fill(~allowed, -math.inf), self.tokens, self.sampling, self.rng)
         self.ended = token == eos
         if not self.ended:
             self.tokens.append(token)
-            self._feed(self.model.speech_embedding.weight, [token])
+            self._append(self.model.speech_embedding.weight, [token])
         return not self.ended
 
     @torch.no_grad()
@@ -130,10 +128,10 @@ class Speaker:
         return self.ended or (whole_frames and len(self.tokens) >= self.rules.most * text_length)
 
     def begin_speech(self, text: Sequence[int], speech: Sequence[int]) -> None:
-        """Feeds the remaining text, TASK and the remaining prompt speech."""
-        self._feed(self.model.llm.embedding.weight, text)
-        self._feed(self.special, [TASK])
-        self._feed(self.model.speech_embedding.weight, speech)
+        """Appends the remaining text, TASK and the remaining prompt speech."""
+        self._append(self.model.llm.embedding.weight, text)
+        self._append(self.special, [TASK])
+        self._append(self.model.speech_embedding.weight, speech)
 
     def _tail(self, text: Sequence[int], speech: Sequence[int], text_length: int) -> Iterator[int]:
         """Generates to the end, after the remaining text and prompt speech."""
@@ -160,10 +158,10 @@ class Speaker:
             text.extend(piece)
             text_length += len(piece)
             while len(text) >= text_block:
-                self._feed(self.model.llm.embedding.weight, text[:text_block])
+                self._append(self.model.llm.embedding.weight, text[:text_block])
                 # The prompt's speech fills the block as far as it goes; the rest is generated.
                 given = speech[:speech_block]
-                self._feed(self.model.speech_embedding.weight, given)
+                self._append(self.model.speech_embedding.weight, given)
                 for _ in range(speech_block - len(given)):
                     self._next(may_end=False)
                     yield self.tokens[-1]
@@ -183,7 +181,7 @@ def say_together(
     model = speakers[0].model
     for speaker, text in zip(speakers, texts):
         speaker.begin_speech([*prompt_text, *text], prompt_speech)
-    cache = Cache(model.llm, len(speakers), max(len(speaker.inputs) for speaker in speakers))
+    cache = KVCache(model.llm, len(speakers), max(len(speaker.inputs) for speaker in speakers))
     last_states = [cache.extend(row, torch.stack(speaker.inputs))[-1] for row, speaker in enumerate(speakers)]
     hidden = torch.stack(last_states)  # [B, D]
     while True:

@@ -14,16 +14,17 @@ from tokenizers import Tokenizer
 from common.cli import log
 from common.cli.errors import UserError
 from common.cli.flags import as_data
-from common.infer.inference import inference_shapes, open_for_inference
+from common.infer.generation import inference_shapes
+from common.infer.inference import open_for_inference
 from common.io.text import read_json_object
 from common.models import hf
-from common.models.decoder import DecoderConfig
+from common.models.config import DecoderConfig
+from common.models.fused_decoder import PLAIN
 from quintet_kernels import Plan
+from speech_llm.compat import checkpoint
+from speech_llm.compat.config import Config, Hyperparameters, preset_json, read_config
 from speech_llm.data.tokenizer import byte_tokenizer, read_tokenizer, same_tokenizer
-from speech_llm.formats import checkpoint, names
-from speech_llm.formats.choices import preset_json
-from speech_llm.formats.config import Config, Recipe, read_config
-from speech_llm.models.model import SpeechModel
+from speech_llm.models.fused import FusedSpeechModel, build_model
 from speech_llm.settings import ModelFlags
 
 FILE = "speech_llm.json"  # a Setup, beside a run's checkpoints
@@ -35,9 +36,9 @@ CONFIGS = ("config.yaml", "cosyvoice2.yaml")
 
 @dataclass(frozen=True)
 class Setup:
-    """All that is needed to use a checkpoint, apart from its tensors."""
+    """The hyperparameters, Qwen's config and the tokenizer: all that a checkpoint needs beside its tensors."""
 
-    recipe: Recipe
+    hparams: Hyperparameters
     qwen_json: dict[str, Any]
     tokenizer: Tokenizer
 
@@ -47,16 +48,16 @@ class Setup:
 
     @staticmethod
     def of(config: Config) -> Setup:
-        model_size = config.recipe.backbone.model_size
+        model_size = config.hparams.backbone.model_size
         if model_size:
             tokenizer = read_tokenizer(config.tokenizer) if config.tokenizer else byte_tokenizer()
-            return Setup(config.recipe, preset_json(model_size, tokenizer.get_vocab_size()), tokenizer)
+            return Setup(config.hparams, preset_json(model_size, tokenizer.get_vocab_size()), tokenizer)
         folder = config.needs_qwen()
         _, qwen_json = hf.read_config(folder)
-        return Setup(config.recipe, qwen_json, read_tokenizer(config.tokenizer or folder))
+        return Setup(config.hparams, qwen_json, read_tokenizer(config.tokenizer or folder))
 
     def as_text(self) -> str:
-        parts = {"recipe": as_data(self.recipe), "qwen": self.qwen_json, "tokenizer": self.tokenizer.to_str()}
+        parts = {"recipe": as_data(self.hparams), "qwen": self.qwen_json, "tokenizer": self.tokenizer.to_str()}
         return json.dumps({"format": FORMAT, **parts}, ensure_ascii=False) + "\n"
 
     @staticmethod
@@ -65,7 +66,7 @@ class Setup:
         if data.get("format") != FORMAT:
             raise UserError(f"{path} has format {data.get('format')}, but this Quintet reads {FORMAT}. Upgrade it.")
         try:
-            return Setup(Recipe.from_data(data["recipe"]), data["qwen"], Tokenizer.from_str(data["tokenizer"]))
+            return Setup(Hyperparameters.from_data(data["recipe"]), data["qwen"], Tokenizer.from_str(data["tokenizer"]))
         except Exception as error:  # the tokenizer's library raises plain Exception
             raise UserError(f"{path} is damaged: {error}.") from None
 
@@ -84,12 +85,12 @@ def find_setup(folder: Path, qwen: Path | None, config: str | None) -> Setup:
     if (folder / FILE).exists():
         setup = Setup.read(folder / FILE)
         if qwen:
-            qwen_json = setup.qwen_json if setup.recipe.backbone.model_size else hf.read_config(qwen)[1]
-            setup = Setup(setup.recipe, qwen_json, read_tokenizer(qwen))
+            qwen_json = setup.qwen_json if setup.hparams.backbone.model_size else hf.read_config(qwen)[1]
+            setup = Setup(setup.hparams, qwen_json, read_tokenizer(qwen))
             tell_of_other_tokenizer(folder, setup.tokenizer, qwen, log.note)
         if config:
-            recipe = replace(read_config(config).recipe, codec=setup.recipe.codec, backbone=setup.recipe.backbone)
-            setup = replace(setup, recipe=recipe)
+            hparams = replace(read_config(config).hparams, codec=setup.hparams.codec, backbone=setup.hparams.backbone)
+            setup = replace(setup, hparams=hparams)
         return setup
 
     if not qwen:
@@ -103,46 +104,44 @@ def find_setup(folder: Path, qwen: Path | None, config: str | None) -> Setup:
     return Setup.of(read_config(config or "config", qwen))
 
 
-def open_model(path: Path, qwen: Path | None = None, config: str | None = None) -> tuple[SpeechModel, Setup]:
-    """The model in fp32, on the CPU. The file decides whether it has a speaker encoder, and all sizes outside Qwen."""
+def read_model(path: Path, qwen: Path | None, config: str | None) -> tuple[dict[str, torch.Tensor], Setup]:
+    """The weights and their setup. The file decides whether there is a speaker encoder, and all sizes outside Qwen."""
     path = checkpoint.choose(path)
-    theirs, _, _ = names.read_file(path)
+    theirs, _, _ = checkpoint.read_file(path)
     setup = find_setup(path.parent, qwen, config)
 
     # Fit the config to the tensors.
-    speaker_bias = theirs.get(f"{names.ENCODER}output_proj.bias")
+    speaker_bias = theirs.get(f"{checkpoint.ENCODER}output_proj.bias")
     lm = replace(
-        names.fitted(setup.recipe.lm, theirs),
+        checkpoint.fitted(setup.hparams.lm, theirs),
         speech_token_size=len(theirs["llm_decoder.weight"]) - 3,
         use_speaker_encoder=speaker_bias is not None,
-        spk_embed_dim=setup.recipe.lm.spk_embed_dim if speaker_bias is None else speaker_bias.numel(),
+        spk_embed_dim=setup.hparams.lm.spk_embed_dim if speaker_bias is None else speaker_bias.numel(),
     )
-    setup = replace(setup, recipe=replace(setup.recipe, lm=lm))
+    setup = replace(setup, hparams=replace(setup.hparams, lm=lm))
 
-    ours = names.to_ours(theirs, setup.qwen, setup.recipe, path, log.note)
-    return model_with(ours, setup), setup
+    return checkpoint.to_ours(theirs, setup.qwen, setup.hparams, path, log.note), setup
 
 
-def model_with(weights: Mapping[str, torch.Tensor], setup: Setup) -> SpeechModel:
-    """A model in eval mode with fp32 copies of these weights. It is built without memory or random numbers."""
+def model_with(weights: Mapping[str, torch.Tensor], setup: Setup, plan: Plan = PLAIN) -> Any:
+    """A model in eval mode with fp32 copies of these weights. It is the plain one, unless a `plan` says else."""
     with torch.device("meta"):
-        model = SpeechModel(setup.qwen, setup.recipe.lm)
+        model = build_model(setup.qwen, setup.hparams.lm, plan)
     copies = {name: tensor.to(torch.float32, copy=True) for name, tensor in weights.items()}
     model.load_state_dict(copies, assign=True)
     return model.eval()
 
 
-def for_inference(flags: ModelFlags) -> tuple[SpeechModel, Setup, torch.device]:
+def for_inference(flags: ModelFlags) -> tuple[FusedSpeechModel, Setup, torch.device]:
     """The model that the flags name, on their device and in their precision."""
-    model, setup = open_model(flags.checkpoint, flags.qwen_pretrain_path, flags.config)
+    weights, setup = read_model(flags.checkpoint, flags.qwen_pretrain_path, flags.config)
     if flags.codec_model:
-        codec = replace(setup.recipe.codec, codec_model=flags.codec_model)
-        setup = replace(setup, recipe=replace(setup.recipe, codec=codec))
+        codec = replace(setup.hparams.codec, codec_model=flags.codec_model)
+        setup = replace(setup, hparams=replace(setup.hparams, codec=codec))
 
-    def place(device: torch.device, plan: Plan) -> SpeechModel:
-        model.llm.plan = plan
-        return model.to(device).requires_grad_(False)
+    def place(device: torch.device, plan: Plan) -> FusedSpeechModel:
+        return model_with(weights, setup, plan).to(device).requires_grad_(False)
 
-    shapes = inference_shapes(setup.qwen, classes=setup.recipe.lm.speech_token_size + 3)
+    shapes = inference_shapes(setup.qwen, classes=setup.hparams.lm.classes)
     opened = open_for_inference(place, flags.device, flags.precision, shapes)
     return opened.model, setup, opened.device

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from common.cli.errors import UserError
-from speech_llm.formats.choices import CodecChoice
+from speech_llm.compat.config import CodecChoice
 from speech_llm.models.mimi import DEFAULT_MODEL, Mimi
 
 

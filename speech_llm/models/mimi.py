@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from common.cli.errors import UserError
-from speech_llm.formats.choices import MIMI_BOOK_SIZE, MIMI_FRAMES_PER_SECOND
+from speech_llm.compat.config import MIMI_BOOK_SIZE, MIMI_FRAMES_PER_SECOND
 from speech_llm.models.pretrained import loading, whole_model
 
 DEFAULT_MODEL = "kyutai/mimi"

@@ -1,6 +1,6 @@
 """The learnable speaker encoder. Padding is masked, so a voice does not depend on its batch.
 
-B crops, T frames, C width. The 1x1 convolutions keep the original's shapes, and run as matrix products.
+B crops, T frames, C width. The 1x1 convolutions keep the original's shapes, and run as matmuls.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from quintet_kernels import sdpa
-from speech_llm.formats.config import SPEAKER_GROUPS
+from speech_llm.compat.config import SPEAKER_GROUPS
 
 BANDS = 80  # of the mel spectrogram
 HEADS = 8

@@ -5,12 +5,12 @@ import os
 import torch
 
 from common.cli.errors import run_command
-from common.models.decoder import LanguageModel
+from common.models.fused_decoder import FusedDecoder
 from tests.common import toy
 
 
 def print_draw(module, _):
-    if isinstance(module, LanguageModel) and module.training:
+    if isinstance(module, FusedDecoder) and module.training:
         os.write(1, f"draw {torch.randint(2**62, ()).item()}\n".encode())  # in one piece, as the ranks share stdout
 
 

@@ -21,7 +21,7 @@ def watch(training, _):
 
     def report():
         params = list(engine.optimizer.params.values())
-        moments = [x for slot in engine.slots().values() for x in slot.values()]
+        moments = [x for slot in engine.optimizer_state().values() for x in slot.values()]
         held = sum(local(x).nbytes for x in [*params, *(param.grad for param in params), *moments])
         sizes = {"held": held, "parameters": sum(param.numel() for param in params), "synced": sum(syncs)}
         (training.run.folder / f"rank{training.run.world.rank}.json").write_text(json.dumps(sizes))

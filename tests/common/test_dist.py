@@ -5,7 +5,7 @@ import torch
 
 from common.cli.errors import UserError
 from common.cluster.group import pick_device
-from common.dist import Node, World, expand_hosts, find_node, find_world
+from common.dist import Node, World, expand_hosts, find_node, find_world, is_one_machine
 from tests.support import Ranks, free_port, losses, run, torchrun_envs
 
 TOY = "tests.common.toy"
@@ -54,6 +54,30 @@ def test_find_node():
     )
     assert find_node(env("NPROC_PER_NODE=2")) == Node(2)
     assert [find_node(one) for one in ({}, ARNOLD | TORCHRUN, SRUN)] == [None] * 3
+
+
+def test_one_srun_task_a_node_starts_that_nodes_workers():
+    a_node = SRUN | env("SLURM_PROCID=1 SLURM_NODEID=1 SLURM_STEP_NUM_TASKS=3 SLURM_STEP_TASKS_PER_NODE=1(x3)")
+    assert find_node(a_node) == find_node(a_node | env("NNODES=3")) == Node(4, 3, 1, "n08", 20034)
+    assert find_node(a_node | env("NPROC_PER_NODE=")) is None
+    assert find_node(a_node | TORCHRUN) is None
+    with pytest.raises(UserError, match="NNODES is 2, but srun runs on 3 nodes"):
+        find_node(a_node | env("NNODES=2"))
+
+
+def test_a_rank_without_a_local_rank_is_the_nodes():
+    dlc = env("RANK=1 WORLD_SIZE=2 MASTER_ADDR=n1 MASTER_PORT=7 NPROC_PER_NODE=8")
+    assert find_node(dlc) == find_node(dlc | env("NNODES=2 NODE_RANK=1")) == Node(8, 2, 1, "n1", 7)
+
+
+def test_steps_of_one_job_get_ports_of_their_own():
+    assert len({find_world(SRUN | {"SLURM_STEP_ID": str(step)}).port for step in range(100)}) == 100
+
+
+def test_only_what_is_known_to_be_one_machine_counts_as_one():
+    unsized = {name: value for name, value in TORCHRUN.items() if name != "LOCAL_WORLD_SIZE"}
+    cases = [TORCHRUN, unsized, SRUN, TORCHRUN | env("LOCAL_WORLD_SIZE=4"), unsized | env("MASTER_ADDR=localhost")]
+    assert [is_one_machine(one, find_world(one)) for one in cases] == [False, False, False, True, True]
 
 
 def test_expand_hosts():

@@ -8,7 +8,7 @@ import pytest
 
 PROGRAM = """
 import resource
-from common.cluster.heap import keep_freed_memory
+from common.cluster.host import keep_freed_memory
 keep_freed_memory()
 bytearray(2**26)
 before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt

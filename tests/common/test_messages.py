@@ -18,11 +18,12 @@ from common.cli.options import RunOptions
 from common.cli.yaml_file import parse_yaml
 from common.io.text import read_json_lines
 from common.models import hf
-from common.models.decoder import DecoderConfig, LanguageModel
-from common.train import limits
+from common.models.config import DecoderConfig
+from common.models.fused_decoder import FusedDecoder
+from common.train import setup
 from quintet_kernels import Plan
 
-SMALL = DecoderConfig(vocab_size=20, width=16, layers=1, heads=2, kv_heads=1, head_size=8, hidden=24)
+SMALL = DecoderConfig(vocab_size=20, hidden_size=16, layers=1, heads=2, kv_heads=1, head_size=8, intermediate_size=24)
 
 
 @pytest.mark.parametrize(
@@ -93,10 +94,10 @@ def test_a_lack_of_host_memory_is_one_line(capsys, allocate):
 
 @pytest.mark.parametrize(("width", "message"), [(1, "limit of 100 tensors"), (10**12, "too large to build")])
 def test_a_model_without_end_is_refused(monkeypatch, width, message):
-    monkeypatch.setattr(limits, "MAX_TENSORS", 100)
+    monkeypatch.setattr(setup, "MAX_TENSORS", 100)
     job = SimpleNamespace(build=lambda *_: [torch.nn.Linear(width, width) for _ in range(10**12)])
     with pytest.raises(UserError, match=message):
-        limits.meta_model(job, Plan())
+        setup._meta_model(job, Plan())
 
 
 def test_plot_finds_versions_and_draws_any_name(tmp_path, capsys):
@@ -110,7 +111,7 @@ def test_plot_finds_versions_and_draws_any_name(tmp_path, capsys):
 
 
 def test_a_head_of_its_own_is_not_dropped_on_the_configs_word(tmp_path):
-    hf.write_weights(tmp_path, SMALL, LanguageModel(SMALL).state_dict(), whole=True)
+    hf.write_weights(tmp_path, SMALL, FusedDecoder(SMALL).state_dict(), whole=True)
     assert "head.weight" not in hf.read_weights(tmp_path, SMALL)
     tensors = safetensors.torch.load((tmp_path / "model.safetensors").read_bytes())
     tensors["lm_head.weight"][0, 0] += 1
@@ -125,7 +126,7 @@ def test_a_head_of_its_own_is_not_dropped_on_the_configs_word(tmp_path):
 def test_a_written_config_loses_nothing(tmp_path, options):
     torch.manual_seed(0)
     config = dataclasses.replace(SMALL, init_std=0.3, **options)
-    model = LanguageModel(config).eval()
+    model = FusedDecoder(config).eval()
     (tmp_path / "config.json").write_text(json.dumps(hf.config_json(config)))
     hf.write_weights(tmp_path, config, model.state_dict(), whole=True)
     assert hf.read_config(tmp_path)[0] == config

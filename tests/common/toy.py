@@ -2,7 +2,6 @@
 
 import math
 import os
-import re
 import signal
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,19 +9,21 @@ from pathlib import Path
 import torch
 
 from common.cli.errors import run_command
-from common.cli.flags import REQUIRED, Parser, as_data, build, option
+from common.cli.flags import REQUIRED, Parser, as_data, build, defaults_of, option
 from common.cli.options import RunOptions
-from common.data.feed import Draw, chunks, permutation
-from common.data.packing import pack
-from common.formats.resume_search import Checkpoints
-from common.formats.resume_state import State
+from common.data.sampler import StepIndices, chunks, pack, permutation
 from common.io.files import atomic
 from common.io.tensors import load_pt
-from common.models.decoder import DecoderConfig, LanguageModel
-from common.train.job import Job
-from common.train.loop import Training
-from common.train.optim import Adam, warmup_cosine
+from common.models.config import DecoderConfig
+from common.models.cost import language_model
+from common.resume.checkpoints import CheckpointFolder
+from common.resume.search import Resume
+from common.resume.state import State
+from common.train.job import Banner, Job, halved_batch
+from common.train.optim import AdamW, matrices_only
 from common.train.run import launched, open_run
+from common.train.schedules import warmup_cosine
+from common.train.setup import build_trainer
 
 
 @dataclass(frozen=True)
@@ -55,27 +56,27 @@ class Counting:
     def __init__(self, samples, batch, micro_batches):
         self.samples, self.batch, self.step = samples, batch, batch * micro_batches
 
-    def draw(self, position):
+    def indices(self, position):
         epoch, start = divmod(position, self.samples)
         rows = permutation(self.samples, epoch)[start : start + self.step].tolist()
-        return Draw(chunks(rows, self.batch), position + len(rows), epoch, start + len(rows) == self.samples)
+        return StepIndices(chunks(rows, self.batch), position + len(rows), epoch, start + len(rows) == self.samples)
 
     def load(self, part):
         rows = [torch.arange(row, row + 4 + row % 7) % 31 for row in part]
         return pack([row[:-1] for row in rows], [row[1:] for row in rows])
 
 
-def add_faults(training, settings):
+def add_faults(trainer, settings):
     def after_forward(module, inputs, output):
-        step = training.step + 1
+        step = trainer.progress.step + 1
         if module.training and settings.signal_at[:1] == (step,):
             os.kill(os.getpid(), signal.Signals(settings.signal_at[1]))
         if module.training and step in settings.spike_at:
             return output[0] * 1000, output[1]
         return (output[0] * math.nan, output[1]) if module.training and step in settings.nan_at else output
 
-    if training.run.world.rank == training.run.world.size - 1:
-        training.model.register_forward_hook(after_forward)
+    if trainer.run.world.rank == trainer.run.world.size - 1:
+        trainer.model.register_forward_hook(after_forward)
 
 
 def main():
@@ -83,8 +84,8 @@ def main():
     s, options = build(Settings, flags), build(RunOptions, flags)
     config = DecoderConfig(31, s.width, 2, 2, 1, 16, 48, attention_dropout=s.dropout, ffn_dropout=s.dropout)
 
-    def found():
-        return {path: int(path.stem) for path in s.out.glob("*.pt") if re.fullmatch(r"\d+", path.stem)}
+    def read(path):
+        return State(**load_pt(path))
 
     def write(state):
         if state.step == s.killed_at:
@@ -94,35 +95,36 @@ def main():
             if state.step == s.full_disk_at:
                 Path("/dev/full").write_text("x")
 
-    checkpoints = Checkpoints(found, lambda path: State(**load_pt(path)), s.resume, flag="--resume {}")
-    with launched(options) as launch, open_run(launch, s.out, checkpoints, s.out / "train.log") as run:
-        feed = Counting(s.samples, s.batch, run.micro_batches(s.batch, s.accumulation))
+    resume = Resume(CheckpointFolder(s.out, r"(\d+)\.pt", flag="--resume {}"), read, s.resume)
+    with launched(options) as launch, open_run(launch, s.out, resume) as run:
+        sampler = Counting(s.samples, s.batch, run.micro_batches(s.batch, s.accumulation))
         job = Job(
-            build=lambda plan, recompute: LanguageModel(config, plan, recompute),
-            blocks=lambda model: list(model.layers),
-            feed=feed,
-            adam=Adam(lambda done: s.lr * warmup_cosine(done + 1, 2, 100), lambda _, x: 0.1 * (x.ndim > 1)),
+            model=language_model(config, s.batch, 10, shapes=None, cuda_graphs=True),
+            sampler=sampler,
+            optimizer=AdamW(lambda step: s.lr * warmup_cosine(step + 1, 2, 100), matrices_only(0.1)),
             steps=s.steps,
             seed=1,
             identity={"width": s.width, "samples": s.samples},
             settings=as_data(s),
-            batch=f"{feed.step} rows",
-            epochs=s.steps / math.ceil(s.samples / feed.step),
-            activations=lambda plan, recompute: config.activations(10 * s.batch, plan, recompute),
-            smaller_batch=f"--batch {s.batch // 2} --accumulation {2 * s.accumulation}" if s.batch % 2 == 0 else "",
+            banner=Banner(
+                batch=f"{sampler.step} rows",
+                epochs=s.steps / math.ceil(s.samples / sampler.step),
+                defaults=defaults_of(Settings),
+                smaller_batch=halved_batch("--batch {} --accumulation {}", s.batch, s.accumulation),
+            ),
+            read_checkpoint=read,
             loader_workers=s.workers,
-            graphs=True,
         )
-        training = Training(run, job)
-        add_faults(training, s)
-        for step in training:
-            run.log.info(f"step {step.number} rows {sum(step.draw.parts, [])}")
+        trainer = build_trainer(run, job)
+        add_faults(trainer, s)
+        for step in trainer:
+            run.log.info(f"step {step.number} rows {sum(step.indices.micro_batches, [])}")
             if step.number == s.nan_weight_at:
-                training.model.norm.weight.data[0] = math.nan
-            if step.number % s.save_every == 0 or step.last:
-                sums = training.evaluate(chunks(range(5), s.batch), feed.load)
-                training.record({"val_loss": sums["loss"] / sums["weight"]})
-                training.checkpoint(write)
+                trainer.model.norm.weight.data[0] = math.nan
+            if step.every(s.save_every):
+                sums = trainer.evaluate(chunks(range(5), s.batch), sampler.load)
+                trainer.log({"val_loss": sums["loss"] / sums["denominator"]})
+                trainer.save(write)
             if step.number == s.break_at:
                 break
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from data2vec.formats import pt_file
+from data2vec.compat import pt_file
 from scripts.demos import data2vec_data
 from tests.data2vec.runs import pretrain
 from tests.support import reference
@@ -24,12 +24,12 @@ TENSORS_ONLY = SimpleNamespace(__name__="pickle", Unpickler=TensorUnpickler)
 
 @pytest.fixture(scope="session")
 def case(tmp_path_factory):
-    """The reference case. For an old torch, its files get the twins that `convert` would write on a newer one."""
-    if not pt_file.needs_twin():
+    """The reference case. For an old torch, its files get the copies that `convert` would write on a newer one."""
+    if not pt_file.needs_copy():
         return reference("data2vec")
     folder = shutil.copytree(reference("data2vec"), tmp_path_factory.mktemp("case") / "data2vec")
     for path in folder.glob("*.pt"):
-        pt_file.write_twin(pt_file.twin_of(path), torch.load(path, pickle_module=TENSORS_ONLY), path)
+        pt_file.write_copy(pt_file.copy_of(path), torch.load(path, pickle_module=TENSORS_ONLY), path)
     return folder
 
 

@@ -8,10 +8,10 @@ import sys
 import torch
 
 from common.cli.errors import run_command
-from common.formats.resume_state import read_state, saved_states
+from common.resume.state import read_state, saved_states
 from data2vec import train
-from data2vec.formats import checkpoint
-from data2vec.training import Routine
+from data2vec.compat.checkpoint import Checkpoints
+from data2vec.compat.schedule import Schedule
 
 TRAIN, FAULTY = "data2vec.train", "tests.data2vec.runs"
 IMAGE, GROUP = "model.modalities.image.", "optimizer.groups.default."
@@ -68,20 +68,20 @@ def log_lines(out, kind):
 
 def _with_signal():
     """The trainer, which sends itself signal $SIGNAL after update $AFTER, or while it saves update $SAVING."""
-    number, log, save = signal.Signals[os.environ["SIGNAL"]], Routine._log, checkpoint.save
+    number, log, save = signal.Signals[os.environ["SIGNAL"]], Schedule.after, Checkpoints._write
 
-    def logging(self, step, ending):
-        world = self.task.run.world
+    def logging(self, step):
+        world = self.trainer.run.world
         if str(step.number) == os.environ.get("AFTER") and world.rank == world.size - 1:
             os.kill(os.getpid(), number)
-        log(self, step, ending)
+        return log(self, step)
 
-    def saving(folder, names, data, output):
+    def saving(self, names, data):
         if str(data["optimizer_history"][-1]["num_updates"]) == os.environ.get("SAVING"):
             os.kill(os.getpid(), number)
-        save(folder, names, data, output)
+        save(self, names, data)
 
-    Routine._log, checkpoint.save = logging, saving
+    Schedule.after, Checkpoints._write = logging, saving
     return train.main(sys.argv[1:])
 
 

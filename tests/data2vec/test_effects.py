@@ -6,9 +6,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from data2vec.formats.checkpoint_read import Saved
+from data2vec.compat.checkpoint_read import CheckpointFile
 from data2vec.models.classifier import Classifier
-from data2vec.models.encoder import Encoder
+from data2vec.models.encoder import FusedEncoder
 from data2vec.models.pretrainer import Pretrainer
 from data2vec.settings import Dropouts, Network
 from quintet_kernels import Plan
@@ -129,9 +129,9 @@ def test_a_key_changes_the_gradient_of_pretraining(pretrain, baseline, tmp_path,
 
 
 def test_activation_dropout_acts_before_and_after_the_mlps_second_layer():
-    net = Network(size=8, patch=4, width=16, heads=2, prenet_depth=0, depth=1)
+    net = Network(size=8, patch=4, hidden_size=16, heads=2, prenet_depth=0, depth=1)
     dropouts = Dropouts(attention=0.0, projection=0.0, activation=0.5, post_mlp=0.0)
-    encoder = Encoder(net, dropouts, Plan())
+    encoder = FusedEncoder(net, dropouts, Plan())
     images = torch.randn(4, 3, 8, 8)
     outputs = []
     for training in (False, True):
@@ -332,4 +332,4 @@ def test_the_best_checkpoint_stays_while_the_validation_loss_rises(finetune, tmp
         finetune(tmp_path, *best, *saving, *schedule, f"optimization.max_update={updates}")
         first, *later = losses(tmp_path, "val_loss")
         assert first < min(later)
-        assert Saved.read(tmp_path / "checkpoint_best.pt").updates == 1
+        assert CheckpointFile.read(tmp_path / "checkpoint_best.pt").updates == 1

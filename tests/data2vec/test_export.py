@@ -13,10 +13,9 @@ import data2vec
 from common.cli.errors import Halt, UserError
 from data2vec import evaluate, export, features
 from data2vec.data import augment
-from data2vec.formats import exports
-from data2vec.models.encoder import position_table
-from data2vec.models.plain import PlainModel
-from quintet_kernels.toolchain import torch_release
+from data2vec.infer import exports
+from data2vec.models.reference import position_table
+from quintet_kernels.old_torch import torch_release
 from tests.data2vec.runs import final_state, finetune
 
 traces = pytest.mark.skipif(torch_release() < exports.EXPORTING_TORCH, reason="this torch is too old to export")
@@ -147,7 +146,9 @@ def test_timm_reproduces_the_model(shapes, pretrained, tmp_path, keys):
 
 @traces
 def test_an_export_that_differs_is_not_written(pretrained, tmp_path, monkeypatch):
-    monkeypatch.setattr(PlainModel, "_block", staticmethod(lambda block, x: x))
+    program = exports.FORMATS["torch"]
+    a_little_off = program._replace(open=lambda path: lambda images: program.open(path)(images) + 0.01)
+    monkeypatch.setitem(exports.FORMATS, "torch", a_little_off)
     with pytest.raises(Halt, match="the torch export differs from data2vec.load"):
         run_export(pretrained, tmp_path / "out")
     assert not list(tmp_path.iterdir())

@@ -61,7 +61,7 @@ def test_the_base_recipe_fits_16_gb_without_recomputing(shapes, tmp_path, capsys
     places = [f"task.data={shapes}", f"checkpoint.save_dir={tmp_path}"]
     train.main(["-cn", "base_images_only_task", "--dry_run", "--plan_for", "8xDCU-16GB", *places])
     out = capsys.readouterr().out
-    assert "Kernels: PyTorch twins, fp16\n" in out and "may not fit" not in out
+    assert "Kernels: PyTorch reference ops, fp16\n" in out and "may not fit" not in out
 
 
 class Fp16ByWayOfFp32(TorchDispatchMode):

@@ -15,9 +15,9 @@ from PIL import Image
 
 from common.cli.errors import Halt, UserError
 from data2vec import train
-from data2vec.data.cache import Reader, Unreadable
-from data2vec.formats.hydra import jobs_of, parse_value
-from data2vec.job_pretraining import Pretraining
+from data2vec.compat.hydra import jobs_of, parse_value
+from data2vec.data.images import Reader, Unreadable
+from data2vec.data.sampler import Epochs
 from data2vec.settings import Data, Output
 from tests.data2vec.runs import GROUP, pretrain, pretraining
 from tests.support import ROOT, losses
@@ -85,23 +85,19 @@ def test_a_dry_run_does_not_swallow_another_exit(shapes, tmp_path, monkeypatch):
     def exit_with_5(*_):
         raise SystemExit(5)
 
-    monkeypatch.setattr(Pretraining, "load", exit_with_5)
+    monkeypatch.setattr(Epochs, "load", exit_with_5)
     with pytest.raises(SystemExit, match="5"):
         pretrain(shapes, tmp_path, "--dry_run")
 
 
 def test_the_advice_after_running_out_of_memory_goes_on(shapes, pretrained, tmp_path, monkeypatch):
-    def exhausted_after_a_save(task, part):
-        if len(part.indices) > 4 and list(tmp_path.glob("resume/step-*")):
+    def exhausted_after_a_save(sampler, part):
+        if len(part.indices) > 4 and part.epoch:
             raise torch.cuda.OutOfMemoryError
-        return load(task, part)
+        return load(sampler, part)
 
-    def waiting_load(task, part):
-        task.run.saver.wait()
-        return exhausted_after_a_save(task, part)
-
-    load = Pretraining.load
-    monkeypatch.setattr(Pretraining, "load", waiting_load)
+    load = Epochs.load
+    monkeypatch.setattr(Epochs, "load", exhausted_after_a_save)
     command = pretraining(shapes, tmp_path, "dataset.num_workers=0")
     with pytest.raises(Halt, match="out of memory") as error:
         train.main(command)

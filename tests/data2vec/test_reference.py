@@ -1,6 +1,8 @@
 """Against what fairseq itself computed. Tolerances are those of the case's README."""
 
 import json
+from contextlib import closing
+from unittest import mock
 
 import pytest
 import torch
@@ -10,25 +12,26 @@ from pytest import approx
 
 import data2vec
 from common.cli.options import RunOptions
-from common.data.feed import Batch
+from common.data.sampler import Batch
 from common.io.tensors import load_safetensors
 from common.train.run import launched
+from common.train.setup import build_trainer
+from data2vec import recipe, recipe_finetuning
+from data2vec.compat import pt_file
+from data2vec.compat.checkpoint_read import CheckpointFile
+from data2vec.compat.config import compose, read_config
+from data2vec.compat.hydra import flatten
+from data2vec.compat.names import POSITIONS, layout_of
+from data2vec.compat.report import weight_norms
 from data2vec.data import augment
-from data2vec.data.cache import decode
+from data2vec.data.images import decode
 from data2vec.data.masking import draw_cells, hidden_mask
-from data2vec.formats import pt_file
-from data2vec.formats.checkpoint_read import Saved
-from data2vec.formats.config import compose, read_recipe
-from data2vec.formats.hydra import flatten
-from data2vec.formats.names import POSITIONS, layout_of
-from data2vec.job_finetuning import Finetuning
-from data2vec.job_pretraining import Pretraining
-from data2vec.models.classifier import rate_scale, tuned_network
-from data2vec.models.encoder import drop_path_rates, position_table
+from data2vec.data.sampler import Epochs
+from data2vec.models.classifier import lr_scale, tuned_network
 from data2vec.models.pretrainer import Pretrainer
-from data2vec.settings import Classifying, Decoding, Dropouts, Masking, Network, Objective, Optimization
+from data2vec.models.reference import drop_path_rates, position_table
+from data2vec.settings import FINETUNING, Classifying, Decoding, Dropouts, Masking, Network, Objective, Optimization
 from data2vec.train import read_command_line
-from data2vec.training import opened
 from quintet_kernels import Plan
 from tests.data2vec.runs import GROUP
 
@@ -47,7 +50,7 @@ def tensors(case):
 
 @pytest.fixture
 def model(case):
-    saved = Saved.read(case / "checkpoint.pt")
+    saved = CheckpointFile.read(case / "checkpoint.pt")
     config = compose(flatten(saved.data["cfg"], "cfg"))
     model = Pretrainer(*(config[group] for group in (Network, Dropouts, Masking, Decoding, Objective)), Plan())
     model.load_state_dict(saved.weights(model.state_dict()))
@@ -71,11 +74,11 @@ def test_features_targets_and_predictions(case, model, tensors):
     images, cells = tensors["images"], cells_of(tensors["masks"])
     close(data2vec.load(case / "checkpoint.pt")(images), tensors["features"])
     close(model.targets(images), tensors["targets"])
-    patches, cls = model.predict(images, cells, torch.zeros(*cells.shape, model.net.width))
+    patches, cls = model.predict(images, cells, torch.zeros(*cells.shape, model.net.hidden_size))
     close(patches, tensors["predictions"])
     close(cls, tensors["cls_predictions"])
     stored = pt_file.read(case / "checkpoint.pt")["model"][POSITIONS][0]
-    torch.testing.assert_close(position_table(model.net.side, model.net.width), stored, rtol=0, atol=1e-6)
+    torch.testing.assert_close(position_table(model.net.side, model.net.hidden_size), stored, rtol=0, atol=1e-6)
 
 
 def test_losses_and_gradients(model, tensors, expected):
@@ -92,7 +95,7 @@ def test_losses_and_gradients(model, tensors, expected):
 
 def test_noise_in_the_hidden_cells(model, tensors, expected):
     images, cells = tensors["images"], cells_of(tensors["masks"])
-    noise = torch.full((*cells.shape, model.net.width), torch.nan)
+    noise = torch.full((*cells.shape, model.net.hidden_size), torch.nan)
     noise[tensors["masks"].bool()] = tensors["mask_noise"]
     loss, sums = model.losses(model.targets(images), cells, *model.predict(images, cells, noise))
     for name in ("loss", "loss_IMAGE_regression", "loss_cls", "pred_var"):
@@ -107,13 +110,23 @@ def blank_images(root, classes, each):
             Image.new("RGB", (8, 8)).save(folder / f"{number}.png")
 
 
-def steps_from(cfg, tmp_path, *overrides):
+def steps_from(cfg, tmp_path, *overrides, kernels="auto"):
     """The steps of the real trainer, configured by a checkpoint's whole `cfg`."""
     (tmp_path / "cfg.yaml").write_text(yaml.safe_dump(json.loads(json.dumps(cfg))))
     places = [f"task.data={tmp_path / 'data'}", f"checkpoint.save_dir={tmp_path / 'out'}", "dataset.num_workers=0"]
     _, [(config, outputs)] = read_command_line(["-cd", str(tmp_path), "-cn", "cfg", *places, *overrides])
-    with launched(RunOptions(), cpu=True) as launch, opened(config, outputs, launch) as routine:
-        yield from ((step, routine) for step in routine.steps())
+    module, trainers = recipe_finetuning if config.kind == FINETUNING else recipe, []
+
+    def recording(run, job):
+        trainers.append(build_trainer(run, job))
+        return trainers[0]
+
+    with (
+        launched(RunOptions(kernels=kernels), cpu=True) as launch,
+        mock.patch.object(module, "build_trainer", recording),
+        closing(module.train(config, outputs, launch)) as steps,
+    ):
+        yield from ((step, trainers[0]) for step in steps)
 
 
 @pytest.mark.parametrize(
@@ -125,30 +138,29 @@ def steps_from(cfg, tmp_path, *overrides):
         ("train", 2, "optimizer.decay_1d=true model.cls_rows={rows}"),
     ],
 )
-def test_resumed_training(case, tensors, expected, tmp_path, monkeypatch, name, parts, flags):
-    saved, wanted, images = Saved.read(case / "checkpoint.pt"), expected[name], tensors["images"]
+@pytest.mark.parametrize("kernels", ["auto", "plain"])
+def test_resumed_training(case, tensors, expected, tmp_path, monkeypatch, name, parts, flags, kernels):
+    saved, wanted, images = CheckpointFile.read(case / "checkpoint.pt"), expected[name], tensors["images"]
     pieces = (pair for masks in tensors["train_masks"] for pair in zip(images.chunk(parts), masks.chunk(parts)))
 
     def load(self, part):
         some, masks = next(pieces)
         return Batch({"images": some, "cells": cells_of(masks), "seeds": [0] * len(some)}, int(masks.sum()), len(some))
 
-    monkeypatch.setattr(Pretraining, "load", load)
+    monkeypatch.setattr(Epochs, "load", load)
     blank_images(tmp_path / "data", 1, len(images))
     split = [f"dataset.batch_size={len(images) // parts}", f"optimization.update_freq=[{parts}]"]
     flags = [*flags.format(rows=len(tensors["masks"])).split(), *split, "checkpoint.save_interval_updates=1"]
-    steps = steps_from(saved.data["cfg"], tmp_path, f"checkpoint.restore_file={saved.path}", *flags)
-    for row, (step, routine) in zip(wanted["steps"], steps):
+    steps = steps_from(saved.data["cfg"], tmp_path, f"checkpoint.restore_file={saved.path}", *flags, kernels=kernels)
+    for row, (step, trainer) in zip(wanted["steps"], steps):
         assert (step.number, step.lr) == (row["update"], approx(row["lr"], rel=1e-9))
         assert step.loss == approx(row["loss"], abs=1e-4)
         assert step.grad_norm == approx(row["grad_norm"], rel=1e-3)
         for key in ("loss_cls", "loss_IMAGE_regression"):
-            assert step.sums[key] / step.weight == approx(row[key], abs=1e-4)
-        assert routine.task.decay(step.number) == approx(row["ema_decay"], rel=1e-9)
-        assert routine.task.norms(routine.training) == approx(
-            {key: row[key] for key in ("model_norm", "ema_norm")}, rel=1e-5
-        )
-    routine.training.finish()
+            assert step.sums[key] / step.denominator == approx(row[key], abs=1e-4)
+        assert recipe.ema_decay(trainer.model.objective, step.number) == approx(row["ema_decay"], rel=1e-9)
+        assert weight_norms(trainer) == approx({key: row[key] for key in ("model_norm", "ema_norm")}, rel=1e-5)
+    trainer.saver.finish()
     steps.close()
 
     written = pt_file.read(tmp_path / "out" / "checkpoint_last.pt")
@@ -211,27 +223,26 @@ def test_fine_tuning_rates_drop_path_and_layout(case, expected, tmp_path):
     theirs, wanted = pt_file.read(case / "finetuned.pt"), expected["finetune"]
     blank_images(tmp_path / "data", theirs["cfg"]["model"]["num_classes"], 1)
     steps = steps_from(theirs["cfg"], tmp_path, f"model.model_path={case / 'checkpoint.pt'}")
-    for row, (_, routine) in zip(wanted["lr_by_update"], steps):
-        model, groups = routine.training.model, routine.training.engine.optimizer.inner.param_groups
+    for row, (_, trainer) in zip(wanted["lr_by_update"], steps):
+        model, groups = trainer.model, trainer.engine.optimizer.inner.param_groups
         rates = {param: group["lr"] for group in groups for param in group["params"]}
         applied = {"head": rates[model.head.weight], "first_block": rates[model.encoder.blocks[0].qkv.weight]}
         assert applied == approx(row, rel=1e-9)
     list(steps)
-    task, names = routine.task, their_names(model, tuned=True)
-    assert isinstance(task, Finetuning)
-    peak = task.config[Optimization].peak
-    assert {names[name]: peak * rate_scale(name, task.net, task.head) for name in names} == approx(wanted["peak_lr"])
+    config, names = compose(flatten(theirs["cfg"], "cfg")), their_names(model, tuned=True)
+    net, head, peak = model.encoder.net, config[Classifying], config[Optimization].lr
+    assert {names[name]: peak * lr_scale(name, net, head) for name in names} == approx(wanted["peak_lr"])
     blocks = {names[f"encoder.blocks.{i}.norm1.weight"]: x.drop_path for i, x in enumerate(model.encoder.blocks)}
     assert {name.removesuffix(".norm1.weight"): rate for name, rate in blocks.items()} == approx(wanted["drop_path"])
     assert_same_layout(pt_file.read(tmp_path / "out" / "checkpoint_last.pt"), theirs)
 
 
-@pytest.mark.parametrize(("size", "recipe"), [("base", "mae_imagenet_clean"), ("large", "mae_imagenet_large_clean")])
-def test_presets_give_the_shipped_recipes(expected, size, recipe):
-    wanted, tuning = expected["finetune_recipes"][size], compose(read_recipe(None, recipe)[0])
-    net = tuned_network(compose(read_recipe(None, f"{size}_images_only_task")[0])[Network], tuning[Classifying])
+@pytest.mark.parametrize(("size", "preset"), [("base", "mae_imagenet_clean"), ("large", "mae_imagenet_large_clean")])
+def test_presets_give_the_shipped_recipes(expected, size, preset):
+    wanted, tuning = expected["finetune_recipes"][size], compose(read_config(None, preset)[0])
+    net = tuned_network(compose(read_config(None, f"{size}_images_only_task")[0])[Network], tuning[Classifying])
     names = [*(f"encoder.blocks.{i}.qkv.weight" for i in range(net.blocks)), "encoder.cls"]
-    rates = [tuning[Optimization].peak * rate_scale(name, net, tuning[Classifying]) for name in names]
+    rates = [tuning[Optimization].lr * lr_scale(name, net, tuning[Classifying]) for name in names]
     assert rates == approx([*wanted["block_peak_lr"], wanted["other_peak_lr"]])
     assert drop_path_rates(net) == approx(wanted["drop_path"])
 
@@ -240,7 +251,7 @@ def test_presets_give_the_shipped_recipes(expected, size, recipe):
 def test_masks_have_fairseqs_statistics(expected, size):
     wanted = expected["mask_stats"][size]
     masking = Masking(16, wanted["mask_prob"], wanted["mask_prob_adjust"], wanted["mask_length"], True)
-    assert compose(read_recipe(None, f"{size}_images_only_task")[0])[Masking] == masking
+    assert compose(read_config(None, f"{size}_images_only_task")[0])[Masking] == masking
     side = wanted["side"]
     cells = draw_cells(masking, side, range(250))
     shown = ~hidden_mask(cells, masking.visible(side * side)).view(-1, side, side)

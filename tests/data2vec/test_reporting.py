@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from data2vec.formats.checkpoint_read import Saved
+from data2vec.compat.checkpoint_read import CheckpointFile
 from tests.data2vec.runs import pretrain
 from tests.trackers import StandIns, board_tags
 
@@ -35,5 +35,5 @@ def test_other_validation_images_get_their_own_best_and_the_restored_file_stays(
     shutil.rmtree(out / "resume")  # the file alone tells on what its best was measured
     pretrain(data, out, *words, f"checkpoint.restore_file={out / 'checkpoint_1_2.pt'}")
     assert "best checkpoint is chosen anew" in capsys.readouterr().out
-    assert Saved.read(out / "checkpoint_best.pt").updates > 2
+    assert CheckpointFile.read(out / "checkpoint_best.pt").updates > 2
     assert sorted(path.name for path in out.glob("checkpoint_1_*.pt")) == ["checkpoint_1_2.pt", "checkpoint_1_6.pt"]

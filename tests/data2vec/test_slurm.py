@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from data2vec.formats.config import HERE
+from data2vec.compat.config import HERE
 from tests.data2vec.runs import SHORT, TRAIN, assert_same_end, final_state, pretraining
 from tests.slurm import finish, start_now, two_nodes, warn_of_the_time_limit
 from tests.support import losses, rows, run, wait_for

@@ -13,15 +13,15 @@ from PIL import Image
 import data2vec
 from common.cli.errors import UserError
 from data2vec import convert, evaluate, features, masks
+from data2vec.compat import pt_file
+from data2vec.compat.names import MODALITY, POSITIONS
 from data2vec.data import augment
-from data2vec.formats import pt_file
-from data2vec.formats.names import MODALITY, POSITIONS
 from data2vec.infer import probes
 from tests.data2vec.runs import finetune
 from tests.support import losses
 
 LAST = "checkpoint_last.pt"
-loads_pt = pytest.mark.skipif(pt_file.needs_twin(), reason="this torch cannot load a .pt file safely")
+loads_pt = pytest.mark.skipif(pt_file.needs_copy(), reason="this torch cannot load a .pt file safely")
 
 
 def evaluated(capsys, *flags):
@@ -139,13 +139,13 @@ def test_a_file_that_would_be_misread_is_refused(pretrained, tmp_path, change, m
 
 
 @loads_pt
-def test_an_old_torch_reads_the_converted_twin(pretrained, tmp_path, monkeypatch):
+def test_an_old_torch_reads_the_converted_copy(pretrained, tmp_path, monkeypatch):
     path, wanted = shutil.copyfile(pretrained / LAST, tmp_path / "model.pt"), data2vec.load(pretrained).state_dict()
     with monkeypatch.context() as old, pytest.raises(UserError, match="python -m data2vec.convert model.pt"):
-        old.setattr(pt_file, "needs_twin", lambda: True)
+        old.setattr(pt_file, "needs_copy", lambda: True)
         data2vec.load(path)
     convert.main([str(path)])
-    monkeypatch.setattr(pt_file, "needs_twin", lambda: True)
+    monkeypatch.setattr(pt_file, "needs_copy", lambda: True)
     for name in ("model.pt", "model.safetensors"):
         torch.testing.assert_close(data2vec.load(tmp_path / name).state_dict(), wanted, rtol=0, atol=0)
     shutil.copyfile(pretrained / "checkpoint_2_4.pt", path)

@@ -10,9 +10,9 @@ from pytest import approx
 
 import data2vec
 from common.cli.errors import Diverged, Halt, UserError
-from data2vec import train, training
-from data2vec.formats import pt_file
-from data2vec.formats.checkpoint_read import Saved
+from data2vec import recipe, train
+from data2vec.compat import pt_file
+from data2vec.compat.checkpoint_read import CheckpointFile
 from data2vec.models.pretrainer import Pretrainer
 from tests.data2vec.runs import (
     FAULTY,
@@ -62,7 +62,7 @@ def test_a_signal_to_one_rank_and_a_rerun_change_nothing(shapes, tmp_path):
     run(TRAIN, *pretraining(shapes, tmp_path / "whole", *flags), ranks=2)
     cut = pretraining(shapes, tmp_path / "cut", *flags)
     result = run(FAULTY, *cut, ranks=2, env={"SIGNAL": "SIGTERM", "AFTER": "2"}, status=75)
-    assert "step 3 is saved" in result.err and Saved.read(tmp_path / "cut" / LAST).updates == 3
+    assert "step 3 is saved" in result.err and CheckpointFile.read(tmp_path / "cut" / LAST).updates == 3
     run(TRAIN, *cut, ranks=2)
     assert_same_end(tmp_path / "cut", tmp_path / "whole")
     for key in ("loss", "knn_accuracy"):
@@ -140,11 +140,11 @@ def test_a_dry_run_plans_each_job_and_writes_nothing(shapes, tmp_path, capsys):
     train.main(["-cn", "base_images_only_task", "--dry_run", "--plan_for", "8xDCU", "-m", "common.seed=1,2", *places])
     out = capsys.readouterr().out
     assert out.count("Dry run: all is in order") == 2 and not list(tmp_path.iterdir())
-    assert "PyTorch twins, fp16" in out and "optimization.update_freq=[2] restores it" in out
+    assert "PyTorch reference ops, fp16" in out and "optimization.update_freq=[2] restores it" in out
     assert "Parameters: 88,233,216" in out
 
 
-def test_the_twins_never_import_triton(shapes, tmp_path, monkeypatch):
+def test_the_reference_ops_never_import_triton(shapes, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "quintet_kernels.gpu", None)
     pretrain(shapes, tmp_path, "--precision", "bf16")
     assert len(losses(tmp_path)) == 6
@@ -163,17 +163,17 @@ def test_narrow_precisions_follow_fp32(shapes, pretrained, tmp_path, precision, 
 
 def test_a_skipped_step_moves_neither_the_count_nor_the_teacher(shapes, tmp_path, monkeypatch):
     factors, decays, forward = iter([1, torch.nan]), [], Pretrainer.losses
-    monkeypatch.setattr(Pretrainer, "update_teacher", lambda self, decay: decays.append(decay))
+    monkeypatch.setattr(recipe, "update_teacher", lambda self, decay: decays.append(decay))
     monkeypatch.setattr(Pretrainer, "losses", lambda *a: (forward(*a)[0] * next(factors, 1), forward(*a)[1]))
     pretrain(shapes, tmp_path, "model.ema_decay=0", "model.ema_end_decay=0.6")
     assert decays == approx([0.1, 0.2, 0.3, 0.4, 0.5, 0.6]) and final_state(tmp_path).position == 48
 
 
 def test_collapse_saves_crash_pt_and_stops(shapes, tmp_path, monkeypatch):
-    monkeypatch.setattr(training, "COLLAPSE_AFTER", 2)
+    monkeypatch.setattr(recipe, "COLLAPSE_AFTER", 2)
     with pytest.raises(Diverged, match="target_var is .* at update 3"):
         pretrain(shapes, tmp_path, "model.min_target_var=5")
-    assert Saved.read(tmp_path / "crash.pt").updates == 3 and final_state(tmp_path).step == 2
+    assert CheckpointFile.read(tmp_path / "crash.pt").updates == 3 and final_state(tmp_path).step == 2
 
 
 def test_unreadable_images_are_named_counted_and_weigh_nothing(shapes, tmp_path):
@@ -190,7 +190,7 @@ def test_unreadable_images_are_named_counted_and_weigh_nothing(shapes, tmp_path)
 
 def test_data_that_vanishes_stops_the_run(shapes, tmp_path, monkeypatch):
     data = shutil.copytree(shapes / "train" / "ring", tmp_path / "data")
-    monkeypatch.setattr(Pretrainer, "update_teacher", lambda *_: shutil.rmtree(data, ignore_errors=True))
+    monkeypatch.setattr(recipe, "update_teacher", lambda *_: shutil.rmtree(data, ignore_errors=True))
     with pytest.raises(Halt, match="images in a row could not be read"):
         pretrain(data, tmp_path / "out")
 
@@ -207,7 +207,7 @@ def test_schedules_of_saving_validating_and_stopping(shapes, tmp_path):
     assert checkpoint_names(tmp_path / "checkpoints") == wanted and list((tmp_path / "tb").glob("events*"))
     scores = {row["step"]: row["val_loss"] for row in rows(tmp_path, "val_loss")}
     assert list(scores) == [1, 2, 3, 4, 6]
-    assert Saved.read(tmp_path / "checkpoints" / "checkpoint_best.pt").updates == min(scores, key=scores.get)
+    assert CheckpointFile.read(tmp_path / "checkpoints" / "checkpoint_best.pt").updates == min(scores, key=scores.get)
 
 
 def test_starting_anew_from_a_checkpoints_weights(shapes, pretrained, tmp_path):
@@ -230,7 +230,7 @@ def test_other_switches_train(shapes, tmp_path):
     ("flags", "message"),
     [
         ("model.num_heads=2", "heads was 4 and is now 2"),
-        ("dataset.train_subset=val", "the number of images was 20 and is now 5"),
+        ("dataset.train_subset=val", "image_count was 20 and is now 5"),
         ("task.data=nowhere", "task.data is nowhere, which is not a folder"),
         ("task.data=null", "task.data is not set"),
         ("checkpoint.restore_file=gone.pt", "gone.pt does not exist"),
@@ -255,7 +255,7 @@ def test_fine_tuning_resumes_exactly_from_a_state_or_a_file(shapes, pretrained, 
     for name in ("cut", "file"):
         assert_same_end(tmp_path / name, tmp_path / "whole")
     scores = [(row["val_accuracy"], row["step"]) for row in rows(tmp_path / "cut", "val_accuracy")]
-    assert Saved.read(tmp_path / "cut" / "checkpoint_best.pt").updates == max(scores)[1]
+    assert CheckpointFile.read(tmp_path / "cut" / "checkpoint_best.pt").updates == max(scores)[1]
     assert float(log_lines(tmp_path / "cut", "val")[-1]["val_accuracy"]) == scores[-1][0]
 
 

@@ -34,7 +34,7 @@ def scaled_mm(a, b, scale_a, scale_b, bias=None, out_dtype=None, use_fast_accum=
     a_factors = _factors(scale_a, *a.shape)
     b_factors = _factors(scale_b, *b.T.shape)
     if accumulator.enabled and scale_a.dtype == torch.float32:
-        product = accumulator.matmul(a, b.T, None if use_fast_accum else PROMOTED_EVERY) * a_factors * b_factors.T
+        matmul = accumulator.matmul(a, b.T, None if use_fast_accum else PROMOTED_EVERY) * a_factors * b_factors.T
     else:
-        product = (a.float() * a_factors) @ (b.T.float() * b_factors).T
-    return (product if bias is None else product + bias).to(out_dtype)
+        matmul = (a.float() * a_factors) @ (b.T.float() * b_factors).T
+    return (matmul if bias is None else matmul + bias).to(out_dtype)

@@ -1,6 +1,6 @@
 """Faults of the kinds that Triton's interpreter hides, planted in stand-ins for the kernels.
 
-The stand-ins are PyTorch, so that a trial can have a real micro-batch's tokens. Each fault is a function of the sound
+The stand-ins are PyTorch, so that a trial can have a real micro-batch's tokens. Each fault is a function of the correct
 stand-in and its arguments. `python -m tests.kernels.faults` prints what the start-up check says of each.
 """
 
@@ -15,27 +15,28 @@ from unittest import mock
 import torch
 from torch.utils._pytree import tree_leaves
 
-from common.models.decoder import DecoderConfig
-from quintet_kernels import Plan, Shapes, gpu, twins
+from common.models.config import DecoderConfig
+from common.models.cost import kernel_shapes
+from quintet_kernels import Plan, Shapes, gpu, reference
 from quintet_kernels.attention import WITH_TORCHS_BACKWARD
+from quintet_kernels.autotune.candidates import entries
+from quintet_kernels.autotune.trials import Trial, run_trial
 from quintet_kernels.choices import FLASH, TRITON
 from quintet_kernels.operand import plain_exponents
-from quintet_kernels.race.entries import entries
-from quintet_kernels.race.trials import Trial, run_trial
 from tests.kernels import accumulator
 from tests.kernels.oracle import BF16
 
 NARROW = DecoderConfig(1000, 32, 1, 2, 1, 16, 48)
-BATCH = NARROW.shapes(4, 4096, ragged=False)  # the 2.39B model's 16,384 tokens
-ONE_ROW = NARROW.shapes(1, 4096, ragged=False)
-PACKED = NARROW.shapes(2, 2048)
-WIDE = replace(NARROW, width=2560, hidden=6912).shapes(1, 1024, ragged=False)
-MANY_OUTPUTS = replace(NARROW, hidden=6912).shapes(1, 256, ragged=False)
-LAYER_NORM = replace(WIDE, hidden=0, width=4096)
+BATCH = kernel_shapes(NARROW, 4, 4096, varlen=False)  # the 2.39B model's 16,384 tokens
+ONE_ROW = kernel_shapes(NARROW, 1, 4096, varlen=False)
+PACKED = kernel_shapes(NARROW, 2, 2048)
+WIDE = kernel_shapes(replace(NARROW, hidden_size=2560, intermediate_size=6912), 1, 1024, varlen=False)
+MANY_OUTPUTS = kernel_shapes(replace(NARROW, intermediate_size=6912), 1, 256, varlen=False)
+LAYER_NORM = replace(WIDE, intermediate_size=0, hidden_size=4096)
 
 # How the failure of each check begins.
 CHECKS = {
-    "whole": "it differs from its twin",
+    "whole": "it differs from its reference",
     "finite": "its result is not finite",
     "worst row": "its worst row or column is off",
     "repeat": "a later call differs from its first",
@@ -53,8 +54,8 @@ class Fault(NamedTuple):
 
 
 def gemm(a, b, dtype, bias=None, into=None, **_):
-    twin = twins.mx_gemm if b.scale.dtype == torch.uint8 else twins.gemm
-    return twin(a, b, dtype, bias, into)
+    reference_op = reference.mx_gemm if b.scale.dtype == torch.uint8 else reference.gemm
+    return reference_op(a, b, dtype, bias, into)
 
 
 def outcome_of(fault, device, timed=False):
@@ -63,13 +64,13 @@ def outcome_of(fault, device, timed=False):
     (entry,) = [entry for entry in entries(plan, fault.shapes, 89, device) if entry.op == fault.op]
     calls = itertools.count(1)
 
-    def planted_in(sound):
-        return lambda *arguments, **_: fault.faulty(sound, next(calls), *arguments)
+    def planted_in(correct):
+        return lambda *arguments, **_: fault.faulty(correct, next(calls), *arguments)
 
     if entry.kind == "attention":
         patch = mock.patch.dict(WITH_TORCHS_BACKWARD, {FLASH: planted_in(WITH_TORCHS_BACKWARD[FLASH])})
     elif entry.kind == "row":
-        patch = mock.patch.object(gpu, fault.op, planted_in(getattr(twins, fault.op)))
+        patch = mock.patch.object(gpu, fault.op, planted_in(getattr(reference, fault.op)))
     else:
         patch = mock.patch.object(gpu, "mx_gemm" if fault.recipe == "mx" else "gemm", planted_in(gemm))
     with patch:
@@ -77,15 +78,15 @@ def outcome_of(fault, device, timed=False):
         return run_trial(Trial(plan, fault.shapes, entry, kernel, device, timed))
 
 
-def no_fault(sound, call, *arguments):
-    return sound(*arguments)
+def no_fault(correct, call, *arguments):
+    return correct(*arguments)
 
 
 def filled(where, value=0.0, when=lambda call: True):
     """The first result has `value` at `where`, in the calls that `when` picks."""
 
-    def faulty(sound, call, *arguments):
-        result = sound(*arguments)
+    def faulty(correct, call, *arguments):
+        result = correct(*arguments)
         if when(call):
             tree_leaves(result)[0][where] = value
         return result
@@ -101,89 +102,89 @@ def gradient_filled(where, when=lambda call: True):
         grad[where] = 0
         return grad
 
-    def faulty(sound, call, qkv, *rest):
+    def faulty(correct, call, qkv, *rest):
         qkv = qkv.view_as(qkv)
         if when(call):
             qkv.register_hook(zeroed)
-        return sound(qkv, *rest)
+        return correct(qkv, *rest)
 
     return faulty
 
 
-def reads_one_stage_too_early(sound, call, a, b, *rest):
+def reads_one_stage_too_early(correct, call, a, b, *rest):
     """From the third call on, one tile reads eight of its 16,384 terms before they have arrived."""
     if call >= 3:
         a = a._replace(data=a.data.clone())
         a.data[:16, 4096:4104] = a.data[:16, :8]
-    return sound(a, b, *rest)
+    return correct(a, b, *rest)
 
 
-def keeps_its_first_scale(scales, sound, call, a, b, *rest):
+def keeps_its_first_scale(scales, correct, call, a, b, *rest):
     if call == 1:
         scales[:] = [a.scale]
-    return sound(a._replace(scale=scales[0]), b, *rest)
+    return correct(a._replace(scale=scales[0]), b, *rest)
 
 
-def adds_to_an_uncleared_buffer(buffers, sound, call, a, b, dtype, bias, into):
+def adds_to_an_uncleared_buffer(buffers, correct, call, a, b, dtype, bias, into):
     """The parts of a split sum are added into a buffer that is zero only the first time."""
     if into is not None:
-        return sound(a, b, dtype, bias, into)
+        return correct(a, b, dtype, bias, into)
     if call == 1:
         buffers[:] = [torch.zeros(len(a.data), len(b.data))]
-    return sound(a, b, dtype, bias, buffers[0]).clone()
+    return correct(a, b, dtype, bias, buffers[0]).clone()
 
 
-def takes_the_scales_of_the_block_before(sound, call, a, b, *rest):
+def takes_the_scales_of_the_block_before(correct, call, a, b, *rest):
     """In the last block of the last eight rows."""
     exponents = plain_exponents(a).clone()
     exponents[-8:, -1] = exponents[-8:, -2]
-    return sound(a._replace(scale=exponents), b, *rest)
+    return correct(a._replace(scale=exponents), b, *rest)
 
 
 def hopper_sums(every, parts=1):
-    """The product in Hopper's accumulator, cut into `parts`, and promoted to fp32 after `every` terms."""
+    """The matmul in Hopper's accumulator, cut into `parts`, and promoted to fp32 after `every` terms."""
 
-    def faulty(sound, call, a, b, dtype, bias=None, into=None):
+    def faulty(correct, call, a, b, dtype, bias=None, into=None):
         terms = every or math.ceil(a.data.shape[1] / parts)
-        product = accumulator.matmul(a.data.cpu(), b.data.cpu(), terms).to(a.data.device) * b.scale
+        matmul = accumulator.matmul(a.data.cpu(), b.data.cpu(), terms).to(a.data.device) * b.scale
         if a.scale is not None:
-            product *= a.scale[:, None]
-        return product.to(dtype) if into is None else into.add_(product)
+            matmul *= a.scale[:, None]
+        return matmul.to(dtype) if into is None else into.add_(matmul)
 
     return faulty
 
 
-def last_query_sees_the_next_row(sound, call, qkv, rows, *rest):
+def last_query_sees_the_next_row(correct, call, qkv, rows, *rest):
     """The first row's last token is taken for the second row's first."""
     lengths = (rows.lengths[0] - 1, rows.lengths[1] + 1)
-    moved = sound(qkv, type(rows).of(lengths).to(qkv.device), *rest)
-    out = sound(qkv, rows, *rest).clone()
+    moved = correct(qkv, type(rows).of(lengths).to(qkv.device), *rest)
+    out = correct(qkv, rows, *rest).clone()
     out[lengths[0]] = moved[lengths[0]]
     return out
 
 
-def last_rows_have_the_scale_before(sound, call, *arguments):
-    result = sound(*arguments)
+def last_rows_have_the_scale_before(correct, call, *arguments):
+    result = correct(*arguments)
     result.scale[-4:] = result.scale[-5:-1].clone()
     return result
 
 
-def last_token_is_not_transposed(sound, call, dy, x):
-    dy_transposed, x_transposed = sound(dy, x)
+def last_token_is_not_transposed(correct, call, dy, x):
+    dy_transposed, x_transposed = correct(dy, x)
     x_transposed.data[:, -1] = 0
     return dy_transposed, x_transposed
 
 
-def row_sum_is_read_before_it_is_written(sound, call, dnormed, dtotal, total, weight, eps, to, branch, *into):
+def row_sum_is_read_before_it_is_written(correct, call, dnormed, dtotal, total, weight, eps, to, branch, *into):
     """The norm's gradient lacks its term along the input, which is a sum over the row."""
-    _, _, dweight, again = sound(dnormed, dtotal, total, weight, eps, to, branch, *into)
+    _, _, dweight, again = correct(dnormed, dtotal, total, weight, eps, to, branch, *into)
     dx = dnormed.float() * weight * (total.square().mean(1, keepdim=True) + eps).rsqrt()
     if dtotal is not None:
         dx += dtotal
-    return dx, twins.quantize(dx, branch), dweight, again
+    return dx, reference.quantize(dx, branch), dweight, again
 
 
-def variance_counts_the_padding(sound, call, x, branch, weight, bias, eps, dtype):
+def variance_counts_the_padding(correct, call, x, branch, weight, bias, eps, dtype):
     """512 columns past the row's end are read as zeros, and are centred with the rest."""
     total = x if branch is None else x + branch
     mean = total.mean(1, keepdim=True)
@@ -197,8 +198,8 @@ WEIGHT_GRAD = "weight_grad 32x32"
 DK_AND_DV = slice(32, None)
 FAULTS = [
     # A tail's mask.
-    Fault("a product's last row of 16,384 is zero", "worst row", OUTPUT, BATCH, filled(-1)),
-    Fault("a product's last column of 13,824 is zero", "worst row", "output 13824x32", MANY_OUTPUTS, filled((..., -1))),
+    Fault("a matmul's last row of 16,384 is zero", "worst row", OUTPUT, BATCH, filled(-1)),
+    Fault("a matmul's last column of 13,824 is zero", "worst row", "output 13824x32", MANY_OUTPUTS, filled((..., -1))),
     Fault(
         "dk and dv are zero for the last 256 of 4,096 tokens",
         "whole",
@@ -213,8 +214,8 @@ FAULTS = [
     Fault("a transpose loses its last token", "worst row", "transpose_pair", BATCH, last_token_is_not_transposed),
     Fault("LayerNorm's variance counts the padding", "mean", "add_layer_norm", LAYER_NORM, variance_counts_the_padding),
     # A missing barrier.
-    Fault("a product is NaN from its second call on", "repeat", OUTPUT, BATCH, filled(..., math.nan, lambda n: n > 1)),
-    Fault("one value of a product is NaN", "finite", OUTPUT, BATCH, filled((9000, 7), math.nan)),
+    Fault("a matmul is NaN from its second call on", "repeat", OUTPUT, BATCH, filled(..., math.nan, lambda n: n > 1)),
+    Fault("one value of a matmul is NaN", "finite", OUTPUT, BATCH, filled((9000, 7), math.nan)),
     Fault("a weight gradient reads a stage too early", "repeat", WEIGHT_GRAD, BATCH, reads_one_stage_too_early),
     Fault(
         "attention loses one token's dq in every second call",
@@ -228,20 +229,20 @@ FAULTS = [
         "RMSNorm's backward reads its row sum too early",
         "mean",
         "norm_backward",
-        replace(WIDE, width=4096),
+        replace(WIDE, hidden_size=4096),
         row_sum_is_read_before_it_is_written,
     ),
     # A stale buffer.
     Fault(
         "a split sum's buffer is not cleared", "repeat", WEIGHT_GRAD, BATCH, partial(adds_to_an_uncleared_buffer, [])
     ),
-    Fault("a product keeps its first call's scales", "mean", OUTPUT, BATCH, partial(keeps_its_first_scale, [])),
+    Fault("a matmul keeps its first call's scales", "mean", OUTPUT, BATCH, partial(keeps_its_first_scale, [])),
     # A scale that is off by one.
     Fault(
         "MXFP8's last scale is off by one block in 8 rows",
         "worst row",
         "input_grad 1024x32",
-        replace(NARROW, hidden=512).shapes(2, 4096, ragged=False),
+        kernel_shapes(replace(NARROW, intermediate_size=512), 2, 4096, varlen=False),
         takes_the_scales_of_the_block_before,
         "mx",
     ),

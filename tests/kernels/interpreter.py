@@ -1,6 +1,6 @@
 """Makes Triton's interpreter run our kernels as a GPU would.
 
-It keeps bf16 and FP8 as raw integers and computes on those, and lacks TMA's add and block-scaled products.
+It keeps bf16 and FP8 as raw integers and computes on those, and lacks TMA's add and block-scaled matmuls.
 `python -m tests.kernels.interpreter MODULE ...` runs a command on the mended interpreter.
 With `--hopper_sums` before MODULE, FP8 matmuls sum as Hopper's tensor cores do (`accumulator.py`).
 """
@@ -62,8 +62,8 @@ def mend():
 
     def dot_scaled(self, a, a_scale, a_format, b, b_scale, b_format, total, *_):
         a_factor, b_factor = (np.exp2(s.handle.data - 127.0).repeat(32, 1) for s in (a_scale, b_scale))
-        product = (decoded(a.handle).data * a_factor) @ (decoded(b.handle).data * b_factor.T)
-        return tl.tensor(TensorHandle((total.handle.data + product).astype(np.float32), tl.float32), total.type)
+        matmul = (decoded(a.handle).data * a_factor) @ (decoded(b.handle).data * b_factor.T)
+        return tl.tensor(TensorHandle((total.handle.data + matmul).astype(np.float32), tl.float32), total.type)
 
     def validate_in_bytes(descriptor):
         """Triton 3.5's interpreter asks that 16 divide a stride's elements, where the hardware asks it of its bytes."""

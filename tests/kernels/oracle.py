@@ -8,9 +8,9 @@ from quintet_kernels import Hardware, Plan
 BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
 # Relative L2 errors. bf16 rounds to 2^-9 and E4M3 to 2^-4 of a value, several times along a fused run.
 PLANS = {
-    "twins": (Plan(), 1e-5),
-    "twins-fp8": (Plan(fp8="rows"), 0.12),
-    "twins-mx": (Plan(fp8="mx"), 0.12),
+    "reference": (Plan(), 1e-5),
+    "reference-fp8": (Plan(fp8="rows"), 0.12),
+    "reference-mx": (Plan(fp8="mx"), 0.12),
     "bf16": (Plan(BF16, True), 0.012),
     "fp16": (Plan(torch.float16, True), 0.002),
     "fp8": (Plan(BF16, True, "rows"), 0.12),

@@ -14,11 +14,12 @@ import torch
 
 from common.cli.errors import run_command
 from common.cli.flags import option, parse
-from common.models.decoder import DecoderConfig, LanguageModel
-from quintet_kernels import Plan, twins
+from common.models.config import DecoderConfig
+from common.models.fused_decoder import FusedDecoder
+from quintet_kernels import Plan, reference
 from quintet_kernels.choices import INPUT_GRAD, OUTPUT, WEIGHT_GRAD
+from quintet_kernels.matmul import RowScaled
 from quintet_kernels.operand import Operand
-from quintet_kernels.products import RowScaled
 from tests.kernels import accumulator
 from tests.kernels.oracle import error
 
@@ -91,7 +92,7 @@ def real_operands(model, rows):
         dys[name].append(Operand(dy.data[:, _spread(weight.shape[0])], dy.scale))
         xs[name].append(Operand(x.data[:, _spread(weight.shape[1])], x.scale))
         if (OUTPUT, name) not in operands:
-            plain, transposed = (one.data for one in twins.quantize_weight(weight.detach()))
+            plain, transposed = (one.data for one in reference.quantize_weight(weight.detach()))
             operands[OUTPUT, name] = (x.data[_spread(len(x.data))], plain[_spread(len(plain))])
             operands[INPUT_GRAD, name] = (dy.data[_spread(len(dy.data))], transposed[_spread(len(transposed))])
         return None, None
@@ -101,7 +102,7 @@ def real_operands(model, rows):
         for batch in rows.split(8):
             backward(model, batch)
     for name in dys:
-        left, right = twins.transpose_pair(_joined(dys[name]), _joined(xs[name]))
+        left, right = reference.transpose_pair(_joined(dys[name]), _joined(xs[name]))
         operands[WEIGHT_GRAD, name] = (left.data, right.data)
     return operands
 
@@ -125,7 +126,7 @@ def main(argv=None):
     torch.manual_seed(0)
     measured = max(s.tokens) // LENGTH
     rows = read_rows(s.text, measured + s.steps * s.rows)
-    model = LanguageModel(DecoderConfig(VOCABULARY, s.width, 2, s.heads, s.heads // 4, 80, s.hidden))
+    model = FusedDecoder(DecoderConfig(VOCABULARY, s.width, 2, s.heads, s.heads // 4, 80, s.hidden))
     before = worst_errors(model, rows[:measured], s)
     train(model, rows[measured:], s.steps, s.lr)
     after = worst_errors(model, rows[:measured], s)

@@ -15,7 +15,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from common.train import graph_choice
+from common.train import autotune
 from quintet_kernels.graphs import padding, sections
 
 
@@ -79,7 +79,7 @@ def taped():
     """Inside, a CPU has graphs. Rows get little padding, because the interpreter is slow."""
     with (
         mock.patch.object(sections, "Recorder", TapeRecorder),
-        mock.patch.object(graph_choice, "platform_obstacle", lambda run: ""),
+        mock.patch.object(autotune, "platform_obstacle", lambda run: ""),
         mock.patch.object(padding, "TOKEN_STEP", 4),
     ):
         yield

@@ -46,7 +46,7 @@ def test_one_token_attends_to_itself(device):
 
 
 @pytest.mark.parametrize("causal", [True, False])
-def test_the_twin(device, causal):
+def test_the_reference(device, causal):
     check(device, Plan(), (7, 7, 1, 20, 7), 4, 2, 8, causal, 1e-5)
 
 

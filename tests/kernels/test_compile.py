@@ -15,7 +15,7 @@ EVERYWHERE = {
     *("_rotate", "_rotate_backward", "_cross_entropy", "_add_layer_norm", "_layer_norm_backward", "_sum_partials"),
 }
 ROW_SCALED = {"_gemm", "_quantize", "_weight_peaks", "_quantize_weight", "_transpose_gradient", "_transpose_input"}
-FP8_PRODUCT = {89: "mma.sync", 90: "wgmma", 100: "tcgen05.mma"}
+FP8_MATMUL = {89: "mma.sync", 90: "wgmma", 100: "tcgen05.mma"}
 
 
 def compiled(arch, *flags):
@@ -37,14 +37,14 @@ def test_kernels_compile_and_fit(arch):
     mx = {"_mx_gemm", "_mx_quantize", "_mx_swiglu_backward"} if arch == 100 else set()
     assert {kernel["name"] for kernel in kernels} == EVERYWHERE | fp8 | mx
     for kernel in kernels:
-        products = " ".join(kernel["products"])
+        matmuls = " ".join(kernel["matmuls"])
         assert_fits(kernel, arch)
         assert not kernel["warp_specialized"], "that is never the default"
         if kernel["name"] == "_gemm":
-            assert FP8_PRODUCT[arch] in products and ("e4m3" in products or "f8f6f4" in products), kernel
+            assert FP8_MATMUL[arch] in matmuls and ("e4m3" in matmuls or "f8f6f4" in matmuls), kernel
         if kernel["name"] == "_mx_gemm":
-            assert "kind::mxf8f6f4.block_scale" in products, kernel
-            assert "tcgen05.cp" in products, "exponents that pass through registers make each step wait"
+            assert "kind::mxf8f6f4.block_scale" in matmuls, kernel
+            assert "tcgen05.cp" in matmuls, "exponents that pass through registers make each step wait"
         if "mx" in kernel["name"] or "gemm" in kernel["name"]:
             assert not kernel["spilled"], kernel
 
@@ -58,7 +58,7 @@ def test_promoted_candidates_fit_and_add_in_fp32(arch):
     assert len({kernel["op"] for kernel in kernels}) == 12
     for kernel in kernels:
         assert_fits(kernel, arch)
-        assert not kernel["spilled"] and FP8_PRODUCT[arch] in " ".join(kernel["products"]), kernel
+        assert not kernel["spilled"] and FP8_MATMUL[arch] in " ".join(kernel["matmuls"]), kernel
         ((rows, columns, _, _, warps, _),) = Kernel.parse(kernel["candidate"]).tiles
         values_a_thread = rows * columns // (32 * warps)
         assert kernel["fp32_adds"] == (0 if kernel["op"] in fast else values_a_thread), kernel
@@ -70,10 +70,10 @@ def test_the_b200s_warp_specialised_candidates_fit_and_use_its_tensor_cores():
     for kernel in kernels:
         assert_fits(kernel, 100)
         assert not kernel["spilled"], kernel
-        assert kernel["products"] and all(name.startswith("tcgen05") for name in kernel["products"]), kernel
+        assert kernel["matmuls"] and all(name.startswith("tcgen05") for name in kernel["products"]), kernel
         if kernel["name"] == "_mx_gemm":
-            products = " ".join(kernel["products"])
-            assert "kind::mxf8f6f4.block_scale" in products and "tcgen05.cp" in products, kernel
+            matmuls = " ".join(kernel["matmuls"])
+            assert "kind::mxf8f6f4.block_scale" in matmuls and "tcgen05.cp" in matmuls, kernel
     ops = {kernel["op"] for kernel in kernels}
     assert len(ops) == 12 + 3 and {"attention 64", "attention 80", "attention 128"} < ops
     assert {kernel["op"] for kernel in kernels if kernel["warp_specialized"]} == ops

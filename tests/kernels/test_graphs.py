@@ -9,14 +9,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from common.models.decoder import DecoderConfig, LanguageModel
+from common.models.config import DecoderConfig
+from common.models.fused_decoder import FusedDecoder
 from common.models.lora import Lora, adapted
 from quintet_kernels import Plan, Rows, accumulate_in_place, cached_weights, graphs
 from quintet_kernels.attention import ATTENTION_IN_A_GRAPH
 from quintet_kernels.choices import CUDNN_PADDED, TRITON
 from quintet_kernels.graphs import sections
-from speech_llm.formats.config import Lm
-from speech_llm.models.model import SpeechModel
+from speech_llm.compat.config import Lm
+from speech_llm.models.fused import build_model
 from tests.kernels.oracle import BF16, error
 from tests.kernels.tape import taped
 
@@ -85,7 +86,7 @@ def test_rows_of_a_round_size_get_no_filler(lengths, longest):
 )
 def test_a_graph_runs_its_own_attention_where_cudnn_won_the_race(lengths):
     plan = Plan(BF16, choices={"attention": CUDNN_PADDED, ATTENTION_IN_A_GRAPH: TRITON}, triton=True)
-    model = LanguageModel(CONFIG, plan).to(torch.get_default_device())
+    model = FusedDecoder(CONFIG, plan).to(torch.get_default_device())
     used = graphs.Graphs()
     assert_same(train(model, used, [[lengths]], packed_loss), train(model, None, [[lengths]], packed_loss), 3e-2)
     assert used.replayed == 1
@@ -93,7 +94,7 @@ def test_a_graph_runs_its_own_attention_where_cudnn_won_the_race(lengths):
 
 @pytest.mark.exhaustive
 def test_one_graph_serves_other_rows_new_weights_and_accumulation():
-    model = LanguageModel(CONFIG, KERNELS).to(torch.get_default_device())
+    model = FusedDecoder(CONFIG, KERNELS).to(torch.get_default_device())
     steps = [[(5, 2)], [(1, 6), (2, 5)]]
     used = graphs.Graphs()
     assert_same(train(model, used, steps, packed_loss), train(model, None, steps, packed_loss), 1e-2)
@@ -103,7 +104,7 @@ def test_one_graph_serves_other_rows_new_weights_and_accumulation():
 
 @pytest.mark.exhaustive
 def test_each_replay_draws_the_dropout_that_plain_launches_would():
-    model = LanguageModel(replace(CONFIG, attention_dropout=0.5, ffn_dropout=0.5), KERNELS).to(
+    model = FusedDecoder(replace(CONFIG, attention_dropout=0.5, ffn_dropout=0.5), KERNELS).to(
         torch.get_default_device()
     )
     steps = [[(5, 2), (5, 2)]]
@@ -114,7 +115,7 @@ def test_each_replay_draws_the_dropout_that_plain_launches_would():
 
 def test_adapters_train_beside_frozen_weights():
     lora = Lora(("model.layers.0.self_attn.v_proj", "model.layers.0.mlp.down_proj"), rank=2, dropout=0.5)
-    model = adapted(LanguageModel, CONFIG, lora, KERNELS, False).to(torch.get_default_device())
+    model = adapted(FusedDecoder, CONFIG, lora, KERNELS, False).to(torch.get_default_device())
     for param in model.parameters():
         param.data.normal_(std=0.2)
     steps = [[(3, 2)], [(1, 4)]]
@@ -124,10 +125,12 @@ def test_adapters_train_beside_frozen_weights():
 
 
 def test_padded_crops_give_the_same_voices():
-    model = SpeechModel(CONFIG, Lm(speech_token_size=8, use_speaker_encoder=True, speaker_width=32, speaker_blocks=1))
+    model = build_model(
+        CONFIG, Lm(speech_token_size=8, use_speaker_encoder=True, speaker_width=32, speaker_blocks=1), Plan()
+    )
     model.to(torch.get_default_device())
     torch.nn.init.normal_(model.speaker_encoder.attn[0].proj_out.weight)
-    pull = torch.randn(CONFIG.width)
+    pull = torch.randn(CONFIG.hidden_size)
 
     def batch(*frames):
         return torch.randn(len(frames), 1, max(frames), 80), torch.tensor(frames)[:, None]

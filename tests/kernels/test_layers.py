@@ -80,7 +80,7 @@ def test_block_tail(name, tokens, width, hidden, bias):
     )
 
 
-@pytest.mark.parametrize("name", ["twins", "bf16", "fp16"])
+@pytest.mark.parametrize("name", ["reference", "bf16", "fp16"])
 @pytest.mark.parametrize("tokens", [1, 21])
 def test_final_norm_and_layer_norm(name, tokens):
     plan, limit = plan_named(name)
@@ -103,7 +103,7 @@ def test_final_norm_and_layer_norm(name, tokens):
     )
 
 
-@pytest.mark.parametrize("name", ["twins", "bf16", "fp16"])
+@pytest.mark.parametrize("name", ["reference", "bf16", "fp16"])
 @pytest.mark.parametrize(("tokens", "classes", "smoothing"), [(1, 67, 0.0), (140, 301, 0.1), (5, 9001, 0.0)])
 def test_head_loss(name, tokens, classes, smoothing, monkeypatch):
     plan, limit = plan_named(name)
@@ -122,7 +122,7 @@ def test_head_loss(name, tokens, classes, smoothing, monkeypatch):
     assert_agrees(lambda h, w, b: [qk.head_loss(h, targets, w, plan, b, smoothing).total], definition, inputs, limit)
 
 
-@pytest.mark.parametrize("name", ["twins", "bf16"])
+@pytest.mark.parametrize("name", ["reference", "bf16"])
 def test_the_head_counts_right_answers_among_real_classes_only(name):
     weight = -torch.ones(9001, 3)  # every real logit is below the padding's zero
     weight[8500, 0] = weight[7, 1] = -0.5
@@ -131,7 +131,7 @@ def test_the_head_counts_right_answers_among_real_classes_only(name):
     assert float(loss.each[2] - loss.each[1]) == pytest.approx(0.5, abs=1e-5)
 
 
-@pytest.mark.parametrize("name", ["twins", "twins-fp8", "bf16", "fp8", "mx"])
+@pytest.mark.parametrize("name", ["reference", "reference-fp8", "bf16", "fp8", "mx"])
 @pytest.mark.parametrize("width", [48, 51])
 def test_cached_weights_and_gradients_in_place_change_nothing_over_several_steps(name, width):
     plan, batches, start = plan_named(name)[0], torch.randn(3, 2, 5, width), torch.randn(40, width)
@@ -151,7 +151,7 @@ def test_cached_weights_and_gradients_in_place_change_nothing_over_several_steps
 
 
 def test_a_weight_is_converted_once_inside_the_cache_and_afresh_after_it():
-    weight, x, plan = torch.nn.Parameter(torch.ones(4, 4)), torch.ones(1, 4), PLANS["twins-fp8"][0]
+    weight, x, plan = torch.nn.Parameter(torch.ones(4, 4)), torch.ones(1, 4), PLANS["reference-fp8"][0]
     with qk.cached_weights(), torch.no_grad():
         qk.linear(x, weight, None, plan)
         weight.mul_(2)
@@ -159,7 +159,7 @@ def test_a_weight_is_converted_once_inside_the_cache_and_afresh_after_it():
     assert qk.linear(x, weight, None, plan)[0].tolist() == pytest.approx([8] * 4)
 
 
-@pytest.mark.parametrize("name", ["twins", "bf16"])
+@pytest.mark.parametrize("name", ["reference", "bf16"])
 def test_gains_and_biases_are_added_in_place(name):
     plan, _ = plan_named(name)
     params = [torch.nn.Parameter(gain(size)) for size in (48, 16, 16, 80, 80, 80)]
@@ -185,7 +185,7 @@ def test_gains_and_biases_are_added_in_place(name):
 
 @pytest.mark.parametrize(("count", "parts", "width"), [(1, 1, 1), (300, 2, 70)])
 def test_partial_sums(count, parts, width):
-    from quintet_kernels.gpu.partials import sum_partials
+    from quintet_kernels.gpu.rowwise import sum_partials
 
     partial, bucket = torch.randn(count, parts, width), torch.ones(1 + parts * width + 1)
     assert error(sum_partials(partial, None), partial.sum(0)) < 1e-6

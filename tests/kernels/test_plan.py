@@ -19,12 +19,12 @@ from tests.kernels.oracle import BF16, needs_fp8, needs_mx
         ("4090", {"precision": "fp8"}, "Triton kernels, FP8 (a scale a row) with bf16", ""),
         ("H100", {}, "Triton kernels, bf16", ""),
         ("H100", {"wants_fp8": True, "precision": "bf16"}, "Triton kernels, bf16", ""),
-        ("H100", {"precision": "fp32"}, "PyTorch twins, fp32", ""),
-        ("H100", {"kernels": "torch"}, "PyTorch twins, bf16", ""),
+        ("H100", {"precision": "fp32"}, "PyTorch reference ops, fp32", ""),
+        ("H100", {"kernels": "torch"}, "PyTorch reference ops, bf16", ""),
         ("A100", {"precision": "fp8"}, "Triton kernels, bf16", "has none"),
-        ("DCU", {"wants_fp8": True}, "PyTorch twins, fp16", "has none"),
-        ("CPU", {"wants_fp8": True}, "PyTorch twins, fp32", "emulates it"),
-        ("CPU", {"precision": "fp8", "mx": True}, "PyTorch twins, emulated MXFP8 with fp32", ""),
+        ("DCU", {"wants_fp8": True}, "PyTorch reference ops, fp16", "has none"),
+        ("CPU", {"wants_fp8": True}, "PyTorch reference ops, fp32", "emulates it"),
+        ("CPU", {"precision": "fp8", "mx": True}, "PyTorch reference ops, emulated MXFP8 with fp32", ""),
     ],
 )
 def test_the_device_decides(name, wishes, expected, notice):
@@ -50,14 +50,14 @@ def wrong(device, monkeypatch):
 
 
 @pytest.mark.parametrize("fp8", ["rows", pytest.param("mx", marks=pytest.mark.exhaustive)])
-def test_the_check_command_passes_sound_kernels(wrong, fp8):
+def test_the_check_command_passes_correct_kernels(wrong, fp8):
     needs_mx() if fp8 == "mx" else needs_fp8()
     assert wrong(Plan(BF16, True, fp8)) == []
 
 
 def test_the_check_command_names_a_wrong_and_a_failing_kernel(wrong, monkeypatch):
-    sound = gpu.add_layer_norm
-    monkeypatch.setattr(gpu, "add_layer_norm", lambda *arguments: [1.1 * y for y in sound(*arguments)])
+    correct = gpu.add_layer_norm
+    monkeypatch.setattr(gpu, "add_layer_norm", lambda *arguments: [1.1 * y for y in correct(*arguments)])
     monkeypatch.setattr(gpu, "swiglu", lambda *_: 1 / 0)
     failing, inexact = wrong(Plan(BF16, True))
     assert "SwiGLU: ZeroDivisionError" in str(failing)
@@ -78,4 +78,4 @@ def test_a_dry_run_plans_for_the_triton_that_is_installed(monkeypatch):
     monkeypatch.setitem(sys.modules, "quintet_kernels.gpu", None)  # as where Triton lacks what the kernels import
     plan = choose_plan(imagined("H100")[1], wants_fp8=True)
     (notice,) = plan.notices
-    assert str(plan) == "PyTorch twins, bf16" and plan.vendor and "triton is older than 3.5" in notice
+    assert str(plan) == "PyTorch reference ops, bf16" and plan.vendor and "triton is older than 3.5" in notice

@@ -5,13 +5,15 @@ from dataclasses import replace
 import pytest
 import torch
 
-from common.models.decoder import DecoderConfig, LanguageModel
+from common.models.config import DecoderConfig
+from common.models.cost import kernel_shapes
+from common.models.fused_decoder import FusedDecoder
 from quintet_kernels import Plan, gpu, vendor
+from quintet_kernels.autotune.candidates import entries
 from quintet_kernels.choices import INPUT_GRAD, OUTPUT, WEIGHT_GRAD
 from quintet_kernels.gpu import tiles
+from quintet_kernels.matmul import fp8_matmul
 from quintet_kernels.operand import Operand
-from quintet_kernels.products import fp8_product
-from quintet_kernels.race.entries import entries
 from tests.kernels import accumulator, sum_errors
 from tests.kernels.oracle import BF16, FP8, error, needs_fp8
 from tests.support import shared
@@ -59,12 +61,12 @@ def test_each_candidate_for_a_long_sum_is_exact_enough(device, monkeypatch, arch
     elif tiles.describe(device)[0] != arch:
         pytest.skip("these candidates are for another architecture")
     op = f"{role} {outputs}x{inputs}"
-    (entry,) = [entry for entry in entries(PLAN, KOREAN.shapes(1, 2048), arch, device) if entry.op == op]
+    (entry,) = [entry for entry in entries(PLAN, kernel_shapes(KOREAN, 1, 2048), arch, device) if entry.op == op]
     a, b = (torch.randn(2, 16, terms).abs() * 64).to(FP8)
     assert error(accumulator.matmul(a.cpu(), b.cpu()), exact(a, b).cpu()) > LIMIT
     assert {kernel.name for kernel in entry.candidates} == {"triton", "scaled_mm"}
     for kernel in entry.candidates:
-        gemm = fp8_product(replace(PLAN, choices={op: kernel}), role, outputs, inputs)
+        gemm = fp8_matmul(replace(PLAN, choices={op: kernel}), role, outputs, inputs)
         assert error_of(gemm, a, b, torch.float32 if role == WEIGHT_GRAD else BF16) < LIMIT / 3, kernel
 
 
@@ -80,7 +82,7 @@ def test_a_short_sum_stays_in_the_tensor_cores(gemm):
 @pytest.mark.parametrize("tokens", [4096, pytest.param(65536, marks=pytest.mark.slow)])
 def test_the_decoders_real_weight_gradient(device, tokens):
     """qkv's, past the first layer and at initialisation, is the worst."""
-    model = LanguageModel(DecoderConfig(sum_errors.VOCABULARY, 128, 2, 4, 1, 32, 128)).to(device)
+    model = FusedDecoder(DecoderConfig(sum_errors.VOCABULARY, 128, 2, 4, 1, 32, 128)).to(device)
     rows = sum_errors.read_rows(shared("data", "korean", "train.jsonl.xz"), tokens // sum_errors.LENGTH)
     a, b = sum_errors.real_operands(model, rows)[WEIGHT_GRAD, "layers.1.qkv"]
     assert error(accumulator.matmul(a.cpu(), b.cpu()), exact(a, b).cpu()) > LIMIT

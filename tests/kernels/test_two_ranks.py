@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from common.formats.resume_state import PARTS, read_state
+from common.resume.state import PARTS, read_state
 from tests.effects import changed_weights
 from tests.support import losses, run, shared, start, wait_for
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from common.models.decoder import LanguageModel
+from common.models.fused_decoder import FusedDecoder
 from korean_llm import pretrain
 from tests.effects import ROUNDING, changed_weights, gradient_change, gradient_norm, matrices, record_inputs
 from tests.support import losses
@@ -27,7 +27,7 @@ def train(folder, *flags, dropout=0.0):
 
 def window_orders(folder, *flags):
     """The first token of each window, for each of two epochs."""
-    inputs = record_inputs(LanguageModel, train, folder, "--max_steps", 2, *flags)
+    inputs = record_inputs(FusedDecoder, train, folder, "--max_steps", 2, *flags)
     return [batch["ids"][:, 0].tolist() for batch in inputs.training]
 
 

@@ -12,10 +12,11 @@ import transformers
 import korean_llm
 from common.cli import log
 from common.cli.errors import UserError
-from common.models.decoder import LanguageModel
-from korean_llm import evaluate, export, generate, pretrain, schedule
+from common.models.fused_decoder import FusedDecoder
+from korean_llm import evaluate, export, generate, pretrain
+from korean_llm.compat import checkpoint
 from korean_llm.data.token_file import open_tokens
-from korean_llm.formats import checkpoint
+from korean_llm.recipe import lr_schedule
 from korean_llm.settings import Train, read_settings
 from tests.effects import changed_weights, last_state, record_inputs
 from tests.korean_llm.test_mistakes import call, prepare_file
@@ -67,7 +68,7 @@ def finished(sources, tmp_path_factory):
 )
 def test_schedules(settings, expected):
     recipe = Train(max_steps=100, warmup_steps=20, lr=1.0, **settings)
-    assert [schedule.learning_rate(recipe, done) for done in (0, 20, 60, 100)] == pytest.approx(expected)
+    assert [lr_schedule(recipe)(done) for done in (0, 20, 60, 100)] == pytest.approx(expected)
 
 
 def test_a_length_in_tokens_and_model_keys_as_flags(sources, tmp_path, capsys):
@@ -83,7 +84,7 @@ def test_a_length_in_tokens_and_model_keys_as_flags(sources, tmp_path, capsys):
 def test_a_wsd_run_grows_from_its_milestone_and_milestones_stay(sources, tmp_path):
     wsd = [*MODEL, "--train_data", sources[0], "--lr_schedule", "wsd", "--decay_steps", 3, "--keep_checkpoints", 1]
     whole = train(tmp_path / "whole", *wsd, "--max_steps", 12, "--milestone_interval", 4, "--save_interval", 1)
-    assert list(checkpoint.numbered(whole).values()) == [4, 8, 9, 11, 12]
+    assert list(checkpoint.folder_of(whole).numbered().values()) == [4, 8, 9, 11, 12]
 
     grown = train(tmp_path / "grown", *wsd, "--max_steps", 8)
     with pytest.raises(SystemExit), pytest.MonkeyPatch.context() as patch:
@@ -97,7 +98,7 @@ def test_a_wsd_run_grows_from_its_milestone_and_milestones_stay(sources, tmp_pat
 
 def test_new_weights_and_new_sources_go_on_where_each_file_was(sources, tmp_path):
     def first_ids(folder, *flags):
-        inputs = record_inputs(LanguageModel, train, folder, *MODEL, *flags)
+        inputs = record_inputs(FusedDecoder, train, folder, *MODEL, *flags)
         return [int(id) for batch in inputs.training for id in batch["ids"][:, 0]]
 
     seen = first_ids(tmp_path / "a", "--train_data", sources[0], "--max_steps", 2)
@@ -115,7 +116,7 @@ def test_new_weights_and_new_sources_go_on_where_each_file_was(sources, tmp_path
 
 def test_validation_by_file_under_a_cap(finished, sources, tmp_path):
     flags = ["--init_from", finished, "--train_data", sources[0], "--max_steps", 1, "--val_data", *sources[:2]]
-    inputs = record_inputs(LanguageModel, train, tmp_path, *flags, "--val_tokens", 24)
+    inputs = record_inputs(FusedDecoder, train, tmp_path, *flags, "--val_tokens", 24)
     assert [int(id) for batch in inputs.validation for id in batch["ids"][:, 0]] == [10, 50, 90, 130, 170, 210]
     (row,) = rows(tmp_path, "val_loss")
     assert row["val_loss/a"] < row["val_loss/b"]
@@ -167,7 +168,7 @@ def test_a_hugging_face_model_goes_on_and_comes_back_whole(corpus, tmp_path, cap
     (tmp_path / "base/tokenizer_config.json").write_text('{"eos_token": "</s>", "chat_template": "own"}')
 
     flags = ["--train_data", corpus / "train.bin", "--max_steps", 3, "--save_interval", 2]
-    inputs = record_inputs(LanguageModel, train, tmp_path / "run", *flags, "--init_from", tmp_path / "base")
+    inputs = record_inputs(FusedDecoder, train, tmp_path / "run", *flags, "--init_from", tmp_path / "base")
     first = inputs.training[0]
     loss = torch.nn.functional.cross_entropy(
         theirs(first["ids"]).logits.flatten(0, 1), first["labels"].flatten(), ignore_index=-1
@@ -248,7 +249,7 @@ def test_smollm2_goes_on_in_korean(tmp_path, capsys):
         return json.loads(capsys.readouterr().out)["bits_per_byte"]
 
     flags = ["--init_from", name, "--train_data", tmp_path / "train.bin", "--max_seq_len", 256, "--lr", 3e-5]
-    inputs = record_inputs(LanguageModel, train, tmp_path / "run", *flags, "--max_steps", 16, "--warmup_steps", 3)
+    inputs = record_inputs(FusedDecoder, train, tmp_path / "run", *flags, "--max_steps", 16, "--warmup_steps", 3)
     first = inputs.training[0]
     theirs = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     with torch.no_grad():

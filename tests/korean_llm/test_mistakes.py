@@ -14,15 +14,15 @@ import tokenizers
 import torch
 
 from common.cli.errors import Halt, UserError
-from common.models.decoder import LanguageModel
+from common.models.fused_decoder import FusedDecoder
 from korean_llm import evaluate, export, generate, prepare, tokenizer
+from korean_llm.compat import checkpoint
 from korean_llm.data import long_text
 from korean_llm.data.sources import Corpus
 from korean_llm.data.token_file import open_tokens, sidecar
 from korean_llm.data.tokenizer import EOS, open_vocabulary
-from korean_llm.formats import checkpoint
+from korean_llm.recipe import train
 from korean_llm.settings import read_settings
-from korean_llm.training import train
 from tests.korean_llm.conftest import TEXT
 from tests.support import ROOT, losses, run
 
@@ -207,7 +207,7 @@ def test_break_out_of_train_keeps_the_checkpoint(flags, tmp_path):
     for step in train(read_settings([*map(str, flags), "--checkpoint_dir", str(tmp_path)])):
         if step.number == 2:
             break
-    assert list(checkpoint.numbered(tmp_path).values()) == [1, 2]
+    assert list(checkpoint.folder_of(tmp_path).numbered().values()) == [1, 2]
 
 
 def test_the_advice_after_running_out_of_memory_gives_the_same_run(trained, flags, tmp_path, monkeypatch):
@@ -215,7 +215,7 @@ def test_the_advice_after_running_out_of_memory_gives_the_same_run(trained, flag
     with pytest.raises(Halt, match="the host ran out of memory") as failure:
         for step in train(read_settings(flags)):
             if step.number == 2:
-                monkeypatch.setattr(LanguageModel, "forward", lambda *_, **__: torch.empty(2**60, dtype=torch.uint8))
+                monkeypatch.setattr(FusedDecoder, "forward", lambda *_, **__: torch.empty(2**60, dtype=torch.uint8))
     advice = re.search(r"need less: (.*)\.", str(failure.value))[1].replace("; or", "").split()
     assert "after step 2" in run(PRETRAIN, *flags, *advice).out
     assert losses(tmp_path) == pytest.approx(losses(trained), rel=1e-5)

@@ -12,14 +12,14 @@ import torch
 
 import korean_llm
 from common.cli.errors import UserError
-from common.data import feed
+from common.data import sampler
 from common.dist import World
-from common.formats.resume_state import saved_states
-from common.models.decoder import LanguageModel
+from common.models.fused_decoder import FusedDecoder
+from common.resume.state import saved_states
 from korean_llm import evaluate, generate, settings
-from korean_llm.data.feed import Windows
-from korean_llm.formats import checkpoint
-from korean_llm.formats.names import decoder_config, layout
+from korean_llm.compat import checkpoint
+from korean_llm.compat.names import decoder_config, layout
+from korean_llm.data.windows import Windows
 from tests.support import ROOT, free_port, losses, rows, run, wait_for
 from tests.trackers import StandIns, comet_points, wandb_points
 
@@ -44,7 +44,7 @@ def flags(corpus, tmp_path):
 def test_presets_have_the_published_sizes(preset, count):
     model = settings.read_settings(["--train_data", "x", "--config", preset]).model
     with torch.device("meta"):
-        assert sum(x.numel() for x in LanguageModel(decoder_config(model, False)).parameters()) == count
+        assert sum(x.numel() for x in FusedDecoder(decoder_config(model, False)).parameters()) == count
 
 
 def test_the_order_is_the_same_for_any_split():
@@ -52,18 +52,18 @@ def test_the_order_is_the_same_for_any_split():
     for _ in range(100):
         count, ranks, batch, accumulation = rng.randint(1, 40), rng.randint(1, 4), rng.randint(1, 3), rng.randint(1, 3)
         tokens, size = np.zeros(count, "<u2"), ranks * batch * accumulation
-        order = [i for epoch in range(3 * size) for i in feed.permutation(count, 7 + epoch).tolist()]
+        order = [i for epoch in range(3 * size) for i in sampler.permutation(count, 7 + epoch).tolist()]
         split = Windows(tokens, 1, batch, ranks * accumulation, 7)
-        for step, draw in zip(range(3), feed.draws(split, 0)):
+        for step, draw in zip(range(3), sampler.steps_from(split, 0)):
             others = rng.randint(1, 5)  # as after a resume on another number of ranks
-            dealt = [feed.deal(draw.parts, World(rank=rank, size=others)) for rank in range(others)]
-            seen = [i for shares in zip(*dealt, strict=True) for part, counts in shares if counts for i in part]
+            dealt = [sampler.shard(draw.micro_batches, World(rank=rank, size=others)) for rank in range(others)]
+            seen = [i for shares in zip(*dealt, strict=True) for part, dummy in shares if not dummy for i in part]
             assert seen == order[step * size : (step + 1) * size]
 
 
 def test_the_last_window_ignores_the_target_past_the_file():
     batch = Windows(np.array([1, 2, 40000, 4], "<u2"), 2, 2).load([0, 1])
-    assert batch.inputs["labels"].tolist() == [[2, 40000], [4, -1]] and batch.weight == 3
+    assert batch.inputs["labels"].tolist() == [[2, 40000], [4, -1]] and batch.denominator == 3
 
 
 def test_log_line_validation_board_and_pruning(flags, corpus, tmp_path):
@@ -86,7 +86,9 @@ def test_log_line_validation_board_and_pruning(flags, corpus, tmp_path):
     data = Windows(np.fromfile(corpus / "train.bin", "<u2"), 16, 1)
     batch = data.load(range(data.count))
     assert [row["step"] for row in rows(out, "val_loss")] == [3, 4]
-    assert losses(out, "val_loss")[-1] == pytest.approx(korean_llm.load(out)(**batch.inputs)[0].item() / batch.weight)
+    assert losses(out, "val_loss")[-1] == pytest.approx(
+        korean_llm.load(out)(**batch.inputs)[0].item() / batch.denominator
+    )
 
 
 def test_our_checkpoint_alone_resumes_exactly(flags, tmp_path):
@@ -96,7 +98,7 @@ def test_our_checkpoint_alone_resumes_exactly(flags, tmp_path):
 
 
 def test_older_checkpoints_with_separate_projections_and_wrapper_prefixes_load(case, tmp_path):
-    source = next(iter(checkpoint.numbered(case)))
+    source = next(iter(checkpoint.folder_of(case).numbered()))
     model, text = korean_llm.load(source), (source / "config.yaml").read_text()
     (tmp_path / "config.yaml").write_text(text)
     old = layout(checkpoint._tensors(source)[0], False, separate_qkv=True).to_theirs(model.state_dict())
@@ -140,7 +142,10 @@ def test_bad_token_files_stop_the_run_before_it_starts(flags, tmp_path, flag, da
 
 
 def test_another_models_checkpoint_is_refused(flags, case):
-    assert "vocab_size is" in run(PRETRAIN, *flags, "--resume", next(iter(checkpoint.numbered(case))), status=2).err
+    assert (
+        "vocab_size is"
+        in run(PRETRAIN, *flags, "--resume", next(iter(checkpoint.folder_of(case).numbered())), status=2).err
+    )
 
 
 def test_emulated_fp8_follows_the_fp32_curve(tmp_path):
@@ -168,9 +173,9 @@ def test_the_command_runs_on_the_real_kernels(flags, tmp_path):
     command = [*launcher, PRETRAIN, *flags, "--use_fp8", "--kernels", "triton", "--max_steps", 3]
     result = subprocess.run(list(map(str, command)), capture_output=True, text=True)
     assert result.returncode == 0 and "Kernels: Triton kernels" in result.stdout, result.stdout + result.stderr
-    run(PRETRAIN, *flags, "--max_steps", 3, "--precision", "fp32", "--checkpoint_dir", tmp_path / "twins")
-    assert losses(tmp_path / "run") == pytest.approx(losses(tmp_path / "twins"), rel=2e-3)
-    assert losses(tmp_path / "run", "grad_norm") == pytest.approx(losses(tmp_path / "twins", "grad_norm"), rel=0.05)
+    run(PRETRAIN, *flags, "--max_steps", 3, "--precision", "fp32", "--checkpoint_dir", tmp_path / "reference")
+    assert losses(tmp_path / "run") == pytest.approx(losses(tmp_path / "reference"), rel=2e-3)
+    assert losses(tmp_path / "run", "grad_norm") == pytest.approx(losses(tmp_path / "reference", "grad_norm"), rel=0.05)
 
 
 @pytest.mark.parametrize("pipeline", ["script", "grep | tee"])
@@ -197,7 +202,7 @@ def test_a_signal_to_the_whole_pipeline_still_saves(flags, corpus, tmp_path, pip
         os.killpg(process.pid, signal.SIGTERM)
     wait_for(lambda: "Stopped by SIGTERM" in (out / "train.log").read_text())
     step = rows(out)[-1]["step"]
-    assert list(saved_states(out).values())[-1] == list(checkpoint.numbered(out).values())[-1] == step
+    assert list(saved_states(out).values())[-1] == list(checkpoint.folder_of(out).numbered().values())[-1] == step
     assert process.wait(120) == (75 if pipeline == "script" else -signal.SIGTERM)
 
 
@@ -216,7 +221,7 @@ def test_the_resumed_checkpoint_is_spared_in_a_rerun_too(flags, tmp_path):
     run(PRETRAIN, *saving, "--max_steps", 1)
     run(PRETRAIN, *saving, "--max_steps", 2, "--resume", out / "checkpoint-0000001")
     run(PRETRAIN, *saving)
-    assert list(checkpoint.numbered(out).values()) == [1, 4]
+    assert list(checkpoint.folder_of(out).numbered().values()) == [1, 4]
 
 
 def test_the_real_trackers_go_on_in_one_offline_run(flags, tmp_path):

@@ -8,12 +8,12 @@ import yaml
 from safetensors.torch import load_file
 
 import korean_llm
-from common.formats.names import Layout
 from common.models import hf
+from common.models.layout import Layout
 from korean_llm import settings
-from korean_llm.data.feed import Windows
+from korean_llm.compat import checkpoint, names
 from korean_llm.data.token_file import open_tokens
-from korean_llm.formats import checkpoint, names
+from korean_llm.data.windows import Windows
 from tests.support import losses, run
 
 pytestmark = pytest.mark.reference
@@ -37,7 +37,7 @@ def setup(flags):
 @pytest.fixture(scope="module")
 def saved(case):
     """The first and the middle checkpoint."""
-    return list(checkpoint.numbered(case))
+    return list(checkpoint.folder_of(case).numbered())
 
 
 def assert_logits(model, tensors, name):
@@ -49,7 +49,7 @@ def norms(layout: Layout, ours):
 
 
 def test_logits_in_both_layouts(case, saved, tensors):
-    step = checkpoint.numbered(case)[saved[1]]
+    step = checkpoint.folder_of(case).numbered()[saved[1]]
     assert_logits(korean_llm.load(saved[0]), tensors, "logits")
     assert_logits(korean_llm.load(saved[1]), tensors, f"logits_step{step}")
     assert_logits(korean_llm.load(case / "te" / saved[1].name), tensors, f"logits_step{step}_te")
@@ -67,14 +67,16 @@ def test_loss_and_gradient_norms(saved, tensors, expected, setup):
 def test_window_and_optimizer_order(case, expected, setup):
     t = setup.train
     data = Windows(open_tokens(case / "tokens.bin"), setup.model.max_seq_len, t.batch_size, t.grad_accum, t.seed)
-    assert [data.draw(step * data.per_step).parts for step in range(t.max_steps)] == expected["train"]["windows"]
+    assert [data.indices(step * data.per_step).micro_batches for step in range(t.max_steps)] == expected["train"][
+        "windows"
+    ]
     assert names.optimizer_groups(names.layout(setup.model, False)) == expected["train"]["optimizer_order"]
     assert names.optimizer_groups(names.layout(setup.model, True)) == expected["te_optimizer_order"]
 
 
 @pytest.mark.parametrize(("start", "ranks"), [(0, 1), (1, 1), (1, 2)])
 def test_training_from_the_originals_checkpoints(case, saved, flags, setup, expected, tensors, tmp_path, start, ranks):
-    done, wanted = checkpoint.numbered(case)[saved[start]], expected["train"]
+    done, wanted = checkpoint.folder_of(case).numbered()[saved[start]], expected["train"]
     windows = setup.train.batch_size * setup.train.grad_accum
     if windows % ranks:
         pytest.skip("this case's batch does not divide over two ranks")
@@ -95,7 +97,7 @@ def test_our_checkpoints_have_the_originals_form(case, saved, flags, tmp_path, t
     theirs = case / "te" / saved[1].name if te else saved[1]
     shutil.copytree(theirs, tmp_path / theirs.name, copy_function=shutil.copyfile)
     run("korean_llm.pretrain", *flags, "--use_fp8", "--checkpoint_dir", tmp_path)
-    ours = list(checkpoint.numbered(tmp_path))[-1]
+    ours = list(checkpoint.folder_of(tmp_path).numbered())[-1]
     assert ours.name != theirs.name and yaml.safe_load((ours / "config.yaml").read_text())["use_fp8"] is te
 
     found, wanted = (
@@ -104,7 +106,7 @@ def test_our_checkpoints_have_the_originals_form(case, saved, flags, tmp_path, t
     )
     shapes = [{k: x.shape for k, x in one["model"].items() if "_extra" not in k} for one in (found, wanted)]
     assert found["model"].keys() == wanted["model"].keys() and shapes[0] == shapes[1]
-    # torch's own loaders take the optimiser and scheduler, built as the original builds them.
+    # torch's own loaders take the optimizer and scheduler, built as the original builds them.
     moments = wanted["optimizer"]["state"]
     groups = [
         {"params": [torch.zeros_like(moments[i]["exp_avg"]) for i in g["params"]]}
@@ -124,7 +126,7 @@ def test_export_names_and_values(case, saved, expected):
     config, weights, _ = checkpoint.read_model(saved[1])
     exported = hf.layout(config).to_theirs(weights)
     exported["lm_head.weight"] = exported["model.embed_tokens.weight"]
-    for name, fact in expected[f"hf_step{checkpoint.numbered(case)[saved[1]]}"].items():
+    for name, fact in expected[f"hf_step{checkpoint.folder_of(case).numbered()[saved[1]]}"].items():
         x = exported[name]
         assert list(x.shape) == fact["shape"]
         assert [float(x.flatten()[0]), float(x.norm())] == pytest.approx([fact["first"], fact["norm"]], rel=1e-3)

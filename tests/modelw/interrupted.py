@@ -4,12 +4,13 @@ import os
 import signal
 
 from common.cli.errors import run_command
+from modelw.recipe import train
+from modelw.settings import Settings
 from modelw.trainer import parser
-from modelw.training import train
 
 
 def main():
-    for step in train(parser().read()):
+    for step in train(Settings(parser().read())):
         if step.number == 4:
             os.kill(os.getpid(), signal.SIGTERM)
 

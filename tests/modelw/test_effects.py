@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import modelw
-from common.models.decoder import LanguageModel
+from common.models.fused_decoder import FusedDecoder
 from modelw import trainer
 from modelw.data.encoding_multitrack import Multitrack
 from scripts.demos.modelw_data import write_songs
@@ -32,7 +32,7 @@ def train(songs, folder, *more):
 
 def windows(songs, folder, *more):
     """The ids of the first 16 training windows, and those of the validation windows."""
-    inputs = record_inputs(LanguageModel, train, songs, folder, *ONE_WINDOW_A_PASS, *more)
+    inputs = record_inputs(FusedDecoder, train, songs, folder, *ONE_WINDOW_A_PASS, *more)
     training = [tuple(batch["ids"].tolist()) for batch in inputs.training]
     validation = [tuple(batch["ids"].tolist()) for batch in inputs.validation]
     return training, validation

@@ -12,12 +12,13 @@ import torch
 
 from common.cli.errors import Halt, UserError
 from modelw import api, evaluate, trainer
+from modelw.compat.checkpoint import Checkpoint
 from modelw.data.encoding_original import Original
-from modelw.data.feed import Songs
 from modelw.data.midi_read import read_midi
+from modelw.data.sampler import WindowSampler
 from modelw.data.tokenizer import write_tokenizer
-from modelw.formats.checkpoint import Checkpoint
-from modelw.training import train
+from modelw.recipe import train
+from modelw.settings import Settings
 from tests.modelw.tiny import flags, midi_bytes
 from tests.support import ROOT, losses
 
@@ -83,7 +84,7 @@ def test_absurd_sizes_are_refused(flag):
 
 @pytest.fixture
 def released_run(tmp_path, monkeypatch):
-    """The flags of a run that release 0.1.0 stopped at position 16, with a quarter of its samples from sessions."""
+    """The flags of a run that an earlier release stopped at position 16, with a quarter of its samples from sessions."""
     monkeypatch.chdir(shutil.copytree(ROOT / "tests/modelw/stored/stopped", tmp_path / "case"))
     case = json.loads((tmp_path / "case/case.json").read_text())
     return " ".join(case["command"]).split()[1:]
@@ -101,8 +102,8 @@ def test_a_changed_blend_neither_skips_nor_repeats_a_sample(released_run):
     picks = []
     for ratio, steps in (("0.75", 6), ("0.75", 7), ("0.5", 9)):
         more = [f"--session_blend_ratio={ratio}", f"--max_steps={steps}"]
-        for step in train(trainer.parser().read([*released_run, *more])):
-            picks += [pick for part in step.draw.parts for pick in part]
+        for step in train(Settings(trainer.parser().read([*released_run, *more]))):
+            picks += [pick for part in step.indices.micro_batches for pick in part]
     assert [count for source, count in picks if source == 0] == list(range(12, 12 + 3 + 4))
     assert [count for source, count in picks if source == 1] == list(range(4, 4 + 9 + 4))
 
@@ -111,14 +112,14 @@ def test_the_advice_after_running_out_of_memory_goes_on(songs, tmp_path, monkeyp
     def command(name):
         return words(*flags(songs, tmp_path / name), "--dropout=0")
 
-    def exhausted_in_step_5(feed, part):
+    def exhausted_in_step_5(sampler, part):
         if part[0][1] >= 16 and len(part) > 1:
             raise torch.cuda.OutOfMemoryError
-        return load(feed, part)
+        return load(sampler, part)
 
     trainer.main(command("whole"))
-    load = Songs.load
-    monkeypatch.setattr(Songs, "load", exhausted_in_step_5)
+    load = WindowSampler.load
+    monkeypatch.setattr(WindowSampler, "load", exhausted_in_step_5)
     with pytest.raises(Halt, match="out of memory") as error:
         trainer.main(command("run"))
     advice = re.search(r"--batch_size \d+ --gradient_accumulation_steps \d+", str(error.value))[0]

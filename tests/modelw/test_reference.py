@@ -8,16 +8,17 @@ import torch
 from safetensors.torch import load_file
 
 import modelw
-from common.data.feed import Draw
-from common.data.packing import pack
-from common.infer.kv_cache import Cache
-from modelw import training
-from modelw.data.feed import Songs
+from common.data.sampler import StepIndices, pack
+from common.infer.kv_cache import KVCache
+from common.models.fused_decoder import FP32, PLAIN, load_decoder
+from modelw import recipe
+from modelw.compat.checkpoint import Checkpoint
 from modelw.data.labels import Labels, label
 from modelw.data.midi_read import read_midi
+from modelw.data.sampler import WindowSampler
 from modelw.data.session import read_session
 from modelw.data.tokenizer import read_tokenizer
-from modelw.formats.checkpoint import Checkpoint
+from modelw.settings import Settings
 from modelw.trainer import parser
 from tests.support import reference, run
 
@@ -51,10 +52,11 @@ def test_logits(io):
     torch.testing.assert_close(logits[real], io["logits"][real], atol=1e-4, rtol=0)
 
 
-def test_loss_and_gradients(io, expected):
+@pytest.mark.parametrize("plan", [PLAIN, FP32], ids=["plain", "fused"])
+def test_loss_and_gradients(io, expected, plan):
     saved, batch = Checkpoint(CASE / "checkpoint"), packed(io)
-    model = saved.model()
-    loss = model(**batch.inputs)[0] / batch.weight
+    model = load_decoder(saved.config, saved.weights(), plan=plan)
+    loss = model(**batch.inputs)[0] / batch.denominator
     loss.backward()
     assert loss.item() == pytest.approx(expected["loss"], abs=1e-4)
     grads = saved.layout.to_theirs({name: param.grad for name, param in model.named_parameters()})
@@ -62,8 +64,9 @@ def test_loss_and_gradients(io, expected):
 
 
 def test_greedy_decoding_with_the_cache(io):
-    model, wanted = modelw.load(CASE / "checkpoint"), io["greedy_ids"][0].tolist()
-    ids, cache = io["greedy_prompt"][0].tolist(), Cache(model, 1, len(wanted))
+    saved = Checkpoint(CASE / "checkpoint")
+    model, wanted = load_decoder(saved.config, saved.weights(), plan=FP32), io["greedy_ids"][0].tolist()
+    ids, cache = io["greedy_prompt"][0].tolist(), KVCache(model, 1, len(wanted))
     cache.extend(0, torch.tensor(ids[:-1]))
     while len(ids) < len(wanted):
         ids.append(int(model.logits(cache.step(torch.tensor(ids[-1:]))).argmax()))
@@ -71,13 +74,13 @@ def test_greedy_decoding_with_the_cache(io):
 
 
 def test_resumed_steps_and_the_checkpoint_they_leave(io, expected, tmp_path, monkeypatch):
-    monkeypatch.setattr(Songs, "draw", lambda _, position: Draw([[0]], position + 1))
-    monkeypatch.setattr(Songs, "load", lambda *_: packed(io))
+    monkeypatch.setattr(WindowSampler, "indices", lambda _, position: StepIndices([[0]], position + 1))
+    monkeypatch.setattr(WindowSampler, "load", lambda *_: packed(io))
     wanted = dict(expected["resume"])
     steps, done = wanted.pop("next_steps"), wanted.pop("global_step")
     places = {"data_dir": CASE, "resume": CASE / "checkpoint", "checkpoint_dir": tmp_path, "cache_dir": tmp_path / "c"}
     values = {**wanted, **places, "num_workers": 0, "wandb_project": "", "precision": "fp32"}
-    ours = list(training.train(parser().read([f"--{key}={value}" for key, value in values.items()])))
+    ours = list(recipe.train(Settings(parser().read([f"--{key}={value}" for key, value in values.items()]))))
     assert ours[0].number == done + 1
     assert [step.lr for step in ours[: len(steps)]] == pytest.approx([step["lr"] for step in steps], rel=1e-9)
     assert [step.loss for step in ours[: len(steps)]] == pytest.approx([step["loss"] for step in steps], abs=1e-3)

@@ -1,7 +1,5 @@
 """The trackers, against stand-in libraries."""
 
-from common.cli.log import Log
-from modelw.report import Tracker
 from tests.modelw.tiny import train
 from tests.support import losses
 from tests.trackers import StandIns, board_tags
@@ -24,12 +22,3 @@ def test_report_to_adds_the_others_and_an_empty_project_wins(songs, tmp_path, mo
     out = train(songs, tmp_path / "run", "--report_to", "tensorboard", "wandb", "comet").out
     assert "val/loss" in libraries.tags("comet_ml") == board_tags(tmp_path / "run" / "tensorboard")
     assert "an empty --wandb_project turns it off" in out and not libraries.calls("wandb", "start")
-
-
-def test_a_tracker_without_the_trainer(tmp_path, monkeypatch):
-    libraries = StandIns(tmp_path, monkeypatch)
-    for project in ("", "mine"):
-        tracker = Tracker(project, None, {}, Log())
-        tracker.send(1, {"train/loss": 1.0})
-        tracker.close()
-    assert [row["values"] for row in libraries.calls("wandb", "log")] == [{"train/loss": 1.0}]

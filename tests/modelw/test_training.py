@@ -11,8 +11,9 @@ import torch
 
 import modelw
 from common.cli.errors import UserError
-from common.models.decoder import LanguageModel
-from modelw.formats.checkpoint import Checkpoint, decoder_config
+from common.models.fused_decoder import FusedDecoder
+from common.models.reference import Decoder
+from modelw.compat.checkpoint import Checkpoint, decoder_config
 from modelw.settings import Settings
 from modelw.trainer import parser
 from tests.modelw.data.test_data import session
@@ -49,16 +50,16 @@ def assert_same_run(ours, theirs):
 )
 def test_sizes(size, count):
     with torch.device("meta"):
-        model = LanguageModel(decoder_config(Settings(parser().read(["--model-size", size])).shape, 434))
+        model = FusedDecoder(decoder_config(Settings(parser().read(["--model-size", size])).shape, 434))
     assert sum(param.numel() for param in model.parameters()) == count
 
 
 def test_flag_then_yaml_then_default(tmp_path):
     (path := tmp_path / "a.yaml").write_text(YAML)
     s = Settings(parser().read([f"--config_file={path}", "--batch-size", "3"]))
-    assert (s.schedule.batch_size, s.schedule.learning_rate, s.schedule.max_steps) == (3, 1e-4, 100000)
+    assert (s.train.batch_size, s.train.learning_rate, s.train.max_steps) == (3, 1e-4, 100000)
     assert (s.shape.d_model, s.shape.n_layers, s.data.max_seq_len, s.augmentation.pitch_range) == (64, 8, 8192, (-2, 3))
-    assert len(s.remarks) == 3 and f"{path}:9: warmup_step is not used. Did you mean warmup_steps?" in s.remarks
+    assert len(s.warnings) == 3 and f"{path}:9: warmup_step is not used. Did you mean warmup_steps?" in s.warnings
     assert Settings(parser().read([f"--config_file={path}", "--model_size=large"])).shape.d_model == 1024
 
 
@@ -188,3 +189,31 @@ def test_other_held_out_files_get_their_own_best(songs, trained, tmp_path):
     out = train(songs, folder, "--train_split=0.5", "--max_steps=7").out
     assert "best checkpoint is chosen anew" in out
     assert Checkpoint(folder).saved["best_val_loss"] == losses(folder, "val_loss")[-1]
+
+
+def test_load_gives_a_plain_module_that_hooks_and_export_work_on(trained):
+    model = modelw.load(trained)
+    ids = torch.arange(10).view(2, 5)
+    seen = []
+    hook = model.layers[0].down.register_forward_hook(lambda module, inputs, output: seen.append(output.shape))
+    logits = model(ids)
+    hook.remove()
+    assert type(model) is Decoder and seen == [(2, 5, 32)]
+    torch.testing.assert_close(torch.export.export(model, (ids,)).module()(ids), logits)
+
+
+@pytest.mark.parametrize(
+    ("kernels", "engine", "ranks"),
+    [
+        ("plain", "ddp", 1),
+        pytest.param("plain", "fsdp", 2, marks=pytest.mark.exhaustive),
+        pytest.param("plain", "zero1", 2, marks=pytest.mark.exhaustive),
+        pytest.param("compile", "ddp", 1, marks=pytest.mark.slow),
+    ],
+)
+def test_the_plain_model_trains_to_the_fused_models_losses(songs, tmp_path, kernels, engine, ranks):
+    train(songs, tmp_path / "fused", "--dropout=0")
+    how = ["--kernels", kernels, "--engine", engine, "--gradient_accumulation_steps", 2 // ranks]
+    train(songs, tmp_path / "plain", "--dropout=0", *how, ranks=ranks)
+    for key in ("loss", "val_loss"):
+        assert losses(tmp_path / "plain", key) == pytest.approx(losses(tmp_path / "fused", key), abs=1e-4)

@@ -6,7 +6,7 @@ import shutil
 from common.io.tensors import load_safetensors
 from common.train.metrics import read_metrics
 from muse_sft import inspect
-from muse_sft.formats.hf_folder import versions_in
+from muse_sft.compat.model_folder import versions_in
 from tests.support import ROOT, reference, run
 
 CASE = reference("muse_sft")
@@ -72,11 +72,13 @@ def edited_model(folder, file, edit):
 def greedy(model, encoder, prompts, most, penalty=1.0, stops=(), rows=2):
     import torch
 
+    from common.infer.generation import open_decoder
     from common.infer.sampling import Sampling
     from muse_sft.infer.decoding import Decoding, Request
 
     def one(place):
         return place, (yield Request(prompts[place], most))
 
-    decoding = Decoding(model, rows, 1, Sampling(0, repetition_penalty=penalty), stops, torch.tensor(encoder.known))
+    fused = open_decoder(model.config, model.state_dict(), "cpu", "fp32")
+    decoding = Decoding(fused, rows, 1, Sampling(0, repetition_penalty=penalty), stops, torch.tensor(encoder.known))
     return [new for _, new in sorted(decoding.run(map(one, range(len(prompts)))))]

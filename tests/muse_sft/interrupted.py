@@ -4,8 +4,8 @@ import os
 import sys
 
 from common.cli.errors import run_command
+from muse_sft.recipe import train
 from muse_sft.settings import read_flags
-from muse_sft.training import train
 
 
 def main():

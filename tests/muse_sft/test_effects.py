@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -9,10 +10,9 @@ import torch
 
 import muse_sft.train
 from common.cli.errors import UserError
-from common.cli.report_to import Service
-from common.models.decoder import LanguageModel
-from muse_sft.data.cache import format_2_key
-from muse_sft.formats.hf_folder import find_model
+from common.cli.options import Service
+from common.models.fused_decoder import FusedDecoder
+from muse_sft.compat.model_folder import find_model
 from quintet_kernels import Rows
 from tests.effects import (
     ROUNDING,
@@ -49,7 +49,7 @@ def lengths(batches):
 
 
 def epoch_orders(folder, *flags):
-    inputs = record_inputs(LanguageModel, train, folder, "--max_steps", 2 * ROWS, *flags)
+    inputs = record_inputs(FusedDecoder, train, folder, "--max_steps", 2 * ROWS, *flags)
     order = lengths(inputs.training)
     return order[:ROWS], order[ROWS:]
 
@@ -111,7 +111,7 @@ def test_drop_last_leaves_out_the_short_batch(tmp_path, drop_last, steps):
 
 def test_held_out_rows_validate_and_never_train(tmp_path):
     split = ("--split_dataset_ratio", 0.25, "--eval_strategy", "steps", "--max_steps", ROWS)
-    inputs = record_inputs(LanguageModel, train, tmp_path, *split)
+    inputs = record_inputs(FusedDecoder, train, tmp_path, *split)
     trained = set(lengths(inputs.training))
     validated = set(lengths(inputs.validation))
     assert (len(trained), len(validated)) == (6, 2)
@@ -132,14 +132,14 @@ def test_the_best_checkpoint_stays_while_the_validation_loss_rises(tmp_path):
 
 def test_packing_makes_a_row_of_several_samples_that_do_not_see_each_other(tmp_path):
     packed = ("--packing", "--max_length", 100, "--max_steps=-1", "--num_train_epochs", 1, "--learning_rate", 0)
-    batches = record_inputs(LanguageModel, train, tmp_path / "packed", *packed).training
+    batches = record_inputs(FusedDecoder, train, tmp_path / "packed", *packed).training
     assert 1 < len(batches) < ROWS and max(lengths(batches)) <= 100
-    assert sum(len(batch["rows"].lengths) for batch in batches) == ROWS
+    assert sum(len(batch["sequences"].lengths) for batch in batches) == ROWS
 
     together = train(tmp_path / "together", "--packing", "--max_length", 100, "--per_device_train_batch_size", ROWS)
     apart = train(tmp_path / "apart", "--gradient_accumulation_steps", ROWS)
     assert gradient_change(together, apart) < 1e-5
-    with pytest.raises(UserError, match="another --packing"):
+    with pytest.raises(UserError, match="packing_length was None"):
         train(tmp_path / "apart", "--gradient_accumulation_steps", ROWS, "--packing", "--max_steps", 2)
 
 
@@ -158,9 +158,9 @@ def test_a_messages_weight_multiplies_its_loss_but_not_the_end_of_its_turn(tmp_p
 def test_neftune_adds_noise_of_its_size_in_training_only(baseline, tmp_path):
     assert gradient_change(train(tmp_path, "--neftune_noise_alpha", 5), baseline) > ROUNDING
     model = muse_sft.load(MODEL)
-    model.embedding_noise = 5.0
+    model.config = replace(model.config, neftune_alpha=5.0)
     ids = torch.arange(104)
-    noise = model._noisy_embeddings(ids, Rows.of([4, 100])) - model.embed(ids)
+    noise = model.train().embed(ids, Rows.of([4, 100])) - model.eval().embed(ids)
     bounds = [part.abs().max().item() for part in noise.split([4, 100])]
     assert bounds == pytest.approx([5 / (4 * 48) ** 0.5, 5 / (100 * 48) ** 0.5], rel=0.1)
     assert torch.equal(model(ids[None]), muse_sft.load(MODEL)(ids[None]))
@@ -174,7 +174,7 @@ def test_neftune_adds_noise_of_its_size_in_training_only(baseline, tmp_path):
         (("--freeze_parameters_ratio", 0.45), r"layers|norm\."),  # it ends within the first q, k and v
     ],
 )
-def test_frozen_tensors_stay_and_have_no_optimiser_state(flags, trained, tmp_path):
+def test_frozen_tensors_stay_and_have_no_optimizer_state(flags, trained, tmp_path):
     state = last_state(train(tmp_path, *flags, "--save_strategy", "steps"))
     before = muse_sft.load(MODEL).state_dict()
     after = muse_sft.load(tmp_path).state_dict()
@@ -203,13 +203,31 @@ def test_samples_show_a_learnt_section_as_well_formed(tmp_path, capsys):
 
 
 def test_the_run_name_reaches_the_trackers(tmp_path):
-    with mock.patch("common.train.trackers.usable_services", return_value=[]) as usable:
+    with mock.patch("muse_sft.recipe.build_trainer", side_effect=SystemExit) as build, pytest.raises(SystemExit):
         train(tmp_path, "--run_name", "first", "--report_to", "wandb")
-    assert usable.call_args.args[0] == (Service("wandb", run_name="first"),)
+    assert build.call_args.args[1].tracking.services == (Service("wandb", run_name="first"),)
 
 
-def test_a_run_on_the_cache_of_format_2_goes_on_with_it(tmp_path, capsys):
-    with mock.patch("muse_sft.data.training_data.cache_key", format_2_key):
-        train(tmp_path)
-    train(tmp_path, "--max_steps", 2)
-    assert len(losses(tmp_path)) == 2 and "An earlier release began this run" in capsys.readouterr().err
+def test_a_rerun_without_the_frozen_tensors_flag_is_refused(tmp_path):
+    train(tmp_path, "--freeze_parameters", "model.embed_tokens")
+    with pytest.raises(UserError, match="frozen_tensors was .'embedding.weight'. and is now None"):
+        train(tmp_path, "--max_steps", 2)
+
+
+@pytest.mark.parametrize("flags", [(), ("--lora_dropout", 0, "--train_audio_tokens")], ids=["full", "lora"])
+@pytest.mark.parametrize("kernels", ["plain", pytest.param("compile", marks=pytest.mark.slow)])
+def test_the_plain_model_trains_as_the_fused_one(kernels, flags, tmp_path):
+    flags = (*flags, "--max_steps", 3, "--per_device_train_batch_size", 3)
+    plain = train(tmp_path / "plain", *flags, "--kernels", kernels)
+    assert losses(plain) == pytest.approx(losses(train(tmp_path / "fused", *flags)), abs=1e-5)
+
+
+def test_load_gives_a_plain_module_for_hooks_and_export():
+    model = muse_sft.load(MODEL)
+    seen = []
+    hook = model.layers[0].down.register_forward_hook(lambda module, inputs, output: seen.append(output.shape))
+    ids = torch.arange(12)[None]
+    logits = model(ids)
+    hook.remove()
+    assert seen == [(1, 12, 48)]
+    torch.testing.assert_close(torch.export.export(model, (ids,)).module()(ids), logits)

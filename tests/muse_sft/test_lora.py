@@ -12,10 +12,10 @@ import transformers
 import muse_sft
 import muse_sft.train
 from common.cli.errors import UserError
-from common.formats.resume_state import read_state
 from common.io.tensors import load_safetensors
+from common.resume.state import read_state
 from muse_sft import evaluate, generate, merge
-from muse_sft.formats.hf_folder import find_model
+from muse_sft.compat.model_folder import find_model
 from tests.muse_sft.helpers import MODEL, QUICK, SAMPLES, call, chat, inspected, newest, write_rows
 from tests.support import losses, run, start
 
@@ -64,7 +64,7 @@ def assert_same_logits(ours, theirs, ids=IDS):
 
 
 def peft_steps(model, rows):
-    """Yields each step's loss and gradient norm, under swift's optimiser."""
+    """Yields each step's loss and gradient norm, under swift's optimizer."""
     params = [param for param in model.parameters() if param.requires_grad]
     groups = [
         {"params": [param for param in params if param.ndim > 1], "weight_decay": 0.1},
@@ -118,7 +118,7 @@ def test_new_tokens_train_beside_the_adapters(tied, tmp_path):
     checkpoint = train(tmp_path / "run", *flags, "--train_audio_tokens", "--lora_dropout", 0)
 
     ours = muse_sft.load(checkpoint)
-    changed = (ours.table[:535] != stock.lm_head.weight).any(1).nonzero()[:, 0]
+    changed = ((ours.head or ours.embedding).weight[:535] != stock.lm_head.weight).any(1).nonzero()[:, 0]
     assert changed.tolist() == list(range(469, 535))
     stock.resize_token_embeddings(640, mean_resizing=False)
     assert_same_logits(checkpoint, peft.PeftModel.from_pretrained(stock, checkpoint), IDS + 6)

@@ -11,12 +11,11 @@ import torch
 from transformers import AutoTokenizer, GenerationConfig
 
 from common.cli.errors import Halt, UserError
-from common.models.decoder import LanguageModel
-from muse_sft import generate, training
-from muse_sft.data.chat_template import jinja_template
+from common.models.fused_decoder import FusedDecoder
+from muse_sft import generate, recipe
+from muse_sft.compat.model_folder import versions_in
 from muse_sft.data.conversation import conversation
-from muse_sft.data.template import FORMATS, Template
-from muse_sft.formats.hf_folder import versions_in
+from muse_sft.data.template import FORMATS, Template, jinja_template
 from muse_sft.settings import read_flags
 from scripts.demos.muse_sft_data import write_stock_model
 from tests.muse_sft.helpers import MODEL, call, chat, inspected, newest, write_rows
@@ -26,7 +25,7 @@ TALK = chat("Ping", "Pong", "And now", "<think>so</think>Pong again")
 
 
 def train(*flags):
-    return list(training.train(read_flags(None, [*map(str, flags), "--report_to", "none"])))
+    return list(recipe.train(read_flags(None, [*map(str, flags), "--report_to", "none"])))
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -85,7 +84,7 @@ def fails_in_step_3(tmp_path, monkeypatch):
     flags += ["--per_device_train_batch_size", 4]
 
     def run_with(fault):
-        forward = LanguageModel.forward
+        forward = FusedDecoder.forward
         calls = iter(range(sys.maxsize))
 
         def faulty(self, **inputs):
@@ -93,7 +92,7 @@ def fails_in_step_3(tmp_path, monkeypatch):
             return fault(loss) if next(calls) >= 2 * 4 else loss, sums
 
         with monkeypatch.context() as patch, pytest.raises(Halt) as halt:
-            patch.setattr(LanguageModel, "forward", faulty)
+            patch.setattr(FusedDecoder, "forward", faulty)
             train(*flags)
         return flags, str(halt.value)
 
@@ -108,10 +107,10 @@ def test_the_advice_after_running_out_of_memory_goes_on_with_the_run(fails_in_st
     advice = re.search(r"--per_device_train_batch_size \d+ --gradient_accumulation_steps \d+", message)[0]
     steps = train(*flags, *advice.split())
     assert steps[0].number == 3 and len(versions_in(tmp_path / "out")) == 1
-    assert sum(map(len, steps[0].draw.parts)) == 16
+    assert sum(map(len, steps[0].indices.micro_batches)) == 16
 
 
-def test_a_lower_rate_after_a_divergence_goes_on_with_the_run(fails_in_step_3, tmp_path):
+def test_a_lower_lr_after_a_divergence_goes_on_with_the_run(fails_in_step_3, tmp_path):
     flags, _ = fails_in_step_3(lambda loss: loss * torch.nan)
     assert train(*flags, "--learning_rate", 1e-6)[0].number > 2
     assert len(versions_in(tmp_path / "out")) == 1
@@ -122,5 +121,5 @@ def test_a_run_of_the_first_release_goes_on_without_its_cache_too(tmp_path):
     case = json.loads((stored / "case.json").read_text())
     shutil.rmtree(stored / "run" / "cache")
     result = run(*" ".join(case["command"]).split(), cwd=stored)
-    assert result.err.count("An earlier release began this run") == 1
+    assert result.out.count("An earlier release began this run") == 1
     assert len(versions_in(stored / "run")) == 1 and len(losses(newest(stored / "run"))) > 4

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import muse_sft
-from common.data.packing import pack
+from common.data.sampler import pack
 from common.io.tensors import load_safetensors
 from common.models import hf
-from muse_sft.formats.hf_folder import ModelFolder
+from common.models.hf_folder import ModelFolder
 from muse_sft.infer.prompts import Prompter
 from muse_sft.settings import read_flags
 from tests.muse_sft.helpers import CASE, expected, greedy, inspected, logged, newest, weights
@@ -32,7 +32,7 @@ def test_logits_loss_and_gradients():
     ids, labels = tensors["input_ids"].flatten(), tensors["labels"].flatten()
     torch.testing.assert_close(model(ids[None])[0], tensors["logits"].view(len(ids), -1), atol=1e-4, rtol=0)
     batch = pack([ids], [labels.roll(-1)])
-    (loss := model(**batch.inputs)[0] / batch.weight).backward()
+    (loss := model(**batch.inputs)[0] / batch.denominator).backward()
     assert loss.item() == pytest.approx(EXPECTED["forward"]["loss"], abs=1e-4)
     grads = hf.layout(model.config).to_theirs({name: x.grad for name, x in model.named_parameters()})
     norms = {name: x.norm().item() for name, x in grads.items()}

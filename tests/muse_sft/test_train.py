@@ -12,10 +12,10 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from common.cli.errors import UserError
-from common.formats.resume_state import NONE_YET
-from muse_sft import evaluate, job
-from muse_sft.formats.hf_folder import ModelFolder, checkpoints_in, versions_in
-from muse_sft.formats.weights import decoder_config
+from common.resume.state import NONE_YET
+from muse_sft import evaluate, recipe
+from muse_sft.compat.flags import lowest_engine
+from muse_sft.compat.model_folder import checkpoints_in, versions_in
 from muse_sft.settings import read_flags
 from tests.muse_sft.helpers import MODEL, QUICK, SAMPLES, call, chat, logged, newest, train, weights, write_rows
 from tests.support import ROOT, free_port, losses, run
@@ -94,10 +94,10 @@ def test_the_launch_script_under_arnold_equals_one_rank(nodes, workers, unbroken
     assert_close(folder, unbroken)
 
 
-def test_fsdp_with_recomputation_equals_one_rank(unbroken, tmp_path):
+def test_fsdp_with_activation_checkpointing_equals_one_rank(unbroken, tmp_path):
     sizes = ("--per_device_train_batch_size", 2, "--gradient_accumulation_steps", 1, "--per_device_eval_batch_size", 3)
     result = train(tmp_path, *sizes, "--deepspeed", "zero3_offload", "--gradient_checkpointing", "true", ranks=2)
-    assert "engine fsdp" in result.out and "activations are recomputed" in result.out
+    assert "engine fsdp" in result.out and "activation checkpointing" in result.out
     assert_close(newest(tmp_path), unbroken)
 
 
@@ -128,7 +128,7 @@ def test_changed_data_is_not_resumed(tmp_path):
     data = write_rows(tmp_path / "a.jsonl", [chat("q", "a")] * 12)
     interrupt(tmp_path, 1, signal.SIGINT, "--dataset", data)
     write_rows(data, [chat("q", "b")] * 12)
-    assert "--dataset was" in train(tmp_path, "--dataset", data, status=2).err
+    assert "dataset_checksums was" in train(tmp_path, "--dataset", data, status=2).err
 
 
 def test_a_kill_within_the_first_save_starts_again(unbroken, tmp_path):
@@ -179,7 +179,7 @@ def test_rows_without_labels_add_nothing_and_a_split_is_saved(tmp_path):
 
 def test_a_dry_run_plans_and_writes_nothing(tmp_path):
     result = train(tmp_path / "out", "--dry_run", "--plan_for", "8xH100", "--deepspeed", "zero3", "--attn_impl", "sdpa")
-    for line in ("Parameters: 69,760", "Effective batch: 32 rows", "runs as --engine ddp", "--attn_impl has no effect"):
+    for line in ("Parameters: 69,760", "Effective batch: 32 rows", "engine ddp", "--attn_impl has no effect"):
         assert line in result.out
     assert not (tmp_path / "out").exists()
 
@@ -212,32 +212,30 @@ def test_a_config_file(tmp_path):
     )
     flags = read_flags(None, ["--config", str(path), "--warmup_steps", "2"])
     assert flags.data.dataset == ("a.jsonl", "b.csv") and flags.train.eval_strategy == "no"
-    assert [job.schedule(flags.train, 6)(done) for done in (1, 2, 4, 6)] == pytest.approx([2.5e-4, 5e-4, 3e-4, 1e-4])
+    assert [recipe.lr_schedule(flags.train, 6)(step) for step in (1, 2, 4, 6)] == pytest.approx(
+        [2.5e-4, 5e-4, 3e-4, 1e-4]
+    )
     path.write_text("model: m\nwarmup_step: 1\n")
     with pytest.raises(UserError, match="a.yaml:2: unknown key warmup_step. Did you mean warmup_steps"):
         read_flags(None, ["--config", str(path)])
 
 
 @pytest.mark.parametrize(
-    ("kind", "rates"), [("linear", [0, 1, 0.75, 0]), ("constant", [1, 1, 1, 1]), ("constant_with_warmup", [0, 1, 1, 1])]
+    ("kind", "lrs"), [("linear", [0, 1, 0.75, 0]), ("constant", [1, 1, 1, 1]), ("constant_with_warmup", [0, 1, 1, 1])]
 )
-def test_schedules(kind, rates):
+def test_schedules(kind, lrs):
     flags = read_flags(None, [*BARE, "--lr_scheduler_type", kind, "--warmup_ratio", "0.2", "--learning_rate", "1"])
-    assert [job.schedule(flags.train, 6)(done) for done in (0, 2, 3, 6)] == rates
+    assert [recipe.lr_schedule(flags.train, 6)(step) for step in (0, 2, 3, 6)] == lrs
 
 
-def test_zero_shards_only_a_state_that_would_not_fit(tmp_path):
+def test_deepspeed_sets_the_lowest_engine(tmp_path):
     (path := tmp_path / "ds.json").write_text(
         '{"zero_optimization": {"stage": 3, "offload_param": {"device": "none"}}}'
     )
-    config = decoder_config(ModelFolder.open(str(MODEL)))
-
-    def engine(memory, *words):
-        return job.choose_engine(read_flags(None, [*BARE, "--deepspeed", *words]), config, memory)[0]
-
-    assert [engine(10**6, "zero0"), engine(10**6, "zero3"), engine(10**6, str(path))] == ["ddp", "fsdp", "fsdp"]
-    assert [engine(10**7, str(path)), engine(10**6, "zero3", "--engine", "ddp")] == ["ddp", "ddp"]
-    assert [engine(10**7, "zero1"), engine(0, "zero2"), engine(10**5, "zero2")] == ["zero1", "zero1", "fsdp"]
+    names = ("zero0", "zero1", "zero2", "zero3", "zero3_offload", str(path))
+    assert [lowest_engine(name) for name in names] == ["ddp", "zero1", "zero1", "ddp", "fsdp", "ddp"]
+    path.write_text('{"zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu"}}}')
+    assert lowest_engine(str(path)) == "fsdp"
 
 
 def test_help_does_not_import_torch():

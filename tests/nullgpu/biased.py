@@ -1,4 +1,4 @@
-"""`python -m tests.nullgpu.biased WINNER MODULE ...` runs a trainer whose race is held in its own process.
+"""`python -m tests.nullgpu.biased WINNER MODULE ...` runs a trainer whose autotuner runs in its own process.
 
 There the kernels named WINNER are a hundred times as fast, on rank 0 alone.
 A WINNER such as `late:triton` means that the trials of those kernels run out of time.
@@ -9,11 +9,11 @@ import os
 import runpy
 import sys
 
-from quintet_kernels.race import process, referee, trials
+from quintet_kernels.autotune import process, trials, tuner
 
 
 def run_biased(self, trial, seconds):
-    assert os.environ.get("RANK", "0") == "0", "only rank 0 races"
+    assert os.environ.get("RANK", "0") == "0", "only rank 0 autotunes"
     if f"late:{trial.kernel.name}" in winners:
         return None
     outcome = trials.run_trial(trial)
@@ -26,5 +26,5 @@ if __name__ == "__main__":
     winners = sys.argv[1].split(",")
     del sys.argv[:2]
     process.TrialProcess.run = run_biased
-    referee.SECONDS = 3600  # so that every candidate is tried, on however slow a machine
+    tuner.SECONDS = 3600  # so that every candidate is tried, on however slow a machine
     runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)

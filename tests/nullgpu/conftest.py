@@ -1,4 +1,4 @@
-"""These tests run the commands on the null GPU (docs/nullgpu.md). They assert on counts, never on times or values."""
+"""These tests run the commands on the null GPU (CONTRIBUTING.md). They assert on counts, never on times or values."""
 
 import json
 import os
@@ -51,7 +51,7 @@ class Counted(Result):
 
 @pytest.fixture(scope="session")
 def null_env(tmp_path_factory):
-    """Races are cached for this session alone, so that no test leans on one that older code ran."""
+    """Reports are cached for this run of the tests alone, so that no test leans on one that older code ran."""
     if not (installation() / "packages").is_dir():
         pytest.skip("the null GPU is not installed: run `bash scripts/nullgpu.sh install`")
     return {**os.environ, "PYTHON": sys.executable, "TRITON_CACHE_DIR": str(tmp_path_factory.mktemp("triton"))}

@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 
 from common.models import hf
-from common.models.decoder import LanguageModel
+from common.models.fused_decoder import FusedDecoder
 from muse_sft import add_tokens
 from scripts.bench.muse_sft_case import QWEN3_MUSIC
 from scripts.bench.speech_llm_case import QWEN2
@@ -37,7 +37,7 @@ def enlarge(folder, sizes):
     (folder / "config.json").write_text(json.dumps(raw))
     config = hf.decoder_config(raw, folder)
     with torch.device("meta"):
-        weights = hf.layout(config).to_theirs(LanguageModel(config).state_dict())
+        weights = hf.layout(config).to_theirs(FusedDecoder(config).state_dict())
     header = {}
     end = 0
     for name, weight in weights.items():

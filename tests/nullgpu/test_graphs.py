@@ -1,4 +1,4 @@
-"""The small models under CUDA graphs, through torch's real capture. Without work for the GPU, graphs win their race."""
+"""The small models under CUDA graphs, through torch's real capture. Without work for the GPU, graphs are faster."""
 
 import pytest
 

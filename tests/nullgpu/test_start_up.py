@@ -1,4 +1,4 @@
-"""The race as a trainer runs it, and what a user is told when the GPU or its software is not in order."""
+"""The autotuner as a trainer runs it, and what a user is told when the GPU or its software is not in order."""
 
 import json
 
@@ -13,7 +13,7 @@ PRODUCTS = {"_gemm", "_mx_gemm"}
 
 @pytest.fixture
 def cold(tmp_path):
-    """The variables for a machine on which no race has been run."""
+    """The variables for a machine on which autotuning has not been run."""
     return lambda name="cache": {"TRITON_CACHE_DIR": str(tmp_path / name)}
 
 
@@ -23,13 +23,13 @@ def kernels_json(tmp_path):
 
 def test_rank_0_decides_for_all_and_a_resume_keeps_the_choice(null, cold, tmp_path):
     first = null(f"{BIASED} scaled_mm,cudnn {TINY} --max_steps 2", ranks=2, env=cold())
-    assert "attention: cudnn; FP8 products: 12 scaled_mm" in first.out and "(raced in" in first.out
+    assert "attention: cudnn; FP8 matmuls: 12 scaled_mm" in first.out and "(autotuned in" in first.out
     report = kernels_json(tmp_path)
     candidates = report["ops"]["attention"]["candidates"]
     assert {one["kernel"].split()[0] for one in candidates} == {"triton", "flash", "cudnn"}
     assert all(one["ms"] > 0 and one["error"] == 0 for one in candidates)
 
-    # On another machine, where a new race would go the other way.
+    # On another machine, where new timings would go the other way.
     resumed = null(f"{BIASED} flash {TINY} --max_steps 4", ranks=2, env=cold("other"))
     assert "as saved with the run" in resumed.out and "after step 2" in resumed.out
     assert kernels_json(tmp_path) == report
@@ -55,21 +55,21 @@ def test_a_resume_tries_again_a_kernel_that_ran_out_of_time(null, cold, tmp_path
     assert "did not end within" in first.out and "12 scaled_mm" in first.out
     resumed = null(f"{BIASED} triton {TINY} --max_steps 2", env=cold())
     assert "after step 1" in resumed.out and "tried again" in resumed.out
-    assert "attention: triton; FP8 products: 12 triton" in resumed.out and "Dropped" not in resumed.out
+    assert "attention: triton; FP8 matmuls: 12 triton" in resumed.out and "Dropped" not in resumed.out
     report = kernels_json(tmp_path)
     again = null(f"{BIASED} flash {TINY} --max_steps 3", env=cold())
     assert "tried again" not in again.out and kernels_json(tmp_path) == report
 
 
 def test_a_device_races_once_and_the_flag_skips_the_race(null, cold, tmp_path):
-    assert "(raced in" in null(TINY, env=cold(), STEPS=1).out
+    assert "(autotuned in" in null(TINY, env=cold(), STEPS=1).out
     again = null(f"{TINY} --fresh", env=cold(), STEPS=1)
-    assert "raced earlier" in again.out and "Racing" not in again.out
+    assert "autotuned earlier" in again.out and "Autotuning" not in again.out
     forced = null(f"{BIASED} scaled_mm {TINY} --fresh --kernels triton", env=cold(), STEPS=1)
-    assert "attention: triton; FP8 products: 12 triton" in forced.out and "Racing" not in forced.out
+    assert "attention: triton; FP8 matmuls: 12 triton" in forced.out and "Autotuning" not in forced.out
     assert not any(one["ms"] for op in kernels_json(tmp_path)["ops"].values() for one in op["candidates"])
-    twins = null(f"{TINY} --fresh --kernels torch", STEPS=1)
-    assert not twins.of("exit")[0]["triton_launches"] and not (tmp_path / "run" / "kernels.json").exists()
+    reference = null(f"{TINY} --fresh --kernels torch", STEPS=1)
+    assert not reference.of("exit")[0]["triton_launches"] and not (tmp_path / "run" / "kernels.json").exists()
 
 
 @pytest.mark.parametrize(
@@ -102,7 +102,7 @@ def test_cudnn_on_ragged_rows_needs_few_plans(null, cold):
 @pytest.mark.parametrize("gpu", ["H100", "B200"])
 def test_the_main_job_compiles_and_launches_for_real(null, cold, gpu):
     result = null(f"{COMMANDS['korean_llm']} --grad_accum 2 --kernels triton", gpu, env=cold(), STEPS=2, COMPILE=1)
-    assert "Dropped" not in result.out and "FP8 products: 12 triton" in result.out
+    assert "Dropped" not in result.out and "FP8 matmuls: 12 triton" in result.out
     assert result.of("step", step=2)[0]["tma_maps"] > 1000
 
 
@@ -119,7 +119,7 @@ def test_the_main_job_compiles_and_launches_for_real(null, cold, gpu):
 )
 def test_every_candidate_compiles_and_fits(null, cold, name, flags, gpu):
     result = null(f"{BIASED} none {COMMANDS[name]} {flags}", gpu, env=cold(), STEPS=1, COMPILE=1, MIB=81000)
-    assert "(raced in" in result.out and "Dropped" not in result.out and "no time" not in result.out
+    assert "(autotuned in" in result.out and "Dropped" not in result.out and "no time" not in result.out
 
 
 @pytest.mark.exhaustive
@@ -151,7 +151,7 @@ def test_a_missing_c_compiler_gets_one_line_and_an_estimate_that_holds(null, var
     else:
         result = null(f"{command} --dry_run --plan_for 8xB200", env=variables)
     (warning,) = [line for line in result.out.splitlines() if "[WARN]" in line]
-    assert "C compiler" in warning and "Kernels: PyTorch twins, bf16" in result.out
+    assert "C compiler" in warning and "Kernels: PyTorch reference ops, bf16" in result.out
     assert "C compiler" in null(f"{command} --kernels triton", env=variables, status=2).err
 
 

@@ -18,7 +18,7 @@ LAUNCHES = {
     "speech_llm": {"T4": 5950, "A100": 1500, "L40S": 1500, "H100": 1400, "B200": 1400},
     "data2vec": {"T4": 1220, "A100": 1010, "L40S": 1010, "H100": 990, "B200": 990},
 }
-# What the winners of the H100's race launch on top of that, in each layer of eight micro-batches.
+# What the kernels that an H100 chooses launch on top of that, in each layer of eight micro-batches.
 VENDOR_LAUNCHES = {
     # scaled_mm takes four weight gradients, each with a scale and an addition, and three long sums with their scales.
     ("korean_llm", "H100"): (4 * 2 + 3) * 32 * 8,

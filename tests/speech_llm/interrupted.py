@@ -4,8 +4,8 @@ import signal
 import sys
 
 from common.cli.errors import run_command
+from speech_llm.recipe import train
 from speech_llm.settings import read_settings
-from speech_llm.training import train
 
 
 def main():

@@ -42,6 +42,16 @@ def test_only_the_adapters_train_and_the_checkpoint_is_the_merged_model(data, ba
     assert json.loads(capsys.readouterr().out)["loss"] == pytest.approx(losses(tmp_path, "val_loss")[-1], rel=1e-4)
 
 
+@pytest.mark.parametrize(("engine", "ranks"), [("ddp", 1), pytest.param("fsdp", 2, marks=pytest.mark.exhaustive)])
+def test_the_plain_model_trains_adapters_to_the_same_losses(engine, ranks, data, base, tmp_path):
+    lora = ("--train_type", "lora", "--pretrained_model", base, "--lora_dropout", 0)
+    train(data, tmp_path / "fused", *lora, "--accum_grad", ranks)
+    plain = ("--kernels", "plain", "--engine", engine)
+    run("speech_llm.train", *flags(data, tmp_path / "plain"), *SHORT, *lora, *plain, ranks=ranks)
+    for key in ("loss", "grad_norm", "val_loss"):
+        assert losses(tmp_path / "plain", key) == pytest.approx(losses(tmp_path / "fused", key), rel=1e-4)
+
+
 def test_saved_and_new_modules_train_whole(data, base, tmp_path):
     lora = ("--train_type", "lora", "--target_modules", "o_proj")
     saved = train(data, tmp_path / "saved", *lora, "--pretrained_model", base, "--modules_to_save", "llm_decoder")
@@ -62,7 +72,7 @@ def test_a_run_goes_on_exactly_but_only_on_its_own_base(ranks, data, base, tmp_p
     assert losses(tmp_path / "resumed") == losses(tmp_path / "unbroken")
 
     shutil.copyfile(base.with_name("init.pt"), own_base)
-    with pytest.raises(UserError, match="the checksum of the frozen weights"):
+    with pytest.raises(UserError, match="frozen_weights was"):
         train(data, tmp_path / "resumed", *lora, "--max_epoch", 3)
 
 

@@ -17,11 +17,11 @@ import torch
 
 from common.cli.errors import Halt, UserError
 from speech_llm import export, generate, train
-from speech_llm.data import audio, cache, s3tokenizer
-from speech_llm.data.feed import Utterances
+from speech_llm.compat.config import PRESETS, read_config
+from speech_llm.data import audio, cache, token_files
+from speech_llm.data.sampler import BucketSampler
 from speech_llm.data.sources import expand
 from speech_llm.data.tokenizer import read_tokenizer
-from speech_llm.formats.config import PRESETS, read_config
 from speech_llm.infer.loading import find_setup
 from tests.speech_llm.helpers import corpus_of, flags
 from tests.support import ROOT, losses
@@ -115,10 +115,10 @@ def test_an_onnx_file_is_judged_by_its_own_name_and_content(tmp_path):
     path.parent.mkdir()
     path.write_bytes(b"weights")
     s3 = types.SimpleNamespace(S3TokenizerV2=Version2)
-    assert isinstance(s3tokenizer._load(s3, str(path)), Version2)
+    assert isinstance(token_files._load_s3(s3, str(path)), Version2)
     path.write_text("version https://git-lfs.github.com/spec/v1\n")
     with pytest.raises(ValueError, match="git lfs pull"):
-        s3tokenizer._load(s3, str(path))
+        token_files._load_s3(s3, str(path))
 
 
 def test_another_tokenizer_is_named(data, trained, tmp_path, capfd):
@@ -165,13 +165,13 @@ def test_outputs_are_what_their_names_say(trained, tmp_path):
 
 
 def test_the_advice_after_running_out_of_memory_goes_on(data, trained, tmp_path, monkeypatch):
-    def exhausted_in_the_second_epoch(feed, part):
-        if part[0] == 1 and feed.pieces == 1:
+    def exhausted_in_the_second_epoch(sampler, part):
+        if part[0] == 1 and sampler.pieces == 1:
             raise torch.cuda.OutOfMemoryError
-        return load(feed, part)
+        return load(sampler, part)
 
-    load = Utterances.load
-    monkeypatch.setattr(Utterances, "load", exhausted_in_the_second_epoch)
+    load = BucketSampler.load
+    monkeypatch.setattr(BucketSampler, "load", exhausted_in_the_second_epoch)
     command = [*flags(data, tmp_path), "--accum_grad", "2"]
     with pytest.raises(Halt, match="out of memory") as error:
         train.main(command)

@@ -8,21 +8,22 @@ import torch
 from safetensors.torch import load_file
 
 import speech_llm
+from speech_llm.compat import checkpoint
+from speech_llm.compat.config import read_config
 from speech_llm.data import audio
 from speech_llm.data.sequences import Example, collate, pad_mels
 from speech_llm.data.tokenizer import encode, read_tokenizer
-from speech_llm.formats import names
-from speech_llm.formats.config import read_config
 from speech_llm.generate import voice_of
 from speech_llm.infer.decoding import GREEDY, Speaker
-from tests.speech_llm.helpers import corpus_of
+from speech_llm.recipe import lr_schedule
+from tests.speech_llm.helpers import corpus_of, open_model
 from tests.support import losses, reference, rows, run
 
 pytestmark = pytest.mark.reference
 CASE = reference("speech_llm")
 EXPECTED = json.loads((CASE / "expected.json").read_text(encoding="utf-8"))
 TENSORS = load_file(CASE / "expected.safetensors")
-RECIPE = read_config(str(CASE / "config.yaml")).recipe
+HPARAMS = read_config(str(CASE / "config.yaml")).hparams
 FILES = {"fork": "llm.pt", "stock": "llm_stock.pt"}
 WAVS = [CASE / "wavs" / f"{row['utt']}.wav" for row in EXPECTED["rows"]]
 MELS = [TENSORS[f"mel.{n}"] for n in range(len(WAVS))]
@@ -38,17 +39,17 @@ def test_token_ids(tmp_path):
     assert [encode(tokenizer, one["text"]) for one in EXPECTED["tokenizer"]] == [
         x["ids"] for x in EXPECTED["tokenizer"]
     ]
-    corpus = corpus_of(CASE / "wavs", CASE / "qwen", tmp_path, RECIPE)
+    corpus = corpus_of(CASE / "wavs", CASE / "qwen", tmp_path, HPARAMS)
     found = sorted((corpus[n]["text"], corpus[n]["speech"]) for n in range(len(corpus)))
     assert found == sorted((row["text_token"], row["speech_token"]) for row in EXPECTED["rows"])
 
 
 def test_resampling_and_mels():
     with audio.opened(WAVS[EXPECTED["resampled_row"]]) as sound:
-        close(audio.read(sound, RECIPE.limits.resample_rate), TENSORS["resampled"], 1e-5)
+        close(audio.read(sound, HPARAMS.limits.resample_rate), TENSORS["resampled"], 1e-5)
     for path, mel in zip(WAVS, MELS):
         with audio.opened(path) as sound:
-            close(audio.reference_mels(sound, RECIPE.crop, RECIPE.mel)[0], mel, 1e-3)
+            close(audio.reference_mels(sound, HPARAMS.crop, HPARAMS.mel)[0], mel, 1e-3)
 
 
 def test_speaker_vectors_do_not_depend_on_the_batch():
@@ -60,37 +61,40 @@ def test_speaker_vectors_do_not_depend_on_the_batch():
 
 @pytest.mark.parametrize("layout", ["unistream", "bistream"])
 @pytest.mark.parametrize("kind", FILES)
-def test_layouts_losses_and_gradients(kind, layout):
-    model, wanted = speech_llm.load(CASE / FILES[kind]), EXPECTED[kind][layout]
+@pytest.mark.parametrize("load", [speech_llm.load, lambda path: open_model(path)[0]], ids=["plain", "fused"])
+def test_layouts_losses_and_gradients(load, kind, layout):
+    model, wanted = load(CASE / FILES[kind]), EXPECTED[kind][layout]
     examples = [
         Example(row["text_token"], row["speech_token"], [mel], layout == "bistream")
         for row, mel in zip(EXPECTED["rows"], MELS)
     ]
     batch, targets = collate(examples, model.lm), TENSORS[f"{kind}.{layout}.targets"]
-    packed = torch.cat([row[:length] for row, length in zip(targets, batch.inputs["rows"].lengths)])
-    assert batch.inputs["at"].tolist() == (packed >= 0).nonzero()[:, 0].tolist()
+    packed = torch.cat([row[:length] for row, length in zip(targets, batch.inputs["sequences"].lengths)])
+    assert batch.inputs["labelled"].tolist() == (packed >= 0).nonzero()[:, 0].tolist()
     assert batch.inputs["targets"].tolist() == targets[targets >= 0].tolist()
     close(model(**{**batch.inputs, "targets": None}), TENSORS[f"{kind}.{layout}.logits"], 1e-4)
     by_rows = collate(examples, replace(model.lm, length_normalized_loss=False))
-    assert model(**by_rows.inputs)[0].item() / by_rows.weight == pytest.approx(wanted["loss_per_row_count"], rel=1e-5)
+    assert model(**by_rows.inputs)[0].item() / by_rows.denominator == pytest.approx(
+        wanted["loss_per_row_count"], rel=1e-5
+    )
     for smoothing, suffix in ((0.1, "_lsm_0.1"), (0, "")):
         model.lm = replace(model.lm, lsm_weight=smoothing)
         model.zero_grad()
         loss, sums = model(**batch.inputs)
-        (loss / batch.weight).backward()
+        (loss / batch.denominator).backward()
         grads = {name: param.grad for name, param in model.named_parameters()}
-        assert loss.item() / batch.weight == pytest.approx(wanted[f"loss{suffix}"], abs=1e-4)
-        assert sums["right"] / sums["targets"] == pytest.approx(wanted[f"acc{suffix}"], abs=1e-6)
+        assert loss.item() / batch.denominator == pytest.approx(wanted[f"loss{suffix}"], abs=1e-4)
+        assert sums["correct"] / sums["targets"] == pytest.approx(wanted[f"acc{suffix}"], abs=1e-6)
         norm = torch.stack([grad.norm() for grad in grads.values()]).norm()
         assert norm.item() == pytest.approx(wanted[f"grad_norm{suffix}"], rel=1e-3)
-    theirs = names.layout(model.llm.config, model.lm).to_theirs(grads)
+    theirs = checkpoint.layout(model.llm.config, model.lm).to_theirs(grads)
     assert {name: x.norm().item() for name, x in theirs.items()} == pytest.approx(wanted["grad_norms"], rel=1e-3)
 
 
 def test_rates():
     for case in EXPECTED["lr"]:
-        recipe = replace(RECIPE, train=replace(RECIPE.train, lr=case["lr"], warmup_steps=case["warmup_steps"]))
-        assert [recipe.rate(done) for done in case["updates"]] == pytest.approx(case["on_time"], rel=1e-6)
+        hparams = replace(HPARAMS, train=replace(HPARAMS.train, lr=case["lr"], warmup_steps=case["warmup_steps"]))
+        assert [lr_schedule(hparams)(done) for done in case["updates"]] == pytest.approx(case["on_time"], rel=1e-6)
 
 
 @pytest.mark.parametrize("kind", FILES)
@@ -117,9 +121,9 @@ def test_training_steps_and_export(kind, tmp_path):
 @pytest.mark.parametrize("cached", [True, False])
 def test_greedy_output(cached):
     for case in EXPECTED["greedy"]:
-        model = speech_llm.load(CASE / FILES[case["model"]]).requires_grad_(False)
+        model = open_model(CASE / FILES[case["model"]])[0].requires_grad_(False)
         model.llm_decoder.bias[model.lm.speech_token_size] += case["eos_bias"]
-        voice = None if case["reference_row"] is None else voice_of(model, RECIPE, WAVS[case["reference_row"]])
+        voice = None if case["reference_row"] is None else voice_of(model, HPARAMS, WAVS[case["reference_row"]])
         speaker = Speaker(model, voice, GREEDY, cached=cached)
         said = speaker.say(case["text_token"], case["prompt_text_token"], case["prompt_speech_token"])
         assert (list(said), speaker.ended) == (case["tokens"], case["stopped_by"] == "eos")

@@ -17,11 +17,10 @@ from common.cli.errors import UserError
 from scripts.demos.speech_llm_data import sentences, write_hum
 from speech_llm import evaluate, generate, prepare, train
 from speech_llm.infer.decoding import GREEDY, Speaker, rules_of
-from speech_llm.infer.loading import open_model
-from speech_llm.infer.word_errors import Scorer
+from speech_llm.infer.listening import Scorer
 from speech_llm.models.mimi import Mimi
 from speech_llm.models.whisper import Whisper
-from tests.speech_llm.helpers import flags
+from tests.speech_llm.helpers import flags, open_model
 from tests.support import ROOT, losses, run
 
 CPU = torch.device("cpu")
@@ -146,7 +145,7 @@ def test_the_books_take_turns_and_speech_ends_on_a_whole_frame(spoken, eos_bias)
     model.llm_decoder.bias.data[7] = 40  # unmasked, the first book would speak at every turn
     model.llm_decoder.bias.data[4096] = eos_bias
     for how in (lambda speaker: speaker.say([1, 2, 3]), lambda speaker: speaker.stream([[1], [2, 3]])):
-        tokens = list(how(Speaker(model, None, GREEDY, rules=rules_of(setup.recipe))))
+        tokens = list(how(Speaker(model, None, GREEDY, rules=rules_of(setup.hparams))))
         assert set(tokens[::2]) == {7} and min(tokens[1::2]) >= 2048 and len(tokens) % 2 == 0
         assert len(tokens) <= 4 if eos_bias > 0 else len(tokens) == 60
 

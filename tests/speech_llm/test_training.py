@@ -9,14 +9,13 @@ import torch
 import yaml
 
 import speech_llm
-from common.data.feed import to_device
+from common.data.sampler import to_device
 from scripts.demos import speech_llm_data
 from speech_llm.data.sequences import Example, collate
 from speech_llm.data.tokenizer import encode
 from speech_llm.generate import voice_of
 from speech_llm.infer.decoding import GREEDY, Speaker
-from speech_llm.infer.loading import open_model
-from tests.speech_llm.helpers import flags
+from tests.speech_llm.helpers import flags, open_model
 from tests.support import ROOT, losses, reference, rows, run
 from tests.trackers import StandIns, board_tags
 
@@ -44,6 +43,44 @@ def test_pieces_of_a_batch_give_the_same_update(data, trained, tmp_path):
     assert losses(tmp_path) == pytest.approx(losses(trained), rel=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("kernels", "engine", "ranks"),
+    [
+        ("plain", "ddp", 1),
+        pytest.param("plain", "fsdp", 2, marks=pytest.mark.exhaustive),
+        pytest.param("plain", "zero1", 2, marks=pytest.mark.exhaustive),
+        pytest.param("compile", "ddp", 1, marks=pytest.mark.slow),
+    ],
+)
+def test_the_plain_model_trains_to_the_fused_models_losses(kernels, engine, ranks, data, trained, tmp_path):
+    run(
+        TRAIN, *flags(data, tmp_path), "--accum_grad", 2 // ranks, "--kernels", kernels, "--engine", engine, ranks=ranks
+    )
+    for key in ("loss", "grad_norm", "val_loss"):
+        assert losses(tmp_path, key) == pytest.approx(losses(trained, key), rel=1e-4)
+
+
+def test_load_gives_a_plain_module_that_hooks_and_export_work_on(trained):
+    model = speech_llm.load(trained)
+    inputs = {**collate([Example([1, 2], [3] * 5, [torch.randn(80, 9)])], model.lm).inputs, "targets": None}
+    sequences = inputs.pop("sequences")
+    seen = []
+    hook = model.llm.layers[0].down.register_forward_hook(lambda module, inputs, output: seen.append(output.shape))
+    logits = model(sequences=sequences, **inputs)
+    hook.remove()
+    assert seen == [(1, 10, 64)]
+
+    class OneLayout(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model = model
+
+        def forward(self, **tensors):
+            return self.model(sequences=sequences, **tensors)
+
+    torch.testing.assert_close(torch.export.export(OneLayout(), (), inputs).module()(**inputs), logits)
+
+
 def test_bf16_follows_fp32(data, trained, tmp_path):
     run(TRAIN, *flags(data, tmp_path), "--accum_grad", 2, "--precision", "bf16", "--max_epoch", 1)
     assert losses(tmp_path)[:3] == pytest.approx(losses(trained)[:3], rel=0.02)
@@ -51,7 +88,7 @@ def test_bf16_follows_fp32(data, trained, tmp_path):
 
 
 def test_a_pass_reads_no_value_from_the_device(trained):
-    model, meta = speech_llm.load(trained, "meta"), torch.device("meta")  # its tensors have no values to read
+    model, meta = open_model(trained)[0].to("meta"), torch.device("meta")  # its tensors have no values to read
     batch = collate([Example([1, 2], [3] * n, [torch.zeros(80, n)], True) for n in (9, 5)], model.lm)
     model(**to_device(batch, meta))[0].backward()
     assert all(param.grad is not None for param in model.parameters())
@@ -165,7 +202,7 @@ def test_the_model_learns_from_text_and_voice(tmp_path):
     run(TRAIN, *flags(tmp_path, tmp_path / "run"), *sizes, "--cv_data", tmp_path / "corpus/low_00000.wav")
     model, setup = open_model(tmp_path / "run/epoch_13_whole.pt")
     for name in speech_llm_data.PITCHES:
-        voice, right = voice_of(model, setup.recipe, tmp_path / f"{name}.wav"), 0
+        voice, right = voice_of(model, setup.hparams, tmp_path / f"{name}.wav"), 0
         for text in speech_llm_data.sentences(1600)[1500:]:
             right += list(
                 Speaker(model, voice, GREEDY).say(encode(setup.tokenizer, text))

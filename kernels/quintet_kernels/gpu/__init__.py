@@ -1,22 +1,4 @@
-"""The Triton kernels, under the names and signatures of their twins. Only a plan that uses them imports this.
-
-attention          Launches the attention kernels
-attention_kernels  Flash attention's forward, dq and dk/dv kernels
-blocks             Writes MXFP8
-cross_entropy      The loss of a chunk of logits, and its gradient
-fp8                Casts to FP8: of rows, of weights and of transposes
-integers           Arithmetic on sizes, for the host
-layer_norm         Residual + LayerNorm
-matmul             The FP8 product
-mxfp8              The MXFP8 product
-norm               Residual + RMSNorm
-partials           Sums the partial gradients of gains and biases
-rope               The q/k norm and RoPE
-rowwise            What the row kernels share
-silu               SwiGLU
-tiles              Tile sizes by architecture
-tma                Matrices that the tensor memory accelerator can read
-"""
+"""The Triton kernels, under the names and signatures of `reference`. Only a plan that uses them imports this."""
 
 import os
 

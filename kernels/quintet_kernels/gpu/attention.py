@@ -12,7 +12,7 @@ from torch import Tensor
 from quintet_kernels.choices import Tile
 from quintet_kernels.gpu import attention_kernels as kernels
 from quintet_kernels.gpu import tiles
-from quintet_kernels.gpu.integers import cdiv
+from quintet_kernels.gpu.tiles import cdiv
 from quintet_kernels.gpu.tma import aligned, blocks
 from quintet_kernels.rows import Rows
 

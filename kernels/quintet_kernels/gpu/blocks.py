@@ -2,7 +2,7 @@
 
 Exponents are stored as the tensor cores read them, [rows / 128, width / 128, 512]: tiles of 128 rows x 4 blocks, with
 the rows in the order 0, 32, 64, 96, 1, ... A row's exponents are written to the end of its last tile, because the
-product multiplies zeros by them, and 255 means NaN.
+matmul multiplies zeros by them, and 255 means NaN.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from quintet_kernels import operand
-from quintet_kernels.gpu.integers import cdiv
+from quintet_kernels.gpu.tiles import cdiv
 from quintet_kernels.gpu.tma import aligned_empty
 from quintet_kernels.operand import Blocks, Operand
 

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from quintet_kernels.gpu.integers import next_power_of_2
+from quintet_kernels.gpu.tiles import next_power_of_2
 
 LARGEST_BLOCK = 8192
 

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from quintet_kernels import operand
 from quintet_kernels.gpu.blocks import mx_quantize
-from quintet_kernels.gpu.integers import cdiv
 from quintet_kernels.gpu.rowwise import arguments, fp8_scale, load_row, new_operand, sizes, store_row
+from quintet_kernels.gpu.tiles import cdiv
 from quintet_kernels.gpu.tma import aligned_empty
 from quintet_kernels.operand import FP8, Blocks, Form, Operand
 

@@ -7,8 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from quintet_kernels.gpu.partials import sum_partials
-from quintet_kernels.gpu.rowwise import load_row, sizes, store_row, summing_programs
+from quintet_kernels.gpu.rowwise import load_row, sizes, store_row, sum_partials, summing_programs
 from quintet_kernels.operand import Pair
 
 

@@ -1,4 +1,4 @@
-"""The FP8 product: persistent, fed by TMA, with scales, bias and gradient accumulation in the epilogue.
+"""The FP8 matmul: persistent, fed by TMA, with scales, bias and gradient accumulation in the epilogue.
 
 On Hopper and Ada, long sums and weight gradients are promoted to fp32 after each step: see `promotion.py`.
 """
@@ -15,7 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from quintet_kernels.gpu import tiles
-from quintet_kernels.gpu.integers import cdiv
+from quintet_kernels.gpu.tiles import cdiv
 from quintet_kernels.gpu.tma import aligned, aligned_empty, blocks, is_aligned
 from quintet_kernels.operand import Operand
 from quintet_kernels.overlap import matmul_programs
@@ -132,10 +132,10 @@ def launch(
     kernel: Any, tile: Sequence[int], a: Tensor, b: Tensor, scales: Sequence[Any],
     dtype: torch.dtype, bias: Tensor | None, into: Tensor | None, **constants: bool,
 ) -> Tensor:
-    """Runs a product's kernel. An `into` that TMA cannot address is added to afterwards."""
+    """Runs a matmul's kernel. An `into` that TMA cannot address is added to afterwards."""
     m, k = a.shape
     n = len(b)
-    bm, bn, bk, stages, warps, pieces = tile[: tiles.PRODUCT_SIZES]
+    bm, bn, bk, stages, warps, pieces = tile[: tiles.MATMUL_SIZES]
     processors = tiles.processors(a.device)
     count = cdiv(m, bm) * cdiv(n, bn)
     splits = 1
@@ -163,6 +163,6 @@ def gemm(
 ) -> Tensor:
     device = a.data.device
     terms = a.data.shape[1]
-    tile = tile or tiles.product_tile("gemm", dtype, device, terms)
+    tile = tile or tiles.matmul_tile("gemm", dtype, device, terms)
     promote = tiles.promotes(terms, dtype, tiles.describe(device)[0])
     return launch(_gemm, tile, a.data, b.data, (a.scale, b.scale), dtype, bias, into, PROMOTE=promote)

@@ -1,4 +1,4 @@
-"""The MXFP8 product, for Blackwell's block-scaled tensor cores. `blocks.py` has the exponents' layout.
+"""The MXFP8 matmul, for Blackwell's block-scaled tensor cores. `blocks.py` has the exponents' layout.
 
 A tile has 128 rows because Triton silently falls back to 16-bit instructions at 64.
 """
@@ -58,7 +58,7 @@ def mx_gemm(
     a: Operand, b: Operand, dtype: torch.dtype, bias: Tensor | None = None, into: Tensor | None = None,
     tile: Sequence[int] = (),
 ) -> Tensor:
-    tile = tile or tiles.product_tile("mx_gemm", dtype, a.data.device, a.data.shape[1])
+    tile = tile or tiles.matmul_tile("mx_gemm", dtype, a.data.device, a.data.shape[1])
     scales = (_exponent_tiles(a, tile[0]), _exponent_tiles(b, tile[1]))
-    specialize = tiles.is_warp_specialized(tile, tiles.PRODUCT_SIZES)
+    specialize = tiles.is_warp_specialized(tile, tiles.MATMUL_SIZES)
     return launch(_mx_gemm, tile, a.data, b.data, scales, dtype, bias, into, WARP_SPECIALIZE=specialize)

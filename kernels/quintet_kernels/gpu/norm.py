@@ -7,8 +7,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from quintet_kernels.gpu.partials import sum_partials
-from quintet_kernels.gpu.rowwise import arguments, finished, load_row, new_operand, sizes, store_row, summing_programs
+from quintet_kernels.gpu.rowwise import (
+    arguments,
+    finished,
+    load_row,
+    new_operand,
+    sizes,
+    store_row,
+    sum_partials,
+    summing_programs,
+)
 from quintet_kernels.operand import Form, Operand
 
 

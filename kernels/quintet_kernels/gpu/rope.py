@@ -1,6 +1,6 @@
 """The q/k norm and RoPE in one kernel. A program holds one token's heads as two [heads, K / 2] halves, a and b.
 
-(a, b) becomes (a cos - b sin, b cos + a sin). The gradient turns the other way, and leaves as a product's operand.
+(a, b) becomes (a cos - b sin, b cos + a sin). The gradient turns the other way, and leaves as a matmul's operand.
 """
 
 from __future__ import annotations
@@ -12,9 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from quintet_kernels.gpu.integers import next_power_of_2
-from quintet_kernels.gpu.partials import sum_partials
-from quintet_kernels.gpu.rowwise import arguments, finished, new_operand, shrink_for, summing_programs
+from quintet_kernels.gpu.rowwise import arguments, finished, new_operand, shrink_for, sum_partials, summing_programs
+from quintet_kernels.gpu.tiles import next_power_of_2
 from quintet_kernels.operand import Form, Operand, Pair
 from quintet_kernels.rows import Rope
 

@@ -13,12 +13,14 @@ from torch import Tensor
 from quintet_kernels import operand
 from quintet_kernels.gpu import tiles
 from quintet_kernels.gpu.blocks import empty_blocks, mx_quantize, store_blocks
-from quintet_kernels.gpu.integers import next_power_of_2
+from quintet_kernels.gpu.tiles import cdiv, next_power_of_2
 from quintet_kernels.gpu.tma import aligned_empty
-from quintet_kernels.operand import Blocks, Form, Operand
+from quintet_kernels.operand import Blocks, Form, Operand, Pair
 
 FP8_MAX_RECIPROCAL = tl.constexpr(operand.FP8_MAX_RECIPROCAL)
 SMALLEST_PEAK = tl.constexpr(operand.SMALLEST_PEAK)
+ROWS = tl.constexpr(128)
+COLUMNS = tl.constexpr(32)
 
 
 @triton.jit
@@ -90,3 +92,33 @@ def sizes(width: int) -> dict[str, Any]:
 def summing_programs(x: Tensor) -> int:
     """Programs of a kernel that also sums over rows: each takes many rows, and writes one partial sum."""
     return min(len(x), 4 * tiles.processors(x.device))
+
+
+
+
+@triton.jit
+def _sum_part(Partial, Out, count, add, STRIDE: tl.constexpr, W: tl.constexpr):
+    cols = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    totals = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for start in range(0, count, ROWS):
+        rows = start + tl.arange(0, ROWS)[:, None]
+        totals += tl.load(Partial + rows * STRIDE + cols[None, :], (rows < count) & (cols < W)[None, :], 0.0)
+    before = tl.load(Out + cols, (cols < W) & (add != 0), 0.0)
+    tl.store(Out + cols, before + tl.sum(totals, 0), cols < W)
+
+
+# One binary serves a new gradient, and one that lies anywhere in DDP's buckets.
+@triton.jit(do_not_specialize=["count", "add"], do_not_specialize_on_alignment=["First", "Second"])
+def _sum_partials(Partial, First, Second, count, add, PARTS: tl.constexpr, W: tl.constexpr):
+    _sum_part(Partial, First, count, add, PARTS * W, W)
+    if PARTS == 2:
+        _sum_part(Partial + W, Second, count, add, PARTS * W, W)
+
+
+def sum_partials(partial: Tensor, into: Pair | None) -> Pair:
+    """[programs, 1 or 2, W] -> [1 or 2, W], as a new tensor or added to the vectors `into`."""
+    count, parts, width = partial.shape
+    sums = partial.new_empty(parts, width) if into is None else into
+    add = 0 if into is None else 1
+    _sum_partials[(cdiv(width, COLUMNS.value),)](partial, sums[0], sums[-1], count, add, parts, width)
+    return sums

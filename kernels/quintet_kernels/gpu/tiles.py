@@ -1,8 +1,8 @@
-"""Tile sizes by architecture. `python -m scripts.bench.tune` rewrites the table; at start-up it races its rivals.
+"""Tile sizes by architecture. `python -m scripts.bench.tune` rewrites the table, and the autotuner tries a few more.
 
-A product's tile is (M, N, K, stages, warps, pieces of the store); attention's is (queries, keys, stages, warps).
+A matmul's tile is (M, N, K, stages, warps, pieces of the store); attention's is (queries, keys, stages, warps).
 A further 1 asks for warp specialisation, in which loads, matmuls and the rest each get warps of their own. The MXFP8
-product and attention's forward pass have it, on a B200.
+matmul and attention's forward pass have it, on a B200.
 """
 
 from __future__ import annotations
@@ -14,17 +14,16 @@ from pathlib import Path
 
 import torch
 
-from quintet_kernels.choices import Tile
-from quintet_kernels.promotion import needs_promotion
+from quintet_kernels.choices import Tile, needs_promotion
 
 PATH = Path(__file__).with_name("tiles.json")
 TABLE: dict[str, dict[str, list[int]]] = json.loads(PATH.read_text(encoding="utf-8"))
-PRODUCT_SIZES = 6
+MATMUL_SIZES = 6
 ATTENTION_SIZES = 4
 BLACKWELL = 100  # the first architecture whose FP8 accumulator needs no promotion
 ATTENTION_LAUNCHES = ("forward", "dq", "dkv")
-# Each fits its architecture. There are few, because each costs the race a compile.
-PRODUCT_RIVALS: dict[int, dict[str, list[Tile]]] = {
+# Each fits its architecture. There are few, because each costs the autotuner a compile.
+OTHER_MATMUL_TILES: dict[int, dict[str, list[Tile]]] = {
     90: {
         "gemm": [(128, 128, 128, 5, 8, 2), (256, 128, 128, 4, 8, 4)],
         "gemm_fp32": [(128, 128, 256, 3, 8, 4)],
@@ -36,7 +35,7 @@ PRODUCT_RIVALS: dict[int, dict[str, list[Tile]]] = {
         "mx_gemm_fp32": [(128, 128, 128, 5, 4, 2, 1), (128, 128, 128, 5, 4, 2)],
     },
 }
-ATTENTION_RIVALS: dict[int, list[tuple[Tile, ...]]] = {
+OTHER_ATTENTION_TILES: dict[int, list[tuple[Tile, ...]]] = {
     90: [((128, 64, 3, 8), (128, 64, 3, 8), (32, 128, 3, 8)), ((128, 128, 2, 8), (64, 64, 3, 4), (64, 128, 2, 8))],
     100: [((128, 128, 2, 4), (128, 64, 3, 8), (32, 128, 3, 8)), ((64, 64, 3, 4), (64, 64, 2, 4), (64, 64, 2, 4))],
 }
@@ -63,9 +62,9 @@ def is_warp_specialized(tile: Sequence[int], sizes: int) -> bool:
     return any(tile[sizes:])
 
 
-def product_key(product: str, dtype: torch.dtype) -> str:
+def matmul_key(matmul: str, dtype: torch.dtype) -> str:
     """The name of `gemm` or `mx_gemm` in the tables. An fp32 result needs more room for its store."""
-    return f"{product}_fp32" if dtype == torch.float32 else product
+    return f"{matmul}_fp32" if dtype == torch.float32 else matmul
 
 
 def promotes(terms: int, dtype: torch.dtype, arch: int) -> bool:
@@ -73,20 +72,20 @@ def promotes(terms: int, dtype: torch.dtype, arch: int) -> bool:
     return arch < BLACKWELL and needs_promotion(terms, dtype)
 
 
-def _key_for_sum(product: str, dtype: torch.dtype, terms: int, arch: int) -> str:
+def key_for_sum(matmul: str, dtype: torch.dtype, terms: int, arch: int) -> str:
     """A promoted sum takes the tiles of an fp32 result, which leave registers for a second accumulator."""
-    return product_key(product, torch.float32 if promotes(terms, dtype, arch) else dtype)
+    return matmul_key(matmul, torch.float32 if promotes(terms, dtype, arch) else dtype)
 
 
-def product_tile(product: str, dtype: torch.dtype, device: torch.device, terms: int) -> Tile:
-    return tuple(tile(_key_for_sum(product, dtype, terms, describe(device)[0]), device))
+def matmul_tile(matmul: str, dtype: torch.dtype, device: torch.device, terms: int) -> Tile:
+    return tuple(tile(key_for_sum(matmul, dtype, terms, describe(device)[0]), device))
 
 
-def product_rivals(product: str, dtype: torch.dtype, arch: int, terms: int) -> list[Tile]:
-    """An fp32 result has rivals of its own where some of the others have no room for it."""
-    rivals = PRODUCT_RIVALS.get(arch, {})
-    shared = rivals.get(product, [])
-    return rivals.get(_key_for_sum(product, dtype, terms, arch), shared)
+def other_matmul_tiles(matmul: str, dtype: torch.dtype, arch: int, terms: int) -> list[Tile]:
+    """An fp32 result has tiles of its own where some of the others have no room for it."""
+    others = OTHER_MATMUL_TILES.get(arch, {})
+    shared = others.get(matmul, [])
+    return others.get(key_for_sum(matmul, dtype, terms, arch), shared)
 
 
 def attention_tiles(head_size: int, device: torch.device) -> tuple[Tile, ...]:
@@ -95,10 +94,22 @@ def attention_tiles(head_size: int, device: torch.device) -> tuple[Tile, ...]:
     return tuple(tuple(tile(f"{launch}_{size}", device)) for launch in ATTENTION_LAUNCHES)
 
 
-def attention_rivals(head_size: int, arch: int, device: torch.device) -> list[tuple[Tile, ...]]:
+def other_attention_tiles(head_size: int, arch: int, device: torch.device) -> list[tuple[Tile, ...]]:
     """The warp-specialised forward pass comes with the table's backward pass, so that it is timed on its own merit."""
-    rivals = ATTENTION_RIVALS.get(arch, [])
+    others = OTHER_ATTENTION_TILES.get(arch, [])
     if arch not in SPECIALIZED_FORWARD:
-        return rivals
+        return others
     _, dq, dkv = attention_tiles(head_size, device)
-    return [(SPECIALIZED_FORWARD[arch], dq, dkv), *rivals]
+    return [(SPECIALIZED_FORWARD[arch], dq, dkv), *others]
+
+
+
+
+def cdiv(size: int, step: int) -> int:
+    """size / step, rounded up."""
+    return (size + step - 1) // step
+
+
+def next_power_of_2(size: int) -> int:
+    """The least that is not smaller than `size`."""
+    return 1 << (size - 1).bit_length()

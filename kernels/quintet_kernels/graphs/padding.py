@@ -22,19 +22,19 @@ def _power_of_two_above(number: int) -> int:
 
 
 def padded_rows(rows: Rows) -> tuple[Rows, int]:
-    """`rows` followed by any filler rows that they need, on the same device; and a bound on the length of each."""
+    """`rows` followed by any dummy sequences that they need, on the same device; and a bound on the length of each."""
     tokens = sum(rows.lengths)
     count = len(rows.lengths)
-    if tokens == padded_size(tokens, TOKEN_STEP):  # a single filler would take it to the next size
+    if tokens == padded_size(tokens, TOKEN_STEP):  # a single dummy would take it to the next size
         if len(set(rows.lengths)) == 1:
             return rows, rows.lengths[0]
         if count == _power_of_two_above(count - 1):
             return rows, _power_of_two_above(max(rows.lengths) - 1)
 
-    fillers = _power_of_two_above(count) - count
-    spare = padded_size(tokens + fillers, TOKEN_STEP) - tokens
-    each, longer = divmod(spare, fillers)
-    lengths = [*rows.lengths, *[each + 1] * longer, *[each] * (fillers - longer)]
+    dummies = _power_of_two_above(count) - count
+    padding = padded_size(tokens + dummies, TOKEN_STEP) - tokens
+    each, longer = divmod(padding, dummies)
+    lengths = [*rows.lengths, *[each + 1] * longer, *[each] * (dummies - longer)]
 
     padded = Rows.of(lengths)
     if rows.starts.is_cuda:

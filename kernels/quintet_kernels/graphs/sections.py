@@ -8,8 +8,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from quintet_kernels.graphs.capture import Capture, Function, Replay
-from quintet_kernels.graphs.recorder import Recorder
+from quintet_kernels.graphs.capture import Capture, Function, Recorder, Replay
 
 MOST_CAPTURES = 64  # of a section. Further sizes run without a graph, with the same result
 _graphs: Graphs | None = None

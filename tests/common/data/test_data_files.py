@@ -4,9 +4,9 @@ import os
 
 import pytest
 
-from common.data.disk_cache import DiskCache
-from common.formats.checkpoint_list import numbered_paths, prune
+from common.data.cache import DiskCache
 from common.io.folder_walk import find_files
+from common.resume.checkpoints import numbered_paths, prune
 
 
 def touch(root, *names):

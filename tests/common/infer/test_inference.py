@@ -6,19 +6,20 @@ import pytest
 import torch
 
 from common.cli.errors import UserError
-from common.data.packing import pack
-from common.infer.decoding_loop import DecodingLoop
-from common.infer.inference import open_language_model, sum_losses
-from common.infer.kv_cache import Cache
+from common.data.sampler import pack
+from common.infer.generation import DecodingLoop, open_decoder
+from common.infer.inference import sum_losses
+from common.infer.kv_cache import KVCache
 from common.infer.sampling import Sampling, sample
-from common.models.decoder import DecoderConfig, LanguageModel
+from common.models.config import DecoderConfig
+from common.models.fused_decoder import FusedDecoder
 
 CONFIG = DecoderConfig(31, 32, 2, 2, 1, 16, 48)
 GREEDY = Sampling(temperature=0)
 
 
 def test_weights_are_converted_once_for_all_batches():
-    model = open_language_model(lambda device: LanguageModel(CONFIG).to(device), "cpu", "bf16")
+    model = open_decoder(CONFIG, FusedDecoder(CONFIG).state_dict(), "cpu", "bf16")
     assert model.plan.dtype == torch.bfloat16 and not model.training
     batch = pack([torch.arange(8)], [torch.arange(1, 9)])
     once = sum_losses(model, [batch], 1)
@@ -33,16 +34,16 @@ def test_weights_are_converted_once_for_all_batches():
 
 
 def test_the_loop_equals_whole_passes_as_its_cache_grows():
-    model = LanguageModel(CONFIG).eval()
+    model = FusedDecoder(CONFIG).eval()
     ids = [1, 2, 3]
-    loop = DecodingLoop(model, Cache(model, 1, 3), GREEDY, vocab_size=20)
+    loop = DecodingLoop(model, KVCache(model, 1, 3), GREEDY, vocab_size=20)
     loop.prefill(0, ids)
     for capacity in (4, 300, 300):
         chosen = loop.sample(torch.zeros(1))
         assert chosen == model(torch.tensor([ids]))[0, -1, :20].argmax()
         ids.append(int(chosen))
         loop.cache.reserve(capacity)
-        loop.feed(chosen)
+        loop.append(chosen)
         torch.testing.assert_close(model.logits(loop.hidden), model(torch.tensor([ids]))[:, -1])
 
 

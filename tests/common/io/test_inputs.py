@@ -156,6 +156,6 @@ def test_walking_follows_links_and_meets_each_folder_once(tmp_path):
 
 @pytest.mark.parametrize("encoding", ["ascii", "utf-8"])
 def test_no_name_or_text_can_crash_a_line_of_the_log(encoding):
-    code = r"from common import errors, log; errors.run_command(lambda: log.say('\ubd04 caf\udce9.png'))"
+    code = r"from common.cli import errors, log; errors.run_command(lambda: log.say('\ubd04 caf\udce9.png'))"
     env = {**os.environ, "PYTHONIOENCODING": f"{encoding}:strict"}
     assert subprocess.check_output([sys.executable, "-c", code], env=env).decode() == "봄 caf\\udce9.png\n"

@@ -5,11 +5,12 @@ import torch
 import transformers
 
 from common.cli.errors import UserError
-from common.data.packing import pack
-from common.infer.kv_cache import Cache
+from common.data.sampler import pack
+from common.infer.kv_cache import KVCache
 from common.infer.sampling import Sampling, probabilities, sample
 from common.models import hf
-from common.models.decoder import DecoderConfig, LanguageModel
+from common.models.config import DecoderConfig
+from common.models.fused_decoder import FusedDecoder, load_decoder
 
 SIZES = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 2, "num_attention_heads": 4}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "rope_theta": 100.0}
@@ -26,7 +27,7 @@ FAMILIES = {
 
 @pytest.fixture
 def model():
-    return LanguageModel(DecoderConfig(50, 32, 2, 4, 2, 8, 40, qk_norm=True, init_std=0.3)).eval()
+    return FusedDecoder(DecoderConfig(50, 32, 2, 4, 2, 8, 40, qk_norm=True, init_std=0.3)).eval()
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -38,7 +39,7 @@ def test_folders_go_both_ways_with_transformers(tmp_path, family, monkeypatch):
     theirs.save_pretrained(tmp_path / "a", max_shard_size="20KB")
     config, _ = hf.read_config(tmp_path / "a")
     weights = hf.read_weights(tmp_path / "a", config)
-    torch.testing.assert_close(LanguageModel.from_weights(config, weights)(ids), theirs(ids).logits, atol=2e-5, rtol=0)
+    torch.testing.assert_close(load_decoder(config, weights)(ids), theirs(ids).logits, atol=2e-5, rtol=0)
 
     theirs.config.save_pretrained(tmp_path / "b")
     monkeypatch.setattr(hf, "SHARD_BYTES", 20_000)
@@ -60,16 +61,16 @@ def test_packed_rows_give_each_rows_own_loss(model):
     each = [
         torch.nn.functional.cross_entropy(model(x[None])[0], y, reduction="none")[y >= 0] for x, y in zip(ids, labels)
     ]
-    batch = pack(ids, labels, row_means=True)
+    batch = pack(ids, labels, sequence_means=True)
     loss, sums = model(**batch.inputs)
-    assert (batch.weight, batch.items) == (10, 15)
+    assert (batch.denominator, batch.items) == (10, 15)
     torch.testing.assert_close(loss, torch.cat(each).sum())
-    torch.testing.assert_close(sums["shared_loss"], sum(row.mean() for row in each))
+    torch.testing.assert_close(sums["mean_loss"], sum(row.mean() for row in each))
 
 
 @torch.no_grad()
 def test_the_cache_agrees_with_a_whole_pass(model):
-    ids, cache = torch.randint(50, (2, 12)), Cache(model, 2, 12)
+    ids, cache = torch.randint(50, (2, 12)), KVCache(model, 2, 12)
     whole = model(ids)
 
     def check(h, expected):

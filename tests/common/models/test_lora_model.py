@@ -4,18 +4,21 @@ import pytest
 import torch
 
 from common.models import lora
-from common.models.decoder import DecoderConfig, LanguageModel
+from common.models.config import DecoderConfig
+from common.models.reference import Decoder
 from quintet_kernels import Adapter, Plan, low_rank
 from tests.kernels.interpreter import mend
 
-CONFIG = DecoderConfig(70, width=32, layers=2, heads=2, kv_heads=1, head_size=16, hidden=40, qkv_bias=True, tied=False)
+CONFIG = DecoderConfig(
+    70, hidden_size=32, layers=2, heads=2, kv_heads=1, head_size=16, intermediate_size=40, qkv_bias=True, tied=False
+)
 IDS = torch.randint(60, 70, (1, 37), generator=torch.Generator().manual_seed(0))
 
 
 def adapted(plan, dropout, rslora=False):
     targets = lora.find_modules(CONFIG, ["all-linear"], "")
     spec = lora.Lora(targets, rank=3, alpha=32, dropout=dropout, rslora=rslora, tokens=(65, 62))
-    model = lora.adapted(LanguageModel, CONFIG, spec, plan, recompute=False)
+    model = lora.adapted(CONFIG, spec, plan)
     torch.manual_seed(0)
     for name, param in model.named_parameters():
         param.data.copy_(torch.ones(param.shape) if "norm" in name else 0.1 * torch.randn(param.shape))
@@ -24,8 +27,8 @@ def adapted(plan, dropout, rslora=False):
 
 def loss_of(model):
     torch.manual_seed(1)  # the same dropout
-    ids = IDS.to(model.table.device)
-    return model(ids, ids.roll(-1), weights=torch.linspace(0, 2, 37, device=ids.device))[0]
+    ids = IDS.to(model.norm.weight.device)
+    return model(ids, ids.roll(-1), loss_weights=torch.linspace(0, 2, 37, device=ids.device))[0]
 
 
 def gradients(model):
@@ -50,7 +53,7 @@ def test_with_dropout_each_gradient_is_the_slope_of_the_loss():
 
 def with_adapters_added(model, scale):
     """The plain model whose matrices are W + scale * B A, and whose tables have the rows that train."""
-    plain = LanguageModel(CONFIG)
+    plain = Decoder(CONFIG)
     plain.load_state_dict({name: model.get_parameter(name) for name in plain.state_dict()})
     for name, module in model.named_modules():
         if isinstance(module, lora.Adapter):
@@ -61,9 +64,16 @@ def with_adapters_added(model, scale):
     return plain
 
 
-def test_in_eval_mode_the_adapters_have_no_dropout():
-    model = adapted(Plan(), dropout=0.3).eval()
+@pytest.mark.parametrize("plain", [False, True])
+def test_in_eval_mode_the_adapters_have_no_dropout(plain):
+    model = adapted(Plan(plain=plain), dropout=0.3).eval()
     torch.testing.assert_close(model(IDS), with_adapters_added(model, 32 / 3)(IDS), atol=1e-4, rtol=0)
+
+
+def test_the_plain_model_with_adapters_has_the_fused_ones_gradients():
+    plain, fused = (gradients(adapted(Plan(plain=plain), dropout=0)) for plain in (True, False))
+    assert len(plain) == 2 * 7 * 2 + 2
+    torch.testing.assert_close(plain, fused, atol=1e-4, rtol=1e-4)
 
 
 def test_rslora_divides_alpha_by_the_root_of_the_rank():
@@ -82,7 +92,7 @@ def test_dropout_keeps_its_share_and_the_mean_and_differs_between_adapters():
 
 
 @pytest.mark.exhaustive
-def test_on_the_kernels_the_base_has_16_bits_and_the_gradients_are_the_twins():
+def test_on_the_kernels_the_base_has_16_bits_and_the_gradients_are_the_references():
     device = "cuda" if torch.cuda.is_available() else "cpu"
     if device == "cpu":
         mend()

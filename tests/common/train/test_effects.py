@@ -10,7 +10,8 @@ import pytest
 import torch
 
 from common.io.files import atomic
-from common.models.decoder import Block, DecoderConfig, LanguageModel
+from common.models.config import DecoderConfig
+from common.models.fused_decoder import FusedBlock, FusedDecoder
 from tests.common import toy
 from tests.effects import ROUNDING, changed_weights, gradient_change, gradient_norm
 from tests.support import losses, rows, run
@@ -28,9 +29,11 @@ def train(folder, *flags):
 
 @pytest.mark.parametrize("name", ["embedding_dropout", "attention_dropout", "ffn_dropout"])
 def test_each_dropout_acts_in_training_only(name):
-    config = DecoderConfig(vocab_size=31, width=32, layers=2, heads=2, kv_heads=1, head_size=16, hidden=48)
-    plain = LanguageModel(config)
-    model = LanguageModel(replace(config, **{name: 0.5}))
+    config = DecoderConfig(
+        vocab_size=31, hidden_size=32, layers=2, heads=2, kv_heads=1, head_size=16, intermediate_size=48
+    )
+    plain = FusedDecoder(config)
+    model = FusedDecoder(replace(config, **{name: 0.5}))
     model.load_state_dict(plain.state_dict())
     ids = torch.arange(16).view(2, 8)
     expected = plain(ids)
@@ -58,7 +61,7 @@ def test_no_two_ranks_steps_or_micro_batches_share_their_noise(tmp_path):
 def test_activation_checkpointing_runs_the_blocks_again_with_the_same_dropout(tmp_path):
     calls = {}
     for recompute in ("false", "true"):
-        with mock.patch.object(Block, "forward", autospec=True, side_effect=Block.forward) as forward:
+        with mock.patch.object(FusedBlock, "forward", autospec=True, side_effect=FusedBlock.forward) as forward:
             train(tmp_path / recompute, *ONE_STEP, "--dropout", 0.5, "--recompute", recompute)
         calls[recompute] = forward.call_count
 

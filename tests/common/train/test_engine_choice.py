@@ -13,12 +13,12 @@ from korean_llm import pretrain
     [
         ("8xB200", "", "ddp", "fits with a margin"),
         ("8xH100", "", "zero1", "ddp would take 71.8 GiB"),
-        ("8xH100", "--batch_size 8", "ddp with recomputing", "zero1 would take"),
+        ("8xH100", "--batch_size 8", "ddp with activation checkpointing", "zero1 would take"),
         (
             "16xH100",
             "--d_model 4096 --d_ffn 14336 --n_layers 40 --batch_size 2",
             "hsdp",
-            "zero1 with recomputing would",
+            "zero1 with activation checkpointing would",
         ),
     ],
 )

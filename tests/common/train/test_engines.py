@@ -7,9 +7,9 @@ import pytest
 import safetensors.torch
 import torch
 
-from common.formats.resume_state import PARTS, as_pieces, read_state
 from common.models import lora
-from common.models.decoder import DecoderConfig, LanguageModel
+from common.models.config import DecoderConfig
+from common.resume.state import PARTS, as_pieces, read_state
 from common.train import sharding
 from quintet_kernels import Plan
 from tests.effects import last_state
@@ -148,17 +148,17 @@ def test_a_model_that_is_built_in_shards_has_the_weights_of_one_built_whole(tmp_
 
 
 def test_adapters_are_drawn_beside_a_loaded_base_as_in_a_model_built_whole():
-    config = DecoderConfig(31, width=32, layers=2, heads=2, kv_heads=1, head_size=16, hidden=48)
+    config = DecoderConfig(31, hidden_size=32, layers=2, heads=2, kv_heads=1, head_size=16, intermediate_size=48)
     spec = lora.Lora(lora.find_modules(config, ["all-linear"], ""), rank=3)
     torch.manual_seed(1)
-    whole = lora.adapted(LanguageModel, config, spec, Plan(), recompute=False)
+    whole = lora.adapted(config, spec, Plan(), False)
     model = copy.deepcopy(whole)
     for param in model.parameters():
         param.data.fill_(7)
     base = {name for name, param in model.named_parameters() if not param.requires_grad}
 
     torch.manual_seed(1)
-    sharding.draw_weights(model, loaded=base)
+    sharding.initialize_weights(model, loaded=base)
     for name, param in model.named_parameters():
         expected = torch.full_like(param, 7) if name in base else whole.get_parameter(name)
         assert torch.equal(param, expected), name

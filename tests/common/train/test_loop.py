@@ -10,10 +10,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from common import plot
 from common.cli.errors import DryRunDone, Halt, UserError
 from common.io.process_map import ordered_map
-from common.models.decoder import DecoderConfig, LanguageModel
+from common.models.config import DecoderConfig
+from common.models.fused_decoder import FusedDecoder
 from common.train.engine import Engine
+from common.train.loop import Trainer
 from common.train.optim import LossScale
-from quintet_kernels import Plan, twins
+from quintet_kernels import Plan, reference
 from tests.common import toy
 from tests.support import rows
 
@@ -30,14 +32,14 @@ def train(monkeypatch, *flags):
 def test_forward_and_backward_never_ask_the_device_for_a_value(fp8):
     """Meta tensors have no values, so any op that needs one raises."""
     with torch.device("meta"):
-        model = LanguageModel(DecoderConfig(31, 32, 2, 2, 1, 16, 48, qk_norm=True), Plan(torch.bfloat16, fp8=fp8))
+        model = FusedDecoder(DecoderConfig(31, 32, 2, 2, 1, 16, 48, qk_norm=True), Plan(torch.bfloat16, fp8=fp8))
     inputs = {name: x.to("meta") for name, x in toy.Counting(9, 3, 1).load([1, 2, 3]).inputs.items()}
     model.to("meta")(**inputs)[0].backward()
     assert all(param.grad is not None for param in model.parameters())
 
 
 def test_a_step_waits_for_the_device_once(tmp_path, monkeypatch):
-    waits, step, totals = [], toy.Training._step, Engine.totals
+    waits, step, totals = [], Trainer.train_step, Engine.all_reduce
 
     class Watch(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
@@ -49,9 +51,9 @@ def test_a_step_waits_for_the_device_once(tmp_path, monkeypatch):
             return step(*args)
 
     # Only a CPU picks the rows. The test above takes the other devices' branch.
-    monkeypatch.setattr(twins, "_zero_rows_", lambda x, which: x.masked_fill_(which[:, None], 0))
-    monkeypatch.setattr(toy.Training, "_step", watched)
-    monkeypatch.setattr(Engine, "totals", lambda *args: waits.append("totals") or totals(*args))
+    monkeypatch.setattr(reference, "_zero_rows_", lambda x, which: x.masked_fill_(which[:, None], 0))
+    monkeypatch.setattr(Trainer, "train_step", watched)
+    monkeypatch.setattr(Engine, "all_reduce", lambda *args: waits.append("totals") or totals(*args))
     train(monkeypatch, "--out", tmp_path, "--steps", 2, "--accumulation", 2, "--precision", "fp8")
     assert waits == ["totals"] * 2
 
@@ -60,7 +62,7 @@ def test_running_out_of_memory_names_the_flags_that_help(tmp_path, monkeypatch):
     def exhausted(*_, **__):
         raise torch.cuda.OutOfMemoryError
 
-    monkeypatch.setattr(LanguageModel, "forward", exhausted)
+    monkeypatch.setattr(FusedDecoder, "forward", exhausted)
     with pytest.raises(Halt, match="out of memory.*--batch 2 --accumulation 12; or --recompute true"):
         train(monkeypatch, "--out", tmp_path, "--batch", 4)
 

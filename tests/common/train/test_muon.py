@@ -11,7 +11,8 @@ from common.cli.errors import UserError
 from common.dist import World
 from common.train.engine import Engine
 from common.train.muon import Muon, MuonSettings
-from common.train.optim import Adam
+from common.train.optim import AdamW
+from quintet_kernels import Plan
 from tests.common.train.test_effects import train
 from tests.effects import last_state
 from tests.support import losses
@@ -24,7 +25,7 @@ def test_steps_equal_torchs_on_the_matrices_that_a_weight_stands_for(rows):
     fused = nn.Parameter(torch.randn(sum(rows), 40))
     start = fused.detach().clone()
     apart = [nn.Parameter(part.clone()) for part in start.split(rows)]
-    adam = Adam(rate=lambda done: 0.02, decay=lambda name, param: 0.1)
+    adam = AdamW(lambda done: 0.02, lambda name, param: 0.1)
     ours = Muon(MuonSettings(0.9, torch.bfloat16), adam, {"w": fused}, {"w": rows}, sharded=False)
     theirs = torch.optim.Muon(apart, lr=0.02, weight_decay=0.1, momentum=0.9, adjust_lr_fn="match_rms_adamw")
     for done in range(3):
@@ -46,9 +47,11 @@ def test_clipping_unscaling_and_a_weights_own_lr_reach_the_update():
 
     block = nn.ModuleDict({name: nn.Linear(12, 8, bias=False) for name in ("own", "plain")})
     expected = copy.deepcopy(block)
-    adam = Adam(lambda done: 0.05, lambda name, param: 0.1, clip=1.0, own_rate={"own.weight": own_lr}.get)
+    adam = AdamW(
+        lambda done: 0.05, lambda name, param: 0.1, max_grad_norm=1.0, own_lr_schedule={"own.weight": own_lr}.get
+    )
     group = SimpleNamespace(world=World(), device=torch.device("cpu"))
-    engine = Engine(block, [block], adam, group, "ddp", MuonSettings(0.9, torch.bfloat16))
+    engine = Engine(block, [block], adam, group, "ddp", Plan(), MuonSettings(0.9, torch.bfloat16))
     groups = [{"params": layer.parameters()} for layer in expected.values()]
     theirs = torch.optim.Muon(groups, lr=0.05, weight_decay=0.1, momentum=0.9, adjust_lr_fn="match_rms_adamw")
     for done, (size, loss_scale) in enumerate([(4.0, 1), (0.01, 1024), (0.5, 64)]):  # the second is not clipped
@@ -56,7 +59,7 @@ def test_clipping_unscaling_and_a_weights_own_lr_reach_the_update():
             param.grad = size * torch.randn_like(param)
             ours.grad = loss_scale * param.grad
         norm = nn.utils.get_total_norm([param.grad for param in expected.parameters()]).item()
-        engine.update(done, norm, loss_scale)
+        engine.optimizer_step(done, norm, loss_scale)
         for param in expected.parameters():
             param.grad /= max(1, norm + 1e-6)  # `clip_grad_norm_` multiplies, and bf16 could magnify the last bit
         theirs.param_groups[0]["lr"] = own_lr(done)

@@ -1,15 +1,20 @@
 """No run is lost: resuming, signals, damage, failed saves and divergence."""
 
+import errno
 import json
 import os
 import re
 import shutil
 import signal
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from common.formats.resume_state import PARTS, read_state, saved_states
+from common.cli.errors import DryRunDone, UserError
+from common.resume.state import PARTS, read_state, saved_states
+from tests.common.train.test_effects import train
 from tests.support import ROOT, losses, rows, run, start, wait_for
 
 TOY = "tests.common.toy"
@@ -310,3 +315,46 @@ def test_a_dry_run_plans_for_other_devices_and_writes_nothing(tmp_path):
     ):
         assert fact in result.out
     assert not (tmp_path / "run").exists()
+
+
+def test_a_dry_run_is_in_order_only_if_memory_and_disk_are(tmp_path, monkeypatch, capsys):
+    def dry_run(*flags):
+        with pytest.raises(DryRunDone):
+            train(tmp_path, "--dry_run", *flags)
+        return capsys.readouterr().out
+
+    assert "all is in order" in dry_run()
+    with pytest.raises(UserError, match="and T4 has 14 GiB"):
+        dry_run("--width", 2**17, "--batch", 2**12, "--plan_for", "T4")
+    with pytest.raises(UserError, match="uses no GPU"):
+        dry_run("--width", 2**17, "--batch", 2**17)
+
+    saves = 12 * 16_512 * 4  # bytes a parameter x parameters x (a checkpoint, two states, and one being written)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=saves))
+    assert "all is in order" in dry_run()
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=saves - 1))
+    with pytest.raises(UserError, match="does not fit on the disk"):
+        dry_run()
+    assert "but this machine's disk is too small" in dry_run("--plan_for", "8xH100")
+
+
+def test_another_programs_files_and_a_fresh_runs_settings_are_kept(tmp_path):
+    names = ("settings.json", "kernels.json", "metrics.jsonl")
+    for name in names:
+        (tmp_path / name).write_text("mine")
+    train(tmp_path, "--steps", 1)
+    assert [path.read_text() for name in names for path in tmp_path.glob(f"superseded/*/{name}")] == ["mine"] * 3
+    settings = (tmp_path / "settings.json").read_text()
+    train(tmp_path, "--steps", 2, "--fresh")
+    assert {path.read_text() for path in tmp_path.glob("superseded/*/settings.json")} == {"mine", settings}
+
+
+def test_a_mount_that_refuses_modes_and_syncs_of_folders_trains(tmp_path, monkeypatch):
+    def refuse(number):
+        raise OSError(number, os.strerror(number))
+
+    fsync = os.fsync
+    monkeypatch.setattr(Path, "chmod", lambda *_: refuse(errno.EPERM))
+    monkeypatch.setattr(os, "fsync", lambda file: refuse(errno.EINVAL) if os.path.isdir(file) else fsync(file))
+    train(tmp_path, "--steps", 2)
+    assert list(saved_states(tmp_path).values()) == [2]

@@ -2,6 +2,8 @@
 
 import os
 import signal
+import socket
+import subprocess
 import sys
 import zipfile
 
@@ -10,11 +12,11 @@ import pytest
 import soundfile
 
 from common.cli.log import Log
-from common.cli.report_to import Service, chosen_trackers
+from common.cli.options import Service, Tracking, chosen_trackers
 from common.train import trackers
 from common.train.trackers import Trackers
 from tests.support import wait_for
-from tests.trackers import StandIns, board_tags
+from tests.trackers import StandIns, board_tags, wandb_records
 
 BOTH = [Service("wandb"), Service("comet")]
 
@@ -98,8 +100,9 @@ def test_a_board_that_cannot_be_written_is_a_warning(tmp_path, capsys):
 def test_a_missing_or_disabled_service_gets_a_line(monkeypatch, capsys):
     monkeypatch.setenv("WANDB_MODE", "disabled")
     monkeypatch.setitem(sys.modules, "comet_ml", None)
-    assert trackers.usable_services(BOTH, Log()) == []
+    trackers.announce(Tracking(services=tuple(BOTH)), Log())
     out = capsys.readouterr().out
+    assert "Trackers: none" in out
     assert "Weights & Biases is off (WANDB_MODE is disabled)" in out
     assert "Comet is off (comet_ml is not installed)" in out
 
@@ -117,3 +120,36 @@ def test_sound_reaches_the_real_libraries_offline(tmp_path, capsys):
     [archive] = tmp_path.glob("comet/*.zip")
     with zipfile.ZipFile(archive) as comet:
         assert sound in map(comet.read, comet.namelist())
+
+
+def test_the_libraries_are_told_to_send_nothing_but_metrics_and_settings(tmp_path, monkeypatch):
+    stand_ins = StandIns(tmp_path, monkeypatch)
+    started(tmp_path).close()
+    wandb = stand_ins.calls("wandb", "start")[0]["settings"]
+    comet = stand_ins.calls("comet_ml", "start")[0]["experiment_config"]
+    assert all(wandb[key] for key in ("disable_git", "disable_code", "x_disable_meta", "x_disable_stats"))
+    assert [comet[key] for key in ("log_git_patch", "log_git_metadata", "log_env_details", "log_code")] == [False] * 4
+
+
+@pytest.mark.exhaustive
+def test_the_real_libraries_record_no_git_diff_and_no_host(tmp_path, monkeypatch):
+    repository = tmp_path / "repository"
+    repository.mkdir()
+    (repository / "a.py").write_text("")
+    author = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for words in (["init"], ["remote", "add", "origin", "/private-remote"], ["add", "."], ["commit", "-m", "a"]):
+        subprocess.run(["git", *author, *words], cwd=repository, check=True, capture_output=True)
+    (repository / "a.py").write_text("private = 1")
+    monkeypatch.chdir(repository)
+    sinks = started(tmp_path)
+    sinks.scalars(1, {"loss": 2.0})
+    sinks.close(seconds=120)
+
+    [wandb] = tmp_path.glob("wandb/offline-run-*/*.wandb")
+    with zipfile.ZipFile(next(tmp_path.glob("comet/*.zip"))) as comet:
+        sent = [wandb.read_bytes(), b"".join(map(comet.read, comet.namelist()))]
+    for content in sent:
+        assert b"loss" in content
+        assert not [word for word in (b"private-remote", b"git-patch", b"git_patch", b"diff.patch") if word in content]
+    assert socket.gethostname() not in [record.run.host for record in wandb_records(wandb)]
+    assert not list(tmp_path.glob("wandb/offline-run-*/files/*"))

@@ -6,9 +6,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from common.cluster import numa
-from common.formats.async_save import Saver
-from common.train import evaluation, meter, spikes
+from common.cli.log import Log
+from common.cli.options import RunOptions
+from common.cluster import host
+from common.resume.writer import BackgroundWriter
+from common.train import divergence, logging, validation
+from common.train.job import Progress
 from tests.common.train.test_effects import train
 from tests.effects import changed_weights, last_state
 from tests.support import losses, rows, run
@@ -31,9 +34,10 @@ def test_a_spike_is_skipped_and_counted_also_across_a_resume_on_two_ranks(tmp_pa
 
 
 def test_a_lasting_rise_stops_being_a_spike():
-    rule = spikes.Spikes({}, factor=5)
-    assert not any(rule.observe(1.0) for _ in range(spikes.WINDOW))
-    verdicts = [rule.observe(10.0) for _ in range(spikes.WINDOW)]
+    run = SimpleNamespace(options=RunOptions(skip_spikes=5), log=Log(active=False))
+    guard = divergence.DivergenceGuard(run, None, Progress(0, 0, 0, {}))
+    assert not any(guard.should_skip(1.0, 1.0) for _ in range(divergence.NORM_WINDOW))
+    verdicts = [guard.should_skip(1.0, 10.0) for _ in range(divergence.NORM_WINDOW)]
     assert verdicts == [True] * 64 + [False] * 64
 
 
@@ -59,9 +63,9 @@ def test_speed_leaves_out_validation_and_saving(tmp_path, monkeypatch):
 
         return call
 
-    monkeypatch.setattr(meter, "time", SimpleNamespace(perf_counter=tick))
-    monkeypatch.setattr(evaluation, "forward_passes", slow(evaluation.forward_passes))
-    monkeypatch.setattr(Saver, "wait", slow(Saver.wait))
+    monkeypatch.setattr(logging, "time", SimpleNamespace(perf_counter=tick, time=time.time))
+    monkeypatch.setattr(validation, "forward_passes", slow(validation.forward_passes))
+    monkeypatch.setattr(BackgroundWriter, "wait", slow(BackgroundWriter.wait))
     train(tmp_path, "--steps", 4, "--save_every", 1)
     assert clock.now > 4000 and max(losses(tmp_path, "seconds")) < 100
 
@@ -71,8 +75,8 @@ def test_a_rank_binds_itself_unless_its_launcher_has(tmp_path, monkeypatch, allo
     (tmp_path / "0000:1b:00.0").mkdir()
     (tmp_path / "0000:1b:00.0" / "local_cpulist").write_text("0-3,8\n")
     calls = {}
-    monkeypatch.setattr(numa, "PCI_DEVICES", tmp_path)
+    monkeypatch.setattr(host, "PCI_DEVICES", tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(allowed))
     monkeypatch.setattr(os, "sched_setaffinity", calls.__setitem__)
-    assert numa.bind_to_gpu(SimpleNamespace(pci_domain_id=0, pci_bus_id=27, pci_device_id=0)) == bound
+    assert host.bind_to_gpu(SimpleNamespace(pci_domain_id=0, pci_bus_id=27, pci_device_id=0)) == bound
     assert calls.get(os.getpid()) == ({0, 1, 2, 3, 8} if bound else None)

@@ -14,9 +14,9 @@ from PIL import Image
 
 from common.cli.errors import UserError
 from data2vec.data import augment
-from data2vec.data.cache import Reader, Unreadable, cache_folder
-from data2vec.data.feed import Batches, Epochs, Part
+from data2vec.data.images import Reader, Unreadable, cache_folder
 from data2vec.data.masking import draw_cells, hidden_mask
+from data2vec.data.sampler import Batches, Epochs, MicroBatch
 from data2vec.data.sources import scan
 from data2vec.settings import Classifying, Masking, Network, Unlabelled, Views
 
@@ -142,10 +142,10 @@ def test_a_cache_that_takes_nothing_is_said_once(tmp_path, monkeypatch):
 
 def test_the_order_is_the_same_for_any_split():
     def order(batch, parts, reshuffle=True):
-        feed, position, seen = Epochs(23, batch, parts, 1, reshuffle, None), 0, []
+        sampler, position, seen = Epochs(23, batch, parts, 1, reshuffle, None), 0, []
         while position < 46:
-            draw = feed.draw(position)
-            seen += [index for part in draw.parts for index in part.indices]
+            draw = sampler.indices(position)
+            seen += [index for part in draw.micro_batches for index in part.indices]
             assert draw.ends_epoch == (len(seen) % 23 == 0)
             position = draw.position
         return seen
@@ -159,8 +159,10 @@ def test_the_order_is_the_same_for_any_split():
 def test_an_images_view_and_masks_do_not_depend_on_its_batch(shapes, switch):
     task = Unlabelled() if switch == "layout" else Unlabelled(**{switch: True})
     batches, masking = Batches(scan(shapes / "train"), Reader(), Network(32, 4), Views()), Masking(3, 0.8, 0, 3, True)
-    both, alone, later = (batches.masked(part, masking, task) for part in (Part([4, 9]), Part([9]), Part([9], 1)))
-    assert torch.equal(both.inputs["images"][1:], alone.inputs["images"]) and both.weight == 2 * 3 * 52
+    both, alone, later = (
+        batches.masked(part, masking, task) for part in (MicroBatch([4, 9]), MicroBatch([9]), MicroBatch([9], 1))
+    )
+    assert torch.equal(both.inputs["images"][1:], alone.inputs["images"]) and both.denominator == 2 * 3 * 52
     assert torch.equal(both.inputs["cells"][3:], alone.inputs["cells"])
     assert not torch.equal(later.inputs["cells"], alone.inputs["cells"])
     assert torch.equal(later.inputs["images"], alone.inputs["images"]) == (switch == "plain")

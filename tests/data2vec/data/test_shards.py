@@ -16,8 +16,8 @@ from PIL import Image
 
 from common.cli.errors import UserError
 from data2vec import evaluate, features
-from data2vec.data import parquet_pages, shards
-from data2vec.data.cache import Reader, Unreadable
+from data2vec.data import parquet, sources
+from data2vec.data.images import Reader, Unreadable
 from data2vec.data.shard_index import CODECS, Columns, Place, unpack
 from data2vec.data.sources import find_subset, scan
 from scripts.bench.data2vec_shards import WRITERS
@@ -152,7 +152,7 @@ def test_snappy_that_copies_from_an_earlier_block_is_unpacked_whole():
     literal = bytes([61 << 2]) + (2**16 - 1).to_bytes(2, "little") + first_block
     copy_of_the_last_four = bytes([3 << 2 | 2, 4, 0])
     stored = b"\x84\x80\x04" + literal + copy_of_the_last_four
-    page = parquet_pages._Page.read(io.BytesIO(stored), len(stored), CODECS.index("snappy"), 2**16 + 4)
+    page = parquet._Page.read(io.BytesIO(stored), len(stored), CODECS.index("snappy"), 2**16 + 4)
     place = page.next_value()
     assert unpack(stored[place.start :][: place.stored], place.codec, place.unpacked) == first_block + first_block[-4:]
 
@@ -187,8 +187,8 @@ def test_hard_links_and_16_bit_colour_in_a_tar(tmp_path):
 
 def test_several_images_or_labels_are_chosen_by_name(tmp_path):
     tar = put_tar(tmp_path / "a.tar", [("1.jpg", b"photo"), ("1.seg.png", b"mask"), ("1.txt", b"cat\n")])
-    parquet = put_parquet(tmp_path / "a.parquet", **{"jpg": [b"photo"], "mask": [b"mask"], "txt": ["cat"]})
-    for path in (tar, parquet):
+    table = put_parquet(tmp_path / "a.parquet", **{"jpg": [b"photo"], "mask": [b"mask"], "txt": ["cat"]})
+    for path in (tar, table):
         with pytest.raises(UserError, match="task.image_column"):
             scan(path)
         folder = scan(path, columns=Columns("jpg", "txt"))
@@ -243,7 +243,7 @@ def test_the_index_is_kept_until_its_shard_changes(tmp_path, cache, monkeypatch)
     assert not cache.exists()
     before = scan(path)
     with monkeypatch.context() as patch:
-        patch.setattr(shards, "index_tar", None)
+        patch.setattr(sources, "index_tar", None)
         assert contents(scan(path)) == [b"old"]
     [entry] = cache.rglob("*.npz")
     entry.write_bytes(entry.read_bytes()[:-30])
@@ -258,7 +258,7 @@ def test_the_index_is_kept_until_its_shard_changes(tmp_path, cache, monkeypatch)
 
 def test_several_processes_give_the_same_index(packed, monkeypatch):
     alone = scan(packed, keep_index=False)
-    monkeypatch.setattr(shards, "PARALLEL_BYTES", 0)
+    monkeypatch.setattr(sources, "PARALLEL_BYTES", 0)
     together = scan(packed)
     assert together.digest == alone.digest and np.array_equal(together.places, alone.places)
 

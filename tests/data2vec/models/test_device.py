@@ -19,7 +19,7 @@ def loss_and_grads(plan, device):
     model = Pretrainer(*(config[group] for group in (Network, Dropouts, Masking, Decoding, Objective)), plan)
     net, masking = model.eval().to(device).net, model.masking
     images = torch.randint(256, (1, 3, net.size, net.size), dtype=torch.uint8).to(device)
-    model.noise = lambda *_: torch.zeros(masking.clones, net.patches, net.width, dtype=plan.dtype, device=device)
+    model.noise = lambda *_: torch.zeros(masking.clones, net.patches, net.hidden_size, dtype=plan.dtype, device=device)
     loss, _ = model(images, draw_cells(masking, net.side, [1]).to(device), [1])
     loss.backward()
     return loss.detach(), torch.cat([param.grad.flatten() for param in model.parameters() if param.requires_grad])
@@ -32,7 +32,7 @@ def test_a_pass_never_asks_the_device_for_a_value():
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="the oldest supported torch comes without Triton")
-def test_the_triton_path_agrees_with_the_twins():
+def test_the_triton_path_agrees_with_the_reference_ops():
     from tests.kernels.interpreter import mend
 
     if (device := "cuda" if torch.cuda.is_available() else "cpu") == "cpu":

@@ -7,10 +7,11 @@ import pytest
 import torch
 
 from common.cli.errors import UserError
-from common.models.decoder import DecoderConfig, LanguageModel
-from korean_llm.data.feed import Windows
+from common.models.config import DecoderConfig
+from common.models.fused_decoder import FusedDecoder
 from korean_llm.data.file_lists import Source, short_names, training_sources
 from korean_llm.data.mixture import Mixture, Phase, whole_weights
+from korean_llm.data.windows import Windows
 
 
 def random_weights(rng, count):
@@ -73,7 +74,7 @@ def test_weights_globs_and_colons(tmp_path, monkeypatch):
 
 def test_under_a_mask_each_document_has_the_loss_that_it_has_alone():
     tokens = np.array([5, 6, 2, 7, 8, 9, 2, 2, 10, 11, 12, 13, 14], "<u2")
-    model = LanguageModel(DecoderConfig(16, 32, 1, 2, 1, 16, 48, init_std=0.3))
+    model = FusedDecoder(DecoderConfig(16, 32, 1, 2, 1, 16, 48, init_std=0.3))
     alone = 0
     for start, end in ((0, 3), (3, 6), (6, 7), (7, 8), (8, 12)):
         row = torch.from_numpy(tokens[None, start : end + 1].astype(np.int64))
@@ -97,10 +98,10 @@ def test_a_mixed_batch_is_cut_into_documents_under_a_mask():
     inputs = mixture_of(eos=2).load(part).inputs
     assert inputs["ids"].tolist() == [[5, 2, 6, 7], [16, 2, 17, 18], [12, 13, 14, 15]]
     assert inputs["labels"].tolist() == [[2, 6, 7, 8], [2, 17, 18, 19], [13, 14, 15, 16]]
-    assert list(inputs["rows"].lengths) == [2, 2, 2, 2, 4]
-    assert "rows" not in mixture_of(eos=None).load(part).inputs
+    assert list(inputs["sequences"].lengths) == [2, 2, 2, 2, 4]
+    assert "sequences" not in mixture_of(eos=None).load(part).inputs
 
 
 def test_a_steps_epoch_is_that_of_its_last_window_over_all_sources():
     mixture = mixture_of(eos=None)
-    assert [mixture.draw(position).epoch for position in range(0, 12, 2)] == [0, 0, 1, 1, 1, 2]
+    assert [mixture.indices(position).epoch for position in range(0, 12, 2)] == [0, 0, 1, 1, 1, 2]

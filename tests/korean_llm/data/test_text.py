@@ -15,10 +15,10 @@ import transformers
 import korean_llm
 from common.cli.errors import UserError
 from korean_llm import evaluate, export, generate, merge, prepare, tokenizer
+from korean_llm.compat import checkpoint
 from korean_llm.data.sources import Corpus
 from korean_llm.data.token_file import open_tokens
 from korean_llm.data.tokenizer import EOS, UNK, open_vocabulary
-from korean_llm.formats import checkpoint
 from tests.korean_llm.conftest import TEXT
 from tests.support import ROOT, run
 
@@ -193,7 +193,7 @@ def test_transformers_reproduces_an_export(trained, tmp_path, tmp_path_factory, 
 
 def test_export_adds_rows_for_bytes_and_reports_a_lost_epsilon(case, legacy, tmp_path, capsys):
     source = shutil.copytree(
-        next(iter(checkpoint.numbered(case / "te"))), tmp_path / "te", copy_function=shutil.copyfile
+        next(iter(checkpoint.folder_of(case / "te").numbered())), tmp_path / "te", copy_function=shutil.copyfile
     )
     weights, text = torch.load(source / "model.pt"), (source / "config.yaml").read_text()
     rows, width = weights["embedding.weight"].shape

@@ -2,7 +2,7 @@
 
 import pytest
 
-from modelw.data.cache import Corpus, Recipe, cached
+from modelw.data.cache import SongCache, Tokenising, cached
 from modelw.data.encoding_multitrack import Multitrack
 from modelw.data.encoding_original import Original
 from modelw.data.labels import mood_of
@@ -76,6 +76,6 @@ def test_each_reading_has_its_own_cache(tmp_path):
     (tmp_path / "a.mid").write_bytes(midi_bytes(PEDALLED))
     lengths = []
     for encoding in (Multitrack(as_played=False), Multitrack()):
-        corpus = Corpus(cached(tmp_path, Recipe("midi", encoding, 64, 0), tmp_path / "cache", 0))
+        corpus = SongCache(cached(tmp_path, Tokenising("midi", encoding, 64, 0), tmp_path / "cache", 0))
         lengths += [note.end for note in encoding.decode(corpus.window(0).tolist()).notes]
     assert lengths == [80, 640]

@@ -12,10 +12,10 @@ import pytest
 from modelw.data.encoding import BOS, EOS, UNPITCHED
 from modelw.data.encoding_multitrack import Multitrack
 from modelw.data.encoding_original import Original
-from modelw.data.feed import augmented, transposed
 from modelw.data.labels import Labels, key_of, label, mood_of, style_of
 from modelw.data.midi_read import read_midi
 from modelw.data.midi_write import write_midi
+from modelw.data.sampler import augmented, transposed
 from modelw.data.song import DRUMS, Note, Song
 from modelw.settings import Augmentation
 from tests.support import run, shared

@@ -46,7 +46,7 @@ def test_what_players_accept_gives_the_same_song(data):
 
 def test_a_cut_track_keeps_its_whole_events_and_says_so():
     song = parse_midi(PLAIN[:-9])
-    assert song.notes == THOSE[:1] and "track 1 is cut short" in song.remarks[0]
+    assert song.notes == THOSE[:1] and "track 1 is cut short" in song.warnings[0]
 
 
 def test_a_note_struck_again_before_its_note_off_survives():

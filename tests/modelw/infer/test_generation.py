@@ -11,8 +11,9 @@ import torch
 from PIL import Image
 
 from common.cli.errors import UserError
-from common.infer import decoding_loop
-from common.models.decoder import LanguageModel
+from common.infer import generation
+from common.models.fused_decoder import FusedDecoder
+from modelw.compat.checkpoint import Checkpoint, decoder_config
 from modelw.data.encoding import EOS, SEP
 from modelw.data.encoding_multitrack import Multitrack
 from modelw.data.encoding_original import Original
@@ -20,7 +21,6 @@ from modelw.data.labels import FAMILIES, Labels, family
 from modelw.data.midi_read import read_midi
 from modelw.data.song import DRUMS, Note, Song
 from modelw.data.tokenizer import read_tokenizer, write_tokenizer
-from modelw.formats.checkpoint import Checkpoint, decoder_config
 from modelw.infer.decoding import Composer, Request
 from modelw.infer.grammar import Grammar, finished
 from modelw.infer.prompts import Decoding, Prompt
@@ -33,7 +33,7 @@ LOOSE = ["--max_length", "120", "--min_notes", "3", "--min_pitches", "1", "--min
 
 
 def composer(encoding, window=256, **how):
-    model = LanguageModel(decoder_config(Shape(32, 2, 2, 64, init_std=0.2), len(encoding))).eval()
+    model = FusedDecoder(decoder_config(Shape(32, 2, 2, 64, init_std=0.2), len(encoding))).eval()
     return Composer(model, encoding, window, Decoding(**how))
 
 
@@ -82,7 +82,7 @@ def test_a_song_does_not_depend_on_its_batch(encoding):
 @both
 def test_the_cache_gives_the_logits_of_a_whole_pass_past_the_window_too(encoding, monkeypatch):
     sampler, context, checked = composer(encoding, window=48, max_length=150, min_length=150), [], []
-    fill, sample = sampler._fill, decoding_loop.sample
+    fill, sample = sampler._fill, generation.sample
 
     def filling(cache, number, ids):
         context[:] = ids
@@ -96,7 +96,7 @@ def test_the_cache_gives_the_logits_of_a_whole_pass_past_the_window_too(encoding
         return choice
 
     monkeypatch.setattr(sampler, "_fill", filling)
-    monkeypatch.setattr(decoding_loop, "sample", sampling)
+    monkeypatch.setattr(generation, "sample", sampling)
     [piece] = sampler.compose([Request(Labels(120, "piano"), 0)])
     assert 120 < len(piece.ids) <= 150 and max(checked) == 47 and piece.ids.count(EOS) == 1
 

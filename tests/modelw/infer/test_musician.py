@@ -14,15 +14,13 @@ from common.cli.errors import UserError
 from modelw import api, generate
 from modelw.data.encoding import EOS
 from modelw.data.encoding_multitrack import Multitrack
-from modelw.data.instruments import NAMES, programs_named
-from modelw.data.labels import Labels
+from modelw.data.labels import NAMES, Labels, programs_named
 from modelw.data.midi_read import read_midi
 from modelw.data.midi_write import write_midi
 from modelw.data.song import DRUMS, Note, Song
 from modelw.infer.added_part import _Predictor
 from modelw.infer.decoding import Request
-from modelw.infer.form import Form, leader, read_band
-from modelw.infer.grammar import Grammar
+from modelw.infer.grammar import Form, Grammar, leader, read_band
 from modelw.infer.rendering import render
 from tests.modelw.infer.test_generation import composer
 from tests.modelw.tiny import midi_bytes

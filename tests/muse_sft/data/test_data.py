@@ -11,12 +11,12 @@ import pyarrow.parquet
 import pytest
 
 from common.cli.errors import UserError
+from common.data.records import read_records
 from muse_sft import inspect
 from muse_sft.data import cache
 from muse_sft.data.conversation import Conversation, Round, conversation
-from muse_sft.data.feed import Songs, deal
-from muse_sft.data.selection import cache_entries, open_corpora, select
-from muse_sft.data.sources import read_records, sources
+from muse_sft.data.dataset import find_sources, open_files, select
+from muse_sft.data.sampler import RowSampler, split_step
 from muse_sft.data.tokenizer import open_encoder
 from muse_sft.settings import DataFlags
 from tests.muse_sft.helpers import MODEL, SAMPLES, call, chat, edited_model, expected, inspected, write_rows
@@ -178,8 +178,8 @@ def test_the_cache_is_keyed_on_data_tokenizer_and_template(tmp_path, capsys, mon
 def selected(tmp_path, take="", **how):
     path = write_rows(tmp_path / "a.jsonl", [chat("q" * (1 + 7 * n % 23), "a") for n in range(23)])
     encoder, flags = open_encoder(DataFlags(str(MODEL), (f"{path}{take}",)))
-    named = sources(flags.dataset, "dataset")
-    return select(named, open_corpora(named, cache_entries(named, tmp_path, encoder), encoder, flags), 42, **how)
+    named = find_sources(flags.dataset, "--dataset")
+    return select(named, open_files(named, cache.token_cache(tmp_path), encoder, flags), 42, **how)
 
 
 def test_taking_rows_and_splitting(tmp_path):
@@ -194,10 +194,10 @@ def test_a_step_holds_the_same_rows_however_it_is_split(tmp_path):
     data = selected(tmp_path)[0]
 
     def steps(batch, ranks, epoch_rows=23):
-        feed, position, rows = Songs(data, batch, 6, epoch_rows, ranks, 42, float), 0, []
-        for _ in range(2 * feed.steps_an_epoch):
-            position = (draw := feed.draw(position)).position
-            rows.append(sorted(sum(draw.parts, [])))
+        sampler, position, rows = RowSampler(data, batch, 6, epoch_rows, ranks, 42, float), 0, []
+        for _ in range(2 * sampler.steps_per_epoch):
+            position = (indices := sampler.indices(position)).position
+            rows.append(sorted(sum(indices.micro_batches, [])))
         return rows
 
     alone = steps(1, 1)
@@ -206,16 +206,16 @@ def test_a_step_holds_the_same_rows_however_it_is_split(tmp_path):
     assert [len(rows) for rows in steps(2, 1, 22)] == [6, 6, 6, 4] * 2
 
 
-def test_dealing_evens_out_the_ranks():
-    dice = random.Random(0)
+def test_splitting_a_step_evens_out_the_ranks():
+    rng = random.Random(0)
     for _ in range(200):
         batch, ranks, costs = (
-            dice.randint(1, 3),
-            dice.randint(1, 5),
-            [dice.randint(1, 99) for _ in range(dice.randint(1, 40))],
+            rng.randint(1, 3),
+            rng.randint(1, 5),
+            [rng.randint(1, 99) for _ in range(rng.randint(1, 40))],
         )
-        parts = deal(range(len(costs)), costs.__getitem__, batch, ranks)
+        parts = split_step(range(len(costs)), costs.__getitem__, batch, ranks)
         assert sorted(sum(parts, [])) == list(range(len(costs))) and all(1 <= len(part) <= batch for part in parts)
     costs = [9, 1, 8, 2, 7, 3, 6, 4]  # in turn, one rank would get 30 and the other 10
-    parts = deal(range(8), costs.__getitem__, 1, 2)
+    parts = split_step(range(8), costs.__getitem__, 1, 2)
     assert [sum(costs[row] for (row,) in parts[rank::2]) for rank in (0, 1)] == [20, 20]

@@ -1,21 +1,17 @@
 """Data sets of several files: folders, patterns, and hub ids, which the real client fetches from a local stand-in."""
 
-import hashlib
 import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import unquote, urlparse
 
 import pytest
 
 from common.cli.errors import UserError
-from muse_sft.data.sources import sources
-from muse_sft.formats.hf_folder import ModelFolder
+from common.models.hf_folder import ModelFolder
+from muse_sft.data.dataset import find_sources
+from tests.common.data.stand_in_hub import stand_in_hub
 from tests.muse_sft.helpers import MODEL, chat, inspected, write_rows
 from tests.support import run
 
-COMMIT = "a" * 40
 CARD = """---
 configs:
 - config_name: songs
@@ -50,66 +46,18 @@ REPOSITORIES = {
 }
 
 
-class Hub(BaseHTTPRequestHandler):
-    """The hub's routes for a data set's description, its listing and its files."""
-
-    def body(self):
-        words = unquote(urlparse(self.path).path).split("/")[1:]
-        if words[0] != "api":
-            return REPOSITORIES["/".join(words[1:3])]["/".join(words[5:])]
-        name = "/".join(words[2:4])
-        files = REPOSITORIES[name]
-        if "tree" in words:
-            return json.dumps([{"type": "file", "path": f, "size": len(files[f]), "oid": COMMIT} for f in files])
-        return json.dumps({"id": name, "sha": COMMIT, "siblings": [{"rfilename": file} for file in files]})
-
-    def do_HEAD(self):
-        try:
-            body = self.body().encode()
-            self.send_response(200)
-        except KeyError:
-            body = b"{}"
-            self.send_response(404)
-            self.send_header("X-Error-Code", "RepoNotFound")
-        self.send_header("X-Repo-Commit", COMMIT)
-        self.send_header("ETag", f'"{hashlib.sha1(body).hexdigest()}"')
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        return body
-
-    def do_GET(self):
-        self.server.fetched.append(self.path)
-        self.wfile.write(self.do_HEAD())
-
-    def log_message(self, *_):
-        pass
-
-
 @pytest.fixture
 def hub(tmp_path):
     """Runs `inspect` against the stand-in, and gives each row's text."""
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
-    server.fetched = []
-    threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.01}, daemon=True).start()
-    env = {
-        "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
-        "HF_HOME": str(tmp_path / "home"),
-        "HF_HUB_CACHE": str(tmp_path / "hub"),
-        "HF_HUB_DISABLE_TELEMETRY": "1",
-        "NO_PROXY": "127.0.0.1",
-        "no_proxy": "127.0.0.1",
-    }
 
     def inspect(*flags, offline="0", status=0):
-        variables = env | {"HF_HUB_OFFLINE": offline}
         command = ("muse_sft.inspect", "--model", MODEL, "--template", "chatml", "--dataset", *flags)
-        result = run(*command, env=variables, cwd=tmp_path, status=status)
+        result = run(*command, env=server.env | {"HF_HUB_OFFLINE": offline}, cwd=tmp_path, status=status)
         return result.err if status else texts(map(json.loads, result.out.splitlines()))
 
-    inspect.fetched = server.fetched
-    yield inspect
-    server.shutdown()
-    server.server_close()
+    with stand_in_hub(REPOSITORIES, tmp_path) as server:
+        inspect.fetched = server.requests
+        yield inspect
 
 
 def texts(rows):
@@ -149,7 +97,7 @@ def test_a_placeholder_that_stays_is_reported(tmp_path, capsys):
 
 
 def test_a_folder_and_a_pattern_are_one_data_set(tmp_path, capsys):
-    files = {"b/2.csv": "query,response\nc,3\n", "1.jsonl": lines(chat("a", "1"), chat("b", "2")), "notes.txt": "x"}
+    files = {"b/2.jsonl": lines(chat("c", "3")), "1.jsonl": lines(chat("a", "1"), chat("b", "2")), "notes.txt": "x"}
     folder = write_files(tmp_path / "data", files | {"test.jsonl": lines(chat("d", "4")), ".old/3.jsonl": "{"})
     rows, remarks = inspected(capsys, f"{folder}#4", "--template", "chatml")
     assert texts(rows)[:3] == ["a>1", "b>2", "c>3"] and len(rows) == 4
@@ -169,7 +117,7 @@ def test_a_folder_and_a_pattern_are_one_data_set(tmp_path, capsys):
 )
 def test_a_name_that_says_too_little_is_refused_without_a_download(word, message, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("muse_sft.data.hub.fetch", None)
+    monkeypatch.setattr("common.io.hub.download", None)
     write_files(Path("mixed"), REPOSITORIES["someone/mixed"])
     with pytest.raises(UserError, match=message):
-        sources([word], "dataset")
+        find_sources([word], "--dataset")

@@ -8,11 +8,11 @@ import pytest
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
 from common.cli.errors import UserError
-from muse_sft.data import pieces
+from common.data.records import BadRecord
+from common.models.hf_folder import ModelFolder
+from muse_sft.data import tokenizer as pieces
 from muse_sft.data.conversation import Conversation, Round, conversation
-from muse_sft.data.feed import balance
-from muse_sft.data.sources import BadRow
-from muse_sft.formats.hf_folder import ModelFolder
+from muse_sft.data.sampler import balance
 from tests.muse_sft.helpers import chat, edited_model, inspected, write_rows
 
 ASK = {"role": "user", "content": "q"}
@@ -65,7 +65,7 @@ def test_a_reply_without_weight_has_no_loss(field):
     ],
 )
 def test_a_row_that_would_teach_something_else_is_refused(row, reason):
-    with pytest.raises(BadRow, match=reason):
+    with pytest.raises(BadRecord, match=reason):
         conversation(row)
 
 
@@ -162,7 +162,7 @@ def test_tokens_that_only_another_file_lists_are_tokens(file, tmp_path, capsys):
         ids(capsys, path, model=model)
 
 
-def test_dealing_puts_each_row_in_the_lightest_bin_with_room():
+def test_splitting_a_step_puts_each_row_in_the_lightest_bin_with_room():
     rng = random.Random(0)
     for _ in range(100):
         room = [rng.randint(0, 4) for _ in range(rng.randint(1, 6))]

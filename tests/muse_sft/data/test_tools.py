@@ -14,13 +14,12 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from muse_sft.data.chat_template import jinja_template
+from common.data.records import BadRecord, Record
+from common.models.hf_folder import ModelFolder
 from muse_sft.data.conversation import conversation
-from muse_sft.data.packs import make_packs
-from muse_sft.data.sources import BadRow, Record
-from muse_sft.data.template import FORMATS, Template
+from muse_sft.data.sampler import make_packs
+from muse_sft.data.template import FORMATS, Template, jinja_template
 from muse_sft.data.tokenizer import Encoder
-from muse_sft.formats.hf_folder import ModelFolder
 from tests.muse_sft.data.tool_rows import ASK, OPENAI_FORM, ROWS, SETTINGS, TOOLS, call, say
 from tests.muse_sft.helpers import MODEL, inspected, write_rows
 
@@ -104,7 +103,7 @@ def test_weights_come_back_from_the_cache(tmp_path, capsys):
 def test_llama_takes_tools_only_in_a_format_that_is_asked_for():
     controls = FORMATS["llama3"].controls
     model = ModelFolder.open(str(MODEL)).with_tokens(controls, special=controls)
-    with pytest.raises(BadRow, match="--agent_template hermes"):
+    with pytest.raises(BadRecord, match="--agent_template hermes"):
         Encoder(model, Template("llama3")).read(Record(1, OPENAI_FORM))
     talk, remarks = Encoder(model, Template("llama3"), agent_template="hermes").read(Record(1, OPENAI_FORM))
     assert len(talk.tools) == 2 and not remarks

@@ -7,12 +7,12 @@ import torch
 
 import muse_sft
 from common.cli.errors import Halt, UserError
-from common.infer.kv_cache import Cache
+from common.infer.kv_cache import KVCache
 from common.io.tensors import save_safetensors
+from common.models.hf_folder import ModelFolder
 from muse_sft import codes, generate
 from muse_sft.data.music import section_faults
 from muse_sft.data.template import EMPTY_THINK
-from muse_sft.formats.hf_folder import ModelFolder
 from muse_sft.infer.prompts import Prompter
 from tests.muse_sft.helpers import MODEL, call, chat, edited_model, greedy, inspected, weights, write_rows
 
@@ -36,8 +36,8 @@ def parsed(text):
 
 
 def test_batches_with_a_kept_cache_equal_whole_forward_passes(tmp_path, monkeypatch):
-    fed, extend = [], Cache.extend
-    monkeypatch.setattr(Cache, "extend", lambda self, row, x: fed.append(len(x)) or extend(self, row, x))
+    fed, extend = [], KVCache.extend
+    monkeypatch.setattr(KVCache, "extend", lambda self, row, x: fed.append(len(x)) or extend(self, row, x))
     text = sing(tmp_path, "--batch_size", 3, "--repetition_penalty", 1)
     folder, model, prompts = ModelFolder.open(str(MODEL)), muse_sft.load(MODEL), []
     prompter, songs = Prompter.of(folder), parsed(text)

@@ -13,17 +13,18 @@ import soundfile
 import torch
 
 from common.cli.errors import UserError
-from common.data.feed import draws
+from common.data.sampler import steps_from
 from scripts.demos import speech_llm_data
 from speech_llm import prepare
+from speech_llm.compat.config import PRESETS, read_config
 from speech_llm.data import audio
-from speech_llm.data.feed import Utterances, load_part
+from speech_llm.data.sampler import BucketSampler, load_micro_batch
 from speech_llm.data.sources import recording
-from speech_llm.formats.config import PRESETS, read_config
+from speech_llm.recipe import lr_schedule
 from tests.speech_llm.helpers import corpus_of, flags
 from tests.support import losses, run, shared
 
-RECIPE = read_config("tiny").recipe
+HPARAMS = read_config("tiny").hparams
 
 
 def edited(tmp_path, *changes):
@@ -37,16 +38,16 @@ def edited(tmp_path, *changes):
 
 def test_a_config_is_data(tmp_path):
     more = f"a: {{b: [3, 2500]}}\nflow: !apply:os.mkdir ['{tmp_path}/made']\nhift: !ref <nowhere>\ntrain_conf:"
-    recipe = edited(tmp_path, ("train_conf:", more), ("5000", "!ref <a[b][1]> * 2 + <a[b][0]>"), ("1986", "7")).recipe
-    assert (recipe.batching.max_frames_in_batch, recipe.train.lr, recipe.train.seed) == (5003, 5e-5, 7)
-    assert not (tmp_path / "made").exists() and read_config("config_hf").recipe.lm.mix_ratio == (3, 10)
+    hparams = edited(tmp_path, ("train_conf:", more), ("5000", "!ref <a[b][1]> * 2 + <a[b][0]>"), ("1986", "7")).hparams
+    assert (hparams.batching.max_frames_in_batch, hparams.train.lr, hparams.train.seed) == (5003, 5e-5, 7)
+    assert not (tmp_path / "made").exists() and read_config("config_hf").hparams.lm.mix_ratio == (3, 10)
 
 
 def test_a_stock_config_has_stocks_schedule_and_frames(tmp_path):
     stock = (("    use_speaker_encoder: True\n", ""), ("individual_file_opener", "parquet_opener"))
-    constant, warm = edited(tmp_path, *stock).recipe, edited(tmp_path, *stock, ("constantlr", "warmuplr")).recipe
-    assert (constant.rate(0), constant.frames_per_token) == (5e-5, 2)
-    assert [warm.rate(done) for done in (0, 499, 1999)] == pytest.approx([1e-7, 5e-5, 2.5e-5])
+    constant, warm = edited(tmp_path, *stock).hparams, edited(tmp_path, *stock, ("constantlr", "warmuplr")).hparams
+    assert (lr_schedule(constant)(0), constant.frames_per_token) == (5e-5, 2)
+    assert [lr_schedule(warm)(done) for done in (0, 499, 1999)] == pytest.approx([1e-7, 5e-5, 2.5e-5])
 
 
 @pytest.mark.parametrize(
@@ -70,12 +71,12 @@ def test_config_faults(old, new, message, tmp_path):
 @pytest.mark.parametrize("rate", [16000, 22050, 24000, 44100])
 def test_a_crop_is_a_slice_of_the_whole(rate, tmp_path):
     speech_llm_data.write_hum(tmp_path / "a.flac", "low", 0.51, 0, rate)
-    dice = random.Random(rate)
+    rng = random.Random(rate)
     with audio.opened(tmp_path / "a.flac") as sound:
         whole = audio.read(sound, 24000)
-        for start in (0, len(whole) - 999, *dice.sample(range(len(whole) - 999), 5)):
+        for start in (0, len(whole) - 999, *rng.sample(range(len(whole) - 999), 5)):
             torch.testing.assert_close(audio.read(sound, 24000, start, 999), whole[start : start + 999])
-        mels = audio.reference_mels(sound, replace(RECIPE.crop, num_crops=20), RECIPE.mel, dice)
+        mels = audio.reference_mels(sound, replace(HPARAMS.crop, num_crops=20), HPARAMS.mel, rng)
     assert {10, 11, 12, 13, 14, 15} >= {mel.shape[1] for mel in mels} > {mels[0].shape[1]}
 
 
@@ -94,7 +95,7 @@ def test_all_kinds_of_source_give_the_same_batch(data, tmp_path, monkeypatch):
     for source in (data / "corpus", "~/a.txt", "~/a.json", "~/parquet_000000000.tar"):
         (tmp_path / "data.list").write_text(f"{source}\n\n", encoding="utf-8")
         corpus = corpus_of(tmp_path / "data.list", data / "qwen", tmp_path / "cache")
-        inputs = load_part(corpus, RECIPE, (0, range(23))).inputs
+        inputs = load_micro_batch(corpus, HPARAMS, (0, range(23))).inputs
         found.append((corpus.fingerprint, *(inputs[name].tolist() for name in ("order", "targets", "mels"))))
     assert found == [found[0]] * 4
 
@@ -151,14 +152,14 @@ class Lengths(list):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_an_epoch_holds_each_utterance_once_within_the_limit(seed):
-    dice = random.Random(seed)
-    corpus = Lengths([400, *(dice.randint(5, 60) for _ in range(dice.randint(50, 300)))])
+    rng = random.Random(seed)
+    corpus = Lengths([400, *(rng.randint(5, 60) for _ in range(rng.randint(50, 300)))])
     orders = []
     for per_step in (1, 3):
-        feed, epochs = Utterances(corpus, RECIPE, per_step), [[], [], []]
-        for _, draw in zip(range(feed.steps_left(0)), draws(feed, 0)):
-            epochs[draw.epoch] += [numbers for _, numbers in draw.parts]
-        assert draw.ends_epoch and feed.steps_left(draw.position) == 0 and epochs[0] != epochs[1]
+        sampler, epochs = BucketSampler(corpus, HPARAMS, per_step), [[], [], []]
+        for _, draw in zip(range(sampler.steps_left(0)), steps_from(sampler, 0)):
+            epochs[draw.epoch] += [numbers for _, numbers in draw.micro_batches]
+        assert draw.ends_epoch and sampler.steps_left(draw.position) == 0 and epochs[0] != epochs[1]
         for batches in epochs:
             assert sorted(sum(batches, [])) == list(range(len(corpus)))
             assert all(batch == [0] or 3 * corpus.lengths[batch].max() * len(batch) <= 1000 for batch in batches)

@@ -4,20 +4,20 @@ import random
 import pytest
 import torch
 
-import speech_llm
 from common.cli.errors import UserError
+from speech_llm.compat.config import Sampling
 from speech_llm.data.sequences import Example, collate
-from speech_llm.formats.config import Sampling
 from speech_llm.infer import decoding
 from speech_llm.infer.decoding import GREEDY, Speaker, sample
+from tests.speech_llm.helpers import open_model
 from tests.support import reference, run
 
 CASE = reference("speech_llm")
 
 
 def drawn(earlier, **values):
-    logits, dice = torch.tensor([0.1, 0.5, 0.35, 0.05, 0]).log(), torch.Generator().manual_seed(0)
-    return {sample(logits, earlier, Sampling(**values), dice) for _ in range(300)}
+    logits, rng = torch.tensor([0.1, 0.5, 0.35, 0.05, 0]).log(), torch.Generator().manual_seed(0)
+    return {sample(logits, earlier, Sampling(**values), rng) for _ in range(300)}
 
 
 def test_sampling_keeps_to_the_nucleus_unless_a_token_repeats():
@@ -29,7 +29,7 @@ def test_sampling_keeps_to_the_nucleus_unless_a_token_repeats():
 @pytest.mark.parametrize("length", [3, 10, 12])
 def test_streaming_follows_the_training_layout_as_the_cache_grows(length, monkeypatch):
     monkeypatch.setattr(decoding, "FIRST_CAPACITY", 8)
-    model, text = speech_llm.load(CASE / "llm_stock.pt"), random.Random(length).choices(range(300), k=length)
+    model, text = open_model(CASE / "llm_stock.pt")[0], random.Random(length).choices(range(300), k=length)
     model.llm_decoder.bias.data[model.lm.speech_token_size] -= 50
     tokens = list(Speaker(model, None, GREEDY).stream([one] for one in text))
     batch = collate([Example(text, tokens, bistream=True)], model.lm).inputs
@@ -41,7 +41,7 @@ def test_streaming_follows_the_training_layout_as_the_cache_grows(length, monkey
 
 
 def test_speech_starts_before_the_text_ends():
-    model = speech_llm.load(CASE / "llm_stock.pt")
+    model = open_model(CASE / "llm_stock.pt")[0]
     text = iter([[1] * model.lm.mix_ratio[0], [2]])
     next(Speaker(model, None, GREEDY).stream(text))
     assert list(text) == [[2]]
@@ -57,7 +57,7 @@ def test_the_command(data, trained, tmp_path):
 
 
 def test_logits_that_are_not_finite_are_an_error():
-    model = speech_llm.load(CASE / "llm_stock.pt")
+    model = open_model(CASE / "llm_stock.pt")[0]
     model.llm_decoder.bias.data[3] = torch.nan
     with pytest.raises(UserError, match="not finite"):
         next(Speaker(model, None, GREEDY).say([1, 2]))

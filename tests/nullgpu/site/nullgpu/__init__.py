@@ -46,7 +46,7 @@ def install():
     patches = {
         "torch": libraries.patch_torch,
         "triton": libraries.patch_triton,
-        "quintet_kernels.race.trials": timings.patch_trials,
+        "quintet_kernels.autotune.trials": timings.patch_trials,
         "common.train.engine": training.patch_engine,
         "common.infer.inference": training.patch_inference,
         "common.train.loop": training.patch_loop,

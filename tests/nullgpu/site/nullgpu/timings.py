@@ -1,7 +1,7 @@
-"""The times that the null H100 gives the start-up race: those measured on an H200, scaled to each trial's work.
+"""The times that the null H100 gives the autotuner: those measured on an H200, scaled to each trial's work.
 
-They make the tests follow the choices that a real card would make. They are not this product's speeds. Nothing has
-been measured on the other GPUs, so there every race stays a tie.
+They make the tests follow the choices that a real card would make. They are not this matmul's speeds. Nothing has
+been measured on the other GPUs, so there all candidates tie.
 """
 
 import dataclasses
@@ -15,7 +15,7 @@ ATTENTION = {
     80: ((4, 4096, 32), {"flash": (1.37, 4.58), "cudnn": (0.89, 2.65), "triton": (0.87, 2.70)}),
     128: ((1, 15360, 16), {"flash": (3.09, 7.96), "cudnn": (1.53, 4.22), "triton": (1.93, 5.51)}),
 }
-# TFLOP/s of an FP8 product. Ours was timed with a promotion after every 128 terms.
+# TFLOP/s of an FP8 matmul. Ours was timed with a promotion after every 128 terms.
 FAST_SUMS = {"triton": 1318, "scaled_mm": 1316}
 PROMOTED_SUMS = {"triton": 903, "scaled_mm": 1239}
 BYTES_A_MS = 3.8e9  # the H200's memory, in passes over whole tensors
@@ -39,7 +39,7 @@ def attention_ms(shape, lengths, name):
 def product_ms(entry, name):
     import torch
 
-    from quintet_kernels.promotion import needs_promotion
+    from quintet_kernels.choices import needs_promotion
 
     linear = entry.linear
     is_weight_grad = entry.kind == "weight_grad"
@@ -64,7 +64,7 @@ def patch_trials(trials):
             return outcome
         if entry.attention:
             ms = attention_ms(entry.attention, trials.trial_lengths(entry.attention), trial.kernel.name)
-        elif entry.is_fp8_product:
+        elif entry.is_fp8_matmul:
             ms = product_ms(entry, trial.kernel.name)
         else:
             return outcome

@@ -8,9 +8,9 @@ from nullgpu import counts
 
 
 def patch_loop(loop):
-    plain_step = loop.Training._step
-    plain_evaluate = loop.Training.evaluate
-    plain_save = loop.Training._save
+    plain_step = loop.Trainer.train_step
+    plain_evaluate = loop.Trainer.evaluate
+    plain_save = loop.Saver._save
     done = 0
 
     def step(self, *args, **kwargs):
@@ -22,7 +22,7 @@ def patch_loop(loop):
         with counts.measure() as used:
             result = plain_step(self, *args, **kwargs)
         done += 1
-        counts.report("step", step=done, items=result[0].items, kernels=str(self.plan), **used)
+        counts.report("step", step=done, items=result.items, kernels=str(self.engine.plan), **used)
         if done == counts.setting("STEPS"):
             leave()
         return result
@@ -35,11 +35,11 @@ def patch_loop(loop):
         if counts.setting("SAVE", 1):
             plain_save(self)
         else:
-            self._writers.clear()
+            self._checkpoints.clear()
 
-    loop.Training._save = save
-    loop.Training._step = step
-    loop.Training.evaluate = evaluate
+    loop.Saver._save = save
+    loop.Trainer.train_step = step
+    loop.Trainer.evaluate = evaluate
 
 
 def leave():
@@ -54,25 +54,25 @@ def leave():
 def patch_engine(engine):
     import torch
 
-    plain_totals = engine.Engine.totals
-    plain_restore = engine.Engine.restore_moments
+    plain_totals = engine.Engine.all_reduce
+    plain_restore = engine.Engine.load_optimizer_state
 
     def totals(self, sums):
         """The trainers divide by sums that they read from the device. A gradient norm of 2 makes them clip."""
         values, norm = plain_totals(self, sums)
-        if not sums.is_cuda:
+        if self.group.device.type != "cuda":
             return values, norm
-        return [value or 1.0 for value in values], 2.0
+        return {name: value or 1.0 for name, value in values.items()}, 2.0
 
-    def restore_moments(self, state):
+    def load_optimizer_state(self, state):
         """With NULLGPU_RESUMED=1, Adam's moments exist before the first step, without their gigabytes on disk."""
         if counts.setting("RESUMED"):
             for name, param in self.optimizer.updated.items():
                 self.optimizer.restore(name, torch.zeros_like(param), torch.zeros_like(param), 1)
         plain_restore(self, state)
 
-    engine.Engine.totals = totals
-    engine.Engine.restore_moments = restore_moments
+    engine.Engine.all_reduce = totals
+    engine.Engine.load_optimizer_state = load_optimizer_state
 
 
 def patch_inference(inference):

@@ -1,0 +1,217 @@
+"""What a run starts from and what it saves: its model's source, its extra state, and its checkpoints."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from common.cli.errors import UserError
+from common.cli.log import Log
+from common.io import hub
+from common.io.files import link, user_path
+from common.models.config import DecoderConfig
+from common.resume.search import Record, Resume
+from common.resume.state import State
+from common.train.job import Job
+from common.train.run import Run
+from korean_llm.compat import checkpoint, hf_folder, names
+from korean_llm.data.fingerprint import Fingerprint, require_same
+from korean_llm.data.opening import TrainingData
+from korean_llm.settings import SIZES, Files, Model, Settings, Train
+
+MAY_CHANGE = ("max_seq_len", "rope_theta", "dropout")  # of a model that is started from
+
+
+def upgrade(record: Record) -> None:
+    """Gives the resume state of an earlier release today's keys."""
+    run = record["run"]
+    record["notes"].setdefault("train_data", run["identity"]["train_data"])
+    for flag in ("train_data", "val_data"):  # they held only the first file, which says nothing of today's list
+        if not isinstance(run["settings"].get(flag), list):
+            run["settings"].pop(flag, None)
+
+
+def how(files: Files) -> Resume:
+    """--resume may name the run's own folder. That means no checkpoint, as a rerun goes on anyway."""
+    given = files.resume
+    if given and given.resolve() == files.checkpoint_dir.resolve():
+        given = None
+    if given and (given / "config.json").is_file() and not (given / "train_state.pt").is_file():
+        raise UserError(
+            f"--resume {given} is a Hugging Face folder, which has no optimizer state. "
+            "--init_from starts from weights alone."
+        )
+    located = checkpoint.locate(given) if given else None
+    return Resume(checkpoint.folder_of(files.checkpoint_dir), checkpoint.checked_progress, located, upgrade)
+
+
+@dataclass(frozen=True)
+class Base:
+    """The model that --init_from names. A run records this, so a rerun needs neither the flag nor the files."""
+
+    name: str  # the hub id, or the full path that the flag gave
+    folder: str  # the one that held the weights
+    model: Model  # with this run's context
+    te: bool  # it has TransformerEngine's layout
+    hf_config: dict[str, Any] | None  # its config.json, if it came from Hugging Face
+
+
+@dataclass(frozen=True)
+class StartingModel:
+    model: Model
+    te: bool  # its checkpoints have TransformerEngine's layout
+    base: Base | None = None
+
+    @property
+    def config(self) -> DecoderConfig:
+        return names.decoder_config(self.model, self.te, self.base.hf_config if self.base else None)
+
+    def read_weights(self) -> Mapping[str, Tensor]:
+        """The first weights of a new run. Without a base there are none, and all are random."""
+        return checkpoint.read_model(Path(self.base.folder))[1] if self.base else {}
+
+
+def _full_name(init_from: str) -> str:
+    return init_from if hub.is_hub_id(init_from) else str(user_path(init_from).resolve())
+
+
+def _find_base(init_from: str) -> Base:
+    if hub.is_hub_id(init_from):
+        folder = hub.download_model(init_from, ["config.json", "model*.safetensors*", *hf_folder.CARRIED])
+    else:
+        folder = checkpoint.locate(Path(_full_name(init_from)))
+    if not ((folder / "config.json").is_file() or (folder / "config.yaml").is_file()):
+        raise UserError(f"--init_from {init_from} has no config.json, config.yaml or checkpoint-N folder.")
+    model, te, hf_config = checkpoint.describe(folder)
+    return Base(name=_full_name(init_from), folder=str(folder), model=model, te=te, hf_config=hf_config)
+
+
+def _with_settings(base: Base, settings: Settings, log: Log) -> Base:
+    """The base under the user's keys that leave its weights' shapes alone. A config's count only if it is its own."""
+    sizes = {key: getattr(base.model, key) for key in SIZES}
+    for key, value in settings.model_flags.items():
+        if sizes.get(key, value) != value:
+            raise UserError(f"--{key} is {value}, but the weights of {base.name} have {sizes[key]}.")
+    given = dict(settings.model_flags)
+    if all(settings.model_keys.get(key) in (None, size) for key, size in sizes.items()):
+        given = {**settings.model_keys, **given}
+    else:
+        log.info(f"The config's model section describes another model than {base.name}, and is not used.")
+    changes = {key: value for key, value in given.items() if key in MAY_CHANGE}
+    return replace(base, model=replace(base.model, use_fp8=settings.model.use_fp8, **changes))
+
+
+def starting_model(run: Run, settings: Settings) -> StartingModel:
+    """A resumed run keeps the base that it began with, and TransformerEngine's layout once it has resumed that."""
+    init_from = settings.files.init_from
+    resumed = run.resumed
+    saved = resumed.extra_state.get("base")
+    base = None
+    if saved:
+        base = Base(**{**saved, "model": Model(**saved["model"])})
+    elif init_from and not resumed.path:
+        base = _find_base(init_from)
+    if init_from and (base is None or base.name != _full_name(init_from)):
+        raise UserError(
+            f"--init_from {init_from} starts a new run, but {resumed.path} is of one that began with "
+            f"{base.name if base else 'random weights'}. Choose another --checkpoint_dir, or go on without the flag."
+        )
+    if base:
+        base = _with_settings(base, settings, run.log)
+        return StartingModel(base.model, base.te, base)
+    te = checkpoint.describe(resumed.checkpoint)[1] if resumed.checkpoint else resumed.extra_state.get("te", False)
+    return StartingModel(settings.model, te)
+
+
+def _tokenizer_record(run: Run, settings: Settings, base: Base | None) -> dict[str, str]:
+    """Checks that the token files and the model share a tokenizer, and returns its fingerprint's record."""
+    resumed = run.resumed
+    if base and not resumed.path:
+        of_model = checkpoint.tokenizer_of(Path(base.folder))
+    else:
+        of_model = Fingerprint.of_record(resumed.extra_state, resumed.path)
+    prints = [of_model, *map(Fingerprint.of_token_file, (*settings.train_paths, *settings.val_paths))]
+    distinct = {(one.file, one.pieces): one for one in prints}
+    for first, second in itertools.combinations(distinct.values(), 2):
+        require_same(first, second, run.log.warn)
+    return next((one.record for one in prints if one.record), {})
+
+
+def _advise_on_a_longer_run(run: Run, train: Train) -> None:
+    """A wsd run that is made longer after its decay has begun can go back to where that began."""
+    step = run.resumed.step
+    decay_start = run.resumed.extra_state.get("decay_start", step)
+    milestone = run.folder / checkpoint.name_of(decay_start)
+    if run.resumed.state and decay_start < min(step, train.decay_start) and milestone.exists():
+        run.log.warn(f"The decay began after step {decay_start}. To go on without a jump, add `--resume {milestone}`.")
+
+
+def extra_state(run: Run, settings: Settings, train: Train, start: StartingModel, data: TrainingData) -> dict[str, Any]:
+    """The JSON that the run saves about its model, its data and its schedule."""
+    extra = {"te": start.te, **data.extra_state, **_tokenizer_record(run, settings, start.base)}
+    if start.base:
+        extra["base"] = asdict(start.base)
+    if train.lr_schedule == "wsd":
+        _advise_on_a_longer_run(run, train)
+        extra["decay_start"] = train.decay_start
+    return extra
+
+
+def checkpoint_reader(run: Run, start: StartingModel, data: TrainingData) -> Callable[[Path], State]:
+    def read(path: Path) -> State:
+        state = checkpoint.read(path, start.model)
+        if state.position and not data.position:
+            run.log.info(f"{path} was trained on another token file, so this one is read from its first epoch's start.")
+        return replace(state, position=data.position)
+
+    return read
+
+
+def _base_tokenizer_files(run: Run, base: Base | None) -> dict[str, bytes]:
+    """The tokenizer that came with the base model. The run's own checkpoints have it, should the base be gone."""
+    if base is None:
+        return {}
+    source_folder = run.resumed.source_folder
+    own = list(checkpoint.folder_of(source_folder).numbered()) if source_folder else []
+    for folder in filter(None, (run.resumed.checkpoint, *reversed(own), Path(base.folder))):
+        files = hf_folder.carried_files(folder, base.model.max_seq_len)
+        if files:
+            return files
+    if base.hf_config:
+        run.log.warn(f"{base.folder} has no tokenizer, so the checkpoints get none.")
+    return {}
+
+
+class CheckpointWriter:
+    """Writes the original's checkpoint folders, and prunes the old ones."""
+
+    def __init__(self, run: Run, job: Job, train: Train, start: StartingModel) -> None:
+        self.run = run
+        self.optimizer = job.optimizer
+        self.train = train
+        self.model = start.model
+        self.tokenizer_files = _base_tokenizer_files(run, start.base)
+
+    def writer(self, numbered: bool, best: bool) -> Callable[[State], None]:
+        """For `Trainer.save`. A checkpoint that is both numbered and the best shares its files between the names."""
+        run = self.run
+
+        def write(state: State) -> None:
+            names = [checkpoint.name_of(state.step)] * numbered + [checkpoint.BEST] * best
+            path, *links = (run.folder / name for name in names)
+            files = dict(self.tokenizer_files)
+            if numbered and self.train.is_milestone(state.step):
+                files[checkpoint.MILESTONE] = b""
+            checkpoint.write(path, state, self.model, self.train, self.optimizer, files)
+            for other in links:
+                link(path, other, leave_out=[checkpoint.MILESTONE])
+            checkpoint.prune(run.folder, keep=self.train.keep_checkpoints, spare=run.resumed.given)
+            for saved in (path, *links):
+                run.log.info(f"Saved {saved}")
+
+        return write

@@ -1,0 +1,1 @@
+"""MODEL-W's checkpoints and log lines, and the chores of resuming."""

@@ -1,0 +1,1 @@
+"""swift's flags, logs, run folders and checkpoints, and the records of earlier releases."""

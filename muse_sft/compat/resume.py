@@ -1,0 +1,160 @@
+"""Opening a run: what it goes on from, the identity that it must match, and the records of earlier releases."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from common.cli.errors import Diverged, UserError
+from common.cli.flags import as_data
+from common.io.text import suffix
+from common.resume.checkpoints import CheckpointFolder
+from common.resume.search import Record, Resume
+from common.resume.state import State, saved_states
+from common.train.run import Launch, Run, open_run
+from common.train.validation import FINGERPRINT
+from muse_sft.compat import run_folder
+from muse_sft.compat.checkpoint import read_checkpoint
+from muse_sft.compat.model_folder import CHECKPOINT_NAMES
+from muse_sft.compat.weights import saved_dtype
+from muse_sft.data.cache import listed_tokens, salted_checksum
+from muse_sft.data.dataset import Dataset
+from muse_sft.data.tokenizer import Encoder
+from muse_sft.settings import Flags, TrainFlags
+from muse_sft.tuning import Tuning
+
+# Today's key for each one of the earlier releases' identities. They left out those of features that were off.
+EARLIER_KEYS = {
+    "width": "hidden_size",
+    "hidden": "intermediate_size",
+    "the checksum of --model": "model_checksum",
+    "the checksum of tokenizer and template": "encoder_checksum",
+    "the checksum of the tokenised --dataset": "dataset_checksums",
+    "the number of rows": "rows",
+    "LoRA's scale": "lora_scale",
+    "the frozen tensors": "frozen_tensors",
+    "the length of a packed row": "packing_length",
+}
+READING = ("encoder_checksum", "dataset_checksums", "rows")  # the keys that depend on how the data is read
+
+
+def upgrade(record: Record) -> None:
+    """Gives the resume state of an earlier release today's keys."""
+    identity = record["run"]["identity"]
+    if "hidden_size" not in identity:
+        for earlier, key in EARLIER_KEYS.items():
+            identity[key] = identity.pop(earlier, None)
+
+
+def _given(folder: Path, flags: TrainFlags) -> Path | None:
+    """The path that the run is to start from. Another run's checkpoint stands for the state saved with it."""
+    given = flags.resume_from_checkpoint
+    if given is None:
+        return None
+    if flags.add_version and saved_states(folder):  # a rerun: this folder was found by its arguments
+        return None
+    if flags.resume_only_model:
+        if (given / "state.json").exists() or given.resolve().parent == folder.resolve():
+            raise UserError("--resume_only_model needs the checkpoint-N folder of another run.")
+        return given
+    resume_state = given.parent / "resume" / given.name.replace("checkpoint-", "step-")
+    if given.is_dir() and given.resolve().parent != folder.resolve() and resume_state.is_dir():
+        return resume_state
+    return given
+
+
+@contextmanager
+def open_run_folder(launch: Launch, flags: Flags, tuning: Tuning) -> Iterator[Run]:
+    """The run, in the unfinished `vN` folder of the same command or else in a new one. Its end is marked there."""
+    train = flags.train
+    options = flags.run_options(launch.options, saved_dtype(tuning.model, train.torch_dtype))
+    arguments = run_folder.arguments(flags)
+    folder = flags.output_dir
+    if train.add_version:
+        folder = launch.group.on_main(lambda: run_folder.claim(flags.output_dir, arguments, options))
+
+    def read_progress(path: Path) -> State:
+        return State(weights={}, step=read_checkpoint(path, train, tuning).step)
+
+    checkpoints = CheckpointFolder(folder, CHECKPOINT_NAMES, flag="--resume_from_checkpoint {}")
+    resume = Resume(checkpoints, read_progress, _given(folder, train), upgrade)
+    notices = [f"Run folder: {folder}", *flags.notices()]
+    with open_run(replace(launch, options=options), folder, resume, notices=notices) as run:
+        try:
+            yield run
+        except Diverged:
+            if train.add_version and run.world.main:
+                run_folder.write_mark(folder, arguments, finished=False, diverged=True)
+            raise
+        if train.add_version:
+            run.group.on_main(lambda: run_folder.write_mark(folder, arguments, finished=True))
+
+
+def validation_fingerprint(rows: Dataset, checksums: Sequence[str] = ()) -> str:
+    """A checksum of the files, by default by their own `checksums`, of the rows taken, and of how those are cut."""
+    checksums = checksums or [file.checksum for file in rows.files]
+    files_read = [(checksum, file.flags.truncation_strategy) for checksum, file in zip(checksums, rows.files)]
+    digest = hashlib.sha256(json.dumps(files_read).encode())
+    digest.update(rows.picks.tobytes())
+    digest.update(rows.lengths.tobytes())
+    return f"{len(rows):,} rows ({digest.hexdigest()[:16]})"
+
+
+def _earlier_checksums(rows: Dataset, encoder: Encoder, cache_format: int) -> list[str]:
+    """The checksums by which an earlier release, whose cache had the format 1 or 3, named these files."""
+    checksums = []
+    for file in rows.files:
+        salt = f"{cache_format} {suffix(file.path)} {encoder.for_variant(file.variant).fingerprint()}"
+        if cache_format > 1:
+            salt += f" {listed_tokens(encoder)}"
+        checksums.append(salted_checksum(salt, file.path))
+    return checksums
+
+
+def _adopt_todays_reading(run: Run, today: dict[str, Any], encoder: Encoder, train: Dataset, val: Dataset) -> None:
+    """If an earlier release began the run on these very files, its record gets the checksums that they have today."""
+    resumed = run.resumed
+    for cache_format in (3, 1):
+        checksums = run.group.on_main(lambda: _earlier_checksums(train, encoder, cache_format))  # noqa: B023
+        if checksums != resumed.identity["dataset_checksums"]:
+            continue
+        rows = "" if resumed.identity["rows"] == today["rows"] else f", which gives {today['rows']:,} rows"
+        run.log.info(f"An earlier release began this run. It goes on under today's reading of the data{rows}.")
+        extra_state = dict(resumed.extra_state)
+        val_checksums = run.group.on_main(lambda: _earlier_checksums(val, encoder, cache_format))  # noqa: B023
+        if extra_state.get(FINGERPRINT) == validation_fingerprint(val, val_checksums):
+            extra_state[FINGERPRINT] = validation_fingerprint(val)
+        adopted = {**resumed.identity, **{key: today[key] for key in READING}}
+        run.resumed = replace(resumed, extra_state=extra_state, record={**resumed.record, "identity": adopted})
+        return
+
+
+def identity(run: Run, flags: Flags, tuning: Tuning, encoder: Encoder, train: Dataset, val: Dataset) -> dict[str, Any]:
+    """The facts about model and data that a resumed run must match."""
+    values = flags.values
+    order = ("data_seed", "dataset_shuffle", "train_dataloader_shuffle", "max_length", "truncation_strategy")
+    today = {
+        **{key: value for key, value in as_data(tuning.config).items() if key != "neftune_alpha"},
+        "model_checksum": tuning.model.fingerprint(),
+        "encoder_checksum": encoder.fingerprint(),
+        "dataset_checksums": [file.checksum for file in train.files],
+        "rows": len(train),
+        **{name: values[name] for name in order},
+        "lora_scale": tuning.lora.scale if tuning.lora else None,
+        "frozen_tensors": list(tuning.frozen) or None,
+        "packing_length": flags.pack_length,
+    }
+    before = run.resumed.identity
+    if not before:
+        return today
+    # A checkpoint of all weights takes the place of those of --model, which then need not be the same.
+    if not before["model_checksum"] or (flags.train.resume_from_checkpoint and not tuning.lora):
+        today["model_checksum"] = before["model_checksum"]
+    if before["dataset_checksums"] != today["dataset_checksums"]:
+        _adopt_todays_reading(run, today, encoder, train, val)
+    return today

@@ -1,0 +1,244 @@
+"""A run's training and validation rows: their files, PATH#N, the validation split, and the first shuffle."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from common.cli import log
+from common.cli.errors import UserError
+from common.data.cache import DiskCache
+from common.data.datasets import DatasetName, find_dataset
+from common.data.records import SUFFIXES
+from common.io.files import user_path
+from muse_sft.data.cache import TokenizedFile, checksum_of, open_file, records_of, token_cache
+from muse_sft.data.columns import SELF_COGNITION_SUBSETS, variant_of
+from muse_sft.data.tokenizer import Encoder, Row
+from muse_sft.settings import DataFlags, Flags
+
+MAX_ROWS = 10**8  # of PATH#N
+# The ModelScope ids of swift's examples, and the same data sets on Hugging Face.
+MIRRORS = {
+    "swift/self-cognition": "modelscope/self-cognition",
+    "AI-ModelScope/alpaca-gpt4-data-zh": "llm-wizard/alpaca-gpt4-data-zh",
+    "AI-ModelScope/alpaca-gpt4-data-en": "vicgalle/alpaca-gpt4",
+    "AI-ModelScope/alpaca-cleaned": "yahma/alpaca-cleaned",
+    "AI-ModelScope/LongAlpaca-12k": "Yukang/LongAlpaca-12k",
+    "AI-ModelScope/function-calling-chatml": "Locutusque/function-calling-chatml",
+}
+Numbers = NDArray[np.int64]
+OnMain = Callable[[Callable[[], Any]], Any]  # runs a function on rank 0, and gives all ranks its result
+
+
+@dataclass(frozen=True)
+class Source:
+    """One value of --dataset: a file, or the files of a folder, a pattern or a hub id."""
+
+    paths: tuple[Path, ...]
+    take: int | None  # the N of PATH#N, which counts over all the files
+    variant: str  # the rewrite that its rows need
+
+
+def _split_take(word: str) -> tuple[str, int | None]:
+    """Reads NAME or NAME#N. A file whose name really ends in #N is taken whole."""
+    match = re.fullmatch(r"(.+)#(\d{1,18})", word)
+    if os.path.exists(user_path(word)) or not match:
+        return word, None
+    return match[1], int(match[2])
+
+
+def _source(word: str, flag: str, tell: Callable[[str], object]) -> Source:
+    name, take = _split_take(word)
+    if take is not None and not 0 < take <= MAX_ROWS:
+        raise UserError(f"{flag}: {word} must take from 1 to {MAX_ROWS:,} rows.")
+    wanted = DatasetName.parse(name)
+    variant = variant_of(user_path(wanted.name).name, wanted.subsets)
+    if variant in SELF_COGNITION_SUBSETS:
+        wanted = replace(wanted, subsets=())
+    repository = wanted.name.rpartition("::")[2]
+    if repository in MIRRORS and not os.path.exists(wanted.name):
+        wanted = replace(wanted, name=f"hf::{MIRRORS[repository]}")
+    paths = find_dataset(wanted, SUFFIXES, flag, for_validation=flag != "--dataset", notes=[".txt"], tell=tell)
+    return Source(tuple(paths), take, variant)
+
+
+def find_sources(words: Sequence[str], flag: str, tell: Callable[[str], object] = log.note) -> list[Source]:
+    """The data that a flag names, fetched if need be. A comma separates names, unless it is part of one."""
+    found = []
+    for word in words:
+        is_one_name = os.path.exists(user_path(_split_take(word)[0]))
+        parts = [word] if word and is_one_name else [part.strip() for part in word.split(",")]
+        found += [_source(part, flag, tell) for part in parts if part]
+    if words and not found:
+        raise UserError(f"{flag} names no file.")
+    return found
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """Chosen rows of some tokenised files. A row may be chosen several times."""
+
+    files: Sequence[TokenizedFile]
+    picks: Numbers  # [rows, 2]: a file, and a row of it
+
+    def __len__(self) -> int:
+        return len(self.picks)
+
+    def __getitem__(self, index: int) -> Row:
+        file_number, row_number = self.picks[index]
+        return self.files[file_number].row(row_number)
+
+    def _column(self, name: str) -> Numbers:
+        """The files' per-row array `name`, gathered for the chosen rows."""
+        column = np.zeros(len(self), np.int64)
+        for number, file in enumerate(self.files):
+            in_file = self.picks[:, 0] == number
+            column[in_file] = getattr(file, name)[self.picks[in_file, 1]]
+        return column
+
+    @cached_property
+    def lengths(self) -> Numbers:
+        return self._column("lengths")
+
+    @cached_property
+    def labelled_rows(self) -> int:
+        return int(self._column("labelled").sum())
+
+    def usable(self) -> Dataset:
+        return replace(self, picks=self.picks[self._column("usable") > 0])
+
+    def require_labels(self, flag: str) -> None:
+        if not self.labelled_rows:
+            raise UserError("\n".join([f"{flag} leaves no row with a labelled token.", *self.report()]))
+
+    def report(self) -> list[str]:
+        return [line for file in self.files for line in file.report()]
+
+    def statistics(self) -> str:
+        """The rows' lengths in tokens, as swift prints them."""
+        lengths = self.lengths
+        spread = f"{lengths.mean():.6f}±{lengths.std():.6f}"
+        return f"{spread}, min={lengths.min():.6f}, max={lengths.max():.6f}, size={len(lengths)}"
+
+    def dropped_rows(self) -> Iterator[dict[str, object]]:
+        """The file, line and reason of each row that was dropped."""
+        for file in self.files:
+            for what, lines, dropped in file.findings():
+                reason = what.removeprefix("dropped: ").partition(" (")[0]
+                for line in lines if dropped else ():
+                    yield {"file": str(file.path), "line": int(line), "reason": reason}
+
+    def as_messages(self, encoder: Encoder) -> Iterator[dict[str, object]]:
+        """The rows in swift's standard form, read again from their files."""
+        for number, file in enumerate(self.files):
+            reader = encoder.for_variant(file.variant)
+            wanted = set(self.picks[self.picks[:, 0] == number, 1].tolist())
+            for row_number, record in enumerate(records_of(file.path, encoder, file.flags)):
+                if row_number in wanted:
+                    talk, _ = reader.read(record)
+                    yield {"messages": talk.as_messages(), **({"tools": list(talk.tools)} if talk.tools else {})}
+
+
+def open_files(
+    sources: Sequence[Source],
+    cache: DiskCache,
+    encoder: Encoder,
+    flags: DataFlags,
+    on_main: OnMain = lambda work: work(),
+) -> list[TokenizedFile]:
+    """The sources' files. Rank 0 fills the cache, and then every rank opens it."""
+    readers = [(path, encoder.for_variant(source.variant)) for source in sources for path in source.paths]
+
+    def tokenise() -> list[str]:
+        return [open_file(path, checksum_of(path, one, flags), cache, one, flags).checksum for path, one in readers]
+
+    checksums = on_main(tokenise)
+    return [open_file(path, checksum, cache, one, flags) for (path, one), checksum in zip(readers, checksums)]
+
+
+def _take(rows: Numbers, count: int, rng: np.random.RandomState) -> Numbers:
+    """`count` of the rows: as many whole repeats as fit, then a random remainder."""
+    repeats, remainder = divmod(count, max(1, len(rows)))
+    taken = np.tile(rows, repeats)
+    if remainder:
+        taken = np.concatenate([taken, rng.permutation(rows)[:remainder]])
+    return taken
+
+
+def _rows_by_source(sources: Sequence[Source], files: Sequence[TokenizedFile]) -> Iterator[Dataset]:
+    """All rows of each source, the dropped ones too."""
+    numbers = iter(range(len(files)))
+    for source in sources:
+        pairs = []
+        for _, number in zip(source.paths, numbers):
+            rows = np.arange(len(files[number].index))
+            pairs.append(np.stack([np.full_like(rows, number), rows], axis=1))
+        yield Dataset(files, np.concatenate(pairs))
+
+
+def select(
+    sources: Sequence[Source], files: Sequence[TokenizedFile], seed: int, shuffle: bool = False, split: float = 0.0
+) -> tuple[Dataset, Dataset]:
+    """The training set and the validation set, which is the share `split` of each source."""
+    rng = np.random.RandomState(seed)
+    train_picks = [np.zeros((0, 2), np.int64)]  # there may be no source
+    val_picks = [np.zeros((0, 2), np.int64)]
+    for source, whole in zip(sources, _rows_by_source(sources, files)):
+        rows = np.arange(len(whole))
+        count = source.take or len(rows)
+        held_out = rows[:0]
+        if split:
+            val_count = max(1, math.floor(min(count, len(rows)) * split))
+            held_out = np.sort(rng.permutation(rows[whole._column("usable") > 0])[:val_count])
+        val_picks.append(whole.picks[held_out])
+        train_picks.append(whole.picks[_take(np.setdiff1d(rows, held_out), count - len(held_out), rng)])
+
+    picks = np.concatenate(train_picks)
+    if shuffle:  # as swift seeds the `datasets` library, before long rows are dropped
+        shuffle_rng = np.random.default_rng(rng.randint(0, 2**31 - 1))
+        picks = picks[shuffle_rng.permutation(len(picks))]
+    return Dataset(files, picks).usable(), Dataset(files, np.concatenate(val_picks))
+
+
+@contextmanager
+def read_dataset(encoder: Encoder, flags: DataFlags) -> Iterator[Dataset]:
+    """The rows of --dataset in their files' order, for a command that does not train."""
+    sources = find_sources(flags.dataset, "--dataset")
+    with tempfile.TemporaryDirectory() as scratch:
+        files = open_files(sources, token_cache(flags.cache_dir or Path(scratch)), encoder, flags)
+        yield select(sources, files, flags.data_seed)[0]
+
+
+@contextmanager
+def open_datasets(encoder: Encoder, flags: Flags, on_main: OnMain) -> Iterator[tuple[Dataset, Dataset]]:
+    """The training and validation rows. A dry run uses the default cache, but adds nothing to it."""
+    data = flags.data
+    train = flags.train
+    train_sources = on_main(lambda: find_sources(data.dataset, "--dataset"))
+    val_sources = on_main(lambda: find_sources(train.val_dataset, "--val_dataset"))
+    with tempfile.TemporaryDirectory() as scratch:
+        is_read_only = flags.options.dry_run and not data.cache_dir
+        cache = token_cache(data.cache_dir or flags.output_dir / "cache", Path(scratch) if is_read_only else None)
+        train_files = open_files(train_sources, cache, encoder, data, on_main)
+        val_files = open_files(val_sources, cache, encoder, data, on_main)
+
+        # The validation rows come from their own files, or else are split off.
+        split = train.split_dataset_ratio
+        train_rows, val_rows = select(train_sources, train_files, data.data_seed, train.dataset_shuffle, split)
+        if val_sources:
+            val_rows, _ = select(val_sources, val_files, data.data_seed)
+        train_rows.require_labels("--dataset")
+        if val_sources or split:
+            val_rows.require_labels("--val_dataset" if val_sources else "--split_dataset_ratio")
+        yield train_rows, val_rows

@@ -1,0 +1,193 @@
+"""How a chat or song model is fine-tuned: a pretrained decoder learns the next token of each reply.
+
+The model is `common/models/reference.py`, and the step is `common/train/loop.py`.
+"""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Generator, Iterator
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from common.cli.options import Service, Tracking, chosen_trackers
+from common.data.sampler import chunks
+from common.io import hub
+from common.models import lora
+from common.models.cost import flops_per_token, language_model
+from common.train import schedules
+from common.train.job import Job, ModelSpec, Step
+from common.train.loop import Trainer
+from common.train.optim import AdamW, LrSchedule, matrices_only
+from common.train.run import Run, launched
+from common.train.setup import build_trainer
+from muse_sft.compat import resume
+from muse_sft.compat.checkpoint import CheckpointWriter, read_checkpoint
+from muse_sft.compat.flags import lowest_engine
+from muse_sft.compat.report import Report, banner, write_records
+from muse_sft.data.dataset import Dataset, open_datasets
+from muse_sft.data.sampler import RowSampler, accumulation_steps, load_rows, make_sampler
+from muse_sft.data.tokenizer import Encoder, open_encoder
+from muse_sft.infer.samples import log_samples
+from muse_sft.settings import Flags, TrainFlags, lr_floor
+from muse_sft.tuning import Tuning, choose_tuning
+
+MAX_LOADERS = 2  # a batch is a few reads from the cache, so more processes would only cost memory
+
+
+def model_spec(tuning: Tuning, sampler: RowSampler) -> ModelSpec:
+    """The pretrained decoder. Under LoRA its weights are frozen, and only the adapters train."""
+    lengths = sampler.data.lengths
+    typical_length = float(np.average(lengths, weights=lengths))  # of the sequence that the average token is in
+    is_packed = sampler.packs is not None
+    sequences_per_row = max(1, int(sampler.row_lengths.mean() / typical_length)) if is_packed else 1
+    max_tokens = int(np.sort(sampler.row_lengths)[-sampler.batch_size :].sum())
+    return language_model(
+        tuning.config,
+        sampler.batch_size * sequences_per_row,
+        typical_length,
+        build=tuning.build,
+        pretrained=tuning.first_weights,
+        frozen=tuning.base_weights if tuning.lora else None,
+        activation_bytes=partial(
+            tuning.activation_bytes, tokens=max_tokens, varlen=sampler.batch_size > 1 or is_packed
+        ),
+        flops=flops_per_token(tuning.config, typical_length) * (lora.FLOPS_SHARE if tuning.lora else 1),
+        cuda_graphs=True,
+    )
+
+
+def lr_schedule(flags: TrainFlags, steps: int) -> LrSchedule:
+    """A linear warm-up to the peak, and then by default a cosine down to 0."""
+    kind = flags.lr_scheduler_type
+    warmup = flags.warmup_steps or math.ceil(flags.warmup_ratio * steps)
+    floor = lr_floor(flags)
+
+    def lr(step: int) -> float:
+        if kind == "constant":
+            return flags.learning_rate
+        if kind == "constant_with_warmup":
+            return flags.learning_rate * schedules.warmup_constant(step, warmup)
+        if kind == "linear":
+            return flags.learning_rate * schedules.warmup_linear(step, warmup, steps)
+        return flags.learning_rate * schedules.warmup_cosine(step, warmup, steps, floor)
+
+    return lr
+
+
+def adamw(flags: TrainFlags, steps: int) -> AdamW:
+    return AdamW(
+        lr_schedule=lr_schedule(flags, steps),
+        weight_decay=matrices_only(flags.weight_decay),  # the embedding too, but not norms and biases
+        betas=(flags.adam_beta1, flags.adam_beta2),  # 0.9 and 0.95 by default
+        eps=flags.adam_epsilon,
+        max_grad_norm=flags.max_grad_norm,
+    )
+
+
+def validate(trainer: Trainer, report: Report, rows: Dataset, encoder: Encoder, flags: TrainFlags) -> float:
+    """Logs and returns the validation loss. It is the mean of the rows' means, whatever the batch size and ranks."""
+    started = time.perf_counter()
+    longest_first = np.argsort(-rows.lengths, kind="stable").tolist()
+    batches = chunks(longest_first, flags.per_device_eval_batch_size)
+    sums = trainer.evaluate(batches, partial(load_rows, rows, sequence_means=True))
+    seconds = time.perf_counter() - started
+    scores = {"loss": sums["mean_loss"] / rows.labelled_rows, "token_acc": sums["correct"] / sums["denominator"]}
+    if flags.eval_samples:
+        scores |= log_samples(trainer, rows, encoder, flags.eval_samples, flags.max_new_tokens)
+    report.log_validation(scores, seconds, len(rows), math.ceil(len(batches) / trainer.run.world.size))
+    return scores["loss"]
+
+
+def interval(every: float, steps: int) -> int:
+    """The steps between two logs, validations or saves. A value below 1 is a fraction of all `steps`."""
+    return max(1, math.ceil(every * steps)) if every < 1 else int(every)
+
+
+def is_due(step: Step, strategy: str | None, every: float | None, steps: int) -> bool:
+    """Whether a --save_strategy or --eval_strategy asks for this step."""
+    if strategy == "steps":
+        return step.every(interval(every or 1, steps))
+    return strategy == "epoch" and (step.last or step.indices.ends_epoch)
+
+
+def train(flags: Flags) -> Generator[Step, None, None]:
+    """Trains, and yields each step once it has been logged, validated and saved."""
+    with launched(flags.options, cpu=flags.train.use_cpu) as launch:
+        on_main = launch.group.on_main
+
+        # The model: a Hugging Face folder with its tokenizer and chat template, and the weights that train in it.
+        encoder, data_flags = hub.rank_0_first(on_main, partial(open_encoder, flags.data))
+        flags = replace(flags, data=data_flags)
+        tuning = choose_tuning(encoder, flags)
+
+        # The data: each conversation becomes token ids, of which only the replies have labels.
+        with (
+            open_datasets(encoder, flags, on_main) as (train_rows, val_rows),
+            resume.open_run_folder(launch, flags, tuning) as run,
+        ):
+            for warning in dict.fromkeys([*train_rows.report(), *val_rows.report()]):
+                run.log.warn(warning)
+            yield from fine_tune(run, flags, tuning, encoder, train_rows, val_rows)
+
+
+def fine_tune(
+    run: Run, flags: Flags, tuning: Tuning, encoder: Encoder, train_rows: Dataset, val_rows: Dataset
+) -> Iterator[Step]:
+    # A step's rows are joined without padding, and its loss is the mean over all their labelled tokens.
+    accumulation = accumulation_steps(run, flags)
+    sampler = make_sampler(run, train_rows, flags, accumulation, partial(flops_per_token, tuning.config))
+    eval_strategy = flags.train.eval_strategy if len(val_rows) else "no"
+    args = replace(flags.train, gradient_accumulation_steps=accumulation, eval_strategy=eval_strategy)
+    steps = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * sampler.steps_per_epoch)
+
+    trackers = chosen_trackers(args.report_to)
+    services = [Service(name, run_name=args.run_name) for name in trackers]
+    job = Job(
+        model=model_spec(tuning, sampler),
+        sampler=sampler,
+        optimizer=adamw(args, steps),
+        steps=steps,
+        seed=args.seed,
+        identity=resume.identity(run, flags, tuning, encoder, train_rows, val_rows),
+        settings=replace(flags, train=args).values,
+        banner=banner(args, tuning, sampler, steps),
+        read_checkpoint=partial(read_checkpoint, flags=args, tuning=tuning),
+        tracking=Tracking.of(trackers, args.logging_dir or run.folder / "runs", *services),
+        loader_workers=min(args.dataloader_num_workers, MAX_LOADERS),
+        lowest_engine=lowest_engine(args.deepspeed),
+    )
+    trainer = build_trainer(run, job)
+    checkpoints = CheckpointWriter(run, job, args, tuning, encoder.trained_model())
+    run.group.on_main(lambda: write_records(run, checkpoints.args, encoder, train_rows, val_rows))
+    report = Report(trainer, sampler, resume.validation_fingerprint(val_rows) if len(val_rows) else "")
+    patience = args.early_stop_interval or math.inf
+
+    if args.eval_on_start and trainer.progress.step == 0:
+        validate(trainer, report, val_rows, encoder, args)
+    for step in trainer if report.best.scores_since_best < patience else ():
+        report.count(step)
+        if step.number == 1 or step.number % interval(args.logging_steps, steps) == 0:
+            report.log_training(step)
+
+        saves = is_due(step, args.save_strategy, args.save_steps, steps)
+        if is_due(step, args.eval_strategy, args.eval_steps, steps):
+            val_loss = validate(trainer, report, val_rows, encoder, args)
+            if saves or args.save_strategy == "no":  # a step that is not saved cannot be the best checkpoint
+                report.keep_if_best(val_loss, checkpoints.path(step.number) if saves else None)
+        if saves:
+            trainer.save(checkpoints)
+        yield step
+
+        if report.best.scores_since_best >= patience:
+            trainer.saver.finish()
+            break
+
+    if report.best.scores_since_best >= patience:
+        run.log.info(f"Stopping early at step {trainer.progress.step}: {patience} checkpoints had no lower eval_loss.")
+    if args.load_best_model_at_end:
+        run.log.info(f"{run.folder} stands for its best checkpoint, {trainer.extra_state['best_model_checkpoint']}.")
+    report.finish(train_rows, val_rows)

@@ -1,0 +1,146 @@
+"""Listening tests: the model speaks a corpus's texts, for the trackers' samples or for Whisper's word error rate."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from common.cli import log
+from common.infer.inference import frozen_weights
+from common.io import files
+from common.train.loop import Trainer
+from common.train.run import Run
+from quintet_kernels import Plan
+from speech_llm.compat.config import Hyperparameters, Sampling
+from speech_llm.data import audio
+from speech_llm.data.selection import Utterances
+from speech_llm.data.sequences import pad_mels
+from speech_llm.infer.decoding import Speaker, rules_of, say_together
+from speech_llm.infer.loading import Setup, model_with
+from speech_llm.models import whisper
+from speech_llm.models.codec import Codec, open_codec
+from speech_llm.models.fused import FusedSpeechModel
+from speech_llm.models.lora import Adaptation
+from speech_llm.models.pretrained import loading
+
+
+def spread(corpus: Utterances, count: int) -> list[int]:
+    """Up to `count` utterances, evenly spaced, so that a corpus that is sorted by speaker gives many voices."""
+    return np.linspace(0, len(corpus), min(count, len(corpus)), endpoint=False).astype(int).tolist()
+
+
+def respeak(
+    model: FusedSpeechModel,
+    hparams: Hyperparameters,
+    corpus: Utterances,
+    numbers: Sequence[int],
+    sampling: Sampling,
+    seed: int,
+) -> list[Speaker]:
+    """Generates these utterances from their texts, in one batch. As in validation, each recording gives the voice."""
+    device = model.llm_decoder.weight.device
+    rows = [corpus[number] for number in numbers]
+    speakers = []
+    with frozen_weights():
+        for row in rows:
+            voice = None
+            if model.lm.use_speaker_encoder:
+                with audio.opened(row["wav"], row["audio"]) as sound:
+                    mels, frames = pad_mels([audio.reference_mels(sound, hparams.crop, hparams.mel)])
+                voice = model.voices(mels.to(device), frames.to(device))[0]
+            speakers.append(Speaker(model, voice, sampling, seed, rules=rules_of(hparams)))
+        say_together(speakers, [row["text"] for row in rows])
+    return speakers
+
+
+class SampleWriter:
+    """Speaks the same `count` validation texts at each validation, into samples/ and the trackers.
+
+    Rank 0 does so with a copy of the model on the CPU, which leaves training alone.
+    """
+
+    def __init__(self, run: Run, setup: Setup, corpus: Utterances, count: int, adaptation: Adaptation | None) -> None:
+        self.setup = setup
+        self.corpus = corpus
+        self.numbers = spread(corpus, count)
+        self.adaptation = adaptation
+        if count:
+            run.group.on_main(self._open_codec)  # all ranks stop if it cannot be loaded
+
+    def _open_codec(self) -> None:
+        self.codec = open_codec(self.setup.hparams.codec, torch.device("cpu"), "--audio_samples")
+
+    def write(self, trainer: Trainer, loss: float) -> None:
+        if self.numbers and math.isfinite(loss):
+            with trainer.logger.off_the_clock():
+                weights = trainer.engine.on_host(trainer.model.state_dict())
+                trainer.run.group.on_main(lambda: self._speak(trainer, weights))
+
+    def _speak(self, trainer: Trainer, weights: Mapping[str, Tensor]) -> None:
+        hparams = self.setup.hparams
+        step = trainer.progress.step
+        paths = {}
+        with torch.random.fork_rng([]):
+            model = model_with(self.adaptation.merged(weights) if self.adaptation else weights, self.setup, Plan())
+            speakers = respeak(model, hparams, self.corpus, self.numbers, hparams.sampling, hparams.train.seed)
+            for number, speaker in enumerate(speakers):
+                path = trainer.run.folder / "samples" / f"step_{step}_{number}.wav"
+                audio.write(path, [self.codec.decode(speaker.tokens)], self.codec.sample_rate)
+                paths[f"CV/sample_{number}"] = path
+        trainer.logger.trackers.audio(step, paths)
+
+
+class Scorer:
+    """Collects what Whisper hears in each utterance: in the model's tokens, and in the recording's own, the floor."""
+
+    def __init__(self, codec: Codec, recogniser: whisper.Whisper, folder: Path) -> None:
+        with loading("The word error rate", "--wer"):
+            import jiwer
+        self.jiwer = jiwer
+        self.codec = codec
+        self.recogniser = recogniser
+        self.folder = folder  # gets the sound and transcripts.jsonl
+        self.rows: list[dict[str, str]] = []
+
+    def _heard(self, tokens: Sequence[int], name: str) -> str:
+        """Whisper hears the very file that a listener would."""
+        audio.write(self.folder / name, [self.codec.decode(tokens)], self.codec.sample_rate)
+        with audio.opened(self.folder / name) as sound:
+            return self.recogniser.transcribe(audio.read(sound, whisper.SAMPLE_RATE))
+
+    def add(self, text: str, generated: Sequence[int], recorded: Sequence[int]) -> None:
+        stem = f"{len(self.rows) + 1:04}"
+        row = {"file": f"{stem}.wav", "text": text}
+        row["heard"] = self._heard(generated, f"{stem}.wav")
+        row["heard_in_floor"] = self._heard(recorded, f"{stem}_floor.wav")
+        self.rows.append(row)
+
+    def _normalized(self, key: str) -> list[str]:
+        return [self.recogniser.normalize(row[key]) for row in self.rows]
+
+    def finish(self) -> dict[str, Any]:
+        """The error rates over all words together. Insertions count, so one can pass 1."""
+        lines = [json.dumps(row, ensure_ascii=False) + "\n" for row in self.rows]
+        files.write_text(self.folder / "transcripts.jsonl", "".join(lines))
+        texts = self._normalized("text")
+        heard = self._normalized("heard")
+        floor = self._normalized("heard_in_floor")
+        if not all(texts):
+            log.note(f"{texts.count('')} transcripts have no words; what is heard there counts as inserted.")
+        counts = self.jiwer.process_words(texts, heard)
+        return {
+            "wer": counts.wer,
+            "wer_floor": self.jiwer.wer(texts, floor),
+            "cer": self.jiwer.cer(texts, heard),
+            "cer_floor": self.jiwer.cer(texts, floor),
+            "wer_utterances": len(texts),
+            "wer_words": sum(len(text.split()) for text in texts),
+            "wer_words_right": counts.hits,
+        }
