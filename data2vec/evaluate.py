@@ -5,12 +5,14 @@ It scores k-NN and a linear probe on frozen features, or the head of a fine-tune
 
 from __future__ import annotations
 
+import contextlib
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from common.cli import log
 from common.cli.errors import UserError, run_command
 from common.cli.flags import REQUIRED, Parser, build, option
 from data2vec.floor import require_torch
@@ -62,11 +64,13 @@ def _score_head(
     classes = extractor.saved.ours("classes")
     if not classes:
         # fairseq's files do not name their classes: those are the sorted folders of train, or else of val.
-        train_paths = find_subset(settings.data, settings.train_subset)
+        train_paths = []
+        with contextlib.suppress(UserError):  # shards that have no such split
+            train_paths = find_subset(settings.data, settings.train_subset)
         classes = extractor.scan(*train_paths).classes if train_paths else val.classes
     if len(classes) != model.head.out_features:
         raise UserError(f"{settings.data} has {len(classes)} classes, but the model has {model.head.out_features}.")
-    extracted = extractor.extract(val.labelled(classes), model.classify)
+    extracted = extractor.extract(val.labelled(classes), extractor.reader_for(val), model.classify)
     labels = torch.from_numpy(extracted.folder.labels)
     scores = _accuracies(extracted.values, labels)
     scores["loss"] = F.cross_entropy(extracted.values, labels).item()
@@ -79,6 +83,7 @@ def _score_probes(
     """The scores of the probes on frozen features, and the features of the validation images."""
     import torch
 
+    from data2vec.data.checks import not_in_validation
     from data2vec.data.sources import require_subset
     from data2vec.infer import probes
     from data2vec.models.reference import pool
@@ -91,11 +96,14 @@ def _score_probes(
         return probes.Labelled(extracted.values.to(extractor.device), labels.to(extractor.device))
 
     train = extractor.scan(*require_subset(settings.data, settings.train_subset)).labelled()
+    flags = ("--train_subset", "--valid_subset")
+    train = train.select(not_in_validation(train, val, flags, log.note, keep=True))
     if settings.train_images:
         train = train.sample(settings.train_images, settings.seed)
     val = val.labelled(train.classes)
-    train_extracted = extractor.extract(train, pooled)
-    val_extracted = extractor.extract(val, pooled)
+    reader = extractor.reader_for(train, val)
+    train_extracted = extractor.extract(train, reader, pooled)
+    val_extracted = extractor.extract(val, reader, pooled)
     bank = on_device(train_extracted)
     queries = on_device(val_extracted)
 

@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from common.cli import log
-from common.cli.errors import Halt, UserError, run_command
+from common.cli.errors import Halt, run_command
 from common.cli.flags import REQUIRED, option, parse
 from common.io import files
+from common.io.outputs import check_output, json_with, overwrite_option
 from data2vec.floor import require_torch
 from data2vec.settings import layer_option, size_option, teacher_option
 
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from data2vec.infer.exports import Model, Size
 
 FORMAT = 1
+FILES = ("export.json", "model.pt2", "model.onnx", "model.onnx.data", "timm.safetensors", "timm.json", "timm_model.py")
 CHECKED_BATCHES = (1, 3)
 TOLERANCE = 1e-4  # times the largest output, if that is over 1
 
@@ -33,11 +35,17 @@ class ExportSettings:
     """Flags."""
 
     checkpoint: Path = option(REQUIRED, "A pretrained or fine-tuned checkpoint, or an output folder.", value="PATH")
-    out: Path = option(REQUIRED, "The folder to write. It must be new or empty.", value="DIR")
+    out: Path = option(REQUIRED, "The folder to write.", value="DIR")
     formats: tuple[str, ...] = option(("torch",), "What to write.", choices=("torch", "onnx", "timm"))
     size: tuple[int, ...] = size_option()
     teacher: bool = teacher_option()
     layer: int | None = layer_option()
+    overwrite: bool = overwrite_option("an earlier export")
+
+
+def _is_export(folder: Path) -> bool:
+    """Whether a folder holds an export and nothing else."""
+    return json_with("differences")(folder / "export.json") and all(path.name in FILES for path in folder.iterdir())
 
 
 def _checked_difference(name: str, exported: Callable[[Tensor], Tensor], model: Model, size: Size) -> float:
@@ -67,6 +75,7 @@ def _description(saved: CheckpointFile, model: Model, size: Size, settings: Expo
     classifies = isinstance(model, Classifier)
     return {
         "format": FORMAT,
+        "checkpoint": saved.path.name,
         "updates": saved.updates,
         "teacher": settings.teacher,
         "blocks": len(encoder_of(model).blocks),
@@ -82,8 +91,7 @@ def _description(saved: CheckpointFile, model: Model, size: Size, settings: Expo
 
 def export(settings: ExportSettings) -> dict[str, float]:
     """Returns each format's largest difference from `load`. The folder appears only once all have passed."""
-    if settings.out.exists() and (not settings.out.is_dir() or any(settings.out.iterdir())):
-        raise UserError(f"--out {settings.out} is in use. Name a new or empty folder.")
+    check_output(settings.out, "--out", _is_export, overwrite=settings.overwrite, inputs=[settings.checkpoint])
     require_torch()
     from data2vec.compat.checkpoint_read import CheckpointFile
     from data2vec.infer import exports

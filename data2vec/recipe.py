@@ -125,6 +125,7 @@ def train(config: Config, outputs: Outputs, launch: Launch) -> Iterator[Step]:
     with resume.open_output(config, outputs, launch) as run:
         # The data: a random crop of each image, under several masks that share one pass of the teacher.
         images = opening.open_unlabelled(run, config)
+        resume.adopt_corrected_reading(run, config, images)
         probe_images = opening.open_probe_images(run, config, images.train)
         batches = Batches(images.train, images.reader, net, config[Views], data.seed)
         load = functools.partial(batches.masked, masking=masking, task=task)

@@ -94,6 +94,7 @@ def train(config: Config, outputs: Outputs, launch: Launch) -> Iterator[Step]:
     head = config[Classifying]
     with resume.open_output(config, outputs, launch) as run:
         images = opening.open_labelled(run, config)
+        resume.adopt_corrected_reading(run, config, images)
         classes = list(images.train.classes)
         if head.classes not in (None, len(classes)):
             raise UserError(

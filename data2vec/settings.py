@@ -9,6 +9,7 @@ from typing import Any
 from common.cli.errors import UserError
 from common.cli.flags import option
 from common.cli.options import device_option, precision_option, report_to_option
+from common.data.dropped import max_bad_share_option
 
 IMAGE = "model.modalities.image."
 GROUP = "optimizer.groups.default."
@@ -20,6 +21,8 @@ IMAGE_BITS = (8, 10, 12, 14, 16)
 MAX_BATCH = 2**16
 MIN_EPSILON = 1e-30  # a much smaller one is 0 in fp32
 MAX_SIDE = 4096
+BAD_SHARE_KEY = "task.max_bad_share"
+FAIRSEQ_IMAGES_HELP = "Ignore EXIF rotation and transparency, as fairseq does."
 IMAGE_COLUMN_HELP = "In shards with several images a sample, the Parquet column or the tar files' extension to use."
 LABEL_COLUMN_HELP = "In shards, the labels' Parquet column, extension or field of the .json. Default: cls or label."
 
@@ -54,8 +57,13 @@ class Data:
     validate_after: int = key("dataset.validate_after_updates", 0, "No validation before this update.", least=0)
     seed: int = key("common.seed", 1, "Seeds weights, order, crops and masks.", least=0, most=2**32)
     image_bits: int | None = key(
-        "task.image_bits", None, "The bits in use in 16-bit files. Default: what each image needs.", choices=IMAGE_BITS
+        "task.image_bits",
+        None,
+        "The bits in use in 16-bit files. Default: what the data set needs.",
+        choices=IMAGE_BITS,
     )
+    fairseq_images: bool = key("task.fairseq_images", False, FAIRSEQ_IMAGES_HELP)
+    max_bad_share: float | None = max_bad_share_option(key=BAD_SHARE_KEY)
     image_column: str | None = key("task.image_column", None, IMAGE_COLUMN_HELP)
     label_column: str | None = key("task.label_column", None, LABEL_COLUMN_HELP)
 
@@ -308,7 +316,9 @@ class Classifying:
 
 
 def size_option() -> Any:
-    return option((), "The images' side, or their height and width. Default: as trained.", least=1, most=MAX_SIDE)
+    return option(
+        (), "The images' side, or their height and width. Default: as trained.", least=1, most=MAX_SIDE, value="PIXELS"
+    )
 
 
 def teacher_option() -> Any:
@@ -316,7 +326,9 @@ def teacher_option() -> Any:
 
 
 def layer_option() -> Any:
-    return option(None, "Take the features after this many blocks, also of a fine-tuned model.", least=1)
+    return option(
+        None, "Take the features after this many blocks, also of a fine-tuned model.", least=1, value="BLOCKS"
+    )
 
 
 @dataclass(frozen=True)
@@ -329,6 +341,11 @@ class Inference:
     precision: str = precision_option()
     image_column: str | None = option(None, IMAGE_COLUMN_HELP)
     label_column: str | None = option(None, LABEL_COLUMN_HELP)
+    image_bits: int | None = option(
+        None, "The bits in use in 16-bit files. Default: as trained, or what the data set needs.", choices=IMAGE_BITS
+    )
+    fairseq_images: bool | None = option(None, f"{FAIRSEQ_IMAGES_HELP} Default: as trained.")
+    max_bad_share: float | None = max_bad_share_option()
     size: tuple[int, ...] = size_option()
     teacher: bool = teacher_option()
     layer: int | None = layer_option()

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import re
+import shutil
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -184,6 +186,7 @@ class Checkpoints:
             "images": len(self.images.train),
             "val_crop": self.config[Views].val_crop,
             "image_bits": self.images.reader.bits,
+            "fairseq_images": self.images.reader.as_fairseq,
             **self.extra,
         }
         if FINGERPRINT in state.extra_state:
@@ -220,9 +223,7 @@ class Checkpoints:
         """The chores once the trainer is built. `scored` are the images on which the best checkpoint is chosen."""
         run = self.run
         output = self.config[Output]
-        if run.world.main:
-            files.tidy(run.checkpoints.path)
-            files.write_text(run.folder / ".hydra" / "config.yaml", self.config.as_yaml())
+        run.group.on_main(self._prepare_folder)
         saved_scale = trainer.extra_state.pop("loss_scale", None)  # there if the run starts from a .pt file
         if saved_scale and trainer.progress.loss_scale:
             trainer.progress.loss_scale.value = saved_scale * loss_scale_unit(trainer, self.config)
@@ -231,6 +232,26 @@ class Checkpoints:
             direction = "highest" if output.maximize else "lowest"
             measure = f"{fingerprint} by {direction} {output.best_metric}"
             self._best(trainer).measure_on(measure, run, trainer.progress.step)
+
+    def _keep_aside(self, path: Path) -> None:
+        if path.exists():
+            kept = self.run.archive.place(path)
+            shutil.move(path, kept)
+            self.run.log.info(f"{path} would be replaced, and is kept as {kept}.")
+
+    def _prepare_folder(self) -> None:
+        """Writes the config. Another run's or program's file, under a name that this run writes, moves aside."""
+        run = self.run
+        files.tidy(run.checkpoints.path)
+        for copy in sorted(run.checkpoints.path.glob("checkpoint*.safetensors")):
+            is_our_name = re.fullmatch(f"{LAST}|{BEST}|{BY_EPOCH}|{BY_UPDATES}", copy.with_suffix(".pt").name)
+            if is_our_name and not pt_file.is_copy(copy):
+                self._keep_aside(copy)
+        config_file = run.folder / ".hydra" / "config.yaml"
+        text = self.config.as_yaml()
+        if not run.resumed.state and config_file.exists() and config_file.read_bytes() != text.encode():
+            self._keep_aside(config_file)
+        files.write_text(config_file, text)
 
     def _best(self, trainer: Trainer) -> BestScore:
         return BestScore(trainer.extra_state, key="best", maximize=self.config[Output].maximize, ties_win=True)
@@ -268,7 +289,13 @@ class Checkpoints:
         """Writes crash.pt. `trainer.save` would also make this the state to resume."""
         state = trainer.saver.snapshot()
         path = self.run.checkpoints.path / "crash.pt"
-        self.run.group.on_main(lambda: pt_file.write(path, self.contents(state, score=None, loss_scale=None)))
+
+        def write() -> None:
+            self._keep_aside(path)
+            self._keep_aside(pt_file.copy_of(path))
+            pt_file.write(path, self.contents(state, score=None, loss_scale=None))
+
+        self.run.group.on_main(write)
         return path
 
     def count_at_end(self, steps: int, steps_per_epoch: int) -> int:

@@ -45,6 +45,8 @@ OWN_KEYS = (
     "hydra.",
     "model.cls_rows",
     "task.image_bits",
+    "task.fairseq_images",
+    "task.max_bad_share",
     "optimizer.decay_1d",
     "criterion.loss_weights.",
     "common.report_to",

@@ -17,6 +17,7 @@ COMMAND_LINE = "the command line"
 MAX_JOBS = 1000
 BRACKETS = {"[": "]", "{": "}", "(": ")"}
 OVERRIDE = re.compile(r"(\+{0,2}|~)(?P<key>[A-Za-z_][\w./@-]*)(?:=(?P<value>.*))?", re.DOTALL)
+FUNCTION = re.compile(r"(range|choice|interval|glob|sort|shuffle|tag|int|float|str|bool)\s*\(.*\)", re.DOTALL)
 REFERENCE = re.compile(r"\$\{([^${}]*)\}")
 
 
@@ -66,7 +67,7 @@ def nest(keys: Mapping[str, Any]) -> dict[str, Any]:
         *path, last = key.split(".")
         branch = tree
         for name in path:
-            if not branch.get(name):
+            if not isinstance(branch.get(name), dict):
                 branch[name] = {}
             branch = branch[name]
         branch.setdefault(last, value)
@@ -116,6 +117,12 @@ def parse_value(text: str) -> Any:
     inner = text[1:-1]
     if ends in ("''", '""'):
         return inner
+    function = FUNCTION.fullmatch(text)
+    if function:
+        raise UserError(
+            f"Hydra's {function[1]}(...) in {text} is not implemented. List the values, as in -m key=1,2,3. "
+            "If it is meant as text, quote it: key=\"'text'\"."
+        )
     parts = split(inner) if ends in ("[]", "{}") and inner.strip() else []
     if ends == "[]":
         return [parse_value(part) for part in parts]

@@ -37,6 +37,15 @@ def copy_of(path: Path) -> Path:
     return path.with_suffix(".safetensors")
 
 
+def is_copy(path: Path) -> bool:
+    """Whether a file is the safetensors copy of some checkpoint."""
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            return "data2vec" in (file.metadata() or {})
+    except (OSError, safetensors.SafetensorError):
+        return False
+
+
 class _StandIn:
     """Takes the place of any class or function that a pickle names, and only remembers what it was given."""
 
@@ -129,7 +138,9 @@ def _read_copy(path: Path, original: Path | None = None) -> Any:
         if int(metadata["data2vec"]) > FORMAT:
             raise UserError(f"{path} has format {metadata['data2vec']}, from a newer Quintet. Upgrade to read it.")
         if original and metadata["of"] != str(_fingerprint(original)):
-            raise Damaged(f"{path} was not made from this {original.name}, or that is damaged. Convert it again.")
+            raise Damaged(
+                f"{path} was not made from this {original.name}, or that is damaged. Convert it with --overwrite."
+            )
         return json.loads(metadata["tree"], object_hook=restore_tensor)
     except (KeyError, ValueError, TypeError, RecursionError):
         raise Damaged(f"{path} is damaged, or was not written by data2vec.convert.") from None
@@ -157,7 +168,8 @@ def write_copy(copy: Path, data: Any, original: Path) -> None:
     with atomic(copy) as temporary:
         safetensors.torch.save_file(tensors, temporary, metadata)
         permissions = original.stat().st_mode & 0o666
-        temporary.chmod(permissions | 0o200)  # the original's, and writable by the owner
+        with contextlib.suppress(OSError):  # some mounts refuse it
+            temporary.chmod(permissions | 0o200)  # the original's, and writable by the owner
 
 
 def write(path: Path, data: Any) -> None:

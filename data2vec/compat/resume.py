@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from data2vec.compat.checkpoint_read import CheckpointFile
 from data2vec.compat.config import LOG_FILE, Config, Outputs
 from data2vec.compat.hydra import flatten, nest
 from data2vec.data.opening import ImageSets
+from data2vec.data.sources import Shards
 from data2vec.settings import IMAGE, Classifying, Data, Masking, Network, Objective, Output
 
 SIZES = ("size", "patch", "hidden_size", "heads", "prenet_depth", "depth", "intermediate_size")
@@ -41,6 +43,7 @@ def upgrade(record: Record) -> None:
     extra_state = record["notes"]
     run["identity"] = {"first_weights": None, "linear_classifier": False, **_renamed(run["identity"])}
     run["settings"].setdefault("task.image_bits", 16)  # the first release took all 16 bits to be in use
+    run["settings"].setdefault("task.fairseq_images", None)  # None marks a run of before that key
     if "network" in extra_state:
         extra_state["network"] = _renamed(extra_state["network"])
 
@@ -64,6 +67,24 @@ def open_output(config: Config, outputs: Outputs, launch: Launch) -> Iterator[Ru
         yield run
 
 
+def adopt_corrected_reading(run: Run, config: Config, images: ImageSets) -> None:
+    """A run that an earlier release began goes on under today's reading of its data, with one line."""
+    resumed = run.resumed
+    if not resumed.continues or resumed.settings.get("task.fairseq_images", False) is not None:
+        return
+    run.log.info(
+        "An earlier release began this run. From here on, held-out images are left out, 16-bit images have one depth, "
+        "and EXIF rotation and transparency are applied unless task.fairseq_images=true."
+    )
+    settings = {**resumed.settings, "task.fairseq_images": config[Data].fairseq_images}
+    identity = dict(resumed.identity)
+    same_folder = settings["task.data"] == config.values["task.data"]
+    if same_folder and isinstance(images.listed, Shards) and len(images.listed) < identity["image_count"]:
+        # It also took the shards of other splits, subsets or formats.
+        identity.update(image_count=len(images.listed), image_names_digest=images.listed.digest)
+    run.resumed = replace(resumed, record={**resumed.record, "settings": settings, "identity": identity})
+
+
 def identity(
     config: Config, outputs: Outputs, net: Network, images: ImageSets, head: Classifying | None = None
 ) -> dict[str, Any]:
@@ -74,8 +95,8 @@ def identity(
     return {
         "model": config.kind,
         **{name: getattr(net, name) for name in SIZES},
-        "image_count": len(images.train),
-        "image_names_digest": images.train.digest,
+        "image_count": len(images.listed),
+        "image_names_digest": images.listed.digest,
         "first_weights": first_weights,
         "linear_classifier": head is not None and head.frozen,
         "sweep_job": outputs.sweep,

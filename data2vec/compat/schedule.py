@@ -7,15 +7,17 @@ import time
 from dataclasses import dataclass
 
 from common.cli.errors import Halt
+from common.data.dropped import require_enough_kept
 from common.train.job import Step
 from common.train.loop import Trainer
 from common.train.optim import LossScale
 from common.train.run import Run
 from data2vec.compat.config import Config
 from data2vec.data.folder import Folder
-from data2vec.data.opening import UNREADABLE_LIMIT
 from data2vec.data.sampler import Epochs
-from data2vec.settings import Data, Optimization, Output
+from data2vec.settings import BAD_SHARE_KEY, Data, Optimization, Output
+
+UNREADABLE_LIMIT = 1000  # in a row
 
 
 def run_length(run: Run, settings: Optimization, sampler: Epochs) -> tuple[int, int]:
@@ -75,6 +77,7 @@ class Schedule:
         self.images = images
         self.began = time.monotonic() - trainer.extra_state.get("seconds", 0)
         self.unreadable_in_a_row = 0
+        self.unreadable_in_epoch = 0  # since this start
 
     def after(self, step: Step) -> Due:
         data = self.config[Data]
@@ -130,3 +133,12 @@ class Schedule:
                 f"{self.unreadable_in_a_row} images in a row could not be read. Is {self.images.root} still "
                 "mounted? The same command goes on from the last saved state."
             )
+
+        # The start read only a sample, and files may go bad later.
+        self.unreadable_in_epoch += missing
+        what = f"images in {self.images.root}"
+        max_share = self.config[Data].max_bad_share
+        cause = "The log names each of them"
+        require_enough_kept(self.unreadable_in_epoch, len(self.images), what, cause, max_share, BAD_SHARE_KEY)
+        if step.indices.ends_epoch:
+            self.unreadable_in_epoch = 0

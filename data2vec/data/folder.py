@@ -15,12 +15,18 @@ from common.cli.errors import UserError, nearest
 from data2vec.data.shard_index import Packed
 
 SUFFIXES = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
+UNSUPPORTED = (".gif", ".jfif", ".jpe", ".heic", ".heif", ".avif", ".jp2", ".jxl", ".exr", ".dcm")  # images, too
 HIDDEN = (".", "__MACOSX")
 SIZES_SAMPLED = 64
 
 
 def is_image(name: str) -> bool:
     return name.lower().endswith(SUFFIXES)
+
+
+def is_unsupported(path: str) -> bool:
+    name = os.path.basename(path)
+    return name.lower().endswith(UNSUPPORTED) and not name.startswith(HIDDEN)
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,7 @@ class Folder:
     labels: np.ndarray  # -1 for an image in no class
     classes: tuple[str, ...]
     others: tuple[int, str]  # how many entries are not images, and the first of them
+    unsupported: tuple[str, ...]  # those of them that are images in a format that is not read
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -53,6 +60,19 @@ class Folder:
 
     def file_size(self, index: int) -> int:
         return self.path(index).stat().st_size
+
+    def stamp(self, index: int) -> tuple[int, int, int]:
+        """The file's size, and two numbers that change with its contents. All are 0 if it is gone."""
+        try:
+            status = self.path(index).stat()
+        except OSError:
+            return 0, 0, 0
+        return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+    def read_bytes(self, index: int, limit: int) -> bytes:
+        """The start of an image's file. Raises OSError."""
+        with open(self.path(index), "rb") as file:
+            return file.read(min(limit, self.file_size(index)))
 
     def select(self, indices: np.ndarray) -> Folder:
         return replace(self, spans=self.spans[indices], labels=self.labels[indices])

@@ -8,7 +8,8 @@ import shutil
 import stat
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -25,6 +26,17 @@ from data2vec.settings import IMAGE_BITS
 MAX_PIXELS = 100_000_000
 MAX_BYTES = 2**30
 FORMATS = ("JPEG", "PNG", "PPM", "BMP", "TIFF", "WEBP", "GIF")  # told by content: ImageNet has PNGs named .JPEG
+BACKGROUND = (124, 116, 104)  # ImageNet's mean colour, on which both black and white shapes show
+ORIENTATION_TAG = 274
+UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 NATIVE_ORDER = "L" if sys.byteorder == "little" else "B"
 WIDE_COLOUR = ("RGB;16", "RGBA;16", "RGBX;16")  # Pillow's raw modes, which end in the byte order: B, L or N
 
@@ -61,27 +73,44 @@ def _low_bytes(path: Path | BinaryIO, file_format: str) -> np.ndarray:
         return np.asarray(image.convert("RGB"))
 
 
-def to_rgb(image: ImageFile.ImageFile, path: Path | BinaryIO, bits: int | None) -> Image.Image:
-    """`bits` says how many of a wide image's are in use. Unset, it is the fewest that hold the brightest pixel."""
-    if not is_wide(image):
-        image.load()
-        return image if image.mode == "RGB" else image.convert("RGB")
-
-    if _is_wide_grey(image):  # Pillow's own conversion would clip these at 255
+def _wide_values(image: ImageFile.ImageFile, path: Path | BinaryIO) -> np.ndarray:
+    """The 16-bit pixels of a wide image. Pillow's own conversion would clip grey ones at 255."""
+    if _is_wide_grey(image):
         values = np.asarray(image)
         if image.mode == "F" or values.min() < 0 or values.max() > 65535:
             raise ValueError("its pixels are floats or over 16 bits, so their range is unknown")
-    else:
-        values = np.asarray(image.convert("RGB")).astype(np.uint16) << 8
-        if bits != 16 and values.max() < 2 ** IMAGE_BITS[-2]:
-            values |= _low_bytes(path, str(image.format))
+        return values
+    values = np.asarray(image.convert("RGB")).astype(np.uint16) << 8
+    return values | _low_bytes(path, str(image.format))
 
-    brightest = int(values.max())
-    if bits is None:
-        bits = min(choice for choice in IMAGE_BITS if brightest < 2**choice)
-    elif brightest >= 2**bits:
-        raise ValueError(f"it has values over the {bits} bits of task.image_bits")
-    return Image.fromarray((values >> (bits - 8)).astype(np.uint8)).convert("RGB")
+
+def _narrowed(image: ImageFile.ImageFile, path: Path | BinaryIO, bits: int) -> Image.Image:
+    """A wide image with `bits` in use as an 8-bit one. Its transparency becomes an alpha channel."""
+    values = _wide_values(image, path)
+    if values.max() >= 2**bits:
+        raise ValueError(f"it has values over the {bits} bits of task.image_bits or --image_bits")
+    narrow = Image.fromarray((values >> (bits - 8)).astype(np.uint8))
+    if image.mode == "RGBA":
+        narrow.putalpha(image.getchannel("A"))
+    elif "transparency" in image.info:  # one value stands for a clear pixel
+        opaque = np.atleast_3d(values != image.info["transparency"]).any(2)
+        narrow.putalpha(Image.fromarray(opaque.astype(np.uint8) * 255))
+    return narrow
+
+
+def _on_background(image: Image.Image) -> Image.Image:
+    if not ("transparency" in image.info or image.mode in ("RGBA", "LA", "PA")):
+        return image
+    background = Image.new("RGBA", image.size, BACKGROUND)
+    return Image.alpha_composite(background, image.convert("RGBA"))
+
+
+def _exif_transpose(image: Image.Image) -> Image.Transpose | None:
+    """The turn that puts a loaded image upright. `ImageOps.exif_transpose` would fail on other tags' faults."""
+    try:
+        return UPRIGHT.get(image.getexif().get(ORIENTATION_TAG, 1))
+    except Exception:  # broken EXIF surfaces as nearly any type, and leaves the pixels whole
+        return None
 
 
 def _checked_stat(path: Path) -> os.stat_result:
@@ -105,15 +134,16 @@ def _unpacked(image: Packed) -> BinaryIO:
         raise Unreadable(error.strerror or str(error)) from None
 
 
-def decode(path: Path | BinaryIO, bits: int | None = None) -> Image.Image:
-    """`bits` is task.image_bits."""
+@contextmanager
+def _opened(path: Path | BinaryIO) -> Iterator[ImageFile.ImageFile]:
+    """The image, not yet loaded. Any failure inside is raised as Unreadable."""
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # about EXIF and transparency, which are not used
+            warnings.simplefilter("ignore")  # about faults in metadata
             with Image.open(path, formats=FORMATS) as image:
                 if image.width * image.height > MAX_PIXELS:
                     raise Image.DecompressionBombError
-                return to_rgb(image, path, bits)
+                yield image
     except Image.DecompressionBombError:
         raise Unreadable(f"over the limit of {MAX_PIXELS:,} pixels") from None
     except Image.UnidentifiedImageError:
@@ -122,20 +152,37 @@ def decode(path: Path | BinaryIO, bits: int | None = None) -> Image.Image:
         raise Unreadable(getattr(error, "strerror", None) or str(error) or type(error).__name__) from None
 
 
-def has_wide_pixels(path: Path | Packed) -> bool:
-    """Whether an image has over 8 bits a channel. One that cannot be read is named when it is loaded."""
+def decode(path: Path | BinaryIO, bits: int | None = None, as_fairseq: bool = False) -> Image.Image:
+    """The upright RGB image. `bits` are those in use in a 16-bit file, by default all.
+
+    `as_fairseq` ignores EXIF rotation and transparency.
+    """
+    with _opened(path) as original:
+        image = _narrowed(original, path, bits or 16) if is_wide(original) else original
+        image.load()
+        if not as_fairseq:
+            transpose = _exif_transpose(original)
+            image = _on_background(image)
+            if transpose is not None:
+                image = image.transpose(transpose)
+        return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def bits_needed(source: Path | Packed) -> int:
+    """The fewest of IMAGE_BITS that hold a wide image's brightest pixel. It is 0 for any other or unreadable image."""
     try:
-        if isinstance(path, Packed):
-            file: Path | BinaryIO = _unpacked(path)
+        if isinstance(source, Packed):
+            file: Path | BinaryIO = _unpacked(source)
         else:
-            _checked_stat(path)
-            file = path
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            with Image.open(file, formats=FORMATS) as image:
-                return is_wide(image)
-    except Exception:  # a broken file surfaces as nearly any type
-        return False
+            _checked_stat(source)
+            file = source
+        with _opened(file) as image:
+            if not is_wide(image):
+                return 0
+            brightest = _wide_values(image, file).max()
+    except Unreadable:
+        return 0
+    return min(bits for bits in IMAGE_BITS if brightest < 2**bits)
 
 
 def cache_folder(setting: Path | None) -> Path | None:
@@ -150,26 +197,28 @@ def cache_folder(setting: Path | None) -> Path | None:
 class Reader:
     """Reads images, through copies on a node-local disk if there is a cache. Shards are read in place.
 
-    A copy is renamed into place, so ranks that share a cache never see half of one.
+    A copy is renamed into place, so ranks that share a cache never see half of one. Only its owner can read it,
+    as the folders above the original may be what keeps that private.
     """
 
     cache: Path | None = None
     warn: Callable[[str], None] = log.note
     copying: bool = True  # until the cache turns out to be full or forbidden
     bits: int | None = None  # task.image_bits
+    as_fairseq: bool = False  # task.fairseq_images
 
     def read(self, path: Path | Packed) -> Image.Image:
         """Raises Unreadable. A copy that cannot be read is made again; the third try reads the original."""
         if isinstance(path, Packed):
-            return decode(_unpacked(path), self.bits)
+            return decode(_unpacked(path), self.bits, self.as_fairseq)
         status = _checked_stat(path)
         if self.cache:
             for refresh in (False, True):
                 try:
-                    return decode(self._copy(path, status, refresh), self.bits)
+                    return decode(self._copy(path, status, refresh), self.bits, self.as_fairseq)
                 except Unreadable:
                     pass
-        return decode(path, self.bits)
+        return decode(path, self.bits, self.as_fairseq)
 
     def read_or_skip(self, path: Path | Packed) -> Image.Image | None:
         try:
@@ -178,6 +227,14 @@ class Reader:
             self.warn(f"Skipping the unreadable {path}: {error}.")
             return None
 
+    def _make_private_folders(self, folder: Path) -> None:
+        """Those inside the cache hide the files' names from other users."""
+        if folder == self.cache:
+            folder.mkdir(parents=True, exist_ok=True)
+        elif not folder.is_dir():
+            self._make_private_folders(folder.parent)
+            folder.mkdir(mode=0o700, exist_ok=True)
+
     def _copy(self, path: Path, original: os.stat_result, refresh: bool) -> Path:
         """The cached file, or the original if it cannot be cached."""
         assert self.cache
@@ -185,11 +242,14 @@ class Reader:
         try:
             cached = copy.stat() if copy.exists() else None
             up_to_date = cached and cached.st_size == original.st_size and cached.st_mtime_ns == original.st_mtime_ns
-            if up_to_date and not refresh:
+            is_private = cached and not cached.st_mode & 0o077
+            if up_to_date and is_private and not refresh:
                 return copy
             same_file = cached and os.path.samestat(cached, original)
             if self.copying and os.access(path, os.R_OK) and not same_file:
+                self._make_private_folders(copy.parent)
                 with atomic(copy) as temporary:
+                    temporary.touch(mode=0o600)
                     shutil.copyfile(path, temporary)
                     os.utime(temporary, ns=(original.st_atime_ns, original.st_mtime_ns))
                 return copy

@@ -2,27 +2,28 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from common.cli.errors import UserError
 from common.cli.log import Log
+from common.data.datasets import DatasetName
 from common.data.sampler import Batch
 from common.train.run import Run
 from data2vec.compat.config import LOG_FILE, Config
+from data2vec.data import checks
 from data2vec.data.folder import Folder
-from data2vec.data.images import Reader, Unreadable, cache_folder, has_wide_pixels
+from data2vec.data.images import Reader, cache_folder
 from data2vec.data.sampler import Epochs, MicroBatch
 from data2vec.data.shard_index import Columns
-from data2vec.data.sources import Shards, find_subset, require_subset, scan
+from data2vec.data.sources import Shards, find_shards, find_subset, require_subset, scan
 from data2vec.infer.probes import QUERY_SHARE
-from data2vec.settings import Data, Optimization, Unlabelled
+from data2vec.settings import BAD_SHARE_KEY, Data, Optimization, Unlabelled
 
-UNREADABLE_LIMIT = 1000  # in a row
-DEPTHS_SAMPLED = 64
 MAX_STEP_IMAGES = 2**20
 
 
@@ -30,6 +31,7 @@ MAX_STEP_IMAGES = 2**20
 class ImageSets:
     """The images of a run."""
 
+    listed: Folder  # the training images as they were found, with any that are held out
     train: Folder
     validation: Folder | None
     reader: Reader
@@ -39,7 +41,7 @@ def _root(config: Config) -> Path:
     root = config[Data].root
     if root is None:
         raise UserError("task.data is not set. Add task.data=FOLDER, the folder that holds train/.")
-    if not root.is_dir():
+    if not Path(DatasetName.parse(str(root)).name).is_dir():  # FOLDER:SUBSET names a subset of its card
         raise UserError(f"{config.given.where('task.data')}: task.data is {root}, which is not a folder.")
     return root
 
@@ -50,6 +52,7 @@ def _scan(run: Run, config: Config, find_roots: Callable[[], Sequence[Path]]) ->
     columns = Columns(data.image_column, data.label_column)
     folder = run.group.on_main(lambda: scan(*find_roots(), columns=columns, keep_index=not run.options.dry_run))
     run.log.info(str(folder))
+    checks.require_supported(folder, data.max_bad_share, BAD_SHARE_KEY)
     if data.cache and isinstance(folder, Shards):
         run.log.info("task.local_cache_path is not used for shards. To read a node's copy, set task.data to it.")
     return folder
@@ -62,28 +65,36 @@ def _validation_images(run: Run, config: Config) -> Folder | None:
     return _scan(run, config, lambda: require_subset(_root(config), config[Data].valid_subset, advice))
 
 
-def _pretraining_roots(config: Config) -> list[Path]:
+def _training_subset(config: Config) -> list[Path]:
+    """The paths of the subset to pretrain on. There are none if the data has no subsets."""
     subset = config[Data].train_subset
     task = config[Unlabelled]
-    if task.layout == "path":
-        return list(task.roots or [_root(config)])
+    if task.roots and task.layout == "path":
+        return []
     if task.roots:
         return [path for root in task.roots for path in require_subset(root, subset)]
+    if task.layout == "path":
+        return find_shards(_root(config), subset)
     if "dataset.train_subset" in config.given:
         return require_subset(_root(config), subset)
-    return find_subset(_root(config), subset) or [_root(config)]
+    return find_subset(_root(config), subset)
 
 
 def open_unlabelled(run: Run, config: Config) -> ImageSets:
     """The images for pretraining, which need no classes."""
-    train = _scan(run, config, lambda: _pretraining_roots(config))
-    share = config[Unlabelled].subsample
-    if share < 1:
-        count = int(len(train) * share)
+    data = config[Data]
+    task = config[Unlabelled]
+    subset = run.group.on_main(lambda: _training_subset(config))
+    listed = _scan(run, config, lambda: subset or task.roots or [_root(config)])
+    if task.subsample < 1:
+        count = int(len(listed) * task.subsample)
         if not count:
-            raise UserError(f"task.subsample {share} leaves none of the {len(train)} images.")
-        train = train.sample(count, config[Data].seed)
-    return _checked(run, config, train, _validation_images(run, config))
+            raise UserError(f"task.subsample {task.subsample} leaves none of the {len(listed)} images.")
+        listed = listed.sample(count, data.seed)
+    train = listed
+    if not subset and not isinstance(listed, Shards):
+        train = checks.without_held_out_folders(listed, data.valid_subset, run.log.info)
+    return _checked(run, config, listed, train, _validation_images(run, config))
 
 
 def open_labelled(run: Run, config: Config) -> ImageSets:
@@ -92,7 +103,7 @@ def open_labelled(run: Run, config: Config) -> ImageSets:
     validation = _validation_images(run, config)
     if validation is not None:
         validation = validation.labelled(train.classes)
-    return _checked(run, config, train, validation)
+    return _checked(run, config, train, train, validation)
 
 
 def open_probe_images(run: Run, config: Config, train: Folder) -> Folder | None:
@@ -110,42 +121,33 @@ def open_probe_images(run: Run, config: Config, train: Folder) -> Folder | None:
     return None
 
 
-def _checked(run: Run, config: Config, train: Folder, validation: Folder | None) -> ImageSets:
+def _checked(run: Run, config: Config, listed: Folder, train: Folder, validation: Folder | None) -> ImageSets:
+    """Leaves out what is held out, finds the bit depth, and stops if too much is unreadable. Rank 0 reads."""
     data = config[Data]
     dry_run = run.options.dry_run
-    bits = data.image_bits or run.resumed.settings.get("task.image_bits")  # a resumed run keeps its value
-    run.group.on_main(lambda: _find_one_readable(train, bits))
-    if not data.image_bits:
-        run.group.on_main(lambda: _tell_of_wide_images(train, bits, run.log))
+    on_main = run.group.on_main
+    if validation is not None:
+        keys = ("dataset.train_subset", "dataset.valid_subset")
+        kept = on_main(lambda: checks.not_in_validation(train, validation, keys, run.log.warn, keep=not dry_run))
+        train = train.select(kept)
+    folders = [train] if validation is None else [train, validation]
+
+    bits = data.image_bits
+    if not bits and run.resumed.continues:
+        bits = run.resumed.settings.get("task.image_bits")
+    if not bits:
+        bits = on_main(lambda: checks.bit_depth(folders, run.log.info, keep=not dry_run))
+
+    reader = Reader(bits=bits, as_fairseq=data.fairseq_images)
+    for folder in folders:
+        on_main(functools.partial(checks.require_readable, folder, reader, data.max_bad_share, BAD_SHARE_KEY))
 
     def warn(message: str) -> None:
         """Logs from any rank, as any rank's loader may meet an unreadable file."""
         Log(True, None if dry_run else run.folder / LOG_FILE).warn(message)
 
-    return ImageSets(train, validation, Reader(None if dry_run else cache_folder(data.cache), warn, bits=bits))
-
-
-def _find_one_readable(folder: Folder, bits: int | None) -> None:
-    tried = min(len(folder), UNREADABLE_LIMIT)
-    for index in range(tried):
-        try:
-            Reader(bits=bits).read(folder.source(index))
-            return
-        except Unreadable as error:
-            cause = f"{folder.path(index)}: {error}"
-    raise UserError(f"none of the first {tried} images can be read. The last is {cause}.")
-
-
-def _tell_of_wide_images(folder: Folder, bits: int | None, log: Log) -> None:
-    sample = folder.sample(DEPTHS_SAMPLED, seed=0)
-    example = next(filter(has_wide_pixels, map(sample.source, range(len(sample)))), None)
-    if not example:
-        return
-    if bits:
-        how = f"This run goes on reading such files with {bits} bits in use, as it began"
-    else:
-        how = "Each such image is scaled by the bits that its brightest pixel needs"
-    log.warn(f"{example} has 16-bit pixels. {how}. task.image_bits=12, say, sets one depth for all.")
+    cache = None if dry_run else cache_folder(data.cache)
+    return ImageSets(listed, train, validation, replace(reader, cache=cache, warn=warn))
 
 
 def shuffled_epochs(run: Run, config: Config, train: Folder, load: Callable[[MicroBatch], Batch]) -> Epochs:

@@ -12,7 +12,7 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -20,9 +20,14 @@ from common.cli.errors import UserError, nearest
 from data2vec.data.shard_index import CODECS, Columns, Place, ShardIndex, unpack
 
 LABEL_COLUMNS = ("label", "labels")
-DAMAGE = (ValueError, KeyError, IndexError, TypeError, OSError, OverflowError, RecursionError)
+DAMAGE = (ValueError, KeyError, IndexError, TypeError, OSError, OverflowError, RecursionError, AttributeError)
+MAX_ROWS = 2**24
+MAX_PAGE_BYTES = 2**30
+LARGE_PAGE_BYTES = 2**28  # a larger page may unpack to at most MAX_EXPANSION times its stored size
+MAX_EXPANSION = 4
+MAX_TEXT = 4096  # characters of an image's name or label
 NOWHERE = Place.plain(0, 0)
-CODEC_NAMES = {"UNCOMPRESSED": "none", "LZ4": "lz4_raw"}  # the others differ only in case
+CODEC_NAMES = {0: "none", 1: "snappy", 2: "gzip", 4: "brotli", 6: "zstd", 7: "lz4_raw"}  # by Parquet's numbers
 SNAPPY_BLOCK = 2**16
 # Kinds of page, and the field of a page's header that describes each.
 DATA = 0
@@ -32,6 +37,10 @@ DETAILS = {DATA: 5, DICTIONARY: 7, DATA_V2: 8}
 # Encodings of values.
 PLAIN = 0
 BY_DICTIONARY = (2, 8)
+
+
+class OverLimit(UserError):
+    """A limit on size is passed. The message lacks the file's name."""
 
 
 def _read_varint(file: BinaryIO) -> int:
@@ -44,8 +53,28 @@ def _read_varint(file: BinaryIO) -> int:
     raise ValueError("a number has no end")
 
 
+def _read_field(file: BinaryIO, kind: int) -> Any:
+    """A value in Thrift's compact protocol. Text, as in statistics, and floats are skipped."""
+    if kind == 3:  # a byte
+        return file.read(1)[0]
+    if kind in (4, 5, 6):  # integers, whose lowest bit is the sign; none that is used here is negative
+        return _read_varint(file) // 2
+    if kind in (7, 8):
+        file.seek(8 if kind == 7 else _read_varint(file), io.SEEK_CUR)
+        return None
+    if kind == 9:  # a list
+        count, item_kind = divmod(file.read(1)[0], 16)
+        count = _read_varint(file) if count == 15 else count
+        if item_kind == 7 or count > MAX_ROWS:
+            raise ValueError("a header has a list that Parquet does not define")
+        return [_read_field(file, item_kind) for _ in range(count)]
+    if kind == 12:
+        return _read_struct(file)
+    raise ValueError(f"a header has a field of type {kind}")
+
+
 def _read_struct(file: BinaryIO) -> dict[int, Any]:
-    """A struct in Thrift's compact protocol, by the numbers of its fields. Text, as in statistics, is skipped."""
+    """A Thrift struct, by the numbers of its fields."""
     fields: dict[int, Any] = {}
     number = 0
     while True:
@@ -53,16 +82,29 @@ def _read_struct(file: BinaryIO) -> dict[int, Any]:
         if kind == 0:
             return fields
         number = number + step if step else _read_varint(file) // 2
-        if kind in (1, 2):  # true and false
-            fields[number] = kind == 1
-        elif kind in (4, 5, 6):  # integers, whose lowest bit is the sign; none that is used here is negative
-            fields[number] = _read_varint(file) // 2
-        elif kind == 8:
-            file.seek(_read_varint(file), io.SEEK_CUR)
-        elif kind == 12:
-            fields[number] = _read_struct(file)
-        else:
-            raise ValueError(f"a page's header has a field of type {kind}")
+        fields[number] = kind == 1 if kind in (1, 2) else _read_field(file, kind)  # kinds 1 and 2 are true and false
+
+
+class Chunk(NamedTuple):
+    """One column of one row group."""
+
+    codec: int  # by Parquet's numbers
+    rows: int
+    unpacked_size: int
+    stored_size: int
+    start: int
+
+
+def _read_chunks(file: BinaryIO) -> list[list[Chunk]]:
+    """Each row group's columns, from the footer. pyarrow's view of them aborts the process on an unknown codec."""
+    file.seek(-8, io.SEEK_END)
+    footer_size = int.from_bytes(file.read(4), "little")
+    file.seek(-8 - footer_size, io.SEEK_END)
+    groups = []
+    for group in _read_struct(io.BytesIO(file.read(footer_size)))[4]:
+        columns = [column[3] for column in group[1]]
+        groups.append([Chunk(one[4], one[5], one[6], one[7], start=one.get(11) or one[9]) for one in columns])
+    return groups
 
 
 def _read_runs(file: BinaryIO, bits: int, count: int) -> list[int]:
@@ -131,6 +173,8 @@ class _Page:
         stored = file.read(max(0, stored_size))
         if CODECS[codec] == "snappy":
             stored_starts, unpacked_starts = _snappy_blocks(stored)
+            if unpacked_starts[-1] != size:
+                raise ValueError("a page does not unpack to its stated size")
             data = io.BytesIO()
             try:
                 for block in range(len(stored_starts) - 1):
@@ -173,18 +217,17 @@ def _values(page: _Page, encoding: int, count: int, dictionary: list[Place]) -> 
     raise ValueError(f"its images have the encoding {encoding}, and only plain and dictionary pages are read")
 
 
-def value_places(file: BinaryIO, chunk: Any, max_level: int) -> Iterator[Place]:
-    """The place of each row's value in a column chunk, which is pyarrow's metadata of it. A null is `NOWHERE`.
+def value_places(file: BinaryIO, chunk: Chunk, max_level: int) -> Iterator[Place]:
+    """The place of each row's value in a column chunk. A null is `NOWHERE`.
 
     `max_level` is the definition level of a value that is not null.
     """
-    codec_name = CODEC_NAMES.get(chunk.compression, chunk.compression.lower())
-    if codec_name not in CODECS:
-        raise ValueError(f"its compression, {chunk.compression}, is not supported")
-    codec = CODECS.index(codec_name)
-    file.seek(chunk.dictionary_page_offset or chunk.data_page_offset)
+    if chunk.codec not in CODEC_NAMES:
+        raise ValueError(f"its compression, number {chunk.codec}, is not one of {', '.join(CODECS)}")
+    codec = CODECS.index(CODEC_NAMES[chunk.codec])
+    file.seek(chunk.start)
     dictionary: list[Place] = []
-    rows_left = chunk.num_values
+    rows_left = chunk.rows
     while rows_left > 0:
         header = _read_struct(file)
         kind = header[1]
@@ -193,14 +236,19 @@ def value_places(file: BinaryIO, chunk: Any, max_level: int) -> Iterator[Place]:
         details = header[DETAILS[kind]]
         count = details[1]
         too_many_rows = count > rows_left and kind != DICTIONARY
-        if too_many_rows or stored_size > chunk.total_compressed_size or size > chunk.total_uncompressed_size:
+        if too_many_rows or stored_size > chunk.stored_size or size > chunk.unpacked_size:
             raise ValueError("a page is larger than its row group")
+        if max(size, stored_size) > min(MAX_PAGE_BYTES, max(LARGE_PAGE_BYTES, MAX_EXPANSION * stored_size)):
+            raise OverLimit(
+                f"a page of {stored_size:,} bytes unpacks to {size:,}, over the limit of {MAX_PAGE_BYTES:,}, or of "
+                f"{LARGE_PAGE_BYTES:,} at over {MAX_EXPANSION} times its size. Write it in smaller row groups"
+            )
 
         # The definition levels come first: inside the compressed data, or in version 2 before it.
         levels = b""
         if kind == DATA_V2:
             encoding = details[4]
-            levels = file.read(details[5])
+            levels = file.read(min(details[5], stored_size))
             page_codec = codec if details.get(7, True) and stored_size > len(levels) else 0
             page = _Page.read(file, stored_size - len(levels), page_codec, size - len(levels))
         else:
@@ -279,23 +327,46 @@ def _label_column(path: Path, parquet: Any, chosen: str | None) -> str | None:
     return named[0] if len(named) == 1 else None
 
 
-def _index(path: Path, parquet: Any, columns: Columns) -> ShardIndex:
+def _small_values(parquet: Any, groups: list[list[Chunk]], leaf: str) -> list[Any]:
+    """The values of a column of names or labels. A dictionary may repeat a huge cell, so batches count bytes."""
+    number = _leaves(parquet)[leaf]
+    values = []
+    for group, chunks in enumerate(groups):
+        chunk_bytes = chunks[number].unpacked_size
+        if chunk_bytes > LARGE_PAGE_BYTES:
+            raise OverLimit(f"a row group of the column {leaf} is over the limit of {LARGE_PAGE_BYTES:,} bytes")
+        batch_size = min(2**16, max(1, LARGE_PAGE_BYTES // 4 // max(1, chunk_bytes)))  # no cell exceeds its chunk
+        for batch in parquet.iter_batches(batch_size, [group], [leaf], use_threads=False):
+            for value in batch.column(0).to_pylist():
+                value = value["path"] if isinstance(value, dict) else value
+                if len(str(value)) > MAX_TEXT:
+                    raise OverLimit(f"a cell of the column {leaf} is over the limit of {MAX_TEXT:,} characters")
+                values.append(value)
+    return values
+
+
+def _index(path: Path, file: BinaryIO, parquet: Any, columns: Columns) -> ShardIndex:
     rows = parquet.metadata.num_rows
+    if rows > min(MAX_ROWS, max(2**16, path.stat().st_size)):
+        raise OverLimit(f"its {rows:,} rows are over the limit of {MAX_ROWS:,}, or are more than its bytes")
+    groups = _read_chunks(file)
     image, stored_column = _image_column(path, parquet, columns.image)
     label = _label_column(path, parquet, columns.label)
 
+    if sum(chunks[stored_column].rows for chunks in groups) != rows:
+        raise ValueError("its row groups do not add up to its rows")
+
     names = [""] * rows
     if f"{image}.path" in _leaves(parquet):
-        structs = parquet.read([f"{image}.path"], use_threads=False)[image].to_pylist()
-        names = [str(struct["path"] or "") if struct else "" for struct in structs]
-    labels = parquet.read([label], use_threads=False)[label].to_pylist() if label else [None] * rows
+        names = [str(name or "") for name in _small_values(parquet, groups, f"{image}.path")]
+    labels = _small_values(parquet, groups, label) if label else [None] * rows
 
     places: list[Place] = []
     max_level = parquet.schema.column(stored_column).max_definition_level
-    with open(path, "rb") as file:
-        for group in range(parquet.metadata.num_row_groups):
-            chunk = parquet.metadata.row_group(group).column(stored_column)
-            places += value_places(file, chunk, max_level)
+    for chunks in groups:
+        places += value_places(file, chunks[stored_column], max_level)
+    if not len(names) == len(labels) == len(places) == rows:
+        raise ValueError("its columns differ in length")
     return ShardIndex(
         names=names,
         labels=labels,
@@ -311,6 +382,8 @@ def index_parquet(path: Path, columns: Columns) -> ShardIndex:
         raise UserError(f"{path}: reading Parquet needs pyarrow. Run `pip install pyarrow`.") from None
     try:
         with open(path, "rb") as file:
-            return _index(path, pyarrow.parquet.ParquetFile(file), columns)
+            return _index(path, file, pyarrow.parquet.ParquetFile(file), columns)
+    except OverLimit as error:
+        raise UserError(f"{path}: {error}.") from None
     except (*DAMAGE, pyarrow.ArrowException) as error:
         raise UserError(f"{path} is damaged, or cannot be read as Parquet: {str(error).rstrip('.')}.") from None

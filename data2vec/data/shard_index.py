@@ -6,6 +6,7 @@ import hashlib
 import json
 import os
 import zipfile
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -66,6 +67,9 @@ class ShardIndex:
     class_names: list[str] = field(default_factory=list)  # of numbered classes, if the shard has them
     others: list[str] = field(default_factory=list)  # entries that are no part of a sample with an image
 
+    def checksum(self) -> int:
+        return zlib.crc32(json.dumps([self.names, self.labels]).encode() + self.places.tobytes())
+
 
 def unpack(stored: bytes, codec: int, size: int) -> bytes:
     """The `size` bytes that `stored` holds. Snappy data comes without its header, so it may be a part of a page."""
@@ -96,33 +100,37 @@ class Packed:
     shard: Shard
     place: Place
     name: str
+    recheck: Callable[[Shard], None]  # raises unless the shard, whose time or size is new, still has its index
 
     def __str__(self) -> str:
         return self.name
 
-    def read(self) -> bytes:
-        """The image's file. Raises OSError."""
+    def read(self, limit: int | None = None) -> bytes:
+        """The image's file, or its first `limit` bytes. Raises OSError."""
         place = self.place
         if not place.size:
             raise OSError("the shard holds no bytes for it")
+        size = min(place.size, limit or place.size)
         with open(self.shard.path, "rb", buffering=0) as file:
             status = os.fstat(file.fileno())
-            if (status.st_size, status.st_mtime_ns) != (self.shard.size, self.shard.mtime_ns):
-                raise OSError("the shard has changed since this command began")
-            stored = os.pread(file.fileno(), place.stored, place.start)
-        return unpack(stored, place.codec, place.unpacked)[place.offset : place.offset + place.size]
+            now = Shard(self.shard.path, status.st_size, status.st_mtime_ns)
+            if now != self.shard:
+                self.recheck(now)
+            stored = os.pread(file.fileno(), place.stored if place.codec else size, place.start)
+        return unpack(stored, place.codec, place.unpacked)[place.offset : place.offset + size]
 
 
-def _cache_path(shard: Shard, columns: Columns) -> Path:
+def cache_file(kind: str, made_from: object, suffix: str) -> Path:
+    """The place in the user's cache for a result that depends only on `made_from`, which is JSON."""
     caches = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    made_from = json.dumps([FORMAT, os.path.realpath(shard.path), shard.size, shard.mtime_ns, columns])
-    key = hashlib.blake2b(made_from.encode(), digest_size=16).hexdigest()
-    return Path(caches, "quintet", "image-shards", f"{key}.npz")
+    key = hashlib.blake2b(json.dumps(made_from).encode(), digest_size=16).hexdigest()
+    return Path(caches, "quintet", kind, key + suffix)
 
 
 def cached(shard: Shard, columns: Columns, make: Callable[[Path, Columns], ShardIndex], keep: bool) -> ShardIndex:
     """The shard's index from the cache, or else from `make`. With `keep`, a new one is saved."""
-    path = _cache_path(shard, columns)
+    made_from = [FORMAT, os.path.realpath(shard.path), shard.size, shard.mtime_ns, columns]
+    path = cache_file("image-shards", made_from, ".npz")
     try:
         with np.load(path) as arrays:
             return ShardIndex(places=arrays["places"], **json.loads(arrays["lists"].tobytes()))
@@ -132,8 +140,10 @@ def cached(shard: Shard, columns: Columns, make: Callable[[Path, Columns], Shard
     if keep:
         lists = json.dumps({name: value for name, value in vars(index).items() if name != "places"})
         try:
-            with atomic(path) as temporary, open(temporary, "wb") as file:
-                np.savez(file, places=index.places, lists=np.frombuffer(lists.encode(), np.uint8))
+            with atomic(path) as temporary:
+                temporary.touch(mode=0o600)  # it holds the images' names and labels
+                with open(temporary, "wb") as file:
+                    np.savez(file, places=index.places, lists=np.frombuffer(lists.encode(), np.uint8))
         except OSError as error:
             log.note(f"The index of {shard.path} is not kept in {path.parent} ({error.strerror}). Set XDG_CACHE_HOME.")
     return index

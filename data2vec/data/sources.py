@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import os
 import re
 from collections.abc import Sequence
@@ -12,9 +14,10 @@ import numpy as np
 
 from common.cli import log
 from common.cli.errors import UserError
+from common.data.datasets import CARD, SPLIT_WORDS, DatasetName, choose_files
 from common.io import folder_walk
 from common.io.process_map import ordered_map
-from data2vec.data.folder import HIDDEN, SUFFIXES, Folder, is_image
+from data2vec.data.folder import HIDDEN, SUFFIXES, Folder, is_image, is_unsupported
 from data2vec.data.parquet import index_parquet
 from data2vec.data.shard_index import Columns, Label, Packed, Place, Shard, ShardIndex, cached
 from data2vec.data.tar import index_tar
@@ -26,6 +29,8 @@ PARALLEL_BYTES = 2**30  # less is indexed sooner than processes pay off
 SLOW_UNPACKING = 2**21  # bytes unpacked in vain for each image; about as slow as decoding a photograph
 VALIDATION_NAMES = ("val", "valid", "validation")
 COMPRESSED_TARS = (".tgz", ".tar.gz", ".tar.bz2", ".tar.xz", ".tar.zst")
+STANDARD_WORDS = {word for words in SPLIT_WORDS.values() for word in words}
+ENTRIES_SAMPLED = 16
 USUAL_COLUMNS = Columns()
 
 
@@ -37,12 +42,23 @@ class Shards(Folder):
     """
 
     shards: tuple[Shard, ...]
+    checksums: tuple[int, ...]  # of their indices
+    columns: Columns
     homes: np.ndarray  # each image's shard
     places: np.ndarray  # [images, 6], each a Place
 
     def source(self, index: int) -> Packed:
         place = Place(*self.places[index].tolist())
-        return Packed(self.shards[self.homes[index]], place, os.path.join(self.root, self.name(index)))
+        home = self.homes[index]
+        recheck = functools.partial(_require_same_index, self.checksums[home], self.columns)
+        return Packed(self.shards[home], place, os.path.join(self.root, self.name(index)), recheck)
+
+    def stamp(self, index: int) -> tuple[int, int, int]:
+        place = Place(*self.places[index].tolist())
+        return place.size, self.shards[self.homes[index]].mtime_ns, place.start
+
+    def read_bytes(self, index: int, limit: int) -> bytes:
+        return self.source(index).read(limit)
 
     def file_size(self, index: int) -> int:
         return Place(*self.places[index].tolist()).size
@@ -80,6 +96,13 @@ def is_shard(name: str) -> bool:
 def _index(shard: Shard, columns: Columns, keep: bool) -> ShardIndex:
     is_tar = shard.path.name.lower().endswith(".tar")
     return cached(shard, columns, index_tar if is_tar else index_parquet, keep)
+
+
+@functools.cache
+def _require_same_index(checksum: int, columns: Columns, shard: Shard) -> None:
+    """A shard that was only touched, or copied again, is read on. In any other, the images are no longer in place."""
+    if _index(shard, columns, keep=True).checksum() != checksum:
+        raise UserError(f"{shard.path} has changed since this command began. Restore it, and run the command again.")
 
 
 def _numbered(labels: list[Label], class_names: list[str], root: Path) -> tuple[np.ndarray, tuple[str, ...]]:
@@ -125,7 +148,9 @@ def read_shards(root: Path, paths: Sequence[str], others: list[str], columns: Co
     full_names: list[bytes] = []
     labels: list[Label] = []
     places = []
+    checksums = []
     class_names: list[str] = []
+    unsupported = list(filter(is_unsupported, others))
     left_out = len(others)
     example = others[0] if others else ""
     for shard, index in zip(shards, log.progress(indices, "Shards indexed", len(shards))):
@@ -137,6 +162,8 @@ def read_shards(root: Path, paths: Sequence[str], others: list[str], columns: Co
         full_names += [os.fsencode(f"{prefix}/{name or row}") for row, name in enumerate(index.names)]
         labels += index.labels
         places.append(index.places)
+        checksums.append(index.checksum())
+        unsupported += [f"{shard.path}/{name}" for name in index.others if is_unsupported(name)]
         left_out += len(index.others)
         if index.others and not example:
             example = f"{shard.path}/{index.others[0]}"
@@ -155,35 +182,59 @@ def read_shards(root: Path, paths: Sequence[str], others: list[str], columns: Co
         labels=numbers,
         classes=classes,
         others=(left_out, example),
+        unsupported=tuple(unsupported),
         shards=tuple(shards),
+        checksums=tuple(checksums),
+        columns=columns,
         homes=np.repeat(np.arange(len(shards)), [len(rows) for rows in places]),
         places=np.concatenate(places),
     )
     return as_stored.select(_folder_order(own_names, numbers))
 
 
-def find_subset(root: Path, name: str) -> list[Path]:
-    """The paths to `scan` for a subset such as `train`: that subfolder, or else the shards that are named after it.
-
-    So `data/train-00000-of-00294.parquet` is of `train`, and `imagenet1k-validation-00.tar` of `val`. It may be empty.
-    """
-    path = root / name
-    if path.is_dir() or (path.is_file() and is_shard(path.name)):
-        return [path]
+def find_shards(root: Path, name: str) -> list[Path]:
+    """The shards of a subset such as `train`. The folder means what it means to `datasets`, card and all."""
+    wanted = DatasetName.parse(str(root))
+    root = Path(wanted.name)
     if not root.is_dir():
         return []
-    shards = list(folder_walk.find_files(root, is_shard, hidden=HIDDEN))
-    for word in [name, *VALIDATION_NAMES] if name in VALIDATION_NAMES else [name]:
-        whole_word = re.compile(rf"(?<![a-z]){re.escape(word)}(?![a-z])", re.IGNORECASE)
-        found = [Path(shard) for shard in shards if whole_word.search(os.path.relpath(shard, root))]
-        if found:
-            return found
-    return []
+    others: list[str] = []
+    paths = folder_walk.find_files(root, is_shard, hidden=HIDDEN, left_out=others.append)
+    shards = [os.path.relpath(path, root) for path in paths]
+
+    # A name of the user's own, or archives beside more loose images, are matched by that word alone.
+    is_data_set = len(shards) >= max(1, sum(map(is_image, others)))
+    if not (is_data_set and name in STANDARD_WORDS):
+        for word in [name, *VALIDATION_NAMES] if name in VALIDATION_NAMES else [name]:
+            whole_word = re.compile(rf"(?<![a-z]){re.escape(word)}(?![a-z])", re.IGNORECASE)
+            if found := list(filter(whole_word.search, shards)):
+                return [root / shard for shard in found]
+    if not is_data_set:
+        return []
+    chosen = set(choose_files(shards, root / CARD, replace(wanted, split=name), SHARD_SUFFIXES))
+    return [root / shard for shard in shards if shard in chosen]
+
+
+def find_subset(root: Path, name: str) -> list[Path]:
+    """The paths to `scan` for a subset such as `train`: that subfolder, or else its shards. There may be none.
+
+    So `data/train-00000-of-00294.parquet` is of `train`, and `imagenet1k-validation-00.tar` of `val`.
+    """
+    path = root / name
+    if path.is_file() and is_shard(path.name):
+        return [path]
+    if not path.is_dir():
+        return find_shards(root, name)
+    holds_shards = any(is_shard(entry.name) for entry in itertools.islice(path.iterdir(), ENTRIES_SAMPLED))
+    return (find_shards(root, name) if holds_shards and name in STANDARD_WORDS else []) or [path]
 
 
 def require_subset(root: Path, name: str, advice: str = "") -> list[Path]:
     """`find_subset`, for one that must be there."""
-    paths = find_subset(root, name)
+    try:
+        paths = find_subset(root, name)
+    except UserError as error:
+        raise UserError(f"{error} {advice}".strip()) from None
     if not paths:
         raise UserError(f"{root / name} is not a folder, and no shard in {root} is named after it. {advice}".strip())
     return paths
@@ -197,6 +248,13 @@ def _no_images(roots: tuple[Path, ...], others: list[str]) -> UserError:
         if path.lower().endswith(COMPRESSED_TARS):
             return UserError(f"{message} {path} cannot be read in place: decompress it to a .tar file.")
     return UserError(message)
+
+
+def _not_converted(others: list[str], prefix: str, names: list[bytes]) -> tuple[str, ...]:
+    """The images in a format that is not read, less those that have a readable copy beside them."""
+    unsupported = list(filter(is_unsupported, others))
+    stems = {prefix + os.path.splitext(os.fsdecode(name))[0] for name in names} if unsupported else set()
+    return tuple(path for path in unsupported if os.path.splitext(path)[0] not in stems)
 
 
 def scan(*roots: Path, columns: Columns = USUAL_COLUMNS, keep_index: bool = True) -> Folder:
@@ -256,4 +314,5 @@ def scan(*roots: Path, columns: Columns = USUAL_COLUMNS, keep_index: bool = True
         labels=np.array(labels),
         classes=tuple(classes),
         others=(len(others), others[0] if others else ""),
+        unsupported=_not_converted(others, common_prefix, names),
     )

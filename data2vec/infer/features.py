@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,9 +14,11 @@ from torch import Tensor, nn
 
 from common.cli import log
 from common.cli.errors import UserError
+from common.data.dropped import FLAG, require_enough_kept
 from common.data.sampler import load_batches
 from common.infer.inference import frozen_weights, open_for_inference
 from data2vec.compat.checkpoint_read import CheckpointFile
+from data2vec.data import checks
 from data2vec.data.folder import Folder
 from data2vec.data.images import Reader
 from data2vec.data.sampler import Batches, micro_batches_of
@@ -57,15 +60,27 @@ class FeatureExtractor:
         self.encoder = self.model.encoder if isinstance(self.model, Classifier) else self.model
 
     def scan(self, *roots: Path) -> Folder:
-        return scan(*roots, columns=Columns(self.settings.image_column, self.settings.label_column))
+        folder = scan(*roots, columns=Columns(self.settings.image_column, self.settings.label_column))
+        checks.require_supported(folder, self.settings.max_bad_share, FLAG)
+        return folder
 
-    def extract(self, folder: Folder, reduce: Callable[[Tensor], Tensor]) -> Extracted:
+    def reader_for(self, *folders: Folder) -> Reader:
+        """Images are read as the flags say, or else as in training. All the `folders` get one bit depth."""
+        settings = self.settings
+        bits = settings.image_bits or self.saved.ours("image_bits") or checks.bit_depth(folders, log.note, keep=True)
+        as_fairseq = settings.fairseq_images
+        if as_fairseq is None:
+            as_fairseq = self.saved.ours("fairseq_images", False)
+        return Reader(bits=bits, as_fairseq=as_fairseq)
+
+    def extract(self, folder: Folder, reader: Reader, reduce: Callable[[Tensor], Tensor]) -> Extracted:
         """Encodes each image's centre crop, and applies `reduce` to the encoder's tokens [B, 1 + L, D]."""
         log.note(str(folder))
-        reader = Reader(bits=self.saved.ours("image_bits"))
+        max_share = self.settings.max_bad_share
+        checks.require_readable(folder, reader, max_share, FLAG)
         load = Batches(folder, reader, self.saved.net, self.saved.views, crop=self.size).numbered
         own = [(micro_batch, False) for micro_batch in micro_batches_of(folder, self.settings.batch_size)]
-        workers = min(self.settings.workers, len(own) // 8)
+        workers = min(self.settings.workers, len(own) // 8, len(os.sched_getaffinity(0)))
         batches = load_batches(load, own, workers, self.device)
         readable: list[int] = []
         values = None
@@ -81,8 +96,10 @@ class FeatureExtractor:
                 readable += batch.inputs["numbers"]
         if values is None:
             raise UserError(f"none of the images in {folder.root} can be read.")
+        unreadable = len(folder) - len(readable)
+        require_enough_kept(unreadable, len(folder), f"images in {folder.root}", "Each is named above", max_share)
         return Extracted(
             folder=folder.select(np.array(readable)),
             values=values[: len(readable)],
-            unreadable=len(folder) - len(readable),
+            unreadable=unreadable,
         )

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from common.cli.errors import UserError
+from common.data.dropped import require_enough_kept
 from common.data.sampler import Batch
 from common.train.loop import Trainer
 from common.train.validation import forward_passes
@@ -17,7 +18,7 @@ from data2vec.compat.report import Report
 from data2vec.data.folder import Folder
 from data2vec.data.sampler import Batches, MicroBatch, micro_batches_of
 from data2vec.infer import probes
-from data2vec.settings import Data
+from data2vec.settings import BAD_SHARE_KEY, Data
 
 
 def validate(report: Report, epoch: int, folder: Folder, load: Callable[[MicroBatch], Batch]) -> dict[str, float]:
@@ -28,11 +29,14 @@ def validate(report: Report, epoch: int, folder: Folder, load: Callable[[MicroBa
     images = sums.pop("items")
     if not images:
         raise UserError(f"none of the images in {folder.root} can be read.")
+    unreadable = len(folder) - int(images)
+    what = f"images in {folder.root}"
+    require_enough_kept(unreadable, len(folder), what, "The log names each of them", data.max_bad_share, BAD_SHARE_KEY)
     correct = sums.pop("correct", None)
     scores = {name: total / denominator for name, total in sums.items()}
     if correct is not None:
         scores["accuracy"] = 100 * correct / images
-    report.log_validation(epoch, scores, images, unreadable=len(folder) - images)
+    report.log_validation(epoch, scores, images, unreadable)
     return scores
 
 

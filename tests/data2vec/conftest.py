@@ -22,6 +22,13 @@ class TensorUnpickler(pickle.Unpickler):
 TENSORS_ONLY = SimpleNamespace(__name__="pickle", Unpickler=TensorUnpickler)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("caches")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def case(tmp_path_factory):
     """The reference case. For an old torch, its files get the copies that `convert` would write on a newer one."""

@@ -93,7 +93,7 @@ def test_features_and_evaluate_take_them_too(shapes, pretrained, tuned, tmp_path
     wanted = data2vec.load(pretrained, teacher=True, layer=2)(augment.pixels(crops))
     torch.testing.assert_close(torch.from_numpy(saved["features"]), wanted)
     with pytest.raises(UserError, match="--size 30 must be .* the patch of 7 divides"):
-        features.main([*flags, "--size", "30"])
+        features.main([*flags, "--size", "30", "--overwrite"])
 
     def evaluated(*more):
         capsys.readouterr()
@@ -109,7 +109,7 @@ def test_a_program_takes_any_batch(tuned, tmp_path):
     described = run_export(tuned, tmp_path / "out", "--size", 14, 42)
     assert_reproduces(torch.export.load(tmp_path / "out" / "model.pt2").module(), data2vec.load(tuned), (14, 42))
     assert (described["input_size"], described["output"], described["classes"][0]) == ([3, 14, 42], "logits", "cross")
-    with pytest.raises(UserError, match="is in use"):
+    with pytest.raises(UserError, match="add --overwrite"):
         run_export(tuned, tmp_path / "out")
 
 

@@ -16,7 +16,7 @@ from PIL import Image
 from common.cli.errors import Halt, UserError
 from data2vec import train
 from data2vec.compat.hydra import jobs_of, parse_value
-from data2vec.data.images import Reader, Unreadable
+from data2vec.data.images import Reader, Unreadable, bits_needed
 from data2vec.data.sampler import Epochs
 from data2vec.settings import Data, Output
 from tests.data2vec.runs import GROUP, pretrain, pretraining
@@ -38,10 +38,11 @@ def write_wide_colour_png(path, values):
 def test_images_keep_their_contrast(tmp_path, bits):
     for name in ("grey.png", "grey.tif"):
         Image.fromarray(RAMP << (bits - 8)).save(tmp_path / name)
-        assert np.array_equal(np.asarray(Reader().read(tmp_path / name))[..., 0], RAMP)
+        assert np.array_equal(np.asarray(Reader(bits=bits).read(tmp_path / name))[..., 0], RAMP)
     colours = np.stack([RAMP, RAMP.T, 255 - RAMP], axis=-1)
     write_wide_colour_png(tmp_path / "colour.png", colours << (bits - 8))
-    assert np.array_equal(Reader().read(tmp_path / "colour.png"), colours)
+    assert np.array_equal(Reader(bits=bits).read(tmp_path / "colour.png"), colours)
+    assert {bits_needed(path) for path in tmp_path.iterdir()} == {bits}
 
 
 def test_one_depth_for_all_images(tmp_path):
@@ -51,12 +52,12 @@ def test_one_depth_for_all_images(tmp_path):
         Reader(bits=10).read(tmp_path / "a.png")
 
 
-def test_a_run_of_the_release_keeps_16_bits(tmp_path, monkeypatch):
+def test_a_run_of_the_first_release_keeps_16_bits(tmp_path, monkeypatch):
     folder = shutil.copytree(ROOT / "tests/data2vec/stored/stopped-pretraining", tmp_path / "case")
     monkeypatch.chdir(folder)
     Image.fromarray(RAMP << 4).save(folder / "images/train/disc/00001.png")
     train.main(" ".join(json.loads((folder / "case.json").read_text())["command"]).split()[1:])
-    assert (folder / "run/hydra_train.log").read_text().count("with 16 bits in use, as it began") == 1
+    assert (folder / "run/hydra_train.log").read_text().count("An earlier release began this run") == 1
     assert json.loads((folder / "run/settings.json").read_text())["task.image_bits"] == 16
 
 

@@ -107,7 +107,7 @@ def blank_images(root, classes, each):
     for split in ("train", "val"):
         for number in range(classes * each):
             (folder := root / split / f"class{number % classes:04}").mkdir(parents=True, exist_ok=True)
-            Image.new("RGB", (8, 8)).save(folder / f"{number}.png")
+            Image.new("RGB", (8, 8 + (split == "val"))).save(folder / f"{number}.png")
 
 
 def steps_from(cfg, tmp_path, *overrides, kernels="auto"):
@@ -212,7 +212,7 @@ def test_fine_tuned_logits(case, tensors, expected):
     loss, sums = model(tensors["images"], tensors["labels"].long())
     assert loss.item() / len(tensors["labels"]) == approx(wanted["val_loss"], abs=1e-4)
     assert 100 * sums["correct"].item() / len(tensors["labels"]) == approx(wanted["val_accuracy"])
-    view = augment.pixels([augment.centre_crop(decode(case / "image.png"), model.encoder.net.size)])
+    view = augment.pixels([augment.centre_crop(decode(case / "image.png", as_fairseq=True), model.encoder.net.size)])
     close(augment.normalise(view).view_as(tensors["image_val"]), tensors["image_val"])
     close(model(view).view_as(tensors["image_logits"]), tensors["image_logits"])
     model.pooling = "cls"

@@ -40,12 +40,15 @@ def test_features_are_the_loaded_models(shapes, pretrained, tmp_path, capsys):
     assert [path.split("/")[0] for path in saved["paths"]] == saved["classes"][saved["labels"]].tolist()
     views = augment.pixels([augment.centre_crop(Image.open(data / path), 28, 1) for path in saved["paths"]])
     torch.testing.assert_close(torch.from_numpy(saved["features"]), model(augment.normalise(views)))
-    features.main(flags)
+    features.main([*flags, "--overwrite"])
     np.testing.assert_allclose(np.load(tmp_path / "f.npz")["features"], saved["features"][:, 1:].mean(1), atol=1e-6)
 
 
-def test_evaluate_probes_features(shapes, pretrained, capsys):
-    flags = ["--checkpoint", pretrained, "--data", shapes, "--valid_subset", "train", "--neighbours", 1]
+def test_evaluate_probes_features(shapes, pretrained, tmp_path, capsys):
+    shutil.copytree(shapes / "train", tmp_path / "train")
+    for path in shutil.copytree(shapes / "train", tmp_path / "val").rglob("*.png"):
+        Image.open(path).copy().save(path, "BMP")  # the same pixels in other bytes, so the right answers are known
+    flags = ["--checkpoint", pretrained, "--data", tmp_path, "--neighbours", 1]
     result = evaluated(capsys, *flags)
     assert result["knn"] == {"top1": 100, "top5": 100} and result["linear"]["top1"] > 50
     assert (result["train_images"], result["val_images"], result["updates"]) == (20, 20, 6)

@@ -191,8 +191,12 @@ def test_unreadable_images_are_named_counted_and_weigh_nothing(shapes, tmp_path)
 def test_data_that_vanishes_stops_the_run(shapes, tmp_path, monkeypatch):
     data = shutil.copytree(shapes / "train" / "ring", tmp_path / "data")
     monkeypatch.setattr(recipe, "update_teacher", lambda *_: shutil.rmtree(data, ignore_errors=True))
-    with pytest.raises(Halt, match="images in a row could not be read"):
+    spare = shutil.copytree(data, tmp_path / "spare")
+    with pytest.raises(UserError, match="4 of 4 images .* cannot be used"):
         pretrain(data, tmp_path / "out")
+    spare.rename(data)
+    with pytest.raises(Halt, match="images in a row could not be read"):
+        pretrain(data, tmp_path / "allowed", "task.max_bad_share=1")
 
 
 def test_schedules_of_saving_validating_and_stopping(shapes, tmp_path):

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from pathlib import Path
+from random import Random
 
 import pytest
 import yaml
@@ -12,7 +13,7 @@ from common.cli.options import RunOptions
 from common.dist import Node
 from data2vec import floor, train
 from data2vec.compat.config import HERE, read_config
-from data2vec.compat.hydra import parse_value
+from data2vec.compat.hydra import jobs_of, parse_value
 from data2vec.compat.report import batch_advice
 from data2vec.settings import Classifying, Cluster, Data, Dropouts, Masking, Network, Objective, Optimization, Output
 from tests.data2vec.runs import GROUP, IMAGE
@@ -169,6 +170,8 @@ def test_the_runs_own_last_checkpoint_is_no_other_origin():
         (f"task.input_size=14 {IMAGE}input_size=21", "Set just one"),
         ("optimization.max_update=0", "set optimization.max_update or"),
         ("common.seed=1,2", "Add -m for a sweep"),
+        ("-m common.seed=range(1,4)", "Hydra's range(...)"),
+        ("-m task.data=choice(a,b)", "Hydra's choice(...)"),
         ("~no.such", "no such key"),
         ("task.data=${task.data}", "refers to itself"),
         ("task.data=${env:NOT_SET_ANYWHERE}", "NOT_SET_ANYWHERE is not set"),
@@ -235,3 +238,70 @@ def test_help_does_not_import_torch():
         sys.exit("torch" in sys.modules)"""
     shown = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
     assert shown.count("usage: python -m data2vec.") == 6 and "model.cls_rows" in shown
+
+
+PIECES = [
+    *"[]{}(),:='\"\\ ~+.$-",
+    "${",
+    "${env:",
+    "${task.data}",
+    "null",
+    "???",
+    "range(",
+    "1",
+    "1e9",
+    "a",
+    "한",
+    "\n",
+    "nan",
+]
+KEYS = [
+    "task.data",
+    "task",
+    "model",
+    "model.depth",
+    "optimization.lr",
+    "hydra.a",
+    "hydra.a.b",
+    "lr_scheduler",
+    "common.tpu",
+]
+KEYS += ["task.multi_data", "model._name", "common.user_dir", f"{GROUP}optimizer.adam_betas", "common.report_to", "bpe"]
+
+
+def compose_or_refuse(rng):
+    """Returns whether random overrides were taken. Anything but a config that prints or a clear error fails."""
+    words = [
+        rng.choice(["", "", "+", "++"]) + rng.choice(KEYS) + "=" + "".join(rng.choices(PIECES, k=rng.randrange(7)))
+        for _ in range(rng.randint(1, 2))
+    ]
+    try:
+        found = jobs(["-cn", "tiny", *words, *rng.choice([[], ["-m"]])])
+    except UserError:
+        return False
+    assert all(yaml.safe_load(job.as_yaml())["model"] for job, _ in found)
+    return True
+
+
+def test_any_override_gives_a_config_or_a_clear_error():
+    assert 5 < sum(compose_or_refuse(Random(seed)) for seed in range(150)) < 140
+
+
+def test_a_written_value_reads_back():
+    def value_and_text(rng, depth):
+        kind = rng.randrange(4 if depth else 2)
+        if kind == 0:
+            return None, "null"
+        if kind == 1:
+            text = "".join(rng.choices("a1 ,:=[]{}()한", k=rng.randrange(5)))
+            return text, f"'{text}'"
+        items = [value_and_text(rng, depth - 1) for _ in range(rng.randrange(4))]
+        if kind == 2:
+            return [value for value, _ in items], f"[{', '.join(text for _, text in items)}]"
+        entries = ",".join(f"k{number}:{text}" for number, (_, text) in enumerate(items))
+        return {f"k{number}": value for number, (value, _) in enumerate(items)}, f"{{{entries}}}"
+
+    for seed in range(300):
+        value, text = value_and_text(Random(seed), 3)
+        [[override]] = jobs_of([f"a={text}"], multirun=False)
+        assert parse_value(override.text) == value

@@ -182,7 +182,7 @@ def test_hard_links_and_16_bit_colour_in_a_tar(tmp_path):
         for name in ("a.png", "b.png"):
             tar.add(tmp_path / name, name)
     folder = scan(tmp_path / "a.tar")
-    assert [Reader().read(folder.source(index)).getpixel((0, 0)) for index in (0, 1)] == [(255, 255, 255)] * 2
+    assert [Reader(bits=12).read(folder.source(index)).getpixel((0, 0)) for index in (0, 1)] == [(255, 255, 255)] * 2
 
 
 def test_several_images_or_labels_are_chosen_by_name(tmp_path):
@@ -215,13 +215,14 @@ def test_class_names_keep_their_numbers(tmp_path):
 
 
 def test_subsets_are_told_by_a_word_in_the_path(tmp_path):
-    names = ["in1k-train-0.tar", "default/train/0.parquet", "pretrain.tar", "in1k-validation-0.tar", "eval-0.tar"]
+    names = ["in1k-train-0.tar", "default/train/0.tar", "pretrain.tar", "in1k-validation-0.tar", "eval-0.tar"]
     for name in names:
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).touch()
     assert find_subset(tmp_path, "train") == [tmp_path / name for name in names[:2]]
     assert find_subset(tmp_path, "val") == find_subset(tmp_path, "valid") == [tmp_path / names[3]]
-    assert find_subset(tmp_path, "test") == []
+    assert find_subset(tmp_path, "test") == [tmp_path / "eval-0.tar"]
+    assert find_subset(tmp_path, "pretrain") == [tmp_path / "pretrain.tar"]
 
 
 def test_archives_beside_images(shapes, tmp_path):
@@ -252,8 +253,8 @@ def test_the_index_is_kept_until_its_shard_changes(tmp_path, cache, monkeypatch)
     put_tar(path, [("a.cls", b"0"), ("a.jpg", b"new")])
     os.utime(path, ns=(1, 1))
     assert contents(scan(path)) == [b"new"]
-    with pytest.raises(Unreadable, match="the shard has changed"):
-        Reader().read(before.source(0))
+    with pytest.raises(UserError, match="a.tar has changed since this command began"):
+        Reader().read_or_skip(before.source(0))
 
 
 def test_several_processes_give_the_same_index(packed, monkeypatch):
@@ -286,3 +287,98 @@ def test_a_changed_byte_in_a_page_is_an_error_or_leaves_the_count(packed, tmp_pa
         except UserError:
             refused += 1
     assert refused > 5
+
+
+def test_a_touched_shard_is_read_on(packed, tmp_path):
+    folder = scan(shutil.copytree(packed, tmp_path / "data"))
+    before = contents(folder)
+    os.utime(folder.shards[0].path, ns=(1, 1))
+    assert contents(folder) == before
+
+
+def test_a_folder_of_shards_means_what_its_card_says(tmp_path):
+    for name in ("small/a.parquet", "small/b.parquet", "large/a.parquet", "train/a.parquet", "train/a.tar"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    assert find_subset(tmp_path, "train") == [tmp_path / "train/a.parquet"]  # one format
+    (tmp_path / "README.md").write_text(
+        """---
+configs:
+- {config_name: small, default: true, data_files: {train: small/*, validation: small/b.parquet}}
+- {config_name: large, data_files: large/*}
+---"""
+    )
+    assert find_subset(tmp_path, "train") == [tmp_path / "small/a.parquet"]
+    assert find_subset(tmp_path, "val") == [tmp_path / "small/b.parquet"]
+    assert find_subset(Path(f"{tmp_path}:large"), "train") == [tmp_path / "large/a.parquet"]
+
+
+def test_half_a_download_is_refused(packed, tmp_path):
+    data = shutil.copytree(packed, tmp_path / "data")
+    next(data.rglob("train-00001*")).unlink()
+    with pytest.raises(UserError, match="has only 2 of the 3 files"):
+        pretrain(data, tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    ("columns", "message"),
+    [
+        ({"image": [bytes(2**21)]}, "unpacks to 2,097,1.., over the limit"),
+        ({"image": [b"x"] * 256, "label": ["long" * 2**14] * 256}, "column label is over the limit of 4,096"),
+        ({"image": [{"bytes": b"x", "path": "long" * 2**14}]}, "column image.path is over the limit of 4,096"),
+        ({"image": pa.nulls(10**5, pa.binary())}, "100,000 rows .* more than its bytes"),
+    ],
+    ids=["page", "label", "name", "rows"],
+)
+def test_a_small_parquet_file_cannot_unpack_past_the_limits(tmp_path, monkeypatch, columns, message):
+    monkeypatch.setattr(parquet, "LARGE_PAGE_BYTES", 2**20)
+    with pytest.raises(UserError, match=message):
+        scan(put_parquet(tmp_path / "a.parquet", **columns))
+
+
+def mutated_parquet(rng):
+    """A small valid shard with a few bytes changed, and its number of rows."""
+    rows = [{"bytes": rng.randbytes(rng.choice([0, 5, 90])) * 3, "path": "a.png"} for _ in range(rng.randint(1, 9))]
+    file = io.BytesIO()
+    pq.write_table(
+        pa.table({"image": rows, "label": range(len(rows))}),
+        file,
+        compression=rng.choice(["none", "snappy", "zstd", "gzip", "brotli", "lz4"]),
+        data_page_version=rng.choice(["1.0", "2.0"]),
+        use_dictionary=rng.random() < 0.5,
+        row_group_size=rng.choice([3, 100]),
+        write_statistics=False,
+    )
+    data = bytearray(file.getvalue())
+    for _ in range(rng.randint(1, 3)):
+        start = rng.randrange(rng.choice([60, len(data)]))
+        patch = rng.choice([rng.randbytes(1), rng.randbytes(1), b"\xff" * rng.randint(1, 9)])
+        data[start : start + len(patch)] = patch
+    return data, len(rows)
+
+
+def read_or_refuse(path, data, rows):
+    """Returns whether the shard was read. Anything but its rows or a clear error fails."""
+    path.write_bytes(data)
+    try:
+        folder = scan(path, keep_index=False)
+    except UserError as error:
+        assert str(path.parent) in str(error)
+        return False
+    assert len(folder) == rows
+    for index in range(rows):
+        assert Reader(warn=lambda line: None).read_or_skip(folder.source(index)) is None
+    return True
+
+
+def test_any_damage_to_parquet_gives_its_rows_or_a_clear_error(tmp_path):
+    read = [read_or_refuse(tmp_path / "a.parquet", *mutated_parquet(Random(seed))) for seed in range(300)]
+    assert 30 < sum(read) < 270
+
+
+def test_an_unknown_codec_is_an_error_and_no_abort(tmp_path):
+    path = put_parquet(tmp_path / "a.parquet", image=[b"x"])
+    name_then_snappy = b"\x18\x05image\x15\x02"
+    path.write_bytes(path.read_bytes().replace(name_then_snappy, name_then_snappy[:-1] + bytes([2 * 53])))
+    with pytest.raises(UserError, match="its compression, number 53"):
+        scan(path)
