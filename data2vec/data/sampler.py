@@ -85,7 +85,7 @@ class Batches:
     net: Network
     views: Views
     seed: int = 0
-    crop: tuple[int, int] | None = None  # the height and width of centre crops; unset, the network's
+    crop: tuple[int, int] | None = None  # the height and width of centre crops; by default the network's
 
     def _read(
         self, micro_batch: MicroBatch, transform: Callable[[Image.Image, Random], Image.Image]

@@ -82,7 +82,7 @@ def _text(file: BinaryIO, member: Member) -> str:
 
 
 def _label(path: Path, file: BinaryIO, sample: dict[str, Member], column: str | None) -> Label:
-    """From the file with the extension `column`, or else that field of the .json. Unset, from .cls or `label`."""
+    """The label in the file with the extension `column`, or in that field of the .json; by default .cls or `label`."""
     own_file = sample.get((column or "cls").lower())
     member = own_file or sample.get("json")
     if member is None:
