@@ -100,6 +100,8 @@ def parse_yaml(text: str, source: str, loader_type: type[Loader] = Loader) -> An
         raise UserError(f"{source}{line}: not valid YAML: {error.problem}.") from None
     except (yaml.YAMLError, ValueError) as error:
         raise UserError(f"{source}: not valid YAML: {error}.") from None
+    except (LookupError, AttributeError, TypeError):  # PyYAML's own, as for `!!bool maybe`
+        raise UserError(f"{source}: not valid YAML: a value does not fit its tag.") from None
     except RecursionError:
         raise UserError(f"{source}: over the limit of {MAX_DEPTH} levels of nesting.") from None
 
