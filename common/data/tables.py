@@ -19,10 +19,16 @@ BATCH_BYTES = 64 * 2**20  # at worst; a usual batch is far smaller
 BATCH_ROWS = 256
 
 
+def _is_parquet(path: Path) -> bool:
+    """By its name or its first bytes, because some tools give their shards other names."""
+    with open(path, "rb") as file:
+        return path.suffix.lower() == ".parquet" or file.read(4) == b"PAR1"
+
+
 @contextmanager
 def _opened(path: Path) -> Iterator[BinaryIO]:
     """The file. The library's errors inside become messages."""
-    kind = "a Parquet" if path.suffix.lower() == ".parquet" else "an Arrow"
+    kind = "a Parquet" if _is_parquet(path) else "an Arrow"
     with open(path, "rb") as file:
         try:
             yield file
@@ -45,7 +51,7 @@ def _arrow_reader(file: BinaryIO) -> tuple[Any, Iterator[Any]]:
 
 def column_names(path: Path) -> list[str]:
     with _opened(path) as file:
-        is_parquet = path.suffix.lower() == ".parquet"
+        is_parquet = _is_parquet(path)
         return (pa.parquet.read_schema(path) if is_parquet else _arrow_reader(file)[0]).names
 
 
@@ -133,7 +139,7 @@ def _rows(batch: Any) -> Iterator[dict[str, Any] | str]:
 def read_table(path: Path, columns: Sequence[str]) -> Iterator[dict[str, Any] | str]:
     """Each row's values in these columns, or else a sentence on what is wrong with it."""
     with _opened(path) as file:
-        is_parquet = path.suffix.lower() == ".parquet"
+        is_parquet = _is_parquet(path)
         for batch in _parquet_batches(path, file, columns) if is_parquet else _arrow_batches(file, columns):
             try:
                 yield from _rows(batch)
