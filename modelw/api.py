@@ -15,7 +15,9 @@ from typing import TYPE_CHECKING
 from common.cli import log
 from common.cli.errors import UserError, run_command
 from common.cli.flags import Parser, build, option
+from common.io.outputs import check_output, is_png, next_free, overwrite_option
 from modelw.data.labels import Labels
+from modelw.data.midi_write import is_midi
 from modelw.data.song import Song
 from modelw.infer import rendering
 from modelw.infer.prompts import Decoding, Prompt, read_with_model
@@ -32,10 +34,13 @@ MIDI_SUFFIXES = (".mid", ".midi", ".smf", ".kar", "")
 class Output:
     """The output."""
 
-    output: Path = option(Path("output.mid"), "A .mid file, or a .wav or .flac file for sound from fluidsynth.")
+    output: Path | None = option(
+        None, "A .mid file, or a .wav or .flac file for sound. Default: output.mid, then output-2.mid and so on."
+    )
+    overwrite: bool = overwrite_option("the song")
 
     def __post_init__(self) -> None:
-        if self.output.suffix.lower() not in MIDI_SUFFIXES + rendering.SUFFIXES:
+        if self.output and self.output.suffix.lower() not in MIDI_SUFFIXES + rendering.SUFFIXES:
             raise UserError(f"--output {self.output} must end in .mid, or for sound in .wav or .flac.")
 
 
@@ -57,14 +62,21 @@ def _compose(composer: Composer, prompt: Prompt) -> Song:
 
 def main(argv: Sequence[str] | None = None) -> None:
     checkpoint, flags = read_with_model(Parser("modelw.api", __doc__, Output, Prompt, Decoding, Sound), argv)
-    output = build(Output, flags).output
+    asked = build(Output, flags)
+    output = asked.output or next_free(Path("output.mid"), ".wav", ".png")
     prompt = build(Prompt, flags)
     decoding = build(Decoding, flags)
     sound = build(Sound, flags)
     is_sound = output.suffix.lower() in rendering.SUFFIXES
     sound.check(renders=is_sound or sound.wav)
-    if prompt.continue_from and output.resolve() == prompt.continue_from.resolve():
-        raise UserError(f"--output {output} would replace the file that is continued. Choose another.")
+    kinds = {output: rendering.is_sound if is_sound else is_midi}
+    if sound.wav and not is_sound:
+        kinds[output.with_suffix(".wav")] = rendering.is_sound
+    if decoding.piano_roll:
+        kinds[output.with_suffix(".png")] = is_png
+    inputs = (checkpoint, prompt.continue_from, sound.soundfont)
+    for path, is_kind in kinds.items():
+        check_output(path, "--output", is_kind, overwrite=asked.overwrite, inputs=inputs)
     from modelw.infer.decoding import Composer
 
     composer = Composer.load(checkpoint, decoding)

@@ -6,7 +6,7 @@ import json
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +14,25 @@ from common.cli import log
 from common.cli.errors import UserError, run_command
 from common.cli.flags import Parser, as_data, build, convert, option
 from common.cli.options import device_option, precision_option
+from common.data.dropped import max_bad_share_option
 from common.io import files
+from common.io.outputs import check_output, json_with
 from common.io.text import read_json_object
 from modelw.data.cache import SongCache, Tokenising, cached, find_files
 from modelw.data.midi_read import SUFFIXES, read_midi
 from modelw.data.song import Unusable
 from modelw.infer.quality import WEIGHTS, Limits, score
 
-DATA_KEYS = ("data_dir", "session_dir", "session_blend_ratio", "cache_dir", "min_seq_len", "train_split")
+DATA_KEYS = (
+    "data_dir",
+    "session_dir",
+    "session_blend_ratio",
+    "cache_dir",
+    "min_seq_len",
+    "train_split",
+    "max_bad_share",
+    "text_encoding",
+)
 
 
 @dataclass(frozen=True)
@@ -45,7 +56,11 @@ class HeldOut:
     session_blend_ratio: float | None = option(None, "0 leaves sessions out, and 1 MIDI files.", least=0, most=1)
     cache_dir: Path | None = option(None, "Where tokenised files are kept.")
     min_seq_len: int | None = option(None, "Songs of fewer tokens are skipped.", least=0)
-    train_split: float | None = option(None, "The share of files that trained; 0 scores all.", least=0, most=1)
+    train_split: float | None = option(
+        None, "0 scores all songs. For MODEL-W's own checkpoints, the share that trained.", least=0, most=1
+    )
+    max_bad_share: float | None = max_bad_share_option()
+    text_encoding: str | None = option(None, "The encoding of the session files, such as cp949.", check=" ".encode)
     batch_size: int = option(8, "Windows at a time.", least=1)
     tokenizer_path: Path | None = option(None, "A tokenizer folder. Default: the checkpoint's own.", value="DIR")
     device: str | None = device_option()
@@ -133,32 +148,53 @@ def folder_scores(folder: Path, scoring: Scoring, limits: Limits) -> dict[str, A
 
 def held_out_loss(path: Path, options: HeldOut) -> dict[str, Any]:
     """A checkpoint's loss on the validation windows."""
+    import numpy as np
     import torch
 
     from common.data.sampler import Batch
     from common.infer.generation import open_decoder
     from common.infer.inference import sum_losses
     from modelw.compat.checkpoint import Checkpoint
+    from modelw.data.opening import was_trained_on
     from modelw.data.sampler import Pick, Source, load_plain, validation_batches
     from modelw.settings import Data
 
     saved = Checkpoint(path, options.tokenizer_path)
     model = open_decoder(saved.config, saved.weights(), options.device, options.precision)
 
-    # Make the split that the run made, unless flags say otherwise.
+    # Find the songs that the run held out.
     settings_file = saved.path.with_name("settings.json")
     run_settings = read_json_object(settings_file) if settings_file.is_file() else {}
     given = {key: getattr(options, key) for key in DATA_KEYS if getattr(options, key) is not None}
     data = build(Data, None, given, run_settings)
+    trained_share = run_settings.get("train_split", data.train_split)
+    if options.train_split and (options.train_split != trained_share or saved.extra_state["held_out_up_to"]):
+        log.note(f"--train_split {options.train_split} is not used: the songs are those that the run held out.")
+        data = replace(data, train_split=trained_share)
     sources = []
     for kind, folder in data.folders.items():
-        tokenising = Tokenising(kind, saved.encoding, longest=saved.max_seq_len, shortest=data.min_seq_len)
+        tokenising = Tokenising(kind, saved.encoding, saved.max_seq_len, data.min_seq_len, data.text_encoding)
         songs = SongCache(cached(folder, tokenising, data.cache_dir, data.num_workers))
         songs.tell_warnings(log.note)
-        sources.append(Source(kind, songs, *songs.split(data.train_split)))
+        is_own = was_trained_on(saved.extra_state, kind, songs)
+        if not (is_own and "data" in saved.extra_state):
+            songs.require_enough_usable(folder, data.max_bad_share, may_be_short=True)
+        bounds = saved.extra_state["held_out_up_to"]
+        if options.train_split == 0:
+            is_held_out = songs.is_usable
+        elif bounds is not None:  # no song up to the bound has trained, however the folder has changed since
+            is_held_out = songs.is_usable & (songs.digests <= np.uint64(bounds.get(kind, 2**64 - 1)))
+        elif is_own:
+            is_held_out = songs.split_by_place(data.train_split)
+        else:
+            raise UserError(
+                f"{folder} has changed since {saved.path} was trained, and that run's split goes by the list of files. "
+                "Restore the folder, or give one of songs that the model never saw, with --train_split 0."
+            )
+        sources.append(Source(kind, songs, *songs.windows_of(is_held_out, tell=lambda line: None)))
     micro_batches = validation_batches(sources, options.batch_size)
     if not micro_batches:
-        raise UserError(f"--train_split {data.train_split} holds no usable file out. 0 scores all files.")
+        raise UserError("none of these songs is held out. --train_split 0 scores all.")
 
     # Sum the loss, and count each token for the unigram baseline.
     counts = torch.zeros(len(saved.encoding), dtype=torch.float64)
@@ -204,6 +240,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     if is_model:
         result = held_out_loss(path, options)
     else:
+        check_output(
+            scoring.output, "--output", json_with("summary", "files"), overwrite=True, inputs=[scoring.metadata]
+        )
         result = folder_scores(path, scoring, limits)
         files.write_json(scoring.output, result)
     print(json.dumps(result, indent=2))

@@ -20,6 +20,7 @@ from common.cli import log
 from common.cli.errors import Halt, UserError, run_command
 from common.cli.flags import Parser, build, option
 from common.io import files
+from common.io.outputs import check_output, json_with
 from common.io.text import read_json_object
 from modelw.data.labels import Labels
 from modelw.infer.prompts import Decoding, Prompt, read_with_model
@@ -169,6 +170,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         raise UserError(f"--bars {prompt.bars} is below --min_bars {bulk.min_bars}, so no song would be kept.")
     if bulk.min_notes > bulk.max_notes:
         raise UserError(f"--min_notes {bulk.min_notes} is above --max_notes {bulk.max_notes}.")
+    check_output(bulk.output_dir / "metadata.json", "--output_dir", json_with("stats", "samples"), overwrite=True)
     from modelw.infer.decoding import Composer
 
     composer = Composer.load(checkpoint, decoding)

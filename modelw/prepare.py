@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 from common.cli import log
 from common.cli.errors import UserError, run_command
 from common.cli.flags import Parser, build, option
+from common.io.outputs import check_output, overwrite_option
 from common.io.process_map import ordered_map
 from modelw.settings import Data, Presets, Settings
 
@@ -28,13 +29,14 @@ class Listening:
     """Listening."""
 
     roundtrip_dir: Path | None = option(None, "Write each readable MIDI file here, as the model will see it.")
+    overwrite: bool = overwrite_option("a song in --roundtrip_dir")
 
 
-def write_round_trips(data: Data, encoding: Encoding, into: Path) -> int:
+def write_round_trips(data: Data, encoding: Encoding, into: Path, overwrite: bool) -> int:
     """Encodes and decodes each MIDI file, and returns how many it wrote. Tokenising names the unusable ones."""
     from modelw.data.cache import find_files
     from modelw.data.midi_read import SUFFIXES, read_midi
-    from modelw.data.midi_write import write_midi
+    from modelw.data.midi_write import is_midi, write_midi
     from modelw.data.song import Unusable
 
     names = find_files(data.data_dir, SUFFIXES, "--data_dir")
@@ -43,6 +45,7 @@ def write_round_trips(data: Data, encoding: Encoding, into: Path) -> int:
         target = (into / name).resolve()
         if target.is_relative_to(data_dir) or target == (data_dir / name).resolve():
             raise UserError(f"--roundtrip_dir {into} would write into --data_dir {data.data_dir}. Choose another.")
+        check_output(into / name, "--roundtrip_dir", is_midi, overwrite=overwrite, inputs=[data_dir / name])
 
     def write(name: str) -> bool:
         try:
@@ -72,12 +75,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     encoding = with_reading(ENCODINGS[data.encoding](), data.midi_reading)
     report: dict[str, Any] = {"encoding": encoding.name, "vocabulary": len(encoding)}
     if listening.roundtrip_dir:
-        report["round_trips"] = write_round_trips(data, encoding, listening.roundtrip_dir)
+        report["round_trips"] = write_round_trips(data, encoding, listening.roundtrip_dir, listening.overwrite)
     for kind, folder in data.folders.items():
         began = time.perf_counter()
-        tokenising = Tokenising(kind, encoding, longest=data.max_seq_len, shortest=data.min_seq_len)
+        tokenising = Tokenising(kind, encoding, data.max_seq_len, data.min_seq_len, data.text_encoding)
         songs = SongCache(cached(folder, tokenising, data.cache_dir, data.num_workers))
         songs.tell_warnings(log.note)
+        songs.require_enough_usable(folder, data.max_bad_share, may_be_short=True)
         index = songs.index
         report[kind] = {
             **{key: index[key] for key in ("files", "skipped", "notes", "windows", "tokens")},

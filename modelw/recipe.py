@@ -19,7 +19,8 @@ from common.train.schedules import warmup_cosine
 from common.train.setup import build_trainer
 from common.train.validation import BestScore
 from modelw.compat import checkpoint, report, resume
-from modelw.data.sampler import Source, WindowSampler, load_plain, open_sources, validation_batches
+from modelw.data.opening import open_sources
+from modelw.data.sampler import Source, WindowSampler, load_plain, validation_batches
 from modelw.settings import Settings, Train
 
 MAX_LOADERS = 2  # a batch is only sliced and shifted, so more would idle

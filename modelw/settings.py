@@ -13,8 +13,9 @@ from typing import Any
 
 from common.cli.errors import UserError, nearest
 from common.cli.flags import build, find_config, keys_of, option
-from common.cli.options import RunOptions, report_to_option
+from common.cli.options import RunOptions, report_to_option, text_encoding_option
 from common.cli.yaml_file import Section, read_yaml, subsection
+from common.data.dropped import max_bad_share_option
 
 PRESETS = Path(__file__).parent / "presets"
 SIZES = ("cpu", "tiny", "small", "base", "medium", "large", "xl")
@@ -69,9 +70,11 @@ class Data:
     )
     min_seq_len: int = option(64, "Songs of fewer tokens are skipped.", least=0, value="TOKENS")
     train_split: float = option(
-        0.95, "The share of files that train; the rest validate.", least=0, most=1, value="SHARE"
+        0.95, "The share of songs that train; the rest validate.", least=0, most=1, value="SHARE"
     )
     num_workers: int = option(8, "Processes that tokenise and load.", least=0)
+    max_bad_share: float | None = max_bad_share_option()
+    text_encoding: str = text_encoding_option()
     midi_reading: str = option(
         "played",
         "played heeds legato repeats, the pedal, drum parts and whole mood words; plain is MODEL-W's way (multitrack).",

@@ -36,7 +36,8 @@ NAMES = {
     "norm": "norm.weight",
     "head": "lm_head.weight",
 }
-EARLIER_EXTRA_STATE = {"midi_reading": "plain"}  # for what MODEL-W or an earlier release saved without these keys
+# For what MODEL-W or an earlier release saved without these keys.
+EARLIER_EXTRA_STATE = {"midi_reading": "plain", "cache_format": 1, "held_out_up_to": None}
 # Keys of MODEL-W's config that decide nothing here.
 OTHER_CONFIG = {
     "n_tempo_tokens": 32,

@@ -15,10 +15,12 @@ from common.train.run import Run
 from common.train.validation import BestScore
 from modelw.compat import checkpoint
 from modelw.compat.checkpoint import Checkpoint
+from modelw.data.cache import FORMAT
 from modelw.data.encoding import PREFIXES, Encoding
 from modelw.data.encoding_multitrack import Multitrack
 from modelw.data.labels import CHOICES
-from modelw.data.sampler import Source, WindowSampler, fingerprint, samples_before
+from modelw.data.opening import fingerprint
+from modelw.data.sampler import Source, WindowSampler, samples_before
 from modelw.data.tokenizer import ENCODINGS, from_config, read_tokenizer, with_reading, write_tokenizer
 from modelw.settings import WIDTHS, Data, Settings, Train
 
@@ -73,17 +75,21 @@ def inherit(run: Run, settings: Settings) -> tuple[Settings, Encoding]:
     return settings, encoding
 
 
+def _data_name(sources: Sequence[Source]) -> str:
+    return fingerprint({source.kind: source.songs for source in sources})
+
+
 def identity(data: Data, sampler: WindowSampler) -> dict[str, Any]:
     return {
         "tokenizer": sampler.encoding.config,
         "max_seq_len": data.max_seq_len,
         "train_split": data.train_split,
-        "data": fingerprint(sampler.sources),
+        "data": _data_name(sampler.sources),
     }
 
 
 def _has_same_data(run: Run, sources: Sequence[Source]) -> bool:
-    return run.resumed.extra_state.get("data") == fingerprint(sources)
+    return run.resumed.extra_state.get("data") == _data_name(sources)
 
 
 def blend(run: Run, data: Data, sources: Sequence[Source]) -> tuple[Fraction, tuple[int, int]]:
@@ -127,8 +133,11 @@ def _trained_labels(run: Run, sampler: WindowSampler) -> dict[str, list[str]] | 
 
 def extra_state(run: Run, data: Data, sampler: WindowSampler) -> dict[str, Any]:
     """The JSON that a rerun, and the commands that open a checkpoint, need about the data."""
+    bounds = {source.kind: source.held_out_up_to for source in sampler.sources}
     return {
-        "data": fingerprint(sampler.sources),
+        "cache_format": FORMAT,
+        "held_out_up_to": None if None in bounds.values() else bounds,
+        "data": _data_name(sampler.sources),
         "midi_reading": data.midi_reading,
         "blend": {"ratio": str(sampler.ratio), "start": list(sampler.start)},
         "labels": run.group.on_main(lambda: _trained_labels(run, sampler)),

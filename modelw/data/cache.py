@@ -1,7 +1,8 @@
 """A folder of MIDI or session files as windows of ids: tokenised once, in parallel, and streamed to a cache.
 
 A cache folder holds `ids.bin` (uint16), `windows.bin` (int64: where each window starts, and the last ends),
-`files.bin` (int64: likewise each file's first window), `remarks.txt` and `index.json`.
+`files.bin` (int64: likewise each file's first window), `digests.bin` (uint64: a hash of each file's notes),
+`remarks.txt` and `index.json`.
 """
 
 from __future__ import annotations
@@ -20,7 +21,9 @@ import numpy as np
 
 from common.cli import log
 from common.cli.errors import UserError
+from common.data import held_out
 from common.data.cache import DiskCache
+from common.data.dropped import require_enough_kept
 from common.io import files, folder_walk
 from common.io.process_map import ordered_map
 from common.io.text import read_json_object, read_lines
@@ -28,12 +31,14 @@ from modelw.data.encoding import FRAME, UNPITCHED, Encoding
 from modelw.data.labels import Labels
 from modelw.data.midi_read import SUFFIXES, read_midi
 from modelw.data.session import read_session
-from modelw.data.song import Song, Unusable
+from modelw.data.song import Song, Undecodable, Unusable
 
-FORMAT = 1
-SPLIT_SEED = 42
+FORMAT = 2
+SPLIT_SEED = 42  # of MODEL-W's split
 SHOWN_WARNINGS = 30
 HEADERS_AT_ONCE = 2**16
+# The index counts the files that are unusable, under --min_seq_len, undecodable, macOS's `._` files, and on ports.
+COUNTS = ("bad", "short", "undecodable", "not_data", "with_ports")
 KINDS = {"midi": SUFFIXES, "session": (".json",)}
 
 
@@ -41,7 +46,7 @@ def find_files(folder: Path, suffixes: Collection[str], flag: str) -> list[str]:
     """The paths below `folder`, at any depth, sorted. Linked folders are followed, once each."""
     if not folder.is_dir():
         raise UserError(f"{flag} {folder} is not a folder.")
-    # Hidden files count too: the list decides the split into training and validation, which a resumed run must keep.
+    # Hidden files count too: the list decides MODEL-W's split, which a run that began with it must keep.
     paths = folder_walk.find_files(
         folder, lambda name: name.lower().endswith(tuple(suffixes)), hidden=(), skip_unreadable=True
     )
@@ -55,6 +60,12 @@ class Tokenised(NamedTuple):
     windows: list[np.ndarray]
     notes: int
     warnings: list[str]
+    digest: int = 0  # of the notes, so that copies of a song have the same under any name
+    count_as: str = ""  # a key of COUNTS
+
+
+class TooShort(Unusable):
+    """A song is under --min_seq_len."""
 
 
 @dataclass(frozen=True)
@@ -65,18 +76,22 @@ class Tokenising:
     encoding: Encoding
     longest: int  # max_seq_len: the most tokens in a window
     shortest: int  # min_seq_len: the fewest tokens in a song
+    text_encoding: str = "utf-8"  # of sessions
 
     def tokenise(self, folder: Path, name: str) -> Tokenised:
         """One file's windows. An unusable file has none, and a warning that says why."""
         try:
             return self._tokenise(folder, name)
         except Unusable as reason:
-            return Tokenised(windows=[], notes=0, warnings=[f"skipped {name}: {reason}"])
+            count_as = {TooShort: "short", Undecodable: "undecodable"}.get(type(reason), "bad")
+            if os.path.basename(name).startswith("._"):
+                count_as = "not_data"
+            return Tokenised(windows=[], notes=0, warnings=[f"skipped {name}: {reason}"], count_as=count_as)
 
     def _read(self, folder: Path, name: str) -> tuple[list[tuple[Song, Labels]], list[str]]:
         """A file's songs with their labels, and warnings for the user."""
         if self.kind != "midi":
-            return read_session(folder / name, self.encoding)
+            return read_session(folder / name, self.encoding, self.text_encoding)
         song = read_midi(folder / name, self.encoding.as_played)
         labels = self.encoding.labels(song, name)
         return [(song, labels)], song.warnings
@@ -97,19 +112,19 @@ class Tokenising:
             else:
                 too_short += 1
         if not windows:
-            raise Unusable(f"shorter than --min_seq_len, {self.shortest} tokens")
+            raise TooShort(f"shorter than --min_seq_len, {self.shortest} tokens")
         if too_short:
             warnings.append(f"{too_short} of its {len(samples)} samples are under --min_seq_len and left out")
-        return Tokenised(windows, notes, [f"{name}: {warning}" for warning in warnings])
+        digest = held_out.digest(b"".join(song.onsets() for song, _ in samples))
+        count_as = "with_ports" if any(song.has_ports for song, _ in samples) else ""
+        return Tokenised(windows, notes, [f"{name}: {warning}" for warning in warnings], digest, count_as)
 
 
 def _key(folder: Path, names: list[str], tokenising: Tokenising) -> str:
     """The cache's name: a hash of the settings, and of each file's name, size, modification time and mode."""
-    settings = [FORMAT, tokenising.encoding.config, tokenising.longest, tokenising.shortest]
-    if (
-        tokenising.kind == "midi" and tokenising.encoding.as_played
-    ):  # the plain reading keeps the keys that it always had
-        settings.append("played")
+    encoding = tokenising.encoding
+    reading = encoding.as_played if tokenising.kind == "midi" else tokenising.text_encoding
+    settings = [FORMAT, encoding.config, reading, tokenising.longest, tokenising.shortest]
     digest = hashlib.blake2b(json.dumps(settings).encode(), digest_size=8)
     for name in names:
         try:
@@ -121,13 +136,15 @@ def _key(folder: Path, names: list[str], tokenising: Tokenising) -> str:
 
 
 def _write(into: Path, folder: Path, names: list[str], tokenising: Tokenising, workers: int) -> None:
-    counts = dict.fromkeys(("skipped", "windows", "tokens", "notes", "remarks"), 0)
+    counts = dict.fromkeys(("skipped", "windows", "tokens", "notes", "remarks", *COUNTS), 0)
+    examples: dict[str, str] = {}  # the first warning of each kind of skipped file
     digest = hashlib.blake2b(digest_size=8)
     results = ordered_map(lambda name: tokenising.tokenise(folder, name), names, workers, chunk=4)
     with (
         open(into / "ids.bin", "wb") as ids,
         open(into / "windows.bin", "wb") as window_offsets,
         open(into / "files.bin", "wb") as file_offsets,
+        open(into / "digests.bin", "wb") as file_digests,
         open(into / "remarks.txt", "w", encoding="utf-8", errors="backslashreplace") as warnings,
     ):
         window_offsets.write(np.int64(0).tobytes())
@@ -141,6 +158,10 @@ def _write(into: Path, folder: Path, names: list[str], tokenising: Tokenising, w
                 window_offsets.write(np.int64(counts["tokens"]).tobytes())
             if not result.windows:
                 counts["skipped"] += 1
+                examples.setdefault(result.count_as, log.printable(result.warnings[0]).removeprefix("skipped "))
+            if result.count_as:
+                counts[result.count_as] += 1
+            file_digests.write(np.uint64(result.digest).tobytes())
             counts["windows"] += len(result.windows)
             counts["notes"] += result.notes
             counts["remarks"] += len(result.warnings)
@@ -148,7 +169,7 @@ def _write(into: Path, folder: Path, names: list[str], tokenising: Tokenising, w
             file_offsets.write(file_end)
             digest.update(file_end)
             warnings.writelines(warning + "\n" for warning in result.warnings)
-    index = {"format": FORMAT, "files": len(names), **counts, "digest": digest.hexdigest()}
+    index = {"format": FORMAT, "files": len(names), **counts, "examples": examples, "digest": digest.hexdigest()}
     files.write_json(into / "index.json", index)
 
 
@@ -160,6 +181,7 @@ def _is_complete(cache: Path) -> bool:
             "ids.bin": 2 * index["tokens"],
             "windows.bin": 8 * (index["windows"] + 1),
             "files.bin": 8 * (index["files"] + 1),
+            "digests.bin": 8 * index["files"],
         }
         if not (cache / "remarks.txt").exists():
             return False
@@ -185,6 +207,8 @@ class SongCache:
         self.index = read_json_object(cache / "index.json")
         self.starts = np.fromfile(cache / "windows.bin", np.int64)  # each window's first token
         self.firsts = np.fromfile(cache / "files.bin", np.int64)  # each file's first window
+        self.digests = np.fromfile(cache / "digests.bin", np.uint64)
+        self.is_usable = np.diff(self.firsts) > 0  # of each file
         # An empty file cannot be mapped.
         self.ids = np.memmap(cache / "ids.bin", np.uint16, "r") if self.index["tokens"] else np.empty(0, np.uint16)
 
@@ -200,15 +224,46 @@ class SongCache:
             found.update(np.unique(self.ids[places] & (UNPITCHED - 1)).tolist())
         return found
 
-    def split(self, share: float) -> tuple[np.ndarray, np.ndarray]:
-        """The windows of the training files and of the others. No song is on both sides."""
+    def require_enough_usable(self, folder: Path, max_bad_share: float | None, may_be_short: bool) -> None:
+        """Raises if too many files are skipped. Those under --min_seq_len may be half, or with `may_be_short` all."""
+        index = self.index
+        examples = index["examples"]
+        total = index["files"] - index["not_data"]
+        what = f"files of {folder}"
+        if index["undecodable"]:
+            raise UserError(f"{folder}/{examples['undecodable']}.")
+        require_enough_kept(index["bad"], total, what, examples.get("bad", ""), max_bad_share)
+        if index["short"] and not may_be_short:
+            cause = f"{examples['short']}. A lower --min_seq_len keeps such songs"
+            require_enough_kept(index["bad"] + index["short"], total, what, cause, max(max_bad_share or 0, 0.5))
+
+    def split_by_hash(self, train_share: float) -> np.ndarray:
+        """The held-out files as a mask, by a hash of their notes. A folder that grows keeps its split."""
+        is_held_out = np.zeros_like(self.is_usable)
+        is_held_out[self.is_usable] = held_out.split_by_hash(self.digests[self.is_usable].tolist(), 1 - train_share)
+        return is_held_out
+
+    def split_by_place(self, train_share: float) -> np.ndarray:
+        """MODEL-W's split as such a mask: the end of the shuffled list of files."""
         order = list(range(self.index["files"]))
         random.Random(SPLIT_SEED).shuffle(order)
-        train_count = max(1, int(share * len(order))) if share else 0
-        is_train_file = np.zeros(len(order), bool)
-        is_train_file[order[:train_count]] = True
-        is_train_window = np.repeat(is_train_file, np.diff(self.firsts))
-        return np.flatnonzero(is_train_window), np.flatnonzero(~is_train_window)
+        train_count = max(1, int(train_share * len(order))) if train_share else 0
+        is_held_out = self.is_usable.copy()
+        is_held_out[order[:train_count]] = False
+        return is_held_out
+
+    def highest_digest(self, is_held_out: np.ndarray) -> int:
+        """The bound of a split by hash: no song up to it trains. It is 0 if none is held out."""
+        return int(self.digests[is_held_out].max(initial=0))
+
+    def windows_of(self, is_held_out: np.ndarray, tell: Callable[[str], object]) -> tuple[np.ndarray, np.ndarray]:
+        """The training and the validation windows. A copy of a held-out song does not train."""
+        trains = self.is_usable & ~is_held_out
+        trains[trains] = held_out.not_held_out(
+            self.digests[trains].tolist(), self.digests[is_held_out].tolist(), "songs", tell
+        )
+        window_counts = np.diff(self.firsts)
+        return np.flatnonzero(np.repeat(trains, window_counts)), np.flatnonzero(np.repeat(is_held_out, window_counts))
 
     def tell_warnings(self, say: Callable[[str], None]) -> None:
         path = self.cache / "remarks.txt"

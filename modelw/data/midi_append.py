@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import math
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -11,6 +12,7 @@ from typing import Any
 
 import mido
 
+from common.cli import log
 from common.io.files import atomic
 from modelw.data.encoding import Bar, Encoding
 from modelw.data.encoding_original import Original
@@ -19,8 +21,11 @@ from modelw.data.midi_playing import SUSTAIN
 from modelw.data.midi_write import CHANGE, CHANNELS, OFF, ON, Timed, as_track, conductor_of, parts_of
 from modelw.data.song import DIVISION, DRUM_CHANNEL, DRUMS, Note, Song, Unusable
 
-VOLUME = 7  # the controller
-DEFAULT_VOLUME = 100
+DEFAULT_LEVELS = {7: 100, 11: 127}  # of the controllers that a fade-out lowers: volume and expression
+MASTER_VOLUME = (4, 1)  # in a universal real-time sysex, after the device's number
+OVERHANG_QUARTERS = 1 / 4  # a last note that ends this soon after the bar line does not put off the new bars
+
+Level = tuple[int | None, int | None]  # a channel and its controller, or both None for the master volume
 
 
 def open_to_append(path: Path) -> mido.MidiFile:
@@ -73,29 +78,54 @@ def _cut(track: mido.MidiTrack, end: int) -> mido.MidiTrack:
     return as_track(kept)
 
 
-def _faded_volumes(tracks: Sequence[mido.MidiTrack]) -> dict[int, int]:
-    """The usual volume of each channel that ends at under half of it, as after a fade-out."""
-    volumes: dict[int, int] = {}
-    at_notes: dict[int, list[int]] = defaultdict(list)
+def _level_set_by(message: Any) -> tuple[Level, int] | None:
+    if message.type == "control_change" and message.control in DEFAULT_LEVELS:
+        return (message.channel, message.control), message.value
+    if message.type == "sysex" and len(message.data) == 6 and message.data[0] == 0x7F:
+        return ((None, None), message.data[5]) if message.data[2:4] == MASTER_VOLUME else None
+    return None
+
+
+def _faded_on_one_port(tracks: Sequence[mido.MidiTrack]) -> dict[Level, int]:
+    levels: dict[Level, int] = {}
+    at_notes: dict[Level, list[int]] = defaultdict(list)
     for _, message in sorted((pair for track in tracks for pair in _timed(track)), key=lambda pair: pair[0]):
-        if message.is_cc(VOLUME):
-            volumes[message.channel] = message.value
+        if change := _level_set_by(message):
+            levels[change[0]] = change[1]
         elif _is_strike(message):
-            at_notes[message.channel].append(volumes.get(message.channel, DEFAULT_VOLUME))
-    usual = {channel: statistics.median_high(at_notes[channel] or [DEFAULT_VOLUME]) for channel in volumes}
-    return {channel: volume for channel, volume in usual.items() if volumes[channel] < volume / 2}
+            at_notes[None, None].append(levels.get((None, None), 127))
+            for control, default in DEFAULT_LEVELS.items():
+                at_notes[message.channel, control].append(levels.get((message.channel, control), default))
+    faded = {}
+    for level, last in levels.items():
+        usual = statistics.median_high(at_notes[level] or [DEFAULT_LEVELS.get(level[1] or 0, 127)])
+        if last < usual / 2:
+            faded[level] = usual
+    return faded
 
 
-def _new_track(program: int, part: list[Timed], faded: dict[int, int]) -> mido.MidiTrack:
+def _faded_levels(tracks: Sequence[mido.MidiTrack]) -> dict[Level, int]:
+    """The usual value of each level that ends at under half of it, as after a fade-out, on any port."""
+    by_port = defaultdict(list)
+    for track in tracks:
+        by_port[next((message.port for message in track if message.type == "midi_port"), 0)].append(track)
+    return {level: usual for on_port in by_port.values() for level, usual in _faded_on_one_port(on_port).items()}
+
+
+def _new_track(program: int, part: list[Timed], faded: dict[Level, int]) -> mido.MidiTrack:
     """A named track, which turns its channels up again if the piece left them `faded`."""
     first_ticks: dict[int, int] = {}
     for tick, order, message in part:
         if order == ON:
             first_ticks.setdefault(message.channel, tick)
     extra: list[Timed] = [(0, OFF, mido.MetaMessage("track_name", name=f"{name_of(program)} (modelw)"))]
-    for channel in sorted(first_ticks.keys() & faded.keys()):
-        volume = mido.Message("control_change", channel=channel, control=VOLUME, value=faded[channel])
-        extra.append((first_ticks[channel], CHANGE, volume))
+    for (channel, control), usual in faded.items():
+        if channel is None:
+            master = mido.Message("sysex", data=(0x7F, 0x7F, *MASTER_VOLUME, 0, usual))
+            extra.append((min(first_ticks.values()), CHANGE, master))
+        elif channel in first_ticks:
+            level = mido.Message("control_change", channel=channel, control=control, value=usual)
+            extra.append((first_ticks[channel], CHANGE, level))
     return as_track(extra + part)
 
 
@@ -110,13 +140,44 @@ def _own_program(opening: Song, program: int) -> int:
     return max(counts, key=lambda candidate: counts[candidate], default=program)
 
 
-def _new_bars(opening: Song, whole: Song, encoding: Encoding, from_bar: int | None) -> tuple[Song, int]:
-    """The new bars of the decoded song `whole` in the ticks of `opening`, and their first tick."""
+def _last_effect(tracks: Sequence[mido.MidiTrack], division: float) -> float:
+    """The last tick at which the piece changes a sound: by a note's end, a controller, a bend or a tempo."""
+    ticks = [0.0]
+    for track in tracks:
+        for tick, message in _timed(track):
+            if message.type in ("note_on", "note_off"):
+                ticks.append(tick - OVERHANG_QUARTERS * division)
+            elif not message.is_meta or message.type in ("set_tempo", "time_signature"):
+                ticks.append(tick)
+    return max(ticks)
+
+
+def _bar_line_after(piece: Song, bar_line: float, tick: float) -> float:
+    """The first bar line from `tick` on, given an earlier one."""
+    metre_start, (beats, unit) = piece.metres[-1]
+    start = max(bar_line, metre_start)
+    bar_ticks = 4 * piece.division * beats / unit
+    return start + max(0, math.ceil((tick - start) / bar_ticks)) * bar_ticks
+
+
+def _in_force(changes: Sequence[tuple[int, Any]], tick: int) -> list[tuple[int, Any]]:
+    """The changes from `tick` on, starting with the value that holds there."""
+    earlier = [value for start, value in changes if start <= tick]
+    return [(tick, earlier[-1]), *((start, value) for start, value in changes if start > tick)]
+
+
+def _new_bars(opening: Song, whole: Song, encoding: Encoding, from_bar: int | None, end: float) -> tuple[Song, int]:
+    """The new bars of the decoded song `whole` in the ticks of `opening`, and their first tick.
+
+    They wait for the tick `end`, up to which the piece's own events would act on them.
+    """
     bars = encoding.bars(opening)
     quarters = _quarters(bars[: from_bar - 1] if from_bar else bars)
     first_tick = round(quarters * DIVISION)
     join = quarters * opening.division
     notes = [note for note in whole.notes if note.start >= first_tick]
+    tempos = [change for change in whole.tempos if change[0] >= first_tick]
+    metres = [change for change in whole.metres if change[0] >= first_tick]
     if isinstance(encoding, Original):
         programs = {program: _own_program(opening, program) for program in {note.program for note in notes}}
         notes = [note._replace(program=programs[note.program]) for note in notes]
@@ -124,13 +185,31 @@ def _new_bars(opening: Song, whole: Song, encoding: Encoding, from_bar: int | No
             bar_ticks = 4 * opening.division
             join = (max(note.start for note in opening.notes) // bar_ticks + 1) * bar_ticks
 
+    # The model has read the piece up to its last onset's bar. A later tempo or metre is undone for the new bars.
+    if not from_bar:
+        if opening.tempos[-1][0] >= join:
+            tempos = _in_force(whole.tempos, first_tick)
+        if opening.metres[-1][0] >= join:
+            metres = _in_force(whole.metres, first_tick)
+        if end > join:
+            later = _bar_line_after(opening, join, end)
+            log.note(f"The new bars wait {(later - join) / opening.division:g} quarter notes for the piece to end.")
+            join = later
+
     def moved(tick: int) -> int:
         return round(join + (tick - first_tick) * opening.division / DIVISION)
 
+    # A note of the piece that overhangs would end a new one of its pitch, so that starts after it.
+    last_end = join if from_bar else join + OVERHANG_QUARTERS * opening.division
+    overhanging = {(note.program, note.pitch): note.end for note in opening.notes if join < note.end <= last_end}
+    new_notes = []
+    for note in notes:
+        start = max(moved(note.start), overhanging.get((note.program, note.pitch), 0))
+        new_notes.append(note._replace(start=start, end=max(start, moved(note.end))))
     new = Song(
-        notes=[note._replace(start=moved(note.start), end=moved(note.end)) for note in notes],
-        tempos=[(moved(tick), bpm) for tick, bpm in whole.tempos if tick >= first_tick],
-        metres=[(moved(tick), metre) for tick, metre in whole.metres if tick >= first_tick],
+        notes=new_notes,
+        tempos=[(moved(tick), bpm) for tick, bpm in tempos],
+        metres=[(moved(tick), metre) for tick, metre in metres],
     )
     return new, round(join)
 
@@ -142,9 +221,9 @@ def write_appended(
 
     With `from_bar` they take the place of that bar and all later ones.
     """
-    new, join = _new_bars(opening, whole, encoding, from_bar)
+    new, join = _new_bars(opening, whole, encoding, from_bar, _last_effect(midi.tracks, opening.division))
     tracks = [_cut(track, join) if from_bar else track for track in midi.tracks]
-    faded = _faded_volumes(tracks)
+    faded = _faded_levels(tracks)
     changes = conductor_of(new)
     if changes:
         tracks[0] = mido.merge_tracks([tracks[0], as_track(changes)])
@@ -174,6 +253,7 @@ def write_with_part(midi: mido.MidiFile, piece: Song, part: Song, path: Path) ->
     for program, messages in parts_of(in_ticks_of(piece, part), piece.channels).items():
         channel = DRUM_CHANNEL if program == DRUMS else min(free_channels(piece), key=lambda free: last_used[free])
         messages = [(tick, order, message.copy(channel=channel)) for tick, order, message in messages]
-        faded = {} if channel in piece.channels else _faded_volumes(midi.tracks)
+        faded = {} if channel in piece.channels else _faded_levels(midi.tracks)
+        faded.pop((None, None), None)  # the part fades with its piece
         tracks.append(_new_track(program, messages, faded))
     _save(tracks, midi.ticks_per_beat, path)

@@ -13,6 +13,7 @@ from modelw.data.song import DRUM_CHANNEL
 BANK = 0
 SUSTAIN = 64
 RESET_CONTROLLERS = 121
+CONTROLLERS = (BANK, SUSTAIN, RESET_CONTROLLERS)  # those that change a note
 PEDAL_DOWN = 64  # and any higher value
 
 GM2_DRUM_BANK = 120
@@ -26,7 +27,7 @@ XG_RESET = re.compile(rb"\x43.\x4c\x00\x00\x7e", re.DOTALL)
 XG_PART_MODE = re.compile(rb"\x43.\x4c\x08([\x00-\x0f])\x07(.)", re.DOTALL)
 GS_CHANNELS = (DRUM_CHANNEL, *range(DRUM_CHANNEL), *range(DRUM_CHANNEL + 1, 16))  # by the part's number
 
-Part = tuple[int, int]  # port, channel
+Part = tuple[bytes, int]  # port, channel
 Change = tuple[int, int]  # tick, value
 # Plain tuples, as there is one for each note. A program is None until the note's own track has set one.
 Key = tuple[int, int]  # channel, pitch
@@ -129,22 +130,18 @@ class Controls:
         self._is_gs = False
         self._is_xg = False
 
-    def add_controller(self, part: Part, tick: int, controller: int, value: int) -> bool:
-        """Returns whether the controller is one that matters."""
+    def add_controller(self, part: Part, tick: int, controller: int, value: int) -> None:
         if controller == BANK:
             self._banks[part].append((tick, value))
         elif controller == SUSTAIN:
             self._pedal[part].append((tick, value))
         elif controller == RESET_CONTROLLERS:
             self._pedal[part].append((tick, 0))
-        else:
-            return False
-        return True
 
     def add_program(self, part: Part, tick: int, program: int) -> None:
         self._programs[part].append((tick, program))
 
-    def add_sysex(self, port: int, tick: int, body: bytes) -> None:
+    def add_sysex(self, port: bytes, tick: int, body: bytes) -> None:
         if GS_RESET.match(body):
             self._is_gs = True
         elif XG_RESET.match(body):

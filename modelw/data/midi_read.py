@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from modelw.data.midi_playing import Controls, Keyboard, Part
+from modelw.data.midi_playing import CONTROLLERS, Controls, Keyboard, Part
 from modelw.data.song import (
     COMMON_TIME,
     DEFAULT_BPM,
@@ -38,30 +38,38 @@ _SYSEX = (0xF0, 0xF7)
 
 # A meta event's status byte, and the types of them that matter here.
 META = 0xFF
+DEVICE_NAME = 0x09  # names a port, where the file does not number them
 PORT = 0x21
 END_OF_TRACK = 0x2F
 SET_TEMPO = 0x51
 TIME_SIGNATURE = 0x58
+
+FIRST_PORT = b"\0"
 
 _ProgramChange = tuple[int, int, int]  # tick, track, program
 
 
 @dataclass
 class _Track:
+    """A track's events are kept until its port is known, which it may name after them."""
+
     number: int
     last_tick: int
-    port: int = 0
+    port: bytes = b""
     keyboard: Keyboard = field(default_factory=Keyboard)
+    programs: list[tuple[int, int, int]] = field(default_factory=list)  # tick, channel, program
+    controllers: list[tuple[int, int, int, int]] = field(default_factory=list)  # tick, channel, controller, value
+    sysex: list[tuple[int, bytes]] = field(default_factory=list)  # tick, body
 
 
 @dataclass
 class _Events:
-    """The events of all tracks. Program changes are kept by channel, and tempos and metres by tick."""
+    """The events of all tracks. Program changes are kept by port and channel, and tempos and metres by tick."""
 
     as_played: bool
     tracks: list[_Track] = field(default_factory=list)
     controls: Controls = field(default_factory=Controls)
-    programs: dict[int, list[_ProgramChange]] = field(default_factory=lambda: defaultdict(list))
+    programs: dict[Part, list[_ProgramChange]] = field(default_factory=lambda: defaultdict(list))
     tempos: dict[int, float] = field(default_factory=lambda: {0: DEFAULT_BPM})
     metres: dict[int, Metre] = field(default_factory=lambda: {0: COMMON_TIME})
     warnings: list[str] = field(default_factory=list)
@@ -88,9 +96,26 @@ class _Events:
             self.warnings.append("an impossible tempo or metre is ignored")
         self.count_event()
 
-    def program_at(self, channel: int, tick: int, track: int) -> int:
-        """The latest program that any track set on the channel, or 0. The changes must have been sorted."""
-        changes = self.programs[channel]
+    def route(self) -> None:
+        """Sends each track's changes to its port. One that names none is on the first, or on the only one in use."""
+        in_use = {track.port or FIRST_PORT for track in self.tracks if track.keyboard.events}
+        default_port = in_use.pop() if len(in_use) == 1 else FIRST_PORT
+        for track in self.tracks:
+            track.port = track.port or default_port
+            for tick, channel, program in track.programs:
+                self.programs[track.port, channel].append((tick, track.number, program))
+                self.controls.add_program((track.port, channel), tick, program)
+            for tick, channel, controller, value in track.controllers:
+                self.controls.add_controller((track.port, channel), tick, controller, value)
+            for tick, body in track.sysex:
+                self.controls.add_sysex(track.port, tick, body)
+        for changes in self.programs.values():
+            changes.sort(key=lambda change: change[:2])
+        self.controls.sort()
+
+    def program_at(self, part: Part, tick: int, track: int) -> int:
+        """The latest program that any track set on this port's channel, or 0."""
+        changes = self.programs[part]
         earlier = bisect.bisect(changes, (tick, track), key=lambda change: change[:2])
         if not earlier:
             return 0
@@ -112,6 +137,7 @@ def _read_system_event(data: bytes, offset: int, status: int, tick: int, found: 
     """Notes a tempo, metre, port or sysex, and skips anything else. Returns the offset of the track's next event."""
     if status != META and status not in _SYSEX:
         return offset + SYSTEM_DATA_BYTES.get(status, 0)
+    track = found.tracks[-1]
     meta_type = None
     if status == META:
         meta_type = data[offset]
@@ -127,9 +153,11 @@ def _read_system_event(data: bytes, offset: int, status: int, tick: int, found: 
     elif meta_type == TIME_SIGNATURE:
         found.add_metre(tick, data[offset:end])
     elif meta_type == PORT and length:
-        found.tracks[-1].port = data[offset]
+        track.port = data[offset : offset + 1]
+    elif meta_type == DEVICE_NAME:
+        track.port = track.port or data[offset:end]
     elif meta_type is None and found.as_played:
-        found.controls.add_sysex(found.tracks[-1].port, tick, data[offset:end])
+        track.sysex.append((tick, data[offset:end]))
         found.count_event()
     return end
 
@@ -172,8 +200,7 @@ def _read_track(data: bytes, number: int, tick: int, found: _Events) -> int:
                 offset += 1
                 if kind == PROGRAM and (found.as_played or channel != DRUM_CHANNEL):
                     programs[channel] = value
-                    found.programs[channel].append((tick, number, value))
-                    found.controls.add_program((track.port, channel), tick, value)
+                    track.programs.append((tick, channel, value))
                     found.count_event()
                 continue
 
@@ -186,10 +213,9 @@ def _read_track(data: bytes, number: int, tick: int, found: _Events) -> int:
                 found.count_event()
             elif kind in (NOTE_ON, NOTE_OFF):
                 track.keyboard.release(tick, (channel, first))
-            elif kind == CONTROLLER and found.as_played:
-                matters = found.controls.add_controller((track.port, channel), tick, controller=first, value=second)
-                if matters:
-                    found.count_event()
+            elif kind == CONTROLLER and found.as_played and first in CONTROLLERS:
+                track.controllers.append((tick, channel, first, second))
+                found.count_event()
     except (IndexError, ValueError) as error:
         cause = "is cut short" if isinstance(error, IndexError) else f"has {error}"
         found.warnings.append(f"track {number + 1} {cause}; the events before that are kept")
@@ -230,9 +256,6 @@ def _smpte_ticks_per_quarter(division: int, bpm: float) -> float:
 
 def _notes(found: _Events, division: float) -> list[tuple[Note, Part]]:
     """Each note with its program, now that all tracks' changes are known, and with the part that plays it."""
-    for changes in found.programs.values():
-        changes.sort(key=lambda change: change[:2])
-    found.controls.sort()
     notes = []
     for track in found.tracks:
         if found.as_played:
@@ -245,7 +268,7 @@ def _notes(found: _Events, division: float) -> list[tuple[Note, Part]]:
             if is_drums:
                 program = DRUMS
             elif program is None:
-                program = found.program_at(channel, start, track.number)
+                program = found.program_at(part, start, track.number)
             notes.append((Note(start, end, pitch, velocity, program), part))
     return notes
 
@@ -272,7 +295,7 @@ def _sustained(notes: list[tuple[Note, Part]], found: _Events) -> list[Note]:
 
 
 def parse_midi(data: bytes, as_played: bool = True) -> Song:
-    """Notes come track by track. One without a program of its own track takes the latest on its channel.
+    """Notes come track by track. One without a program of its own track takes the latest on its port's channel.
 
     Without `as_played` the notes are pretty_midi's: no pedal, drums only on channel 10, and no legato repeats.
     """
@@ -298,6 +321,7 @@ def parse_midi(data: bytes, as_played: bool = True) -> Song:
         raise Unusable("its time division is 0")
 
     # The notes.
+    found.route()
     placed = _notes(found, division)
     notes = _sustained(placed, found) if as_played else [note for note, _ in placed]
     max_tick = int(MAX_QUARTERS * division)
@@ -311,6 +335,7 @@ def parse_midi(data: bytes, as_played: bool = True) -> Song:
         division=division,
         warnings=list(dict.fromkeys(found.warnings))[:5],
         channels={channel: note.program for note, (_, channel) in placed},
+        has_ports=any(track.port != FIRST_PORT for track in found.tracks),
     )
 
 

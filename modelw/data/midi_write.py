@@ -10,11 +10,14 @@ from typing import Any
 import mido
 
 from common.io.files import atomic
+from common.io.outputs import starts_with
 from modelw.data.midi_playing import RESET_CONTROLLERS
 from modelw.data.song import DRUM_CHANNEL, DRUMS, Note, Song
 
 CHANNELS = [channel for channel in range(16) if channel != DRUM_CHANNEL]
 OFF, CHANGE, ON = range(3)  # the order within a tick
+
+is_midi = starts_with(b"MThd")
 
 Timed = tuple[int, int, Any]  # tick, order, message
 
@@ -53,7 +56,7 @@ def parts_of(notes: list[Note], in_use: Mapping[int, int]) -> dict[int, list[Tim
             channels[program] = free
             # A piece may set up even the channels that it leaves silent, so there the change comes with the note.
             change_tick = start if in_use or busy_until[free] >= 0 else 0
-            if free in in_use:  # the piece may have ended with the pedal down, or a note bent
+            if in_use:  # the piece may have ended with the pedal down, or a note bent
                 reset = mido.Message("control_change", channel=free, control=RESET_CONTROLLERS)
                 parts[program].append((change_tick, CHANGE, reset))
             change = mido.Message("program_change", channel=free, program=program)

@@ -5,22 +5,18 @@ from __future__ import annotations
 import functools
 import math
 import random
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from pathlib import Path
 
 import numpy as np
 import torch
 
-from common.cli.errors import UserError
 from common.data.sampler import Batch, StepIndices, chunks, pack, permutation, seed_of
-from common.train.run import Run
-from modelw.data.cache import SongCache, Tokenising, cached
+from modelw.data.cache import SongCache
 from modelw.data.encoding import UNPITCHED, Encoding
 from modelw.data.encoding_original import Original
-from modelw.settings import Augmentation, Data
+from modelw.settings import Augmentation
 
 AUGMENTED_SHARE = 0.5
 OPTIONAL_LABELS = ("MOOD", "STYLE", "KEY", "ROLE", "SECTION")
@@ -83,40 +79,7 @@ class Source:
     songs: SongCache
     train: np.ndarray  # numbers of windows
     held_out: np.ndarray
-
-
-def open_sources(run: Run, data: Data, encoding: Encoding) -> list[Source]:
-    """Tokenises each data folder unless it is cached, and splits it into training and validation windows."""
-    if len(data.folders) == 2 and not data.data_dir.is_dir():
-        raise UserError(f"--data_dir {data.data_dir} is not a folder. For sessions alone, use --session_blend_ratio 1.")
-    scratch = None  # a dry run must leave the output folder untouched
-    if run.options.dry_run and data.cache_dir.resolve().is_relative_to(run.folder.resolve()):
-        scratch = Path(run.cleanup.enter_context(tempfile.TemporaryDirectory()))
-
-    sources = []
-    for kind, folder in data.folders.items():
-        tokenising = Tokenising(kind, encoding, longest=data.max_seq_len, shortest=data.min_seq_len)
-        tokenise = functools.partial(cached, folder, tokenising, data.cache_dir, data.num_workers, scratch)
-        songs = SongCache(run.group.on_main(tokenise))
-        songs.tell_warnings(run.log.warn)
-        train, held_out = songs.split(data.train_split)
-        index = songs.index
-        run.log.info(
-            f"{folder}: {index['files']:,} files, {index['skipped']:,} skipped; {index['tokens']:,} tokens of "
-            f"{encoding.name}; {len(train):,} windows train and {len(held_out):,} validate."
-        )
-        if len(train) == 0:
-            raise UserError(
-                f"{folder} gives nothing to train on. Add files, lower --min_seq_len or raise --train_split."
-            )
-        sources.append(Source(kind, songs, train, held_out))
-    return sources
-
-
-def fingerprint(sources: Sequence[Source]) -> str:
-    """A name for the data by its content, so that a resumed run notices a change."""
-    names = [f"{one.songs.index['files']} {one.kind} files ({one.songs.index['digest']})" for one in sources]
-    return " and ".join(names)
+    held_out_up_to: int | None = None  # the highest digest of a held-out song; None under MODEL-W's split
 
 
 def validation_batches(sources: Sequence[Source], batch_size: int) -> list[list[Pick]]:

@@ -10,10 +10,10 @@ from typing import Any
 
 from common.cli.errors import UserError
 from common.cli.flags import REQUIRED, convert
-from common.io.text import read_json_object
+from common.io.text import parse_json, read_text
 from modelw.data.encoding import Encoding
 from modelw.data.labels import Labels, first_program, label
-from modelw.data.song import DEFAULT_BPM, MAX_BARS, MAX_NOTES, MAX_QUARTERS, Note, Song, Unusable
+from modelw.data.song import DEFAULT_BPM, MAX_BARS, MAX_NOTES, MAX_QUARTERS, Note, Song, Undecodable, Unusable
 
 MAX_CHARACTERS = 32 * 2**20
 ROLE_INSTRUMENTS = {
@@ -164,15 +164,20 @@ def _samples(root: _Node, encoding: Encoding, warnings: list[str]) -> Iterator[t
         notes_left -= max(used, len(notes))
 
 
-def read_session(path: Path, encoding: Encoding) -> tuple[list[tuple[Song, Labels]], list[str]]:
+def read_session(
+    path: Path, encoding: Encoding, text_encoding: str = "utf-8"
+) -> tuple[list[tuple[Song, Labels]], list[str]]:
     """The samples, and warnings on what is left out. Raises Unusable, with the reason."""
     warnings: list[str] = []
     if not path.is_file():
         raise Unusable("not a regular file")
     try:
-        root = _Node(read_json_object(path, MAX_CHARACTERS))
+        root = _Node(parse_json(read_text(path, MAX_CHARACTERS, text_encoding), path))
+        if not isinstance(root.value, dict):
+            raise Unusable(f"expected a JSON object, found {type(root.value).__name__}")
         samples = list(_samples(root, encoding, warnings))
     except UserError as error:
         reason = str(error).replace(f"{path}: ", "").replace(f"{path}:", "line ")  # the caller names the file
-        raise Unusable(reason.rstrip(".")) from None
+        kind = Undecodable if "--text_encoding" in reason else Unusable
+        raise kind(reason.rstrip(".")) from None
     return samples, list(dict.fromkeys(warnings))

@@ -23,6 +23,10 @@ class Unusable(Exception):
     """A file cannot be used, for the reason given. Building a corpus reports the file and skips it."""
 
 
+class Undecodable(Unusable):
+    """A session is not text in the encoding that it was read in."""
+
+
 class Note(NamedTuple):
     start: int
     end: int
@@ -42,6 +46,13 @@ class Song:
     on_grid: bool = False  # its ticks are already an encoding's slots
     warnings: list[str] = field(default_factory=list)  # what had to be mended or left out
     channels: dict[int, int] = field(default_factory=dict, compare=False)  # of a file: each one's last program
+    has_ports: bool = field(default=False, compare=False)  # its file has tracks beyond the first MIDI port
+
+    def onsets(self) -> bytes:
+        """The notes' pitches and times from the first note, which tell a song whatever its file's form."""
+        first = min((note.start for note in self.notes), default=0)
+        onsets = {(round(24 * (note.start - first) / self.division), note.pitch) for note in self.notes}
+        return repr(sorted(onsets)).encode()
 
     @property
     def bpm(self) -> float:

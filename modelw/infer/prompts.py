@@ -100,7 +100,7 @@ class Prompt:
         return None if self.band is None else read_band(self.band)
 
     def form(self, encoding: Encoding, piece: Song | None) -> Form:
-        """The form that the flags and the given `piece` fix. It refuses what the encoding or the piece has no room for."""
+        """The form that the flags and the `piece` fix. It refuses what the encoding or the piece has no room for."""
         metre = read_metre(self.metre) if self.metre else None
         if isinstance(encoding, Original):
             self._refuse_for_original(metre, piece)

@@ -13,6 +13,7 @@ import numpy as np
 from common.cli.errors import UserError
 from common.cli.flags import option
 from common.io.files import atomic
+from common.io.outputs import starts_with
 from modelw.data.labels import FAMILIES, family
 from modelw.data.midi_read import read_midi
 from modelw.data.song import Song
@@ -24,6 +25,7 @@ TAIL_SECONDS = 5  # after the last note, for it to die away; fluidsynth may go o
 MAX_SECONDS = 1800
 PEAK = 0.89  # -1 dB
 INSTALL = "`apt install fluidsynth`, which brings a soundfont, or `conda install -c conda-forge fluidsynth`"
+is_sound = starts_with(b"RIFF", b"fLaC")
 
 
 @dataclass(frozen=True)

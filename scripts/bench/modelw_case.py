@@ -146,7 +146,7 @@ def _train_peer(kind: str, sizes: str, device: torch.device, scratch: Path) -> S
     batch = settings.train.batch_size
     tokenising = Tokenising("midi", Original(), data.max_seq_len, data.min_seq_len)
     corpus = SongCache(cached(write_songs(data.data_dir, SONGS, BARS), tokenising, data.cache_dir, data.num_workers))
-    windows = itertools.cycle(corpus.split(data.train_split)[0])
+    windows = itertools.cycle(corpus.windows_of(corpus.split_by_hash(data.train_split), print)[0])
     model, logits_of = _peer_model(kind, decoder_config(settings.shape, len(tokenising.encoding)), device)
     gpu = device.type == "cuda"
     fp16 = kind == "original"

@@ -6,4 +6,4 @@
     --tempo 128 --instrument guitar --mood happy --piano_roll
 echo "Listen to $OUT/generated/midi, and look at $OUT/generated/piano_roll."
 "$PYTHON" -m modelw.api "$OUT/checkpoints" --band acoustic_guitar_nylon,bass,drums --bars 8 --tempo 128 --seed 1 \
-    --output "$OUT/song.wav" || echo "For the reason above there is no wav."
+    --output "$OUT/song.wav" --overwrite || echo "For the reason above there is no wav."

@@ -84,7 +84,7 @@ def test_absurd_sizes_are_refused(flag):
 
 @pytest.fixture
 def released_run(tmp_path, monkeypatch):
-    """The flags of a run that an earlier release stopped at position 16, with a quarter of its samples from sessions."""
+    """The flags of a run that an earlier release stopped at position 16. A quarter of its samples are sessions."""
     monkeypatch.chdir(shutil.copytree(ROOT / "tests/modelw/stored/stopped", tmp_path / "case"))
     case = json.loads((tmp_path / "case/case.json").read_text())
     return " ".join(case["command"]).split()[1:]

@@ -116,17 +116,17 @@ def test_round_trips_never_replace_the_data(songs, tmp_path):
     assert "would write into --data_dir" in result.err
 
 
-def test_the_split_is_by_file_as_in_the_original(songs, tmp_path):
+def test_the_split_of_a_stored_run_is_the_originals(songs, tmp_path):
     corpus, order = SongCache(cached(songs, TOKENISING, tmp_path, 0)), list(range(12))
     random.Random(42).shuffle(order)
-    for windows, files in zip(corpus.split(0.8), (order[:9], order[9:])):
+    for windows, files in zip(corpus.windows_of(corpus.split_by_place(0.8), print), (order[:9], order[9:])):
         assert windows.tolist() == [n for file in sorted(files) for n in range(*corpus.firsts[file : file + 2])]
 
 
 def test_the_blend_has_its_ratio_and_an_epoch_has_each_window_once(songs, tmp_path):
     corpus = SongCache(cached(songs, TOKENISING, tmp_path, 0))
     source, plain = (
-        Source("midi", corpus, *corpus.split(0.5)),
+        Source("midi", corpus, *corpus.windows_of(corpus.split_by_hash(0.5), print)),
         Augmentation(False, tempo_augment=False, label_dropout=0),
     )
     sampler = WindowSampler([source, source], Fraction(3, 10), ENCODING, plain, 1, 5, 20)

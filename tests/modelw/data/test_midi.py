@@ -132,3 +132,17 @@ def test_the_awkward_files(tmp_path):
             programs = ["drums" if note.program == DRUMS else note.program for note in song.notes]
             onsets = [[note.start / song.division, note.pitch, program] for note, program in zip(song.notes, programs)]
             assert sorted(onsets, key=lambda onset: onset[:2]) == wanted["onsets"], name
+
+
+@pytest.mark.parametrize(
+    ("tracks", "programs"),
+    [
+        pytest.param(["00 c001", "00 ff210101 00 c03a" + TWO_NOTES, TWO_NOTES], [58, 1], id="numbered"),
+        pytest.param(["00 c001", "00 c03a 00 ff210101" + TWO_NOTES, TWO_NOTES], [58, 1], id="port after program"),
+        pytest.param(["00 ff090141 00 c001", "00 ff090142 00 c03a" + TWO_NOTES, "00 ff090141" + TWO_NOTES], [58, 1]),
+        pytest.param(["00 c001", "00 ff210101" + TWO_NOTES], [1], id="a set-up track for the only port"),
+        pytest.param(["00 b0007f 00 c000 00 ff210101" + TWO_NOTES, TWO_NOTES], [DRUMS, 0], id="bank before port"),
+    ],
+)
+def test_each_port_has_its_own_programs(tracks, programs):
+    assert [note.program for note in parse_midi(midi_bytes(*tracks)).notes[::2]] == programs

@@ -15,6 +15,7 @@ from modelw import api, generate
 from modelw.data.encoding import EOS
 from modelw.data.encoding_multitrack import Multitrack
 from modelw.data.labels import NAMES, Labels, programs_named
+from modelw.data.midi_append import open_to_append, write_appended
 from modelw.data.midi_read import read_midi
 from modelw.data.midi_write import write_midi
 from modelw.data.song import DRUMS, Note, Song
@@ -125,7 +126,7 @@ def test_an_old_model_goes_on_with_the_pieces_own_sound(tmp_path):
     output = write(old, tmp_path / "a.mid", "--continue_from", tmp_path / "piece.mid", "--max_length=40")
     assert {note.program for note in new_notes(output, tmp_path / "piece.mid")} == {27}
     with pytest.raises(UserError, match="need one of multitrack-v1"):
-        write(old, output, "--band=violin")
+        write(old, tmp_path / "b.mid", "--band=violin")
 
 
 def test_from_bar_keeps_what_is_before_it_and_lets_go_of_keys_and_pedal(trained, piece, tmp_path, capfd):
@@ -220,3 +221,46 @@ def test_a_bad_soundfont_is_not_passed_over(trained, tmp_path, content, message)
     with pytest.raises(UserError, match=message):
         write(trained, tmp_path / "a.wav", "--bars=1", "--soundfont", tmp_path / "a.sf2")
     assert not (tmp_path / "a.wav").exists()
+
+
+def continued(tmp_path, *tracks):
+    """A piece that strikes a violin's C in bar 1, and one new C. Returns the messages before that, and its tick."""
+    (tmp_path / "piece.mid").write_bytes(midi_bytes(*tracks))
+    piece = read_midi(tmp_path / "piece.mid")
+    whole = Song([Note(0, 480, 60, 64, 40), Note(1920, 2400, 60, 64, 40)])
+    write_appended(open_to_append(tmp_path / "piece.mid"), piece, whole, Multitrack(), tmp_path / "a.mid")
+    messages = list(mido.merge_tracks(mido.MidiFile(tmp_path / "a.mid").tracks))
+    strike = max(index for index, message in enumerate(messages) if message.type == "note_on")
+    assert [message.type for message in messages[strike + 1 :]] == ["note_off", "end_of_track"]
+    return messages[:strike], sum(message.time for message in messages[: strike + 1])
+
+
+@pytest.mark.parametrize(
+    ("fade", "restored"),
+    [
+        pytest.param("b00700", b"\xb0\x07\x64", id="volume"),
+        pytest.param("b00b00", b"\xb0\x0b\x7f", id="expression"),
+        pytest.param("f0077f7f04010000f7", b"\xf0\x7f\x7f\x04\x01\x00\x7f\xf7", id="master volume"),
+        pytest.param("e00000", b"\xb0\x79\x00", id="bend"),
+        pytest.param("ff51031e8480", b"\xff\x51\x03\x07\xa1\x20", id="tempo"),
+    ],
+)
+def test_what_a_piece_does_after_its_last_onset_does_not_act_on_the_new_bars(tmp_path, fade, restored):
+    messages, tick = continued(tmp_path, f"00 c028 00 903c40 60 803c00 8400 {fade}")
+    data = [bytes(message.bytes()) for message in messages]
+    assert tick == 2 * 384 and data.index(restored) >= 3
+
+
+@pytest.mark.parametrize(("length", "tick"), [("8300", 384), ("830a", 394), ("8400", 768)])
+def test_a_held_last_note_does_not_end_a_new_one(tmp_path, length, tick):
+    assert continued(tmp_path, f"00 c028 00 903c40 {length} 803c00")[1] == tick
+
+
+def test_a_second_song_gets_the_next_free_name_and_no_picture_is_replaced(trained, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for _ in range(2):
+        api.main([str(trained), "--bars=1"])
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["output-2.mid", "output.mid"]
+    (tmp_path / "mine.png").write_bytes(b"\x89PNG")
+    with pytest.raises(UserError, match="mine.png exists"):
+        write(trained, tmp_path / "mine.mid", "--bars=1", "--piano_roll")
