@@ -37,6 +37,7 @@ def read_flags() -> argparse.Namespace:
     parser.add_argument("--voice", type=Path, required=True, help="A clip of the voice, of at most 30 s.")
     parser.add_argument("--cosyvoice", type=Path, required=True, help="A checkout of CosyVoice, with its submodule.")
     parser.add_argument("--model", type=Path, required=True, help="The folder of FunAudioLLM/CosyVoice2-0.5B.")
+    parser.add_argument("--overwrite", action="store_true", help="Replace a wav if it exists.")
     flags = parser.parse_args()
     if not flags.voice.is_file():
         fail(f"--voice {flags.voice} does not exist.")
@@ -64,6 +65,17 @@ def read_tokens(path: Path) -> Any:
     return tokens.reshape(1, -1).int()
 
 
+def check_output(path: Path, flags: argparse.Namespace) -> None:
+    if not path.exists():
+        return
+    if path.samefile(flags.voice):
+        fail(f"{path} is the clip in --voice. Choose another --output_dir.")
+    if not path.is_file() or not path.read_bytes().startswith(b"RIFF"):
+        fail(f"{path} exists, and is not a wav. Choose another --output_dir.")
+    if not flags.overwrite:
+        fail(f"{path} exists. Choose another --output_dir, or add --overwrite to replace it.")
+
+
 def main() -> None:
     flags = read_flags()
     import soundfile
@@ -72,6 +84,8 @@ def main() -> None:
     rows = {path: read_tokens(path) for path in sorted(flags.tokens.glob("*.pt"))}
     if not rows:
         fail(f"--tokens {flags.tokens} holds no .pt file.")
+    for path in rows:
+        check_output(flags.output_dir / f"{path.stem}.wav", flags)
     sys.path[:0] = [str(flags.cosyvoice), str(flags.cosyvoice / MATCHA)]
     try:
         cosy = importlib.import_module("cosyvoice.cli.cosyvoice").CosyVoice2(str(flags.model))

@@ -13,6 +13,9 @@ from typing import TYPE_CHECKING, Any
 from common.cli import log
 from common.cli.errors import UserError, run_command
 from common.cli.flags import REQUIRED, Parser, as_data, build, keys_of, option
+from common.cli.options import text_encoding_option
+from common.data.dropped import max_bad_share_option
+from common.io.outputs import overwrite_option
 from speech_llm.compat.config import Sampling
 from speech_llm.settings import INDEX_WORKERS, ModelFlags
 
@@ -30,6 +33,8 @@ class Data:
     data: Path = option(REQUIRED, "A list file, or anything that one may name.", aliases=["--cv_data"])
     cache_dir: Path | None = option(None, "Where the data's index is kept. Default: it is not kept.")
     num_workers: int = option(0, "Loader processes.", least=0)
+    max_bad_share: float | None = max_bad_share_option()
+    text_encoding: str = text_encoding_option()
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,7 @@ class Listening:
     whisper: str = option("openai/whisper-base", "The recogniser's hub id or folder.")
     language: str = option("en", "Whisper's code for the language of the speech.")
     output_dir: Path | None = option(None, "Keep the sound and transcripts.jsonl here.")
+    overwrite: bool = overwrite_option("the sound in --output_dir")
     greedy: bool = option(False, "Always take the likeliest token.")
     seed: int = option(0, "Of the sampling.", least=0, most=2**63 - 1)
     batch_size: int = option(16, "Utterances that are generated at once.", least=1)
@@ -80,7 +86,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     from speech_llm.data.selection import Utterances
     from speech_llm.data.sources import expand
     from speech_llm.infer.decoding import GREEDY
-    from speech_llm.infer.listening import Scorer
+    from speech_llm.infer.listening import Scorer, check_scorer_folder
     from speech_llm.infer.loading import for_inference
     from speech_llm.models.codec import open_codec
     from speech_llm.models.whisper import Whisper
@@ -90,7 +96,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         scorer = None
         if listening.wer:
-            codec = open_codec(setup.hparams.codec, device, "--wer")
+            codec = open_codec(setup.hparams.codec, device, "--wer", setup.codec_checksum)
             recogniser = Whisper(listening.whisper, listening.language, device)
             scorer = Scorer(codec, recogniser, listening.output_dir or Path(scratch))
 
@@ -101,10 +107,16 @@ def main(argv: Sequence[str] | None = None) -> None:
             cache=data.cache_dir or Path(scratch),
             workers=INDEX_WORKERS,
             codec=setup.hparams.codec,
+            text_encoding=data.text_encoding,
         )
-        index_files = indexer.build(expand(str(data.data), "--data"))
+        index_files = indexer.build(expand(str(data.data), "--data", data.text_encoding))
         corpus = Utterances(open_index(index_files), setup.hparams, setup.qwen.vocab_size)
         log.note("\n".join(corpus.report(data.data)))
+        corpus.require_enough_usable(data.data, data.max_bad_share)
+        corpus.codec_checksum(data.data, setup.codec_checksum)
+        if listening.output_dir:
+            count = min(listening.wer_utterances, len(corpus))
+            check_scorer_folder(listening.output_dir, count, listening.overwrite, corpus.table["wav"].to_pylist())
 
         # Sum the loss over all batches.
         shard = [(micro_batch, False) for micro_batch in validation_batches(corpus, setup.hparams)]  # none is a dummy

@@ -11,6 +11,7 @@ from common.cli import log
 from common.cli.errors import UserError, run_command
 from common.cli.flags import REQUIRED, option, parse
 from common.io import files
+from common.io.outputs import check_output, overwrite_option
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -28,7 +29,7 @@ class Export:
         1, "Average this many of the folder's checkpoints, those of lowest validation loss.", least=1, value="COUNT"
     )
     stock: bool = option(False, "For stock CosyVoice's loader; only a model without a speaker encoder fits it.")
-    overwrite: bool = option(False, "Replace an existing file.")
+    overwrite: bool = overwrite_option("the exported model")
 
     def __post_init__(self) -> None:
         if self.output.suffix.lower() in OTHER_FORMATS and not self.output.is_dir():
@@ -84,15 +85,14 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     sources = _sources(flags)
     output = flags.output if flags.output.suffix == ".pt" else flags.output / "llm.pt"
-    if output.exists() and not flags.overwrite:
-        raise UserError(f"{output} exists. Pass --overwrite, or choose another --output.")
-    tensors = _average(sources, flags.stock)
+    check_output(output, "--output", checkpoint.is_checkpoint, overwrite=flags.overwrite, inputs=sources)
 
     # The file that describes the model goes along.
     setup = sources[0].with_name(loading.FILE)
     copy = output.with_name(loading.FILE)
-    if setup.exists() and copy.exists() and setup.read_bytes() != copy.read_bytes() and not flags.overwrite:
-        raise UserError(f"{copy} describes another run. Pass --overwrite, or choose another folder.")
+    if setup.exists() and not (copy.is_file() and setup.read_bytes() == copy.read_bytes()):
+        check_output(copy, "--output", loading.is_setup, overwrite=flags.overwrite)
+    tensors = _average(sources, flags.stock)
     checkpoint.save(output, tensors)
     if setup.exists():
         files.write_text(copy, setup.read_text(encoding="utf-8"))

@@ -17,6 +17,8 @@ from typing import TYPE_CHECKING
 from common.cli import log
 from common.cli.errors import UserError, run_command
 from common.cli.flags import Parser, as_data, build, option
+from common.cli.options import text_encoding_option
+from common.io.outputs import check_output, overwrite_option
 from common.io.text import UNDECODED, read_lines
 from speech_llm.compat.config import Hyperparameters, Sampling
 from speech_llm.settings import ModelFlags
@@ -49,7 +51,9 @@ class Request:
     no_cache: bool = option(False, "Recompute the whole sequence for each token, as a check.")
     seed: int = option(0, "Of the sampling.", least=0, most=2**63 - 1)
     output: Path | None = option(None, "A .wav or .flac file for sound, or a .pt file for the tokens.")
+    overwrite: bool = overwrite_option("the output")
     text_file: Path | None = option(None, "A text on each line, in place of --text. Line 7 goes to X_0007.wav.")
+    text_encoding: str = text_encoding_option()
     batch_size: int = option(16, "Texts or sentences that are generated at once.", least=1)
     split_over: int | None = option(
         None,
@@ -147,7 +151,8 @@ def _read_texts(request: Request) -> dict[int, str]:
         if UNDECODED.search(text) or "\0" in text:
             raise UserError("the text is not UTF-8.")
         return {0: text}
-    texts = {number: line.strip() for number, line in read_lines(request.text_file, MAX_CHARACTERS) if line.strip()}
+    lines = read_lines(request.text_file, MAX_CHARACTERS, request.text_encoding)
+    texts = {number: line.strip() for number, line in lines if line.strip()}
     if not texts:
         raise UserError(f"{request.text_file} has no text.")
     return texts
@@ -163,13 +168,17 @@ def _encode_pieces(text: str, setup: Setup, limit: int) -> list[list[int]]:
     return [_encode_all(f" {piece}", setup) for piece in pieces]
 
 
-def _read_prompt_speech(path: Path | None, hparams: Hyperparameters) -> list[int]:
+def _read_prompt_speech(path: Path | None, setup: Setup) -> list[int]:
     from common.io.tensors import load_pt
-    from speech_llm.data.cache import token_list
+    from speech_llm.data.token_files import origin_of, token_list
 
     if path is None:
         return []
+    hparams = setup.hparams
     tokens = token_list(load_pt(path), path)
+    origin = origin_of(path)
+    if origin and setup.codec_checksum not in ("", origin.codec):
+        raise UserError(f"{path} was made by other codec weights than the tokens that the model was trained on.")
     if max(tokens, default=0) >= hparams.lm.speech_token_size:
         raise UserError(f"{path} has token {max(tokens)}; the model has {hparams.lm.speech_token_size}.")
     hparams.codec.check(tokens, path)
@@ -188,7 +197,7 @@ def _speak(request: Request, setup: Setup, new_speaker: Callable[[], Speaker]) -
     """Generates and prints each text. Yields its line number, and the speaker of each of its pieces."""
     from speech_llm.infer.decoding import say_together
 
-    prompt_speech = _read_prompt_speech(request.prompt_tokens, setup.hparams)
+    prompt_speech = _read_prompt_speech(request.prompt_tokens, setup)
     prompt_text = _encode_all(request.prompt_text, setup) if request.prompt_text else []
     if request.stream:
         speaker = new_speaker()
@@ -225,6 +234,20 @@ def _speak(request: Request, setup: Setup, new_speaker: Callable[[], Speaker]) -
         yield number, speakers
 
 
+def _numbered(output: Path, line: int) -> Path:
+    return output.with_stem(f"{output.stem}_{line:04}") if line else output
+
+
+def _check_outputs(request: Request, output: Path, checkpoint: Path) -> None:
+    from speech_llm.data.audio import is_sound
+    from speech_llm.data.token_files import is_token_file
+
+    is_kind = is_sound if output.suffix.lower() in SOUND_SUFFIXES else is_token_file
+    inputs = (checkpoint, request.reference, request.speaker_vector, request.prompt_tokens, request.text_file)
+    for line in _read_texts(request) if request.text_file else [0]:
+        check_output(_numbered(output, line), "--output", is_kind, overwrite=request.overwrite, inputs=inputs)
+
+
 def _save(path: Path, speakers: list[Speaker], codec: Codec | None) -> None:
     """One text's sound if there is a `codec`, and else its tokens."""
     import torch
@@ -248,12 +271,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     from speech_llm.infer.loading import for_inference
     from speech_llm.models.codec import open_codec
 
+    if request.output:
+        _check_outputs(request, request.output, flags.checkpoint)
     model, setup, device = for_inference(flags)
     hparams = setup.hparams
     output = request.output
     codec = None
     if output and output.suffix.lower() in SOUND_SUFFIXES:
-        codec = open_codec(hparams.codec, device, f"--output {output}")
+        codec = open_codec(hparams.codec, device, f"--output {output}", setup.codec_checksum)
     sampling = GREEDY if request.greedy else build(Sampling, given, as_data(hparams.sampling))
     voice = voice_of(model, hparams, request.reference, request.speaker_vector)
     rules = rules_of(hparams)
@@ -270,7 +295,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                     "text token."
                 )
             if output:
-                _save(output.with_stem(f"{output.stem}_{number:04}") if number else output, speakers, codec)
+                _save(_numbered(output, number), speakers, codec)
 
 
 if __name__ == "__main__":

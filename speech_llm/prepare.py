@@ -5,19 +5,24 @@ It prints the hours, speakers and problems as JSON.
 
 from __future__ import annotations
 
+import itertools
 import json
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from common.cli import log
-from common.cli.errors import UserError, run_command
+from common.cli.errors import run_command
 from common.cli.flags import REQUIRED, Parser, build, option
+from common.cli.options import text_encoding_option
+from common.data.dropped import max_bad_share_option
 from common.io import files
-from speech_llm.compat.config import COSYVOICE_TOKENS_PER_SECOND, Backbone, CodecChoice, Config, read_config
-from speech_llm.data.sources import Recording, expand, located, recording, with_tokens_of
-from speech_llm.settings import INDEX_WORKERS
+from common.io.outputs import IsKind, check_output, json_with, overwrite_option
+from speech_llm.compat.config import Backbone, CodecChoice, Config, read_config
+from speech_llm.data.sources import MAX_PATH, Recording, expand, located, recording, with_tokens_of
+from speech_llm.settings import CV_SHARE, INDEX_WORKERS
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -33,22 +38,25 @@ class Prepare:
 
     data: tuple[Path, ...] = option(REQUIRED, "Folders, recordings, lists, transcript tables, JSON indexes or shards.")
     output_dir: Path = option(REQUIRED, "For train.list, cv.list, report.json, problems.txt and the index.")
+    overwrite: bool = overwrite_option("a list")
+    max_bad_share: float | None = max_bad_share_option()
+    text_encoding: str = text_encoding_option()
     config: str = option("config", "The config or preset whose filter is applied.")
     qwen_pretrain_path: Path | None = option(
         None, "The Qwen2 folder; with it, text lengths are checked too.", value="DIR"
     )
-    cv_share: float = option(0.02, "Share of recordings, and of shards, to validate on.", least=0, most=0.5)
+    cv_share: float = option(CV_SHARE, "Share of recordings, and of shards, to validate on.", least=0, most=0.5)
     seed: int = option(1986, "Of that choice.", least=0)
-    make_tokens: bool | None = option(None, "Write missing token files beside the recordings. Default: only for Mimi.")
+    make_tokens: bool | None = option(None, "Write missing and outdated token files. Default: only for Mimi.")
     s3_model: str = option("speech_tokenizer_v2_25hz", "s3tokenizer's model, or the path of its ONNX file.")
     batch_size: int = option(16, "Clips that the codec takes at once.", least=1)
     device: str | None = option(None, "Where it runs: cpu, cuda or cuda:N.")
     num_workers: int = option(INDEX_WORKERS, "Processes that read the corpus.", least=1)
 
 
-def summary(corpus: Utterances, tokens_per_second: float = COSYVOICE_TOKENS_PER_SECOND) -> dict[str, Any]:
+def summary(corpus: Utterances, codec: CodecChoice) -> dict[str, Any]:
     """The content of report.json."""
-    import numpy as np
+    from speech_llm.data.token_files import has_other_length
 
     names = corpus.table["spk"].to_pylist()
     speaker_hours: dict[str, float] = {}
@@ -58,9 +66,8 @@ def summary(corpus: Utterances, tokens_per_second: float = COSYVOICE_TOKENS_PER_
     top_speakers = sorted(speaker_hours.items(), key=lambda item: -item[1])[:20]
 
     # Tokens of another tokenizer or another recording load without complaint, and teach nothing.
-    seconds = corpus.all_seconds[corpus.rows]
-    tolerance = (0.12 + 0.1 * seconds) * tokens_per_second
-    wrong_token_rate = np.abs(corpus.lengths - tokens_per_second * seconds) > tolerance
+    pairs = zip(corpus.lengths.tolist(), corpus.all_seconds[corpus.rows].tolist())
+    wrong_token_rate = sum(has_other_length(tokens, seconds, codec) for tokens, seconds in pairs)
     return {
         "format": 1,
         "found": len(names),
@@ -70,23 +77,50 @@ def summary(corpus: Utterances, tokens_per_second: float = COSYVOICE_TOKENS_PER_
         "hours": corpus.hours,
         "speakers": len(speaker_hours),
         "problems": {reason: len(rows) for reason, rows in corpus.skipped.items()},
-        f"not_{tokens_per_second:g}_tokens_a_second": int(wrong_token_rate.sum()),
+        f"not_{codec.tokens_per_second:g}_tokens_a_second": wrong_token_rate,
         "hours_of_top_speakers": dict(top_speakers),
     }
 
 
-def _split(items: list[Any], flags: Prepare) -> tuple[list[Any], list[Any]]:
-    """The items to train on and to validate on, each in their given order."""
-    from common.data.sampler import permutation, seed_of
+def _split(items: Sequence[Any], digests: Sequence[int], flags: Prepare) -> tuple[list[Any], list[Any]]:
+    """The items to train on and to validate on, by a hash of their sound. A corpus that grows keeps its split."""
+    from common.data.held_out import digest, split_by_hash
 
-    cv_count = 0
-    if flags.cv_share and len(items) > 1:
-        cv_count = max(1, round(len(items) * flags.cv_share))
-    order = permutation(len(items), seed_of(flags.seed))
-    held_out = set(order[:cv_count].tolist())
-    train = [item for number, item in enumerate(items) if number not in held_out]
-    cv = [items[number] for number in sorted(held_out)]
-    return train, cv
+    is_held_out = split_by_hash([digest(f"{flags.seed} {one}".encode()) for one in digests], flags.cv_share)
+    return list(itertools.compress(items, ~is_held_out)), list(itertools.compress(items, is_held_out))
+
+
+def _shard_digests(corpus: Utterances) -> dict[Path, int]:
+    """Each shard that has a usable utterance, with the lowest digest of its sounds."""
+    digests: dict[Path, int] = {}
+    for name, digest in zip(corpus.table["wav"].take(corpus.rows).to_pylist(), corpus.digests):
+        shard, _, row = name.rpartition(" row ")
+        if row.isdecimal():
+            digests[Path(shard)] = min(digest, digests.get(Path(shard), digest))
+    return digests
+
+
+def _first_line(path: Path) -> str:
+    with open(path, encoding="utf-8", errors="replace") as file:
+        return file.readline(MAX_PATH).strip()
+
+
+def _is_list(path: Path) -> bool:
+    """Checks that a file opens with a path, as a list does."""
+    return path.is_file() and (os.path.isabs(_first_line(path)) or os.path.exists(_first_line(path)))
+
+
+def _check_outputs(flags: Prepare) -> None:
+    """The lists need --overwrite. The report and the problems may be refreshed."""
+    outputs: dict[str, IsKind] = {
+        **dict.fromkeys(("train.list", "cv.list"), _is_list),
+        **dict.fromkeys(("train.json", "cv.json"), lambda path: path.is_file() and _first_line(path).startswith("{")),
+        "report.json": json_with("usable", "problems"),
+        "problems.txt": lambda path: path.is_file() and "\t" in _first_line(path),
+    }
+    for name, is_kind in outputs.items():
+        overwrite = flags.overwrite or name in ("report.json", "problems.txt")
+        check_output(flags.output_dir / name, "--output_dir", is_kind, overwrite=overwrite, inputs=flags.data)
 
 
 def _write_list(path: Path, recordings: list[Recording], shards: list[Path]) -> None:
@@ -113,15 +147,19 @@ def _on_one_line(text: str) -> str:
 
 def _make_tokens(recordings: list[Recording], flags: Prepare, codec: CodecChoice) -> int:
     from common.cluster.hardware import inference_device
-    from speech_llm.data.token_files import S3Encoder, write_missing
+    from speech_llm.data.token_files import S3Encoder, write_token_files
     from speech_llm.models.codec import open_codec
 
     device = inference_device(flags.device)
     if not codec.is_mimi:
         seconds = flags.batch_size * S3Encoder.max_seconds
-        return write_missing(recordings, lambda: S3Encoder(flags.s3_model, device), flags.batch_size, seconds)
+        return write_token_files(
+            recordings, codec, lambda: S3Encoder(flags.s3_model, device), flags.batch_size, seconds
+        )
     recordings = [with_tokens_of(item, codec) for item in recordings]
-    return write_missing(recordings, lambda: open_codec(codec, device, "--codec"), flags.batch_size, MIMI_BATCH_SECONDS)
+    return write_token_files(
+        recordings, codec, lambda: open_codec(codec, device, "--codec"), flags.batch_size, MIMI_BATCH_SECONDS
+    )
 
 
 def _text_vocabulary(config: Config) -> tuple[Tokenizer | None, int | None]:
@@ -144,17 +182,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     config = read_config(flags.config, flags.qwen_pretrain_path, given)
     codec = config.hparams.codec
     folder = flags.output_dir
-    outputs = {(folder / name).resolve() for name in ("train.list", "train.json", "cv.list", "cv.json")}
-    for source in flags.data:
-        if source.resolve() in outputs:
-            raise UserError(f"--data {source} would be overwritten. Choose another --output_dir.")
+    _check_outputs(flags)
     from speech_llm.data.cache import Indexer, open_index
     from speech_llm.data.selection import Utterances
 
     # Find the recordings and shards.
     items: list[Recording | Path] = []
     for source in flags.data:
-        items.extend(expand(str(source), "--data"))
+        items.extend(expand(str(source), "--data", flags.text_encoding))
     recordings = [located(item) for item in items if isinstance(item, Recording)]
     shards = list(dict.fromkeys(item for item in items if isinstance(item, Path)))
     if flags.make_tokens or (flags.make_tokens is None and codec.is_mimi):
@@ -164,7 +199,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     tokenizer, vocab_size = _text_vocabulary(config)
     if vocab_size is None:
         log.note("Without --qwen_pretrain_path the limits on text tokens are not checked; training checks them.")
-    indexer = Indexer(tokenizer, keep_audio=False, cache=folder / "cache", workers=flags.num_workers, codec=codec)
+    indexer = Indexer(
+        tokenizer,
+        keep_audio=False,
+        cache=folder / "cache",
+        workers=flags.num_workers,
+        codec=codec,
+        text_encoding=flags.text_encoding,
+    )
     index_files = indexer.build([*recordings, *shards])
     corpus = Utterances(open_index(index_files), config.hparams, vocab_size)
 
@@ -174,18 +216,21 @@ def main(argv: Sequence[str] | None = None) -> None:
         for row in rows:
             problems.append(f"{reason}\t{_on_one_line(corpus.detail(row))}\n")
     files.write_text(folder / "problems.txt", "".join(problems))
-    report = summary(corpus, codec.tokens_per_second)
+    report = summary(corpus, codec)
     files.write_json(folder / "report.json", report)
     print(json.dumps(report, indent=2))
     data_name = ", ".join(str(source) for source in flags.data)
     log.note("\n".join(corpus.report(data_name)))
+    corpus.require_enough_usable(data_name, flags.max_bad_share, config.is_preset)
+    corpus.codec_checksum(data_name)
 
     # Split, and write the lists. In the index, the rows of shards follow the recordings.
     usable = [recordings[row] for row in corpus.rows.tolist() if row < len(recordings)]
-    train, cv = _split(usable, flags)
-    train_shards, cv_shards = _split(shards, flags)
+    train, cv = _split(usable, corpus.digests[: len(usable)], flags)
+    shard_digests = _shard_digests(corpus)
+    train_shards, cv_shards = _split(list(shard_digests), list(shard_digests.values()), flags)
     if not cv and not cv_shards:
-        log.note("Nothing is held out, so cv.list is the same as train.list.")
+        log.note(f"No whole file is held out. cv.list is train.list, so `train` holds out {CV_SHARE:.0%} of its rows.")
         cv = train
         cv_shards = train_shards
     _write_list(folder / "train.list", train, train_shards)

@@ -78,6 +78,7 @@ def train(settings: Settings) -> Iterator[Step]:
 
         # The data: utterances of similar length share a batch, and half of them interleave text and speech.
         training, validation = open_data(run, settings, setup)
+        setup = replace(setup, codec_checksum=training.codec_checksum(flags.train_data, setup.codec_checksum))
         batches_per_step = run.micro_batches(1, hparams.train.accum_grad)
         sampler = BucketSampler(training, hparams, batches_per_step, flags.batch_pieces)
         steps = run.resumed.step + sampler.steps_left(run.resumed.position or 0)
@@ -96,11 +97,10 @@ def train(settings: Settings) -> Iterator[Step]:
             optimizer=adamw(hparams),
             steps=steps,
             seed=hparams.train.seed,
-            identity=resume.identity(setup, training, adaptation),
+            identity=resume.identity(run, setup, training, adaptation),
             settings=settings.in_force(hparams),
             banner=report.banner(settings, sampler, adaptation),
             read_checkpoint=resume.checkpoint_reader(run, setup),
-            extra_state=resume.extra_state(run),
             tracking=report.tracking(run, flags),
             loader_workers=flags.num_workers,
             kept_checkpoints=settings.kept_checkpoints(steps),

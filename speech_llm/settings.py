@@ -10,10 +10,19 @@ from typing import Any
 
 from common.cli.errors import UserError
 from common.cli.flags import REQUIRED, Parser, as_data, build, keys_of, option
-from common.cli.options import LoraOptions, RunOptions, device_option, precision_option, report_to_option
+from common.cli.options import (
+    LoraOptions,
+    RunOptions,
+    device_option,
+    precision_option,
+    report_to_option,
+    text_encoding_option,
+)
+from common.data.dropped import max_bad_share_option
 from speech_llm.compat.config import Backbone, Batching, CodecChoice, Config, Hyperparameters, Train, flat, read_config
 
 INDEX_WORKERS = min(16, os.cpu_count() or 1)
+CV_SHARE = 0.02
 SPEECH_MODULES = ("llm_embedding", "speech_embedding", "llm_decoder", "speaker_encoder", "spk_embed_affine_layer")
 
 
@@ -23,8 +32,10 @@ class Flags:
 
     config: str = option(REQUIRED, "A HyperPyYAML file, or a preset: config, config_hf, mimi, tiny.")
     train_data: Path = option(REQUIRED, "A list of folders, recordings, .txt lists, JSON indexes or Parquet shards.")
-    cv_data: Path = option(REQUIRED, "The same, for validation.")
+    cv_data: Path = option(REQUIRED, "The same, for validation. Its recordings are left out of training.")
     model_dir: Path = option(REQUIRED, "The output folder. A run that it holds goes on.")
+    max_bad_share: float | None = max_bad_share_option()
+    text_encoding: str = text_encoding_option()
     model: str = option("llm", "What to train; only llm is implemented.")
     qwen_pretrain_path: Path | None = option(None, "The Qwen2 folder, in place of the config's.", value="DIR")
     pretrained_model: Path | None = option(None, "An llm.pt, stock or fork, whose weights a new run starts from.")

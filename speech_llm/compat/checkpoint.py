@@ -17,6 +17,7 @@ from torch import Tensor
 from common.cli.errors import UserError
 from common.cli.yaml_file import read_yaml
 from common.io import files
+from common.io.outputs import json_with
 from common.io.tensors import Damaged, load_pt, unwrapped
 from common.models import hf
 from common.models.config import DecoderConfig
@@ -33,6 +34,7 @@ NAME = re.compile(r"init|epoch_\d+_(?:whole|step_\d+)")
 FORMAT_KEY = "quintet_format"  # in a sidecar, it marks the checkpoint as ours
 FORMAT = 1
 BEST = "best.json"
+is_best_mark = json_with("checkpoint", "val_loss")
 ENCODER = "speaker_encoder."
 AFFINE = "spk_embed_affine_layer."
 TEXT_HEAD = "llm.model.lm_head.weight"
@@ -133,6 +135,20 @@ def sidecar(path: Path) -> dict[str, Any]:
 
 def _named(folder: Path) -> list[Path]:
     return sorted(path for path in folder.glob("*.pt") if NAME.fullmatch(path.stem))
+
+
+def foreign_sidecars(folder: Path) -> list[Path]:
+    """The files that have a sidecar's name, but no checkpoint, and that are not ours."""
+    named = [path for path in folder.glob("*.yaml") if NAME.fullmatch(path.stem)]
+    return [path for path in named if not path.with_suffix(".pt").exists() and FORMAT_KEY not in sidecar(path)]
+
+
+def is_checkpoint(path: Path) -> bool:
+    try:
+        read_file(path)
+    except UserError:
+        return False
+    return True
 
 
 def _step(path: Path) -> int:

@@ -255,6 +255,7 @@ class Config:
     qwen: Path | None
     tokenizer: Path | None
     warnings: tuple[str, ...]
+    is_preset: bool  # its filter is then not the user's own choice
 
     def needs_qwen(self) -> Path:
         if self.qwen is None:
@@ -397,7 +398,7 @@ def read_config(name: str, qwen: Path | None = None, flags: argparse.Namespace |
     token_path = _inner_arguments(stage("tokenize"), "get_tokenizer").get("token_path")
     weights_dir = qwen or convert(pretrain_path or None, Path | None, f"{path}: the Qwen folder")
     tokenizer_dir = qwen or convert(token_path or None, Path | None, f"{path}: the Qwen folder")
-    return Config(hparams=hparams, qwen=weights_dir, tokenizer=tokenizer_dir or weights_dir, warnings=tuple(warnings))
+    return Config(hparams, weights_dir, tokenizer_dir or weights_dir, tuple(warnings), path.parent == PRESETS)
 
 
 def flat(hparams: Hyperparameters) -> dict[str, Any]:

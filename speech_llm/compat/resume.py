@@ -17,13 +17,15 @@ from common.resume.search import Record, Resume
 from common.resume.state import State
 from common.train.loop import Trainer
 from common.train.run import Run
-from common.train.validation import BestScore
+from common.train.validation import FINGERPRINT, BestScore
 from speech_llm.compat import checkpoint
+from speech_llm.compat.config import preset_json
 from speech_llm.data.cache import FORMAT
+from speech_llm.data.opening import separates_sets
 from speech_llm.data.selection import Utterances
-from speech_llm.data.tokenizer import read_tokenizer
+from speech_llm.data.tokenizer import keeps_ids
 from speech_llm.infer import loading
-from speech_llm.infer.loading import Setup, tell_of_other_tokenizer
+from speech_llm.infer.loading import Setup
 from speech_llm.models.lora import Adaptation
 from speech_llm.settings import Flags, Settings
 
@@ -48,6 +50,7 @@ def upgrade(record: Record) -> None:
         identity.setdefault(new, identity.pop(old, None))
     for constant in ("ffn_eps", "embedding_dropout", "ffn_dropout"):
         identity.pop(constant, None)
+    identity.setdefault("separates_sets", False)
     record["notes"].setdefault("index_format", 1)
 
 
@@ -83,18 +86,24 @@ def inherit(run: Run, settings: Settings, setup: Setup) -> Setup:
         lm = checkpoint.fitted(lm, checkpoint.read_file(weights)[0])
     setup = replace(setup, hparams=replace(setup.hparams, lm=lm))
 
-    folder = settings.config.tokenizer or settings.config.qwen  # None for a size preset that reads bytes
-    if extra_state(run)["index_format"] == 1 and folder:
-        run.log.warn(
-            "This run goes on reading its data as it began: with cut WAVs, and without MP3s of unstated length, "
-            "transcripts not named .txt, or added_tokens.json. A new --model_dir with --checkpoint reads it anew."
-        )
-        setup = replace(setup, tokenizer=read_tokenizer(folder, added_tokens=False))
+    folder = weights.parent if weights else None
     if resumed.state:
-        tell_of_other_tokenizer(resumed.state.parent.parent, setup.tokenizer, folder, run.log.warn)
-    elif weights:
-        tell_of_other_tokenizer(weights.parent, setup.tokenizer, folder, run.log.warn)
+        folder = resumed.source_folder
+    if folder and loading.is_setup(folder / loading.FILE):
+        setup = _with_trained_tokenizer(run, setup, folder / loading.FILE)
     return setup
+
+
+def _with_trained_tokenizer(run: Run, setup: Setup, path: Path) -> Setup:
+    """Trained weights keep their codec, and their tokenizer if the given one would give their ids to other text."""
+    trained = Setup.read(path)
+    setup = replace(setup, codec_checksum=trained.codec_checksum)
+    if keeps_ids(setup.tokenizer, trained.tokenizer):
+        return setup
+    run.log.warn(f"The model was trained with another tokenizer than the given one, and keeps its own, from {path}.")
+    size = setup.hparams.backbone.model_size
+    qwen_json = preset_json(size, trained.tokenizer.get_vocab_size()) if size else setup.qwen_json
+    return replace(setup, qwen_json=qwen_json, tokenizer=trained.tokenizer)
 
 
 def first_weights(run: Run, settings: Settings, setup: Setup) -> dict[str, Tensor]:
@@ -128,7 +137,7 @@ def adaptation(run: Run, settings: Settings, setup: Setup) -> Adaptation | None:
     return Adaptation.of(settings.lora, setup.qwen, setup.hparams.lm, base, trained_whole)
 
 
-def identity(setup: Setup, training: Utterances, adaptation: Adaptation | None) -> dict[str, Any]:
+def identity(run: Run, setup: Setup, training: Utterances, adaptation: Adaptation | None) -> dict[str, Any]:
     """The model's sizes, the data and its order, and under LoRA the frozen weights, which no resume state holds."""
     hparams = setup.hparams
     return {
@@ -136,15 +145,12 @@ def identity(setup: Setup, training: Utterances, adaptation: Adaptation | None) 
         **{key: getattr(hparams.lm, key) for key in LM_KEYS},
         **as_data(hparams.batching),
         "train_data": training.fingerprint,
+        "separates_sets": separates_sets(run),
         "seed": hparams.train.seed,
         "frames_per_token": hparams.frames_per_token,
         "lora_scale": adaptation.lora.scale if adaptation else None,
         "frozen_weights": adaptation.checksum() if adaptation else None,
     }
-
-
-def extra_state(run: Run) -> dict[str, Any]:
-    return {"index_format": run.resumed.extra_state.get("index_format", FORMAT)}
 
 
 class CheckpointWriter:
@@ -162,19 +168,43 @@ class CheckpointWriter:
         """Describes the model in the run's folder, and saves init.pt if the run is new."""
         run = self.run
         step = self.trainer.progress.step
-        BestScore(self.trainer.extra_state).measure_on(validation.fingerprint, run, step)
-        run.group.on_main(self._arrange_folder)
+        extra_state = self.trainer.extra_state
+        extra_state["index_format"] = FORMAT
+        has_other_validation = extra_state.get(FINGERPRINT, validation.fingerprint) != validation.fingerprint
+        BestScore(extra_state).measure_on(validation.fingerprint, run, step)
+        run.group.on_main(lambda: self._arrange_folder(has_other_validation))
         if step == 0 and not run.group.on_main((run.folder / "init.pt").exists):
             self.save("init", epoch=-1, results={})
             self.trainer.saver.finish()
 
-    def _arrange_folder(self) -> None:
+    def _arrange_folder(self, has_other_validation: bool) -> None:
+        """Writes speech_llm.json and best.json. What the run would replace or prune goes to superseded/ first."""
         run = self.run
-        path = run.folder / loading.FILE
-        if path.exists() and run.archive.path:  # the superseded checkpoints may be of another model
-            run.archive.place(path).write_bytes(path.read_bytes())
-        files.write_text(path, self.setup.as_text())
-        checkpoint.mark_best(run.folder, checkpoint.ranked(run.folder))
+        folder = run.folder
+        losses = checkpoint.ranked(folder)
+        setup_file = folder / loading.FILE
+        if loading.is_setup(setup_file) and (run.archive.path or (has_other_validation and losses)):
+            files.link(setup_file, run.archive.place(setup_file))  # so that the superseded checkpoints load
+        if has_other_validation and losses:
+            best = next(iter(losses))
+            for path in (best, best.with_suffix(".yaml")):
+                files.link(path, run.archive.place(path))
+            run.log.info(f"{best.name} is kept in {run.archive.path}.")
+
+        foreign = checkpoint.foreign_sidecars(folder)
+        for path, is_ours in ((setup_file, loading.is_setup), (folder / checkpoint.BEST, checkpoint.is_best_mark)):
+            if path.exists() and not is_ours(path):
+                foreign.append(path)
+        for path in folder.glob("samples/step_*_*.wav"):
+            number = path.stem.split("_")[1]
+            if number.isdecimal() and int(number) > self.trainer.progress.step:
+                foreign.append(path)
+        for path in foreign:
+            path.rename(run.archive.place(path))
+        if foreign:
+            run.log.info(f"{len(foreign)} files that this run would replace are kept in {run.archive.path}.")
+        files.write_text(setup_file, self.setup.as_text())
+        checkpoint.mark_best(folder, losses)
 
     def save(self, name: str, epoch: int, results: dict[str, float]) -> None:
         """Saves NAME.pt, with the validation `results` in its sidecar."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 import io
 import math
 import os
@@ -11,6 +12,7 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import soundfile
@@ -20,6 +22,7 @@ from torch import Tensor
 
 from common.cli.errors import UserError
 from common.io import files
+from common.io.outputs import starts_with
 from speech_llm.compat.config import Crop, Mel
 from speech_llm.data import mp3
 
@@ -37,22 +40,32 @@ LOG_STEP = math.log(6.4) / 27
 STATED_SIZE = re.compile(r"^ *(?:data|Riff size|riff|SSND) : (\d+) \(should be (\d+)\)", re.MULTILINE)
 UNKNOWN_SIZE = 0x7F000000  # and larger: what programs state when they write to a pipe
 OGG_WITHOUT_END = "lacks an end-of-stream bit"
+is_sound = starts_with(b"RIFF", b"fLaC")  # as `write` saves it
+
+
+def _readable_copy(sound: soundfile.SoundFile, name: str | Path, data: bytes | None) -> bytes | None:
+    """A file to read in place of this one, if libsndfile cannot tell its length or cannot seek in it, as in GSM."""
+    if sound.format == "MP3":
+        with open(name, "rb") if data is None else io.BytesIO(data) as file:
+            return mp3.with_length(file, guessed=sound.frames)
+    if sound.seekable() or _is_cut(sound):
+        return None
+    copy = io.BytesIO()
+    soundfile.write(copy, sound.read(sound.frames, "float32"), sound.samplerate, "FLOAT", format="WAV")
+    return copy.getvalue()
 
 
 @contextmanager
-def opened(name: str | Path, data: bytes | None = None, measure_mp3: bool = True) -> Iterator[soundfile.SoundFile]:
+def opened(name: str | Path, data: bytes | None = None) -> Iterator[soundfile.SoundFile]:
     """Opens the file `name`, or the bytes `data` of one. An error in opening or reading it becomes a UserError."""
     source = os.fsencode(name) if data is None else io.BytesIO(data)
     try:
         with soundfile.SoundFile(source) as sound:
-            measured = None
-            if measure_mp3 and sound.format == "MP3":
-                with open(name, "rb") if data is None else io.BytesIO(data) as file:
-                    measured = mp3.with_length(file, guessed=sound.frames)
-            if measured is None:
+            copy = _readable_copy(sound, name, data)
+            if copy is None:
                 yield sound
                 return
-        with soundfile.SoundFile(io.BytesIO(measured)) as sound:
+        with soundfile.SoundFile(io.BytesIO(copy)) as sound:
             yield sound
     except soundfile.SoundFileError as error:
         cause = str(getattr(error, "error_string", error)).rstrip(".")
@@ -61,24 +74,37 @@ def opened(name: str | Path, data: bytes | None = None, measure_mp3: bool = True
         raise UserError(f"{name}: cannot be read as audio: {cause}.") from None
 
 
-def is_whole(sound: soundfile.SoundFile) -> bool:
-    """Checks that the file is as long as its header says, and all of it decodes to finite numbers."""
-    # libsndfile takes a cut WAV or Ogg file for a shorter one, and says so only in its log.
-    for stated, actual in STATED_SIZE.findall(sound.extra_info):
-        if int(actual) < int(stated) < UNKNOWN_SIZE:
-            return False
-    return OGG_WITHOUT_END not in sound.extra_info and decodes(sound)
+class Scan(NamedTuple):
+    """The result of decoding a whole file."""
+
+    is_whole: bool  # it is as long as its header says, and all of it decodes to finite numbers
+    digest: int  # of its samples at 16 bits, so that a copy in another lossless format has the same
+    peak: float
 
 
-def decodes(sound: soundfile.SoundFile) -> bool:
-    """Checks that each of `sound.frames` samples decodes to a finite number."""
+def scan(sound: soundfile.SoundFile) -> Scan:
+    hasher = hashlib.blake2b(str(sound.samplerate).encode(), digest_size=8)
     count = 0
+    peak = 0.0
     while True:
         block = sound.read(2**18, "float32")
         if len(block) == 0 or not np.isfinite(block).all():
             break
         count += len(block)
-    return count > 0 and count == sound.frames
+        peak = max(peak, float(np.abs(block).max()))
+        hasher.update(np.rint(block.astype(np.float64) * 2**15).clip(-(2**31), 2**31 - 1).astype("<i4").tobytes())
+    is_whole = 0 < count == sound.frames and not _is_cut(sound)
+    return Scan(is_whole, int.from_bytes(hasher.digest(), "big"), peak)
+
+
+def _is_cut(sound: soundfile.SoundFile) -> bool:
+    """libsndfile takes a cut WAV or Ogg file for a shorter one, and says so only in its log."""
+    sizes = STATED_SIZE.findall(sound.extra_info)
+    return OGG_WITHOUT_END in sound.extra_info or any(int(has) < int(stated) < UNKNOWN_SIZE for stated, has in sizes)
+
+
+def is_whole(sound: soundfile.SoundFile) -> bool:
+    return scan(sound).is_whole
 
 
 def can_resample(old: int, new: int) -> bool:
@@ -104,12 +130,23 @@ def length_at(sound: soundfile.SoundFile, rate: int) -> int:
     return math.ceil(sound.frames * rate / sound.samplerate)
 
 
+def cancels(channels: Tensor) -> bool:
+    """Checks if the mean of these channels [samples, channels] has under half the power that unrelated ones give."""
+    unrelated = channels.square().mean() / channels.shape[1]
+    return bool(channels.mean(1).square().mean() < unrelated / 2)
+
+
 def _mono(sound: soundfile.SoundFile, start: int, end: int) -> Tensor:
-    """The samples from `start` to `end`, averaged over the channels, with zeros outside the file."""
+    """The samples from `start` to `end`, with zeros outside the file.
+
+    They are the channels' mean or, where that would cancel, as from a miswired cable, the loudest channel.
+    """
     first = max(start, 0)
     sound.seek(first)
-    channels = sound.read(end - first, "float32", always_2d=True)
-    wave = torch.from_numpy(channels).mean(1)
+    channels = torch.from_numpy(sound.read(end - first, "float32", always_2d=True))
+    wave = channels.mean(1)
+    if sound.channels > 1 and cancels(channels):
+        wave = channels[:, channels.square().sum(0).argmax()]
     return F.pad(wave, (first - start, end - first - len(wave)))
 
 

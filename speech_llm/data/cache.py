@@ -5,21 +5,21 @@ from __future__ import annotations
 import hashlib
 import itertools
 import os
+import re
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.parquet as pq
-import torch
 from tokenizers import Tokenizer
 
 from common.cli import log
 from common.cli.errors import UserError
+from common.data import tables
 from common.data.cache import DiskCache
 from common.io.process_map import ordered_map
 from common.io.tensors import load_pt
@@ -27,44 +27,62 @@ from common.io.text import read_text
 from speech_llm.compat.config import CodecChoice
 from speech_llm.data import audio, transcripts
 from speech_llm.data.sources import Recording, located, with_tokens_of
+from speech_llm.data.token_files import has_other_length, origin_of, recording_checksum, token_list
 from speech_llm.data.tokenizer import encode, one_line
 
-FORMAT = (
-    2  # 1, of an earlier release, let cut WAVs in, and left out MP3s without a length and transcripts of other names
-)
+FORMAT = 3
 CHUNK = 1000  # recordings in one index file
 SHARD_COLUMNS = ("utt", "spk", "audio_data", "text", "speech_token")
-ROWS_READ = 8  # from a shard at a time
-BUFFER_BYTES = 2**22  # of a shard's file, and of audio that waits to be written
+BUFFER_BYTES = 2**22  # of audio that waits to be written
 MAX_TRANSCRIPT = 100_000
 NO_TOKENS = "no speech tokens"
+OTHER_CODEC = "tokens of another codec"
+OTHER_RECORDING = "tokens of another recording"
+UNDECODABLE = "a transcript in another encoding"
 SCHEMA = pa.schema(
     {
         **dict.fromkeys(("wav", "utt", "spk", "problem", "detail"), pa.string()),
         **dict.fromkeys(("samples", "rate", "top_text", "top_speech", "checksum"), pa.int64()),
         **dict.fromkeys(("text", "speech"), pa.large_list(pa.int32())),
+        "digest": pa.uint64(),  # of the sound, by which training and validation sets are compared
+        "codec": pa.string(),  # the checksum that the token file records, if it does
+        "corrected": pa.bool_(),  # an earlier release may have read this utterance in another way
         "audio": pa.large_binary(),  # a shard's own: Parquet cannot give one row without decoding its neighbours
     }
 )
-BLANK = dict(problem="", detail="", samples=0, rate=1, top_text=0, top_speech=0, checksum=0, text=[], speech=[])
+BLANK = {
+    **dict.fromkeys(("utt", "spk", "problem", "detail", "codec"), ""),
+    **dict.fromkeys(("samples", "top_text", "top_speech", "checksum", "digest"), 0),
+    **{"rate": 1, "text": [], "speech": [], "corrected": False},
+}
 Chunk = list[Recording] | Path
 
 
-def token_list(value: Any, source: object) -> list[int]:
-    """Speech tokens as a list, from a list or a tensor [T] or [1, T]. `source` names them in an error."""
-    if isinstance(value, torch.Tensor):
-        if value.ndim == 2 and len(value) == 1:
-            value = value[0]
-        value = value.tolist()
-    if not isinstance(value, list) or not all(type(token) is int and 0 <= token < 2**31 for token in value):
-        raise UserError(f"{source}: expected one row of whole numbers from 0 on.")
-    return value
+class _Problem(Exception):
+    """An utterance cannot be used. The arguments are the reason that it is counted under, and the details."""
 
 
-def _transcript(path: Path, utt: str) -> str:
-    if path.exists() and transcripts.is_table(path):
-        return transcripts.transcript_in(path, utt)
-    return read_text(path, MAX_TRANSCRIPT)
+@contextmanager
+def _problem(reason: str) -> Iterator[None]:
+    """Makes an error inside a problem of this one utterance."""
+    try:
+        yield
+    except UserError as error:
+        raise _Problem(UNDECODABLE if "--text_encoding" in str(error) else reason, str(error)) from None
+
+
+def _transcript(path: Path, wav: str, utt: str, encoding: str) -> str:
+    is_own = str(path).startswith(f"{os.path.splitext(wav)[0]}.")  # and so no table, whatever it holds
+    if not is_own and path.exists() and transcripts.is_table(path, encoding):
+        return transcripts.transcript_in(path, utt, encoding)
+    return read_text(path, MAX_TRANSCRIPT, encoding)
+
+
+def _spoken_text(text: str, samples: int) -> str:
+    """A transcript as one line, without a joined file's BOM, and without TIMIT's first and last sample."""
+    text = one_line(text.replace("\ufeff", ""))
+    span = re.match(r"0 ([0-9]{4,9}) ", text)
+    return text[span.end() :] if span and abs(int(span[1]) - samples) < samples / 10 else text
 
 
 def _stamp(path: str | Path) -> tuple[int, int] | None:
@@ -123,8 +141,8 @@ def _noting_unused_columns(items: Iterable[Recording | Path]) -> Iterator[Record
     unused: Counter[str] = Counter()
     for item in items:
         if isinstance(item, Path):
-            with suppress(pa.ArrowException, OSError):  # indexing names a damaged shard
-                unused.update(name for name in pq.read_schema(item).names if name not in SHARD_COLUMNS)
+            with suppress(UserError, OSError):  # indexing names a damaged shard
+                unused.update(name for name in tables.column_names(item) if name not in SHARD_COLUMNS)
         yield item
     if unused:
         counts = ", ".join(f"{name} ({count:,})" for name, count in unused.items())
@@ -140,71 +158,85 @@ class Indexer:
     cache: Path
     scratch: Path | None = None  # where new files go if `cache` must not be written
     workers: int = 1
-    index_format: int = FORMAT  # a run keeps the one that it began with, as it decides what is usable
     codec: CodecChoice = CodecChoice()
+    text_encoding: str = "utf-8"  # of transcripts
 
     @property
     def _disk_cache(self) -> DiskCache:
         return DiskCache(self.cache, _is_whole, self.scratch)
 
-    def _row(self, names: dict[str, Any], data: bytes | None, text: Any, speech: Any) -> dict[str, Any]:
-        """One utterance's row. `text` and `speech` are values, or the paths of the files that hold them."""
-        row = {**BLANK, **names}
-        reason = "unreadable audio"  # at each point, the problem that an error would mean
-        try:
-            with audio.opened(row["wav"], data, measure_mp3=self.index_format > 1) as sound:
-                is_whole = audio.is_whole(sound) if self.index_format > 1 else audio.decodes(sound)
-                if not is_whole:
-                    raise UserError(f"{row['wav']} is empty, cut short or not finite.")
-                row |= {"samples": sound.frames, "rate": sound.samplerate}
+    def _speech(self, path: Path, wav: str, seconds: float) -> tuple[list[int], str]:
+        """A token file's tokens, and its codec's checksum if it records one."""
+        with _problem("unreadable speech tokens" if path.exists() else NO_TOKENS):
+            tokens = token_list(load_pt(path), path)
+        with _problem(OTHER_CODEC):
+            self.codec.check(tokens, path)
+        origin = origin_of(path)
+        if origin:
+            is_outdated = origin.recording != recording_checksum(wav)
+        else:
+            is_outdated = self.codec.is_mimi and has_other_length(len(tokens), seconds, self.codec)
+        if is_outdated:
+            raise _Problem(OTHER_RECORDING, f"{path} was not made from {wav} as it is now. `prepare` makes it again.")
+        return tokens, origin.codec if origin else ""
 
-            if isinstance(text, Path):
-                reason = "unreadable transcript" if text.exists() else "no transcript"
-                text = _transcript(text, row["utt"])
-            reason = "no transcript"
-            if not isinstance(text, str):
-                text = ""
-            if self.index_format > 1:
-                text = text.replace("\ufeff", "")  # the BOM of a file that was joined to another
-            text = one_line(text)
-            if not text:
-                raise UserError(f"{row['wav']} has an empty transcript.")
+    def _read(self, row: dict[str, Any], data: bytes | None, text: Any, speech: Any) -> None:
+        """Fills a row as far as it can. `text` and `speech` are values, or the paths of the files that hold them."""
+        wav = row["wav"]
+        with _problem("unreadable audio"), audio.opened(wav, data) as sound:
+            scan = audio.scan(sound)
+            if not scan.is_whole:
+                raise UserError(f"{wav} is empty, cut short or not finite.")
+            row |= {"samples": sound.frames, "rate": sound.samplerate, "digest": scan.digest}
+            is_mp3 = sound.format == "MP3"
 
-            if isinstance(speech, Path):
-                reason = "unreadable speech tokens" if speech.exists() else NO_TOKENS
-                speech = token_list(load_pt(speech), speech)
-            else:
-                reason = "unreadable speech tokens"
-                speech = token_list(speech, row["wav"])
-            reason = NO_TOKENS
-            if not speech:
-                raise UserError(f"{row['wav']} has an empty list of tokens.")
-            reason = "tokens of another codec"
-            self.codec.check(speech, row["wav"])
-        except UserError as error:
-            return row | {"problem": reason, "detail": str(error)}
+        has_other_name = isinstance(text, Path) and str(text) != f"{os.path.splitext(wav)[0]}.txt"
+        if isinstance(text, Path):
+            with _problem("unreadable transcript" if text.exists() else "no transcript"):
+                text = _transcript(text, wav, row["utt"], self.text_encoding)
+        spoken = _spoken_text(text, row["samples"]) if isinstance(text, str) else ""
+        if not spoken:
+            raise _Problem("no transcript", f"{wav} has an empty transcript.")
 
-        ids = encode(self.tokenizer, text) if self.tokenizer else []
+        if isinstance(speech, Path):
+            speech, row["codec"] = self._speech(speech, wav, row["samples"] / row["rate"])
+        else:
+            with _problem("unreadable speech tokens"):
+                speech = token_list(speech, wav)
+            with _problem(OTHER_CODEC):
+                self.codec.check(speech, wav)
+        if not speech:
+            raise _Problem(NO_TOKENS, f"{wav} has an empty list of tokens.")
+
+        ids = encode(self.tokenizer, spoken) if self.tokenizer else []
         row |= {"text": ids, "speech": speech, "top_text": max(ids, default=0), "top_speech": max(speech)}
-        checksum = zlib.crc32(repr((ids, speech, row["samples"])).encode())
-        return row | {"checksum": checksum, "audio": data if self.keep_audio else None}
+        row["checksum"] = zlib.crc32(repr((ids, speech, row["samples"])).encode())
+        row["audio"] = data if self.keep_audio else None
+        row["corrected"] = is_mp3 or has_other_name or spoken != one_line(text)
+
+    def _row(self, names: dict[str, Any], data: bytes | None, text: Any, speech: Any) -> dict[str, Any]:
+        """One utterance's row, which names its problem if it has one."""
+        row = {**BLANK, **names}
+        try:
+            self._read(row, data, text, speech)
+        except _Problem as problem:
+            reason, detail = problem.args
+            row |= {"problem": reason, "detail": detail, "corrected": reason in ("unreadable audio", OTHER_RECORDING)}
+        return row
 
     def _shard_rows(self, path: Path) -> Iterator[dict[str, Any]]:
-        try:
-            shard = pq.ParquetFile(path, buffer_size=BUFFER_BYTES, pre_buffer=False)  # a page at a time
-            names = shard.schema_arrow.names
-            for name in ("audio_data", "text"):
-                if name not in names:
-                    raise UserError(f"{path} has no column {name}, so it is not a CosyVoice shard.")
-            columns = [name for name in SHARD_COLUMNS if name in names]
-            batches = shard.iter_batches(ROWS_READ, columns=columns, use_threads=False)
-            rows = itertools.chain.from_iterable(batch.to_pylist() for batch in batches)
-            for number, row in enumerate(rows, 1):
-                given = {"wav": f"{path} row {number}", "utt": str(row.get("utt", "")), "spk": str(row.get("spk", ""))}
-                data = row["audio_data"] if isinstance(row["audio_data"], bytes) else b""
-                yield self._row(given, data, text=row["text"], speech=row.get("speech_token") or [])
-        except (pa.ArrowException, OSError) as error:
-            raise UserError(f"{path}: a damaged Parquet file: {error}") from None
+        names = tables.column_names(path)
+        for name in ("audio_data", "text"):
+            if name not in names:
+                raise UserError(f"{path} has no column {name}, so it is not a CosyVoice shard.")
+        for number, row in enumerate(tables.read_table(path, [name for name in SHARD_COLUMNS if name in names]), 1):
+            wav = f"{path} row {number}"
+            if isinstance(row, str):
+                yield {**BLANK, "wav": wav, "problem": "an unreadable row", "detail": f"{wav}: {row}."}
+                continue
+            given = {"wav": wav, "utt": str(row.get("utt", "")), "spk": str(row.get("spk", ""))}
+            data = row["audio_data"] if isinstance(row["audio_data"], bytes) else b""
+            yield self._row(given, data, text=row["text"], speech=row.get("speech_token") or [])
 
     def _rows(self, chunk: Chunk) -> Iterator[dict[str, Any]]:
         if isinstance(chunk, Path):
@@ -221,15 +253,13 @@ class Indexer:
         if isinstance(chunk, Path):
             stamps: Any = (str(chunk), _stamp(chunk), self.keep_audio)
         else:
-            if self.index_format > 1:
-                chunk = [located(recording) for recording in chunk]
-            chunk = [with_tokens_of(recording, self.codec) for recording in chunk]
+            chunk = [with_tokens_of(located(recording), self.codec) for recording in chunk]
             stamps = []
             for recording in chunk:
                 paths = (recording.wav, recording.text_path, recording.token_path)
                 stamps.append((recording, [_stamp(path) for path in paths]))
-        digest = hashlib.sha256(ascii((salt, stamps)).encode()).hexdigest()
-        name = f"index-{self.index_format}-{digest[:32]}.arrow"
+        digest = hashlib.sha256(ascii((salt, self.text_encoding, stamps)).encode()).hexdigest()
+        name = f"index-{FORMAT}-{digest[:32]}.arrow"
         return self._disk_cache.fill(name, lambda path: self._write(path, chunk), is_folder=False)
 
     def _write(self, path: Path, chunk: Chunk) -> None:

@@ -118,8 +118,13 @@ class BucketSampler:
             self._plans = {epoch: (utterances, batch_order)}
         return self._plans[epoch]
 
-    def steps_left(self, position: int) -> int:
+    def _place(self, position: int) -> tuple[int, int]:
+        """The epoch and its batches done. An epoch that a corrected reading has shortened ends with its last batch."""
         epoch, done = divmod(position, EPOCH)
+        return epoch, min(done, self.batches - 1)
+
+    def steps_left(self, position: int) -> int:
+        epoch, done = self._place(position)
         later_epochs = self.hparams.train.max_epoch - epoch - 1
         if later_epochs < 0:
             return 0
@@ -128,7 +133,7 @@ class BucketSampler:
         return in_this_epoch + later_epochs * per_epoch
 
     def indices(self, position: int) -> StepIndices:
-        epoch, done = divmod(position, EPOCH)
+        epoch, done = self._place(position)
         utterances, batch_order = self._plan(epoch)
         micro_batches = []
         for number in batch_order[done : done + self.per_step]:

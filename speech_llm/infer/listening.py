@@ -15,6 +15,7 @@ from torch import Tensor
 from common.cli import log
 from common.infer.inference import frozen_weights
 from common.io import files
+from common.io.outputs import check_output, starts_with
 from common.train.loop import Trainer
 from common.train.run import Run
 from quintet_kernels import Plan
@@ -75,7 +76,8 @@ class SampleWriter:
             run.group.on_main(self._open_codec)  # all ranks stop if it cannot be loaded
 
     def _open_codec(self) -> None:
-        self.codec = open_codec(self.setup.hparams.codec, torch.device("cpu"), "--audio_samples")
+        setup = self.setup
+        self.codec = open_codec(setup.hparams.codec, torch.device("cpu"), "--audio_samples", setup.codec_checksum)
 
     def write(self, trainer: Trainer, loss: float) -> None:
         if self.numbers and math.isfinite(loss):
@@ -95,6 +97,15 @@ class SampleWriter:
                 audio.write(path, [self.codec.decode(speaker.tokens)], self.codec.sample_rate)
                 paths[f"CV/sample_{number}"] = path
         trainer.logger.trackers.audio(step, paths)
+
+
+def check_scorer_folder(folder: Path, count: int, overwrite: bool, inputs: Sequence[str]) -> None:
+    """Raises unless a `Scorer` may write `count` utterances there."""
+    check_output(folder / "transcripts.jsonl", "--output_dir", starts_with(b'{"file": '), overwrite=overwrite)
+    for number in range(1, count + 1):
+        for name in (f"{number:04}.wav", f"{number:04}_floor.wav"):
+            same_name = [path for path in inputs if path.endswith(name)] if (folder / name).exists() else []
+            check_output(folder / name, "--output_dir", audio.is_sound, overwrite=overwrite, inputs=same_name)
 
 
 class Scorer:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from common.cli.errors import UserError
 from common.cli.flags import as_data
 from common.infer.generation import inference_shapes
 from common.infer.inference import open_for_inference
+from common.io.outputs import json_with
 from common.io.text import read_json_object
 from common.models import hf
 from common.models.config import DecoderConfig
@@ -23,12 +24,13 @@ from common.models.fused_decoder import PLAIN
 from quintet_kernels import Plan
 from speech_llm.compat import checkpoint
 from speech_llm.compat.config import Config, Hyperparameters, preset_json, read_config
-from speech_llm.data.tokenizer import byte_tokenizer, read_tokenizer, same_tokenizer
+from speech_llm.data.tokenizer import byte_tokenizer, keeps_ids, read_tokenizer
 from speech_llm.models.fused import FusedSpeechModel, build_model
 from speech_llm.settings import ModelFlags
 
 FILE = "speech_llm.json"  # a Setup, beside a run's checkpoints
 FORMAT = 1
+is_setup = json_with("recipe", "qwen", "tokenizer")
 # What a CosyVoice release has beside its llm.pt.
 QWEN_FOLDERS = ("CosyVoice-BlankEN", "qwen")
 CONFIGS = ("config.yaml", "cosyvoice2.yaml")
@@ -41,6 +43,7 @@ class Setup:
     hparams: Hyperparameters
     qwen_json: dict[str, Any]
     tokenizer: Tokenizer
+    codec_checksum: str = ""  # of the weights that made the training tokens, if their files record it
 
     @property
     def qwen(self) -> DecoderConfig:
@@ -58,7 +61,7 @@ class Setup:
 
     def as_text(self) -> str:
         parts = {"recipe": as_data(self.hparams), "qwen": self.qwen_json, "tokenizer": self.tokenizer.to_str()}
-        return json.dumps({"format": FORMAT, **parts}, ensure_ascii=False) + "\n"
+        return json.dumps({"format": FORMAT, **parts, "codec_checksum": self.codec_checksum}, ensure_ascii=False) + "\n"
 
     @staticmethod
     def read(path: Path) -> Setup:
@@ -66,18 +69,10 @@ class Setup:
         if data.get("format") != FORMAT:
             raise UserError(f"{path} has format {data.get('format')}, but this Quintet reads {FORMAT}. Upgrade it.")
         try:
-            return Setup(Hyperparameters.from_data(data["recipe"]), data["qwen"], Tokenizer.from_str(data["tokenizer"]))
+            hparams = Hyperparameters.from_data(data["recipe"])
+            return Setup(hparams, data["qwen"], Tokenizer.from_str(data["tokenizer"]), data.get("codec_checksum", ""))
         except Exception as error:  # the tokenizer's library raises plain Exception
             raise UserError(f"{path} is damaged: {error}.") from None
-
-
-def tell_of_other_tokenizer(folder: Path, given: Tokenizer, source: Path | None, warn: Callable[[str], None]) -> None:
-    """Warns if the checkpoints in `folder` were trained with another tokenizer than the one `given` by `source`."""
-    if (folder / FILE).exists() and not same_tokenizer(Setup.read(folder / FILE).tokenizer, given):
-        warn(
-            f"{source or '--model_size'} has another tokenizer than the one that the model was trained with, which "
-            f"is in {folder / FILE}. Its ids may mean other text to the model."
-        )
 
 
 def find_setup(folder: Path, qwen: Path | None, config: str | None) -> Setup:
@@ -86,8 +81,13 @@ def find_setup(folder: Path, qwen: Path | None, config: str | None) -> Setup:
         setup = Setup.read(folder / FILE)
         if qwen:
             qwen_json = setup.qwen_json if setup.hparams.backbone.model_size else hf.read_config(qwen)[1]
-            setup = Setup(setup.hparams, qwen_json, read_tokenizer(qwen))
-            tell_of_other_tokenizer(folder, setup.tokenizer, qwen, log.note)
+            tokenizer = read_tokenizer(qwen)
+            if not keeps_ids(tokenizer, setup.tokenizer):
+                raise UserError(
+                    f"{qwen} has another tokenizer than the one that the model was trained with, which is in "
+                    f"{folder / FILE}. Leave out --qwen_pretrain_path."
+                )
+            setup = replace(setup, qwen_json=qwen_json, tokenizer=tokenizer)
         if config:
             hparams = replace(read_config(config).hparams, codec=setup.hparams.codec, backbone=setup.hparams.backbone)
             setup = replace(setup, hparams=hparams)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from common.cli.errors import UserError
 from speech_llm.compat.config import MIMI_BOOK_SIZE, MIMI_FRAMES_PER_SECOND
-from speech_llm.models.pretrained import loading, whole_model
+from speech_llm.models.pretrained import encoder_checksum, loading, whole_model
 
 DEFAULT_MODEL = "kyutai/mimi"
 
@@ -32,6 +32,7 @@ class Mimi:
                 f"{name} has {config.num_quantizers} books of {config.codebook_size} codes at {config.frame_rate} Hz, "
                 f"but the tokens need {books} of {MIMI_BOOK_SIZE} at {MIMI_FRAMES_PER_SECOND} Hz."
             )
+        self.checksum = encoder_checksum(self.model)
         self.books = books
         self.device = device
         self.sample_rate: int = config.sampling_rate

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,6 +10,8 @@ from typing import Any
 import torch
 
 from common.cli.errors import UserError
+
+SAMPLED_VALUES = 1024  # of each tensor, for a checksum
 
 
 @contextmanager
@@ -32,3 +35,12 @@ def whole_model(model_class: Any, name: str, device: torch.device) -> Any:
     if report["missing_keys"]:
         raise UserError(f"{name} is not a {model_class.__name__}: it lacks {min(report['missing_keys'])}.")
     return model.float().to(device).eval()
+
+
+def encoder_checksum(codec: torch.nn.Module) -> str:
+    """A checksum of the weights that decide a codec's tokens. It leaves out their names, which libraries change."""
+    samples = []
+    for name, tensor in codec.state_dict().items():
+        if not name.startswith(("decoder", "upsample")):
+            samples.append(tensor.flatten()[:SAMPLED_VALUES].float().cpu().numpy().tobytes())
+    return hashlib.sha256(b"".join(sorted(samples))).hexdigest()[:16]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+import unicodedata
 
 import torch
 from torch import Tensor
@@ -13,8 +14,20 @@ from speech_llm.models.pretrained import loading, whole_model
 
 SAMPLE_RATE = 16000
 WINDOW_SECONDS = 30
-MAX_TOKENS_PER_SECOND = 12  # above any real speech; on noise, Whisper may repeat a word until it is stopped
+# On noise, Whisper may repeat a word until it is stopped. Other scripts take up to three tokens for a letter.
+MAX_TOKENS_PER_SECOND = 60
+MAX_ENGLISH_TOKENS_PER_SECOND = 12
 MAX_NEW_TOKENS = 440
+
+
+def basic_normal_form(text: str) -> str:
+    """Lower case, without asides in brackets, punctuation or symbols.
+
+    Whisper's own form also drops combining marks, which in Hindi, Thai and Tamil are a word's vowels.
+    """
+    text = re.sub(r"[<\[][^>\]]*[>\]]|\([^)]+\)", "", unicodedata.normalize("NFKC", text.lower()))
+    text = "".join(letter for letter in text if unicodedata.category(letter) != "Cf")  # joiners have no sound
+    return "".join(" " if unicodedata.category(letter)[0] in "PS" else letter for letter in text).lower()
 
 
 class Whisper:
@@ -47,7 +60,8 @@ class Whisper:
         options = {}
         if self.model.generation_config.is_multilingual:
             options = {"language": self.language, "task": "transcribe"}
-        limit = min(MAX_NEW_TOKENS, math.ceil((seconds + 1) * MAX_TOKENS_PER_SECOND))
+        per_second = MAX_ENGLISH_TOKENS_PER_SECOND if self.language == "en" else MAX_TOKENS_PER_SECOND
+        limit = min(MAX_NEW_TOKENS, math.ceil((seconds + 1) * per_second))
         ids = self.model.generate(**inputs.to(self.device), max_new_tokens=limit, return_timestamps=is_long, **options)
         return self.processor.tokenizer.decode(ids[0], skip_special_tokens=True).strip()
 
@@ -56,10 +70,10 @@ class Whisper:
 
         That form writes "one two three" as 123 but "1, 2, 3" as "one 2 3", though both sound the same.
         """
-        tokenizer = self.processor.tokenizer
         if self.language == "en":
-            text = re.sub(r"\bone\b", "1", tokenizer.normalize(text))
+            text = self.processor.tokenizer.normalize(text)
+            text = re.sub(r"\bone\b", "1", text)
         else:
-            text = tokenizer.basic_normalize(text)
+            text = basic_normal_form(text)
         text = re.sub(r"(?<=\d)\.(?=\d)", "", text)  # Whisper may part digits by full stops
         return " ".join(re.sub(r"(\d)", r" \1 ", text).split())

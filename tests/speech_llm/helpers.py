@@ -11,7 +11,7 @@ def flags(data, folder):
     values = {
         "config": "tiny",
         "train_data": data / "corpus",
-        "cv_data": data / "corpus",
+        "cv_data": data / "cv",
         "qwen_pretrain_path": data / "qwen",
         "model_dir": folder,
         "max_frames_in_batch": 110,

@@ -25,17 +25,18 @@ ALL_OFF = ("--weight_decay", 0, "--grad_clip", 0)
 
 @pytest.fixture(scope="module")
 def few(data, tmp_path_factory):
-    """Four utterances of one length, each longer than a crop and with enough speech for the bistream layout."""
+    """Two takes of four utterances, each longer than a crop and with enough speech for the bistream layout."""
     folder = tmp_path_factory.mktemp("few")
     shutil.copytree(data / "qwen", folder / "qwen")
     for number, text in enumerate(TEXTS):
         write_utterance(folder / f"corpus/{text}.wav", text, range(number, number + 12), "low", number)
+        write_utterance(folder / f"cv/{text}.wav", text, range(number, number + 12), "low", 4 + number)
     return folder
 
 
 def train(data, folder, *more):
     """One step, which is an epoch, with every feature off. Later flags win."""
-    main([str(word) for word in (*flags(data, folder), *ONE_STEP, *ALL_OFF, *more)])
+    main([str(word) for word in (*flags(data, folder), "--cv_data", data / "cv", *ONE_STEP, *ALL_OFF, *more)])
     return folder
 
 
@@ -106,8 +107,8 @@ def test_each_epoch_and_seed_has_its_own_order(few, inputs, tmp_path):
 
 def test_the_config_can_turn_random_crops_off(few, tmp_path):
     config = edited_config(tmp_path, "num_crops: 1", "training: False")
-    inputs = single_utterances(few, tmp_path / "run", "--config", config)
-    assert variants(inputs.training + inputs.validation, crop_of) == [1] * 4
+    inputs = single_utterances(few, tmp_path / "run", "--config", config, "--max_epoch", 2)
+    assert variants(inputs.training, crop_of) == [1] * 4
 
 
 @pytest.mark.parametrize(

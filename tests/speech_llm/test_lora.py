@@ -38,7 +38,7 @@ def test_only_the_adapters_train_and_the_checkpoint_is_the_merged_model(data, ba
     assert all(".adapters." in name for name in last_state(tmp_path).weights)
     assert changed_modules(tmp_path, base) == {"qkv", "gate_up"}
     capsys.readouterr()
-    evaluate.main(["--checkpoint", str(tmp_path), "--data", str(data / "corpus")])
+    evaluate.main(["--checkpoint", str(tmp_path), "--data", str(data / "cv")])
     assert json.loads(capsys.readouterr().out)["loss"] == pytest.approx(losses(tmp_path, "val_loss")[-1], rel=1e-4)
 
 

@@ -16,7 +16,7 @@ import soundfile
 import torch
 
 from common.cli.errors import Halt, UserError
-from speech_llm import export, generate, train
+from speech_llm import export, generate, prepare, train
 from speech_llm.compat.config import PRESETS, read_config
 from speech_llm.data import audio, cache, token_files
 from speech_llm.data.sampler import BucketSampler
@@ -95,17 +95,6 @@ def test_a_shard_is_indexed_a_few_rows_at_a_time(data, tmp_path, monkeypatch, ca
     assert "emotion (1)" in capfd.readouterr().err
 
 
-def test_a_run_of_the_release_keeps_its_utterances(tmp_path, monkeypatch):
-    folder = shutil.copytree(ROOT / "tests/speech_llm/stored/stopped", tmp_path / "case")
-    monkeypatch.chdir(folder)
-    for old, new in ((".wav", ".wav"), ("_fsq.pt", "_fsq.pt"), (".txt", ".lab")):
-        shutil.copy(f"corpus/low_0{old}", f"corpus/low_9{new}")
-    case = json.loads((folder / "case.json").read_text())
-    train.main(" ".join(case["command"]).split()[1:])
-    assert losses(folder / "run") == pytest.approx(case["unbroken"]["loss"], rel=1e-5)
-    assert (folder / "run/train.log").read_text().count("goes on reading its data as it began") == 1
-
-
 def test_an_onnx_file_is_judged_by_its_own_name_and_content(tmp_path):
     class Version2(types.SimpleNamespace):
         def __init__(self, name):
@@ -121,20 +110,19 @@ def test_an_onnx_file_is_judged_by_its_own_name_and_content(tmp_path):
         token_files._load_s3(s3, str(path))
 
 
-def test_another_tokenizer_is_named(data, trained, tmp_path, capfd):
+def test_a_model_keeps_its_tokenizer(data, trained, tmp_path, capfd):
     other = shutil.copytree(data / "qwen", tmp_path / "qwen")
     next_id = read_tokenizer(other).token_to_id("<|endofprompt|>")
     first_id = min(next_id, read_tokenizer(other).token_to_id("<|endoftext|>"))
     (other / "added_tokens.json").write_text(json.dumps({"<new>": first_id}))
     assert read_tokenizer(other).token_to_id("<new>") == first_id
     find_setup(trained, data / "qwen", None)
-    assert "another tokenizer" not in capfd.readouterr().err
-    find_setup(trained, other, None)
-    assert "another tokenizer" in capfd.readouterr().err
-    more = ["--qwen_pretrain_path", str(other), "--pretrained_model", str(trained / "init.pt"), "--dry_run"]
-    with pytest.raises(SystemExit, match="0"):
-        train.main([*flags(data, tmp_path / "run"), *more])
+    with pytest.raises(UserError, match="has another tokenizer"):
+        find_setup(trained, other, None)
+    more = ["--qwen_pretrain_path", str(other), "--pretrained_model", str(trained / "init.pt"), "--max_epoch=1"]
+    train.main([*flags(data, tmp_path / "run"), *more])
     assert "another tokenizer" in "".join(capfd.readouterr())
+    assert find_setup(tmp_path / "run", None, None).tokenizer.token_to_id("<|endoftext|>") == first_id
 
 
 @pytest.mark.parametrize("line", ["fmin: -1", "fmax: -1", "fmax: 1e12", "n_fft: 1e12", "speaker_blocks: 1e12"])
@@ -187,3 +175,20 @@ def test_the_launch_script_keeps_the_originals_settings(tmp_path, mode, workers)
     line = subprocess.check_output(["bash", ROOT / "scripts/train_speech.sh", mode], env=env, cwd=tmp_path, text=True)
     for flag in ("config config.yaml", "cv_data data/val.list", f"num_workers {workers}", "pretrained_model"):
         assert f"--{flag} " in line
+
+
+def test_a_crop_of_a_gsm_wav_is_read():
+    data = encoded(NOISE[:16000], "WAV", 8000, subtype="GSM610")
+    whole = soundfile.read(io.BytesIO(data), 16000, dtype="float32")[0]
+    with audio.opened("clip", data) as sound:
+        assert audio.is_whole(sound) and audio.read(sound, 8000, 5000, 100).tolist() == whole[5000:5100].tolist()
+
+
+def test_a_presets_filter_may_not_drop_most_of_a_corpus_but_the_users_own_may(data, tmp_path):
+    folder = shutil.copytree(data / "corpus", tmp_path / "corpus")
+    for path in sorted(folder.glob("*.txt"))[:12]:
+        path.write_text("a" * 201)
+    command = ["--data", str(folder), "--output_dir", str(tmp_path), "--qwen_pretrain_path", str(data / "qwen")]
+    with pytest.raises(UserError, match="12 of 23 utterances.*more than 200 text tokens"):
+        prepare.main([*command, "--config=tiny"])
+    prepare.main([*command, "--config", str(shutil.copy(PRESETS / "tiny.yaml", tmp_path))])

@@ -19,7 +19,7 @@ from speech_llm import evaluate, generate, prepare, train
 from speech_llm.infer.decoding import GREEDY, Speaker, rules_of
 from speech_llm.infer.listening import Scorer
 from speech_llm.models.mimi import Mimi
-from speech_llm.models.whisper import Whisper
+from speech_llm.models.whisper import Whisper, basic_normal_form
 from tests.speech_llm.helpers import flags, open_model
 from tests.support import ROOT, losses, run
 
@@ -74,12 +74,14 @@ def corpus(mimi, tmp_path_factory):
         write_hum(folder / f"wavs/LJ-{number}.wav", "low", 0.3 + 0.1 * number, number, rate=22050)
     (folder / "metadata.csv").write_text("".join(f"LJ-{number}|{text}\n" for number, text in enumerate(texts)))
     codec = ("--codec", "mimi", "--codec_model", mimi)
-    prepare.main(words("--config", "tiny", "--data", folder / "metadata.csv", "--output_dir", folder, *codec))
+    prepare.main(
+        words("--config", "tiny", "--data", folder / "metadata.csv", "--output_dir", folder, *codec, "--cv_share", 0.4)
+    )
     return folder
 
 
 def training(corpus, mimi, folder):
-    data = ("--train_data", corpus / "train.list", "--cv_data", corpus / "metadata.csv", "--model_dir", folder)
+    data = ("--train_data", corpus / "train.list", "--cv_data", corpus / "cv.list", "--model_dir", folder)
     model = ("--config", "tiny", "--model_size", "tiny", "--codec", "mimi", "--codec_model", mimi)
     return words(*data, *model, "--max_epoch", 2, "--max_frames_in_batch", 130, "--comet_disabled")
 
@@ -109,8 +111,9 @@ def test_prepare_goes_on_where_it_stopped(corpus, mimi, tmp_path, capfd):
     assert (report["usable"], report["speakers"], report["not_25_tokens_a_second"]) == (7, 1, 0)
     copy = shutil.copytree(corpus, tmp_path / "copy")
     (copy / "wavs/LJ-3_mimi2.pt").unlink()
-    torch.save(torch.tensor([1, 2, 3, 4]), copy / "wavs/LJ-4_mimi2.pt")
+    torch.save(torch.arange(18), copy / "wavs/LJ-4_mimi2.pt")
     command = words("--config", "mimi", "--data", copy / "metadata.csv", "--output_dir", copy, "--codec_model", mimi)
+    command.append("--overwrite")
     prepare.main(command)
     out, err = capfd.readouterr()
     assert "Made 1 token files" in err and json.loads(out)["problems"] == {"tokens of another codec": 1}
@@ -179,6 +182,14 @@ def test_evaluate_speaks_decodes_and_transcribes(corpus, spoken, whisper, tmp_pa
     assert [row["text"] for row in rows] == [sentences(7)[0], sentences(7)[3]]
     assert soundfile.info(tmp_path / "0001_floor.wav").frames == 4 * FRAME
 
+    # What it wrote is replaced only when asked for, and a file of another kind never.
+    again = words("--checkpoint", spoken, *data, "--wer", "--whisper", whisper)
+    with pytest.raises(UserError, match="add --overwrite"):
+        evaluate.main(again)
+    (tmp_path / "0002.wav").write_text("notes")
+    with pytest.raises(UserError, match="0002.wav exists, and is not of the kind"):
+        evaluate.main([*again, "--overwrite"])
+
 
 def test_errors_are_counted_over_all_words_in_their_normal_form(mimi, whisper, tmp_path):
     heard = iter(["1, 2, 3.", "123", "The color of", "the colour, red"])
@@ -244,6 +255,9 @@ def test_the_cosyvoice_script_against_a_stand_in(data, tmp_path, monkeypatch, ca
     cosyvoice_wavs.main()
     tokens = torch.load(data / "corpus/low_00000_fsq.pt")
     assert soundfile.info(tmp_path / "low_00000_fsq.wav").frames == 960 * len(tokens)
+    with pytest.raises(SystemExit):
+        cosyvoice_wavs.main()
+    assert "add --overwrite" in capfd.readouterr().err
 
 
 def demo(folder, **env):
@@ -263,3 +277,61 @@ def test_whisper_understands_the_demos_model(tmp_path):
 def test_without_downloads_the_demo_ends_with_tokens(tmp_path):
     out = demo(tmp_path, HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(tmp_path / "empty"))
     assert "can make no sound" in out and '"faced", high: [' in out
+
+
+def tokenised(folder, mimi, capfd):
+    command = ("--config", "mimi", "--data", folder, "--output_dir", folder / "lists", "--codec_model", mimi)
+    prepare.main(words(*command, "--overwrite", "--max_bad_share", 1))
+    return capfd.readouterr().err
+
+
+def test_tokens_are_made_again_for_another_recording_or_codec(corpus, mimi, spoken, tmp_path, capfd):
+    from transformers import MimiModel
+
+    folder = tmp_path / "clips"
+    for name in "abc":
+        write_hum(folder / f"{name}.wav", "low", 0.5, ord(name))
+        (folder / f"{name}.txt").write_text("abc")
+    assert "Made 3 token files" in tokenised(folder, mimi, capfd)
+    assert "Made 0 token files" in tokenised(folder, mimi, capfd)
+
+    # A new take of the same length; and one of another length, under a token file that records no origin.
+    write_hum(folder / "a.wav", "high", 0.5, 0)
+    write_hum(folder / "b.wav", "high", 3, 0)
+    torch.save(torch.load(folder / "b_mimi2.pt"), folder / "b_mimi2.pt")
+    (folder / ".partial-12345678-a_mimi2.pt").touch()
+    score = words("--checkpoint", spoken, "--data", folder)
+    with pytest.raises(UserError, match="2 of 3 utterances.*tokens of another recording"):
+        evaluate.main(score)
+    assert "Made 2 token files" in tokenised(folder, mimi, capfd) and not list(folder.glob(".partial-*"))
+    wave = torch.from_numpy(soundfile.read(folder / "a.wav", dtype="float32")[0])
+    assert torch.load(folder / "a_mimi2.pt").equal(Mimi(str(mimi), 2, CPU).encode([wave])[0])
+
+    other = MimiModel.from_pretrained(mimi)
+    next(other.encoder.parameters()).data += 0.1
+    other.save_pretrained(tmp_path / "other")
+    assert "Made 3 token files" in tokenised(folder, tmp_path / "other", capfd)
+    with pytest.raises(UserError, match="other codec weights"):
+        evaluate.main(score)
+    with pytest.raises(UserError, match="other codec weights"):
+        train.main([*training(corpus, mimi, tmp_path / "run"), "--cv_data", str(folder)])
+    speak = ("--checkpoint", spoken, "--text", "a", "--output", tmp_path / "a.wav")
+    with pytest.raises(UserError, match="is another codec"):
+        generate.main(words(*speak, "--codec_model", tmp_path / "other"))
+
+
+def test_sound_that_the_conversion_would_spoil_is_handled_or_named(mimi, tmp_path, capfd):
+    voice = 0.5 * torch.sin(torch.arange(12000) ** 1.3 / 100)
+    clips = {"mono": voice, "miswired": torch.stack([voice, -voice], 1), "silent": 0 * voice, "unscaled": voice * 2**15}
+    for name, wave in clips.items():
+        soundfile.write(tmp_path / f"{name}.wav", wave.numpy(), 24000, "FLOAT")
+        (tmp_path / f"{name}.txt").write_text("abc")
+    err = tokenised(tmp_path, mimi, capfd)
+    assert torch.load(tmp_path / "miswired_mimi2.pt").equal(torch.load(tmp_path / "mono_mimi2.pt"))
+    assert "silent.wav is silent" in err and "unscaled.wav has samples of 16,384 times full scale" in err
+    assert len(list(tmp_path.glob("*.pt"))) == 2
+
+
+def test_vowel_signs_stay_in_their_words():
+    assert basic_normal_form("मुझे किताब, पढ़नी है। [noise]").split() == ["मुझे", "किताब", "पढ़नी", "है"]
+    assert basic_normal_form("Ça VA? (rires)").split() == ["ça", "va"]

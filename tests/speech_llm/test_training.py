@@ -113,7 +113,7 @@ def test_checkpoints_and_the_best_mark(trained):
     best = json.loads((trained / "best.json").read_text())
     assert best["val_loss"] == min(losses(trained, "val_loss")) == notes[best["checkpoint"][:-3]]["loss_dict"]["loss"]
     result = json.loads(run("speech_llm.evaluate", "--checkpoint", trained, "--data", notes["init"]["cv_data"]).out)
-    assert (result["loss"], result["utterances"]) == (pytest.approx(best["val_loss"], rel=1e-5), 23)
+    assert (result["loss"], result["utterances"]) == (pytest.approx(best["val_loss"], rel=1e-5), 6)
 
 
 def test_a_checkpoint_alone_goes_on_with_the_next_epoch_and_old_epochs_are_pruned(data, trained, tmp_path):
@@ -168,7 +168,7 @@ def test_comet_is_logged_to_and_its_faults_end_nothing(data, tmp_path, monkeypat
 
 def test_other_cv_data_starts_a_new_ranking(data, trained, tmp_path):
     folder = shutil.copytree(trained, tmp_path / "run")
-    harder = shutil.copytree(data / "corpus", tmp_path / "harder")
+    harder = shutil.copytree(data / "cv", tmp_path / "harder")
     for path in harder.rglob("*_fsq.pt"):
         torch.save(torch.load(path, weights_only=True).flip(-1) // 2, path)
     more = ["--accum_grad", 2, "--cv_data", harder, "--max_epoch", 4, "--keep_epochs", 1, "--save_per_step", 0]
@@ -177,6 +177,9 @@ def test_other_cv_data_starts_a_new_ranking(data, trained, tmp_path):
     assert min(new_losses) > min(losses(trained, "val_loss")) and "best checkpoint is chosen anew" in out
     best = json.loads((folder / "best.json").read_text())
     assert best["val_loss"] == min(new_losses) and (folder / best["checkpoint"]).exists()
+    old_best = json.loads((trained / "best.json").read_text())["checkpoint"]
+    [kept] = folder.glob(f"superseded/*/{old_best}")
+    assert speech_llm.load(kept).llm_decoder.weight.equal(speech_llm.load(trained).llm_decoder.weight)
 
 
 @pytest.mark.slow

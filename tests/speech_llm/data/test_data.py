@@ -121,7 +121,7 @@ def test_skips_are_counted_and_the_index_follows_changes(data, tmp_path, monkeyp
     assert len(corpus) == 14 and {reason: rows.tolist() for reason, rows in corpus.skipped.items()} == {
         "unreadable audio": [0, 8],
         "no transcript": [1],
-        "unreadable transcript": [2],
+        "a transcript in another encoding": [2],
         "more than 200 text tokens": [3],
         "a speech token not below speech_token_size (64)": [4],
         "unreadable speech tokens": [5],
@@ -184,7 +184,7 @@ def s3(monkeypatch):
 
 
 def prepared(source, folder, *more):
-    prepare.main(["--data", str(source), "--output_dir", str(folder), "--config", "tiny", *more])
+    prepare.main(["--data", str(source), "--output_dir", str(folder), "--config", "tiny", "--overwrite", *more])
     return json.loads((folder / "report.json").read_text())
 
 
@@ -203,7 +203,7 @@ def test_prepare_makes_only_missing_tokens_and_splits(data, tmp_path, s3, monkey
         speech_llm_data.sentences(2)[1], "high"
     )
     train, cv = ((tmp_path / "out" / name).read_text().splitlines() for name in ("train.list", "cv.list"))
-    assert (len(cv), len({*train, *cv}), len(train)) == (5, 23, 18)
+    assert 1 <= len(cv) <= 9 and len({*train, *cv}) == len(train) + len(cv) == 23
 
 
 def test_real_recordings(data, tmp_path, s3):

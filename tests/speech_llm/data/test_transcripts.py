@@ -1,10 +1,13 @@
 """Corpora whose transcripts are in one table."""
 
+import json
 import shutil
 
 import pytest
+import soundfile
 
 from common.cli.errors import UserError
+from speech_llm import prepare
 from speech_llm.data.sources import expand
 from speech_llm.data.tokenizer import decode, read_tokenizer
 from tests.speech_llm.helpers import corpus_of
@@ -63,6 +66,9 @@ def test_an_edited_table_is_read_again_and_what_it_lacks_is_counted(data, folder
         ("metadata.csv", "7_a|one\n7_b\n", "metadata.csv:2: expected an id"),
         ("metadata.csv", "7_a|one\n7_a|two\n", "metadata.csv:2: the id 7_a appears twice"),
         ("metadata.csv", "wavs/7_a.wav|one|ann\n", "a speaker or a text"),
+        ("metadata.csv", "7_a|a bad cab|alice\n7_b|we are late|alice\n", "a speaker or a text"),
+        ("metadata.csv", "7_a|a bad cab|1.10\n7_b|we are late|0\n", "a speaker or a text"),
+        ("metadata.csv", "7_a,one\n7_b,well, well\n", "a speaker or a text|metadata.csv:2: expected"),
         ("wav.scp", "u1 sox wavs/7_a.wav -t wav - |\n", "wav.scp:1: .*Commands are not run"),
         ("segments", "s1 u1 0 1\n", "segments is not implemented"),
     ],
@@ -72,3 +78,63 @@ def test_what_cannot_be_read_is_refused(folder, name, content, message):
     (folder / name).write_text(content)
     with pytest.raises(UserError, match=message):
         list(expand("wav.scp" if name == "segments" else name, "--data"))
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("metadata.csv", '7_a,"""Hi,"" she said."\n7_b,naïve two\n'),
+        ("metadata.csv", '7_a;"""Hi,"" she said."\n7_b;naïve two\n'),
+        ("metadata.csv", '7_a\t"Hi," she said.\n7_b\tnaïve two\n'),
+        ("metadata.csv", '7_a|"""Hi,"" she said."\n"7_b"|"naïve two"\n'),
+        ("metadata.csv", '"Hi," she said.|7_a\nnaïve two|7_b\n'),
+        ("metadata.csv", '7_a|"Hi," she said.|\n7_b|naïve two|\n'),
+        ("metadata.csv", '7_a||"Hi," she said.\n7_b|2|naïve two\n'),
+        ("metadata.csv", '7_a|Hi, she said|"Hi," she said.|1.5\n7_b|naïve 2|naïve two|2\n'),
+        ("metadata.csv", 'file_name,transcription\nwavs/7_a.wav,"""Hi,"" she said."\nwavs/7_b.wav,naïve two\n'),
+        ("metadata.csv", 'Text;Speaker;ID\n"""Hi,"" she said.";ann;7_a\nnaïve two;ann;7_b\n'),
+        ("metadata.csv", 'id|text|speaker\n7_a|"Hi," she said.|ann\n7_b|naïve two|ann\n'),
+        ("train.tsv", 'client\tpath\tsentence\n1\t7_a.wav\t"Hi," she said.\n1\t7_b.wav\tnaïve two\n'),
+        ("list.txt", 'wavs/7_a.wav|"Hi," she said.\nwavs/7_b.wav|naïve two\n'),
+    ],
+)
+def test_tables_as_people_save_them(data, folder, name, content):
+    (folder / name).write_text(content, "utf-8")
+    corpus = corpus_of(name, data / "qwen", folder / "cache")
+    tokenizer = read_tokenizer(data / "qwen")
+    assert [decode(tokenizer, corpus[number]["text"]) for number in range(len(corpus))] == TEXTS
+
+
+def test_a_clips_own_transcript_loses_timits_sample_numbers_and_nothing_else(data, folder):
+    frames = soundfile.info(folder / "wavs/7_a.wav").frames
+    (folder / "wavs/7_a.txt").write_text(f"0 {frames} She had\n")
+    (folder / "wavs/7_b.txt").write_text("0 800123 is a|b\n")
+    corpus = corpus_of("wavs", data / "qwen", folder / "cache")
+    tokenizer = read_tokenizer(data / "qwen")
+    assert [decode(tokenizer, corpus[number]["text"]) for number in (0, 1)] == ["She had", "0 800123 is a|b"]
+
+
+@pytest.mark.parametrize("encoding", ["cp949", "utf-16"])
+@pytest.mark.parametrize("source", ["metadata.csv", "wavs"])
+def test_another_encoding_is_an_error_until_it_is_named(data, folder, source, encoding):
+    (folder / "metadata.csv").write_text("7_a|one\n7_b|책 하나\n", encoding)
+    (folder / "wavs/7_a.txt").write_text("one", encoding)
+    (folder / "wavs/7_b.txt").write_text("책 하나", encoding)
+    command = ["--config=tiny", "--data", source, "--output_dir=lists"]
+    with pytest.raises(UserError, match="--text_encoding"):
+        prepare.main(command)
+    prepare.main([*command, "--text_encoding", encoding])
+    assert json.loads((folder / "lists/report.json").read_text())["usable"] == 2
+
+
+@pytest.mark.parametrize(
+    "index",
+    [
+        '[{"wav": "a.wav"}, {"wav": "b.wav"}]',
+        '{"wav": {"0": "a.wav", "1": "b.wav"}}',
+        '{"wav": "a.wav"}\n{"wav": "b.wav"}',
+    ],
+)
+def test_a_json_index_in_any_layout(folder, index):
+    (folder / "index.json").write_text(index)
+    assert [item.utt for item in expand("index.json", "--data")] == ["a", "b"]
