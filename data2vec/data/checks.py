@@ -67,7 +67,7 @@ def _content_digest(folder: Folder, limit: int, index: int) -> int:
         return 0
 
 
-def _shared_images(train: Folder, validation: Folder, train_sizes: np.ndarray, val_sizes: np.ndarray) -> list[int]:
+def _compare(train: Folder, validation: Folder, train_sizes: np.ndarray, val_sizes: np.ndarray) -> list[int]:
     """The training images that are validation images too. Sizes rule out most, and the first bytes nearly all."""
     train_indices = np.arange(len(train))
     val_indices = np.arange(len(validation))
@@ -86,18 +86,24 @@ def _shared_images(train: Folder, validation: Folder, train_sizes: np.ndarray, v
     return train_indices[np.isin(train_keys, val_keys) & (train_keys != 0)].tolist()
 
 
-def not_in_validation(train: Folder, validation: Folder, flags: tuple[str, str], tell: Tell, keep: bool) -> np.ndarray:
-    """The indices of the training images whose bytes no validation image has. A shard in both sets is refused.
+def shared_images(train: Folder, validation: Folder, keep: bool) -> list[int]:
+    """The indices of the training images whose bytes a validation image has. With `keep`, the result is cached."""
+    stamps = [_stamps(train), _stamps(validation)]
+    compare = functools.partial(_compare, train, validation, stamps[0][:, 0], stamps[1][:, 0])
+    return _cached("shared-images", [train, validation], stamps, compare, keep)
 
-    `flags` name the two sets in a message. With `keep`, the result is cached.
-    """
+
+def not_shared(train: Folder, shared: Sequence[int], tell: Tell) -> np.ndarray:
+    """The indices of the other training images."""
+    return np.flatnonzero(not_held_out(range(len(train)), shared, "images", tell))  # an index stands for its content
+
+
+def not_in_validation(train: Folder, validation: Folder, flags: tuple[str, str], tell: Tell, keep: bool) -> np.ndarray:
+    """The indices of the training images to keep. A shard in both sets is refused, by the two sets' `flags`."""
     if isinstance(train, Shards) and isinstance(validation, Shards):
         train_paths = [shard.path for shard in train.shards]
         refuse_shared_files(train_paths, [shard.path for shard in validation.shards], *flags)
-    stamps = [_stamps(train), _stamps(validation)]
-    compare = functools.partial(_shared_images, train, validation, stamps[0][:, 0], stamps[1][:, 0])
-    shared = _cached("shared-images", [train, validation], stamps, compare, keep)
-    return np.flatnonzero(not_held_out(range(len(train)), shared, "images", tell))  # an index stands for its content
+    return not_shared(train, shared_images(train, validation, keep), tell)
 
 
 def without_held_out_folders(folder: Folder, valid_subset: str, tell: Tell) -> Folder:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -20,7 +21,7 @@ from data2vec.data.folder import Folder
 from data2vec.data.images import Reader, cache_folder
 from data2vec.data.sampler import Epochs, MicroBatch
 from data2vec.data.shard_index import Columns
-from data2vec.data.sources import Shards, find_shards, find_subset, require_subset, scan
+from data2vec.data.sources import VALIDATION_NAMES, Shards, find_shards, find_subset, require_subset, scan
 from data2vec.infer.probes import QUERY_SHARE
 from data2vec.settings import BAD_SHARE_KEY, Data, Optimization, Unlabelled
 
@@ -80,6 +81,21 @@ def _training_subset(config: Config) -> list[Path]:
     return find_subset(_root(config), subset)
 
 
+def _shared_with_later_validation(config: Config, train: Folder, keep: bool) -> list[int]:
+    """The training images that the data's validation subset has too, if there is one that can be listed.
+
+    The presets pretrain without validation, but fine-tuning and `evaluate` will score on that subset.
+    """
+    data = config[Data]
+    for name in dict.fromkeys([data.valid_subset, *VALIDATION_NAMES]):
+        with contextlib.suppress(UserError):
+            paths = require_subset(_root(config), name)
+            validation = scan(*paths, columns=Columns(data.image_column), keep_index=keep)
+            shared = checks.shared_images(train, validation, keep)
+            return shared if len(shared) < len(train) else []  # a second name for the training set holds nothing out
+    return []
+
+
 def open_unlabelled(run: Run, config: Config) -> ImageSets:
     """The images for pretraining, which need no classes."""
     data = config[Data]
@@ -94,6 +110,10 @@ def open_unlabelled(run: Run, config: Config) -> ImageSets:
     train = listed
     if not subset and not isinstance(listed, Shards):
         train = checks.without_held_out_folders(listed, data.valid_subset, run.log.info)
+    if data.no_validation and not task.roots and not config.given.typed("dataset.disable_validation"):
+        keep = not run.options.dry_run
+        shared = run.group.on_main(lambda: _shared_with_later_validation(config, train, keep))
+        train = train.select(checks.not_shared(train, shared, run.log.warn))
     return _checked(run, config, listed, train, _validation_images(run, config))
 
 

@@ -140,6 +140,13 @@ def test_copies_of_validation_images_are_not_trained_on(shapes, leaky, pretraine
     assert json.loads(capsys.readouterr().out)["train_images"] == 20
 
 
+def test_pretraining_leaves_them_out_without_validating_unless_told(leaky, pretrained, tmp_path):
+    pretrain(leaky, tmp_path / "out")
+    assert_same_end(tmp_path / "out", pretrained)
+    pretrain(leaky, tmp_path / "all", "dataset.disable_validation=true", "optimization.max_epoch=1")
+    assert final_state(tmp_path / "all").position == 22
+
+
 def test_few_files_are_read_and_only_until_one_changes(tmp_path, monkeypatch):
     head = bytes(checks.HEAD_BYTES)
     contents = {"val/a": head + b"a", "train/copy": head + b"a", "train/tail": head + b"b", "train/head": b"a" + head}
