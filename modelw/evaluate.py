@@ -55,9 +55,13 @@ class HeldOut:
     session_dir: Path | None = option(None, "Session JSON files.")
     session_blend_ratio: float | None = option(None, "0 leaves sessions out, and 1 MIDI files.", least=0, most=1)
     cache_dir: Path | None = option(None, "Where tokenised files are kept.")
-    min_seq_len: int | None = option(None, "Songs of fewer tokens are skipped.", least=0)
+    min_seq_len: int | None = option(None, "Songs of fewer tokens are skipped.", least=0, value="TOKENS")
     train_split: float | None = option(
-        None, "0 scores all songs. For MODEL-W's own checkpoints, the share that trained.", least=0, most=1
+        None,
+        "0 scores all songs. For MODEL-W's own checkpoints, the share that trained.",
+        least=0,
+        most=1,
+        value="SHARE",
     )
     max_bad_share: float | None = max_bad_share_option()
     text_encoding: str | None = option(None, "The encoding of the session files, such as cp949.", check=" ".encode)

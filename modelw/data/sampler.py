@@ -101,7 +101,7 @@ def _order(count: int, seed: int) -> np.ndarray:
 
 
 def samples_before(position: int, ratio: Fraction, start: tuple[int, int]) -> tuple[int, int]:
-    """How many samples each source has given before `position`. `start` is that count when `ratio` took effect."""
+    """The samples that each source has given before `position`. `start` is that count when `ratio` took effect."""
     since = position - sum(start)
     from_second = start[1] + math.floor(since * ratio)
     return (position - from_second, from_second)

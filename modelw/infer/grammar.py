@@ -170,7 +170,7 @@ class Grammar:
         mask[ids.start : ids.stop] = True
 
     def _durations_that_fit(self) -> int | None:
-        """How many of the shortest durations end within the song's fixed length, if it has one."""
+        """The number of durations that end within the song's fixed length, if it has one."""
         if not self.form.bars or self.single:
             return None
         slots_left = (self.form.bars - self.bars) * bar_slots(self.metre) - self.slot

@@ -104,7 +104,7 @@ class _Notes:
         return max(shares.items(), key=lambda item: item[1])
 
     def rhythm(self) -> float:
-        """How close the notes start to a grid of sixteenths."""
+        """The closeness of the onsets to a grid of sixteenths."""
         grid = 15 / self.tempo
         error = np.abs(self.start - np.round(self.start / grid) * grid)
         tolerance = min(0.04, 0.35 * grid)
@@ -138,7 +138,7 @@ class _Notes:
         return (_near(commonest_share, 0.45) + _near(distinct_share, 0.45)) / 2
 
     def coherence(self) -> float:
-        """How alike neighbouring sections of four bars are, with some credit for variety over the whole song."""
+        """The likeness of neighbouring sections of four bars, with some credit for variety over the whole song."""
         count = math.ceil(self.duration / (4 * self.bar))
         if count < 2:
             return 0.5
@@ -156,7 +156,7 @@ class _Notes:
         return 0.65 * float(np.mean(similarities)) + 0.35 * _near(variety, 0.18)
 
     def role(self, instrument: str) -> float:
-        """How well the register and the notes' lengths suit the instrument."""
+        """The fit of the register and the notes' lengths to the instrument."""
         pitch = self.pitch.mean()
         if "drum" in instrument:
             in_kit = np.mean((self.pitch >= 35) & (self.pitch <= 81))  # General MIDI's percussion keys
@@ -171,7 +171,7 @@ class _Notes:
         return 1.0
 
     def mood(self, mood: str, minor: bool) -> float:
-        """How well the tempo, mode, register, loudness and density suit the mood."""
+        """The fit of the tempo, mode, register, loudness and density to the mood."""
         tempo = self.tempo
         pitch = self.pitch.mean()
         velocity = self.velocity.mean()

@@ -31,7 +31,7 @@ TINY = {
 
 @dataclass(frozen=True)
 class Flags:
-    """What to write."""
+    """The output."""
 
     output_dir: Path = option(REQUIRED, "Gets qwen/, corpus/, low.wav and high.wav.")
     utterances: int = option(200, "How many.", least=1, most=100_000)

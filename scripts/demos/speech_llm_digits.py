@@ -28,7 +28,7 @@ SILENCE = 0.02  # of the peak
 
 @dataclass(frozen=True)
 class Flags:
-    """What to write."""
+    """The output."""
 
     output_dir: Path = option(REQUIRED, "Gets wavs/, metadata.csv, and unseen.csv with strings that are not in it.")
     utterances: int = option(500, "Strings of three digits in metadata.csv.", least=1, most=900)

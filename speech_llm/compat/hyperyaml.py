@@ -12,7 +12,7 @@ from typing import Any
 import yaml
 
 from common.cli.errors import UserError, nearest
-from common.cli.yaml_file import MAX_DEPTH, Loader, Section, read_yaml
+from common.cli.yaml_file import MAX_DEPTH, MAX_VALUES, Loader, Section, read_yaml
 
 REFERENCE = re.compile(r"<([^<>]*)>")
 ARITHMETIC = re.compile(r"[-+*/%().\de ]{1,200}")
@@ -80,20 +80,29 @@ class Document:
         self.top = read_yaml(path, HyperLoader)
         self._values = dict(overrides)  # and each key that has been resolved
         self._resolving: list[str] = []  # the chain of keys being resolved now
+        self._count = 0  # of the values so far, with each reference expanded
+        self._sizes: dict[str, int] = {}  # that count for each key
 
     def get(self, key: str) -> Any:
         """The resolved value of a top-level key, or None."""
-        if key not in self._values:
+        if key in self._values:
+            self._count += self._sizes.get(key, 0)
+        else:
             if key in self._resolving or len(self._resolving) > MAX_DEPTH:
                 chain = " -> ".join([*self._resolving[-8:], key])
                 raise UserError(f"{self.top.where(key)}: references run in a circle or over {MAX_DEPTH} deep: {chain}.")
             self._resolving.append(key)
+            count_before = self._count
             self._values[key] = self.resolved(self.top.get(key))
+            self._sizes[key] = self._count - count_before
             self._resolving.pop()
+        if self._count > MAX_VALUES:
+            raise UserError(f"{self.top.where(key)}: its references expand to over {MAX_VALUES:,} values.")
         return self._values[key]
 
     def resolved(self, value: Any) -> Any:
         """A copy of `value` with every `Tagged` in it replaced by what it stands for."""
+        self._count += 1
         if isinstance(value, Tagged):
             return self._tagged(value)
         if isinstance(value, Call):

@@ -86,15 +86,17 @@ def scan(sound: soundfile.SoundFile) -> Scan:
     hasher = hashlib.blake2b(str(sound.samplerate).encode(), digest_size=8)
     count = 0
     peak = 0.0
-    while True:
+    is_cut = _is_cut(sound)
+    while not is_cut and sound.tell() < sound.frames:  # in a damaged MP3, the position may pass the end
         block = sound.read(2**18, "float32")
         if len(block) == 0 or not np.isfinite(block).all():
             break
         count += len(block)
         peak = max(peak, float(np.abs(block).max()))
         hasher.update(np.rint(block.astype(np.float64) * 2**15).clip(-(2**31), 2**31 - 1).astype("<i4").tobytes())
-    is_whole = 0 < count == sound.frames and not _is_cut(sound)
-    return Scan(is_whole, int.from_bytes(hasher.digest(), "big"), peak)
+    return Scan(
+        0 < count == sound.frames == sound.tell() and not _is_cut(sound), int.from_bytes(hasher.digest(), "big"), peak
+    )
 
 
 def _is_cut(sound: soundfile.SoundFile) -> bool:

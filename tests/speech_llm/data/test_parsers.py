@@ -56,3 +56,11 @@ def test_a_value_that_does_not_fit_its_tag_is_named(tmp_path, line):
     (tmp_path / "a.yaml").write_text(line)
     with pytest.raises(UserError, match="a.yaml: not valid YAML"):
         read_config(str(tmp_path / "a.yaml"))
+
+
+def test_references_cannot_grow_without_limit(tmp_path):
+    doubling = "".join(f"k{level}: [!ref <k{level + 1}>, !ref <k{level + 1}>]\n" for level in range(50))
+    text = (PRESETS / "tiny.yaml").read_text().replace("lsm_weight: 0", "lsm_weight: !ref <k0>")
+    (tmp_path / "a.yaml").write_text(f"{doubling}k50: 1\n{text}")
+    with pytest.raises(UserError, match="expand to over 100,000 values"):
+        read_config(str(tmp_path / "a.yaml"))
