@@ -15,12 +15,13 @@ from common.io.files import write_json
 from common.io.tensors import first_not_finite, is_copy, load_safetensors, save_safetensors, shards
 from common.io.text import read_json_object
 from common.models.config import DecoderConfig
+from common.models.hf_folder import INDEX, weight_files
 from common.models.layout import Layout, decoder_layout
 
 MODEL_TYPES = ("llama", "qwen2", "qwen3")
 LLAMA3_KEYS = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
 SHARD_BYTES = 5 * 10**9
-INDEX = "model.safetensors.index.json"
+ROPE_THETA = 10000.0
 LAYER = "model.layers.{n}."
 NAMES: dict[str, str | list[str]] = {
     "embedding": "model.embed_tokens.{kind}",
@@ -41,16 +42,33 @@ def layout(config: DecoderConfig) -> Layout:
     return decoder_layout(config, NAMES)
 
 
-def _refuse_unimplemented(raw: Mapping[str, Any], rope_type: str, source: object) -> None:
+def _rope_settings(raw: Mapping[str, Any], source: object) -> tuple[str, Mapping[str, Any]]:
+    """The key that holds RoPE's settings, and its value. As in transformers, `rope_scaling` wins if there are two."""
+    key = "rope_scaling" if raw.get("rope_scaling") else "rope_parameters"
+    rope = raw.get(key) or {}
+    if not isinstance(rope, dict) or any(isinstance(value, dict) for value in rope.values()):
+        raise UserError(f"{source}: {key} is {rope!r}, but only one flat object for all layers is implemented.")
+    overridden = raw.get("rope_parameters")
+    theta = rope.get("rope_theta", raw.get("rope_theta", ROPE_THETA))
+    if isinstance(overridden, dict) and overridden.get("rope_theta", theta) != theta:
+        raise UserError(
+            f"{source}: rope_parameters has rope_theta {overridden['rope_theta']}, but beside rope_scaling "
+            f"transformers takes {theta}. Put all of RoPE's settings under one of the two keys."
+        )
+    return key, rope
+
+
+def _refuse_unimplemented(raw: Mapping[str, Any], rope_key: str, rope_type: str, source: object) -> None:
     """Raises for a setting that changes the model's output and that our decoder does not have."""
-    rope_key = "rope_parameters" if raw.get("rope_parameters") else "rope_scaling"
+    rotated_share = (raw.get(rope_key) or {}).get("partial_rotary_factor")
     unimplemented = {
-        "hidden_act": raw.get("hidden_act", "silu") != "silu",
+        "hidden_act": raw.get("hidden_act", "silu") not in ("silu", "swish"),
+        "is_causal": raw.get("is_causal") not in (None, True),
         "use_sliding_window": raw.get("use_sliding_window"),
         "layer_types": set(raw.get("layer_types") or ()) - {"full_attention"},
         "quantization_config": raw.get("quantization_config"),
         "partial_rotary_factor": raw.get("partial_rotary_factor") not in (None, 1),
-        rope_key: rope_type not in ("default", "llama3"),
+        rope_key: rope_type not in ("default", "llama3") or rotated_share not in (None, 1),
     }
     for key, is_set in unimplemented.items():
         if is_set:
@@ -72,9 +90,9 @@ def decoder_config(raw: Mapping[str, Any], source: object) -> DecoderConfig:
     family = raw.get("model_type")
     if family not in MODEL_TYPES:
         raise UserError(f"{source}: model_type is {family!r}; only {', '.join(MODEL_TYPES)} are implemented.")
-    rope = raw.get("rope_parameters") or raw.get("rope_scaling") or {}
+    rope_key, rope = _rope_settings(raw, source)
     rope_type = rope.get("rope_type") or rope.get("type") or "default"
-    _refuse_unimplemented(raw, rope_type, source)
+    _refuse_unimplemented(raw, rope_key, rope_type, source)
 
     hidden_size = get("hidden_size", int)
     heads = get("num_attention_heads", int)
@@ -90,7 +108,7 @@ def decoder_config(raw: Mapping[str, Any], source: object) -> DecoderConfig:
         kv_heads=kv_heads,
         head_size=get("head_dim", int, default=128 if family == "qwen3" else hidden_size // heads),
         intermediate_size=get("intermediate_size", int),
-        rope_theta=get("rope_theta", float, default=raw.get("rope_theta", 10000.0), within=rope),
+        rope_theta=get("rope_theta", float, default=raw.get("rope_theta", ROPE_THETA), within=rope),
         rope_scaling=tuple(get(key, float, within=rope) for key in LLAMA3_KEYS) if rope_type == "llama3" else None,
         eps=get("rms_norm_eps", float, default=1e-6),
         qkv_bias=bias or family == "qwen2",
@@ -142,24 +160,10 @@ def read_config(folder: Path) -> tuple[DecoderConfig, dict[str, Any]]:
     return decoder_config(raw, path), raw
 
 
-def _weight_files(folder: Path) -> list[Path]:
-    """model.safetensors, or else the shards that the index lists."""
-    if (folder / "model.safetensors").exists():
-        return [folder / "model.safetensors"]
-    if not (folder / INDEX).exists():
-        raise UserError(f"{folder} has neither model.safetensors nor {INDEX}.")
-    weight_map = read_json_object(folder / INDEX).get("weight_map", {})
-    names = sorted({str(name) for name in weight_map.values()})
-    for name in names:
-        if Path(name).name != name:
-            raise UserError(f"{folder / INDEX} names {name}, which is not a file of that folder.")
-    return [folder / name for name in names]
-
-
 def read_weights(folder: Path, config: DecoderConfig) -> dict[str, Tensor]:
     """The weights under our names, in the dtype that they were saved in."""
     theirs: dict[str, Tensor] = {}
-    for path in _weight_files(folder):
+    for path in weight_files(folder):
         for name, tensor in load_safetensors(path).items():
             if name in theirs and not torch.equal(theirs[name], tensor):
                 raise UserError(f"{folder}: two shards hold {name}, with different values. One is {path.name}.")

@@ -83,6 +83,8 @@ def weight_files(folder: Path) -> list[Path]:
 
 def _tensor_places(path: Path) -> dict[str, tuple[list[int], range]]:
     """Each tensor's shape and bytes in a safetensors file. The library gives no bytes without torch."""
+    if not path.exists():
+        raise UserError(f"{path} is missing. Only safetensors files are read; save_pretrained writes them.")
     with open(path, "rb") as file:
         header_size = int.from_bytes(file.read(8), "little")
         try:

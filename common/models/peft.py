@@ -20,8 +20,6 @@ from common.models.hf_folder import ADAPTER_BASE, ADAPTER_CONFIG, ADAPTER_WEIGHT
 from common.models.layout import Layout
 from common.models.lora import EMBEDDING, HEAD, Lora, adapter_name, check, places, short_name, token_rows_name
 
-CONFIG = ADAPTER_CONFIG
-WEIGHTS = ADAPTER_WEIGHTS
 PREFIX = "base_model.model."
 TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"  # despite the name, the rows themselves
 # Options that change what an adapter computes. Any other that is set only said where adapters go, or how they began.
@@ -88,10 +86,10 @@ def write_adapter(
     if config.tied and EMBEDDING in lora.saved:
         settings["ensure_weight_tying"] = True
         theirs[f"{PREFIX}{HEAD}.weight"] = theirs[f"{PREFIX}{EMBEDDING}.weight"].clone()
-    write_json(folder / CONFIG, settings)
+    write_json(folder / ADAPTER_CONFIG, settings)
     if base_checksum:  # in a file of its own, because PEFT warns of keys that it does not know
         write_json(folder / ADAPTER_BASE, {"checksum": base_checksum})
-    save_safetensors(folder / WEIGHTS, theirs)
+    save_safetensors(folder / ADAPTER_WEIGHTS, theirs)
 
 
 def _refuse_unimplemented(settings: Mapping[str, Any], path: Path) -> None:
@@ -116,7 +114,7 @@ def _token_ids(settings: Mapping[str, Any], path: Path) -> tuple[int, ...]:
 
 
 def _tidied(tensors: Mapping[str, Tensor], config: DecoderConfig, tokens: tuple[int, ...]) -> dict[str, Tensor]:
-    """Where the vocabulary has grown, PEFT also saves whole tables, under the names of its wrappers."""
+    """The tensors under plain names. Where the vocabulary was resized, PEFT also saves whole tables."""
     tidy = {}
     for name, tensor in tensors.items():
         if ".original_module." not in name and ".modules_to_save." not in name:
@@ -135,12 +133,12 @@ def _tidied(tensors: Mapping[str, Tensor], config: DecoderConfig, tokens: tuple[
 
 def read_adapter(folder: Path, config: DecoderConfig) -> tuple[Lora, dict[str, Tensor]]:
     """The adapter's settings, and its tensors under our names. The tensors say which modules it covers."""
-    path = folder / CONFIG
+    path = folder / ADAPTER_CONFIG
     settings = read_json_object(path)
     _refuse_unimplemented(settings, path)
     tokens = _token_ids(settings, path)
     check(config, Lora(targets=(), tokens=tokens), path)
-    theirs = _tidied(load_safetensors(folder / WEIGHTS), config, tokens)
+    theirs = _tidied(load_safetensors(folder / ADAPTER_WEIGHTS), config, tokens)
     modules = places(config)
     lora = Lora(
         targets=tuple(module for module in modules if f"{PREFIX}{module}.lora_A.weight" in theirs),
@@ -156,5 +154,5 @@ def read_adapter(folder: Path, config: DecoderConfig) -> tuple[Lora, dict[str, T
     check(config, lora, folder)
     broken = first_not_finite(theirs)
     if broken:
-        raise UserError(f"{folder / WEIGHTS}: {broken} is not finite.")
-    return lora, layout(config, lora).to_ours(theirs, folder / WEIGHTS)
+        raise UserError(f"{folder / ADAPTER_WEIGHTS}: {broken} is not finite.")
+    return lora, layout(config, lora).to_ours(theirs, folder / ADAPTER_WEIGHTS)
