@@ -10,10 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from common.cli import log
-from common.cli.errors import UserError, run_command
+from common.cli.errors import run_command
 from common.cli.flags import REQUIRED, option, parse
 from common.io import files
-from muse_sft.compat.model_folder import open_model
+from common.io.outputs import check_output, overwrite_option
+from muse_sft.compat.model_folder import NEW_ROWS, is_plain_model, open_model, untrained_ids
 from muse_sft.data.music import CODEBOOK_SIZE, music_tokens
 
 
@@ -23,6 +24,7 @@ class AddFlags:
 
     model: str = option(REQUIRED, "A Hugging Face folder, or a hub id.")
     output_dir: Path = option(REQUIRED, "The new folder.")
+    overwrite: bool = overwrite_option("the model in that folder")
     codebook_size: int = option(CODEBOOK_SIZE, "How many audio tokens to add.", least=1, most=2**20)
     pad_to_multiple_of: int = option(
         1, "Rounds a grown vocabulary up. The kernels need no rounding.", least=1, most=4096
@@ -32,20 +34,21 @@ class AddFlags:
 
 def main(argv: Sequence[str] | None = None) -> None:
     flags = parse(AddFlags, "muse_sft.add_tokens", __doc__, argv)
-    if flags.output_dir.exists() and any(flags.output_dir.iterdir()):
-        raise UserError(f"--output_dir {flags.output_dir} is not empty. Choose a new folder.")
     stock = open_model(flags.model)
+    inputs = [stock.path, stock.adapter]
+    check_output(flags.output_dir, "--output_dir", is_plain_model, overwrite=flags.overwrite, inputs=inputs)
     tokens = music_tokens(flags.codebook_size)
     music = stock.with_tokens(tokens, flags.pad_to_multiple_of)
+    added = set(music.tokenizer().get_vocab().values()) - set(stock.tokenizer().get_vocab().values())
 
     from muse_sft.compat.weights import read_weights, saved_dtype, write_model
 
     with files.atomic(flags.output_dir.absolute(), folder=True) as temporary:
         weights = read_weights(music, flags.seed)
         write_model(temporary, music, weights, saved_dtype(music))
-    added = music.tokenizer().get_vocab_size() - stock.tokenizer().get_vocab_size()
+        files.write_json(temporary / NEW_ROWS, {"ids": sorted({*added, *untrained_ids(stock)})})
     sizes = f"vocab_size was {stock.size('vocab_size'):,} and is now {music.size('vocab_size'):,}"
-    log.say(f"Wrote {flags.output_dir}: {added:,} of {len(tokens):,} music tokens are new; {sizes}.")
+    log.say(f"Wrote {flags.output_dir}: {len(added):,} of {len(tokens):,} music tokens are new; {sizes}.")
 
 
 if __name__ == "__main__":

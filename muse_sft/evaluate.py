@@ -74,6 +74,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     encoder, flags = open_encoder(replace(flags, model=str(model.path), adapters=adapters))
 
     with read_dataset(encoder, flags) as rows:
+        rows.require_enough_kept("--dataset", model.config.get("max_position_embeddings"))
         rows.require_labels("--dataset")
         for remark in rows.report():
             log.note(remark)

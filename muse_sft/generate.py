@@ -17,8 +17,9 @@ from typing import TYPE_CHECKING, NamedTuple
 from common.cli import log
 from common.cli.errors import Halt, UserError, run_command
 from common.cli.flags import REQUIRED, Parser, as_data, build, option
-from common.cli.options import PRECISIONS, device_option
+from common.cli.options import PRECISIONS, device_option, text_encoding_option
 from common.io import files
+from common.io.outputs import check_output
 from common.io.text import read_json_object
 from common.models.hf_folder import ModelFolder
 from muse_sft.compat.model_folder import open_model
@@ -56,6 +57,7 @@ class GenerateFlags:
         "auto is trained if the checkpoint's args.json records how.",
         choices=("auto", "trained", "template"),
     )
+    text_encoding: str = text_encoding_option()
     device: str | None = device_option()
     precision: str = option("fp32", "bf16 halves the KV cache, and is faster on a GPU.", choices=PRECISIONS)
     adapters: str | None = option(
@@ -166,6 +168,11 @@ def _check_and_save_settings(output: Path, model: ModelFolder, flags: GenerateFl
     files.write_json(path, now)
 
 
+def _is_log(path: Path) -> bool:
+    """Whether lines may be appended to this file. A device, such as /dev/null, takes them too."""
+    return not path.is_dir() and (not path.is_file() or path.suffix.lower() in ("", ".log", ".txt", ".err", ".out"))
+
+
 def _line(song: Song) -> str:
     return json.dumps(song, ensure_ascii=False) + "\n"
 
@@ -199,7 +206,7 @@ def _chat(flags: GenerateFlags, chat_flags: ChatFlags) -> None:
 
 
 def _fill_songs(flags: GenerateFlags) -> None:
-    numbered_songs = list(read_songs(flags.input_path))
+    numbered_songs = list(read_songs(flags.input_path, flags.text_encoding))
     if not numbered_songs:
         raise UserError(f"{flags.input_path} holds no song.")
     line_numbers = [number for number, _ in numbered_songs]
@@ -209,10 +216,13 @@ def _fill_songs(flags: GenerateFlags) -> None:
     output = flags.output_dir / f"generate_multi_{name}.jsonl"
     if output.exists() and output.samefile(flags.input_path):
         raise UserError(f"--input_path is {output}, where the result would go. Choose another --output_dir.")
+    check_output(flags.log_path, "--log_path", _is_log, overwrite=True, inputs=[flags.input_path])
+    if flags.log_path.resolve() == output.resolve():
+        raise UserError(f"--log_path is {output}, where the result would go. Choose another name.")
 
     with files.locked(_state_folder(output)):
         # Keep the songs that an earlier start finished.
-        done = finished_songs(output, wanted)
+        done = finished_songs(output, wanted, was_begun=(_state_folder(output) / "settings.json").exists())
         _check_and_save_settings(output, model, flags, begun=bool(done))
         if done:
             log.note(f"{output} has {len(done)} of {len(wanted)} songs already.")

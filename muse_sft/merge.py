@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from common.cli import log
-from common.cli.errors import UserError, run_command
+from common.cli.errors import run_command
 from common.cli.flags import REQUIRED, option, parse
 from common.io import files
-from muse_sft.compat.model_folder import open_model
+from common.io.outputs import check_output, next_free, overwrite_option
+from muse_sft.compat.model_folder import is_plain_model, open_model
 from muse_sft.settings import DTYPES
 
 
@@ -22,6 +23,7 @@ class MergeFlags:
     adapters: str = option(REQUIRED, "A LoRA checkpoint, a run folder or a hub id.", value="DIR")
     model: str | None = option(None, "Its base. Default: the one that the adapter names.")
     output_dir: Path | None = option(None, "The new folder. Default: the checkpoint's, with -merged after its name.")
+    overwrite: bool = overwrite_option("the model in that folder")
     torch_dtype: str | None = option(None, "The type of the weights. Default: the base's.", choices=DTYPES)
 
 
@@ -31,8 +33,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     assert model.adapter
     adapter = model.adapter.absolute()
     output = flags.output_dir or adapter.with_name(f"{adapter.name}-merged")
-    if output.exists() and any(output.iterdir()):
-        raise UserError(f"--output_dir {output} is not empty. Choose a new folder.")
+    if not flags.output_dir and not flags.overwrite:
+        output = next_free(output)
+    check_output(output, "--output_dir", is_plain_model, overwrite=flags.overwrite, inputs=[model.path, adapter])
 
     from muse_sft.compat.weights import read_weights, saved_dtype, write_model
 

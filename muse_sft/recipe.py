@@ -27,7 +27,7 @@ from common.train.setup import build_trainer
 from muse_sft.compat import resume
 from muse_sft.compat.checkpoint import CheckpointWriter, read_checkpoint
 from muse_sft.compat.flags import lowest_engine
-from muse_sft.compat.report import Report, banner, write_records
+from muse_sft.compat.report import Report, banner, refuse_inputs_among_records, write_records
 from muse_sft.data.dataset import Dataset, open_datasets
 from muse_sft.data.sampler import RowSampler, accumulation_steps, load_rows, make_sampler
 from muse_sft.data.tokenizer import Encoder, open_encoder
@@ -114,6 +114,13 @@ def is_due(step: Step, strategy: str | None, every: float | None, steps: int) ->
     return strategy == "epoch" and (step.last or step.indices.ends_epoch)
 
 
+def kept_checkpoints(flags: TrainFlags, steps: int, sampler: RowSampler) -> int:
+    every = sampler.steps_per_epoch if flags.save_strategy == "epoch" else interval(flags.save_steps, steps)
+    saved = 0 if flags.save_strategy == "no" else math.ceil(steps / every)
+    limit = flags.save_total_limit or 0
+    return min(saved, max(2, limit)) if limit > 0 else saved  # the best and the last always stay
+
+
 def train(flags: Flags) -> Generator[Step, None, None]:
     """Trains, and yields each step once it has been logged, validated and saved."""
     with launched(flags.options, cpu=flags.train.use_cpu) as launch:
@@ -125,8 +132,9 @@ def train(flags: Flags) -> Generator[Step, None, None]:
         tuning = choose_tuning(encoder, flags)
 
         # The data: each conversation becomes token ids, of which only the replies have labels.
+        earlier_split = on_main(lambda: resume.earlier_split(replace(flags, options=launch.options)))
         with (
-            open_datasets(encoder, flags, on_main) as (train_rows, val_rows),
+            open_datasets(encoder, flags, on_main, earlier_split) as (train_rows, val_rows),
             resume.open_run_folder(launch, flags, tuning) as run,
         ):
             for warning in dict.fromkeys([*train_rows.report(), *val_rows.report()]):
@@ -156,10 +164,13 @@ def fine_tune(
         settings=replace(flags, train=args).values,
         banner=banner(args, tuning, sampler, steps),
         read_checkpoint=partial(read_checkpoint, flags=args, tuning=tuning),
+        extra_state={resume.EARLIER_SPLIT: list(train_rows.earlier_split)},
         tracking=Tracking.of(trackers, args.logging_dir or run.folder / "runs", *services),
         loader_workers=min(args.dataloader_num_workers, MAX_LOADERS),
+        kept_checkpoints=kept_checkpoints(args, steps, sampler),
         lowest_engine=lowest_engine(args.deepspeed),
     )
+    refuse_inputs_among_records(run, train_rows, val_rows)
     trainer = build_trainer(run, job)
     checkpoints = CheckpointWriter(run, job, args, tuning, encoder.trained_model())
     run.group.on_main(lambda: write_records(run, checkpoints.args, encoder, train_rows, val_rows))

@@ -11,8 +11,9 @@ from typing import Any
 
 from common.cli.errors import UserError
 from common.cli.flags import REQUIRED, Parser, as_data, build, convert, keys_of, option
-from common.cli.options import CHOICES, LoraOptions, RunOptions
+from common.cli.options import CHOICES, LoraOptions, RunOptions, text_encoding_option
 from common.cli.yaml_file import Section, read_yaml
+from common.data.dropped import max_bad_share_option
 from common.io.files import user_path
 from common.io.text import parse_json
 from muse_sft.compat import flags as refusals
@@ -43,7 +44,7 @@ class DataFlags:
         REQUIRED, "A Hugging Face folder, or a hub id. With --adapters it may be left out.", value="MODEL"
     )
     dataset: tuple[str, ...] = option(
-        REQUIRED, "Files, folders, patterns or hub ids. ID:SUBSET#N takes N rows.", value="DATA"
+        REQUIRED, "Files, folders, patterns or hub ids. NAME:SUBSET@SPLIT#N takes N rows of that split.", value="DATA"
     )
     model_type: str | None = option(None, "Selects the template. Default: from config.json.", choices=MODEL_TYPES)
     template: str | None = option(None, "The chat format. Default: the model's.", choices=FORMATS)
@@ -64,6 +65,8 @@ class DataFlags:
     )
     columns: str | None = option(None, 'Renames columns, as JSON: {"old": "new"}.', value="JSON")
     strict: bool = option(False, "A malformed row is an error, instead of being dropped and counted.")
+    max_bad_share: float | None = max_bad_share_option()
+    text_encoding: str = text_encoding_option()
     data_seed: int = option(42, "Seeds the order, the split and PATH#N.", least=0, most=MAX_SEED)
     dataset_num_proc: int = option(1, "Processes that tokenise.", least=1, value="N")
     cache_dir: Path | None = option(None, "Where tokenised data is kept. Training's default is OUTPUT_DIR/cache.")
@@ -85,7 +88,7 @@ class TrainFlags:
     train_type: str = option(
         "full", "full or lora. A flag of LoRA implies lora.", aliases=["--tuner_type"], value="full|lora"
     )
-    val_dataset: tuple[str, ...] = option((), "Validation files.", value="DATA")
+    val_dataset: tuple[str, ...] = option((), "Validation data, named as for --dataset.", value="DATA")
     split_dataset_ratio: float = option(0.0, "Without --val_dataset: the share held out.", least=0, most=1)
     dataset_shuffle: bool = option(True, "Shuffle the rows once.")
     train_dataloader_shuffle: bool = option(True, "Shuffle the rows again in each epoch.")

@@ -14,10 +14,11 @@ from common.cli.errors import UserError
 from common.models import cost, hf, lora, peft
 from common.models.config import DecoderConfig
 from common.models.fused_decoder import build_decoder
-from common.models.hf_folder import ModelFolder
+from common.models.hf_folder import ModelFolder, weights_checksum
 from common.models.layout import Layout
 from common.models.lora import EMBEDDING, HEAD, Lora
 from common.models.reference import Decoder
+from muse_sft.compat.model_folder import untrained_ids
 from muse_sft.compat.weights import decoder_config, in_transformers_order, read_base_weights, read_weights
 from muse_sft.data.music import MARKERS
 from muse_sft.data.tokenizer import Encoder
@@ -51,6 +52,11 @@ class Tuning:
             return peft.layout(self.config, self.lora)
         pieces = hf.layout(self.config).pieces
         return Layout({name: parts for name, parts in pieces.items() if name not in self.frozen})
+
+    @cached_property
+    def base_checksum(self) -> str:
+        """The checksum of the frozen base, which a LoRA checkpoint records; "" without LoRA."""
+        return weights_checksum(self.model.path) if self.lora else ""
 
     def _split_base(self) -> tuple[dict[str, Tensor], ...]:
         assert self.lora
@@ -155,7 +161,7 @@ def _new_lora(encoder: Encoder, config: DecoderConfig, flags: Flags) -> Tuning:
         raise UserError("no layer gets an adapter. Their whole names are like model.layers.0.self_attn.q_proj.")
 
     remarks = []
-    tokens = _token_ids(encoder, flags.train)
+    tokens = tuple(sorted({*_token_ids(encoder, flags.train), *untrained_ids(encoder.model)}))
     if config.tied and (EMBEDDING in saved or HEAD in saved):
         if tokens and not (EMBEDDING in saved and HEAD in saved):
             raise UserError(

@@ -16,7 +16,7 @@ from common.io import files
 from common.io.tensors import Damaged, load_pt
 from common.io.text import read_json_object
 from common.models import hf, peft
-from common.models.hf_folder import ModelFolder, is_adapter
+from common.models.hf_folder import ModelFolder, is_adapter, require_base
 from common.models.layout import Layout
 from common.resume import checkpoints
 from common.resume.checks import all_settings
@@ -50,6 +50,7 @@ def _read_trained(path: Path, tuning: Tuning) -> dict[str, Tensor]:
     if not spec:
         config, _ = hf.read_config(path)
         return hf.read_weights(path, config)
+    require_base(path, tuning.model.path)
     saved_spec, weights = peft.read_adapter(path, tuning.config)
     if replace(saved_spec, dropout=spec.dropout) != spec:
         raise UserError(f"{path} has {saved_spec.describe()}; but the flags ask for {spec.describe()}.")
@@ -122,7 +123,9 @@ class CheckpointWriter:
         model = self.model
         if self.tuning.lora:
             base = model.hub_id or str(model.path.absolute())
-            peft.write_adapter(folder, self.tuning.config, self.tuning.lora, state.weights, base)
+            peft.write_adapter(
+                folder, self.tuning.config, self.tuning.lora, state.weights, base, self.tuning.base_checksum
+            )
             model.write_tokenizer(folder)
         else:
             write_model(folder, model, state.weights, saved_dtype(model, self.flags.torch_dtype))

@@ -7,11 +7,13 @@ from typing import Any
 
 from common.cli.errors import UserError
 from common.cli.flags import convert
+from common.io.outputs import json_with
 from common.io.text import read_json_object
-from common.models.hf_folder import ADAPTER_CONFIG, ModelFolder, is_adapter, locate
+from common.models.hf_folder import ADAPTER_CONFIG, TEXT_FILES, TOKENIZER_FILES, ModelFolder, is_adapter, locate
 from common.resume.checkpoints import numbered_paths
 
 CHECKPOINT_NAMES = r"checkpoint-(\d+)"
+NEW_ROWS = "untrained_tokens.json"  # add_tokens lists in it the ids whose rows it made up
 NEW_TOKEN_MULTIPLE = 128  # swift rounds a grown vocabulary up to this
 
 
@@ -61,15 +63,21 @@ def recorded_args(model: ModelFolder) -> dict[str, Any]:
 
 def _base_of(adapter: Path) -> str:
     """The path or hub id of the model that an adapter was trained on, as PEFT or else swift recorded it."""
-    names = [read_json_object(adapter / ADAPTER_CONFIG).get("base_model_name_or_path"), _args_in(adapter).get("model")]
+    settings = read_json_object(adapter / ADAPTER_CONFIG)
+    if settings.get("revision") not in (None, "main"):
+        raise UserError(
+            f"{adapter} was trained on the revision {settings['revision']} of its base. "
+            f"Download that, and pass --model BASE --adapters {adapter}."
+        )
     causes = []
-    for name in [name for name in names if name and isinstance(name, str)]:
+    for name in (settings.get("base_model_name_or_path"), _args_in(adapter).get("model")):
         try:
-            find_model(name)
-            return name
+            # A run folder does not count, as it may stand for another checkpoint by now.
+            if name and isinstance(name, str) and find_model(name) == locate(name):
+                return name
         except UserError as error:
             causes.append(str(error))
-    cause = causes[0] if causes else "it names none."
+    cause = causes[0] if causes else "it names no model folder."
     raise UserError(f"{adapter} is an adapter whose base is not found: {cause} Pass --model BASE --adapters {adapter}.")
 
 
@@ -96,3 +104,23 @@ def open_model(name: str, adapter: str | None = None) -> ModelFolder:
     added = recorded_args(model).get("new_special_tokens") or []
     tokens = convert(added, tuple[str, ...], f"{adapter_path / 'args.json'}: new_special_tokens")
     return model.with_tokens(tokens, NEW_TOKEN_MULTIPLE) if tokens else model
+
+
+def untrained_ids(model: ModelFolder) -> tuple[int, ...]:
+    """The tokens that muse_sft.add_tokens gave the model, if it has not been trained since."""
+    path = model.path / NEW_ROWS
+    return convert(read_json_object(path).get("ids"), tuple[int, ...], f"{path}: ids") if path.exists() else ()
+
+
+def is_plain_model(folder: Path) -> bool:
+    """Whether a folder holds a model as `add_tokens` and `merge` write one, and nothing else."""
+    patterns = (
+        *TEXT_FILES,
+        *TOKENIZER_FILES,
+        "additional_chat_templates",
+        "model*.safetensors*",
+        "args.json",
+        NEW_ROWS,
+    )
+    is_model = json_with("model_type")(folder / "config.json")
+    return is_model and all(any(map(path.match, patterns)) for path in folder.iterdir())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import shutil
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -12,10 +13,12 @@ from typing import Any
 
 import torch
 
+from common.cli.errors import UserError
 from common.cli.flags import defaults_of
 from common.cli.options import LoraOptions
 from common.cluster.hardware import GIB
 from common.io import files
+from common.io.outputs import is_png, json_with
 from common.train import metrics
 from common.train.job import Banner, Step, halved_batch
 from common.train.loop import Trainer
@@ -28,6 +31,8 @@ from muse_sft.data.tokenizer import Encoder
 from muse_sft.settings import DataFlags, TrainFlags
 from muse_sft.tuning import Tuning
 
+RECORDS = ("args.json", "settings.json", "metrics.jsonl", "logging.jsonl", "dropped_rows.jsonl")
+SPLIT = "val_dataset.jsonl"
 PROGRESS = "global_step/max_steps"
 EMPTY_WINDOW = {"loss": 0.0, "steps": 0, "right": 0.0, "tokens": 0.0}
 
@@ -72,17 +77,34 @@ def _json_lines(rows: Iterable[Mapping[str, object]]) -> str:
     return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
 
 
+def refuse_inputs_among_records(run: Run, train: Dataset, val: Dataset) -> None:
+    """Raises if a data file has the name of one that the run writes. Its own split may serve as --val_dataset."""
+    for file in [*train.files, *val.files]:
+        is_rewritten = file.path.name in RECORDS or (file.path.name == SPLIT and val.files is train.files and len(val))
+        if is_rewritten and file.path.resolve().parent == run.folder.resolve():
+            raise UserError(
+                f"{file.path} is data, but the run writes a file of that name. Choose another --output_dir."
+            )
+
+
 def write_records(run: Run, args: Mapping[str, Any], encoder: Encoder, train: Dataset, val: Dataset) -> None:
     """Writes args.json, the list of dropped rows, and the validation rows if they were split off."""
     is_split = val.files is train.files
     texts = {
         "args.json": json.dumps(args, indent=2, ensure_ascii=False, default=str) + "\n",
         "dropped_rows.jsonl": _json_lines([*train.dropped_rows(), *([] if is_split else val.dropped_rows())]),
-        "val_dataset.jsonl": _json_lines(val.as_messages(encoder)) if is_split and len(val) else "",
+        SPLIT: _json_lines(val.as_messages(encoder)) if is_split and len(val) else "",
     }
     for name, text in texts.items():
+        path = run.folder / name
+        is_own_args = run.resumed.continues and name == "args.json" and json_with("model", "save_strategy")(path)
+        if path.exists() and not is_own_args and (path.is_dir() or path.read_bytes() != text.encode()):
+            if not text and name == SPLIT:  # it may be the --val_dataset
+                continue
+            path.rename(run.archive.place(path))
+            run.log.info(f"{name} is kept in {run.archive.path}.")
         if text:
-            files.write_text(run.folder / name, text)
+            files.write_text(path, text)
 
 
 class Report:
@@ -100,7 +122,7 @@ class Report:
             patience_key="checkpoints_since_best",
         )
         if val_fingerprint:
-            self.best.measure_on(val_fingerprint, self.run, trainer.progress.step)
+            self._measure_on(val_fingerprint)
         self.path = self.run.folder / "logging.jsonl"
         defaults: dict[str, Any] = {
             "loss_sum": 0,
@@ -120,6 +142,17 @@ class Report:
         self.started = time.monotonic() - self.totals["seconds"]
         self.seconds_left = 0.0
         self.run.group.on_main(lambda: metrics.rewind(self.path, self._keeps_row, trainer.run.archive.place))
+
+    def _measure_on(self, val_fingerprint: str) -> None:
+        """Other validation data resets the best score. Its checkpoint may then be pruned, so a copy is kept."""
+        run = self.run
+        best = run.folder / f"checkpoint-{self.totals.get('best_global_step')}"
+        self.best.measure_on(val_fingerprint, run, self.trainer.progress.step)
+        if run.world.main and best.is_dir() and self.totals.get("best_global_step") is None:
+            shutil.copytree(
+                best, run.archive.place(best), copy_function=lambda old, new: files.link(Path(old), Path(new))
+            )
+            run.log.info(f"The best checkpoint so far, {best.name}, is also kept in {run.archive.path}.")
 
     def _keeps_row(self, row: dict[str, Any]) -> bool:
         """A resumed run drops the log's rows of later steps, and the final summary."""
@@ -240,11 +273,11 @@ class Report:
         for key in ("last_model_checkpoint", "best_model_checkpoint"):
             self.run.log.info(f"{key}: {summary[key]}")
         if self.trainer.job.tracking.tensorboard:
-            plot(totals["log_history"], self.run.folder / "images")
+            plot(totals["log_history"], self.run)
 
 
-def plot(history: list[dict[str, Any]], folder: Path) -> None:
-    """Writes a PNG of each metric against the step."""
+def plot(history: list[dict[str, Any]], run: Run) -> None:
+    """Writes a PNG of each metric against the step, into images/."""
     from matplotlib.figure import Figure
 
     curves = defaultdict(list)
@@ -261,5 +294,8 @@ def plot(history: list[dict[str, Any]], folder: Path) -> None:
         axes.set(title=name, xlabel="step")
         axes.relim()
         axes.autoscale_view()
-        with files.atomic(folder / f"{name.replace('/', '_')}.png") as temporary:
+        path = run.folder / "images" / f"{name.replace('/', '_')}.png"
+        if path.exists() and not is_png(path):
+            path.rename(run.archive.place(path))
+        with files.atomic(path) as temporary:
             figure.savefig(temporary, format="png")

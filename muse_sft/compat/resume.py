@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
 import json
 from collections.abc import Iterator, Sequence
@@ -14,7 +15,7 @@ from common.cli.errors import Diverged, UserError
 from common.cli.flags import as_data
 from common.io.text import suffix
 from common.resume.checkpoints import CheckpointFolder
-from common.resume.search import Record, Resume
+from common.resume.search import Record, Resume, newest_record
 from common.resume.state import State, saved_states
 from common.train.run import Launch, Run, open_run
 from common.train.validation import FINGERPRINT
@@ -40,6 +41,8 @@ EARLIER_KEYS = {
     "the frozen tensors": "frozen_tensors",
     "the length of a packed row": "packing_length",
 }
+EARLIER_SPLIT = "earlier_split"  # in the extra state; empty for a run that this release began
+SPLIT_FLAGS = ("dataset", "val_dataset", "split_dataset_ratio")
 READING = ("encoder_checksum", "dataset_checksums", "rows")  # the keys that depend on how the data is read
 
 
@@ -49,6 +52,30 @@ def upgrade(record: Record) -> None:
     if "hidden_size" not in identity:
         for earlier, key in EARLIER_KEYS.items():
             identity[key] = identity.pop(earlier, None)
+        identity["base_checksum"] = None
+        record["notes"][EARLIER_SPLIT] = identity["dataset_checksums"]
+
+
+def earlier_split(flags: Flags) -> list[str]:
+    """The cache entries of the training files, if this command goes on with a run that an earlier release began.
+
+    Such a run keeps its own training and validation rows, as long as the flags name the same data.
+    """
+    train = flags.train
+    folders = []
+    if not flags.options.fresh:
+        arguments = run_folder.arguments(flags)
+        own = (
+            run_folder.choose(flags.output_dir, arguments, False, quiet=True) if train.add_version else flags.output_dir
+        )
+        folders.append(own)
+    given = train.resume_from_checkpoint
+    if given and not train.ignore_data_skip:  # a checkpoint lies in its run's folder, and a resume state one deeper
+        folders.append(given.parent.parent if (given / "state.json").exists() else given.parent)
+    for record in filter(None, (newest_record(folder, upgrade) for folder in folders)):
+        is_same_data = all(record["run"]["settings"].get(name) == flags.values[name] for name in SPLIT_FLAGS)
+        return record["notes"][EARLIER_SPLIT] if is_same_data else []
+    return []
 
 
 def _given(folder: Path, flags: TrainFlags) -> Path | None:
@@ -77,6 +104,8 @@ def open_run_folder(launch: Launch, flags: Flags, tuning: Tuning) -> Iterator[Ru
     folder = flags.output_dir
     if train.add_version:
         folder = launch.group.on_main(lambda: run_folder.claim(flags.output_dir, arguments, options))
+    elif folder.resolve() == (tuning.model.adapter or tuning.model.path).resolve():
+        raise UserError(f"--output_dir {folder} is the model that this command reads. Choose another folder.")
 
     def read_progress(path: Path) -> State:
         return State(weights={}, step=read_checkpoint(path, train, tuning).step)
@@ -119,9 +148,13 @@ def _earlier_checksums(rows: Dataset, encoder: Encoder, cache_format: int) -> li
 def _adopt_todays_reading(run: Run, today: dict[str, Any], encoder: Encoder, train: Dataset, val: Dataset) -> None:
     """If an earlier release began the run on these very files, its record gets the checksums that they have today."""
     resumed = run.resumed
+    encoder = copy.copy(encoder)
+    encoder.template = replace(encoder.template, start_token=None)
+    if encoder.template.name in run_folder.QWEN3_KINDS and resumed.settings["template"] == "qwen3":
+        encoder.template = replace(encoder.template, name="qwen3")
     for cache_format in (3, 1):
         checksums = run.group.on_main(lambda: _earlier_checksums(train, encoder, cache_format))  # noqa: B023
-        if checksums != resumed.identity["dataset_checksums"]:
+        if not set(checksums) <= set(resumed.identity["dataset_checksums"]):  # a folder may have given it more files
             continue
         rows = "" if resumed.identity["rows"] == today["rows"] else f", which gives {today['rows']:,} rows"
         run.log.info(f"An earlier release began this run. It goes on under today's reading of the data{rows}.")
@@ -145,6 +178,7 @@ def identity(run: Run, flags: Flags, tuning: Tuning, encoder: Encoder, train: Da
         "dataset_checksums": [file.checksum for file in train.files],
         "rows": len(train),
         **{name: values[name] for name in order},
+        "base_checksum": tuning.base_checksum or None,
         "lora_scale": tuning.lora.scale if tuning.lora else None,
         "frozen_tensors": list(tuning.frozen) or None,
         "packing_length": flags.pack_length,
@@ -155,6 +189,8 @@ def identity(run: Run, flags: Flags, tuning: Tuning, encoder: Encoder, train: Da
     # A checkpoint of all weights takes the place of those of --model, which then need not be the same.
     if not before["model_checksum"] or (flags.train.resume_from_checkpoint and not tuning.lora):
         today["model_checksum"] = before["model_checksum"]
+    if not before["base_checksum"]:  # unknown to an earlier release
+        today["base_checksum"] = None
     if before["dataset_checksums"] != today["dataset_checksums"]:
         _adopt_todays_reading(run, today, encoder, train, val)
     return today

@@ -23,11 +23,13 @@ MARK = "run.json"
 # These may change between two starts of one run: they decide how it is computed, not what.
 FREE = (
     *("output_dir", "cache_dir", "dataset_num_proc", "dataloader_num_workers", "report_to", "run_name"),
+    "max_bad_share",
     *("deepspeed", "fsdp", "gradient_checkpointing", "use_cpu", "eval_samples", "max_new_tokens"),
     *("per_device_eval_batch_size", "per_device_train_batch_size", "gradient_accumulation_steps"),
 )
 # After a divergence these may change too, as its message advises.
 REMEDIES = ("learning_rate", "warmup_ratio", "warmup_steps", "max_grad_norm", "bf16", "fp16", "torch_dtype")
+QWEN3_KINDS = ("qwen3_nothinking", "qwen3_thinking")
 BATCH = "batch size x accumulation"
 
 
@@ -46,7 +48,7 @@ def write_mark(folder: Path, values: Mapping[str, Any], finished: bool, diverged
     files.write_json(folder / MARK, mark)
 
 
-def _unfinished(folder: Path) -> dict[str, Any] | None:
+def _unfinished(folder: Path, template: str) -> dict[str, Any] | None:
     """The arguments of a run that did not reach its end."""
     if not (folder / MARK).exists():  # swift made it
         return None
@@ -55,7 +57,9 @@ def _unfinished(folder: Path) -> dict[str, Any] | None:
         raise UserError(f"{folder / MARK} is damaged or from a newer Quintet. Upgrade, or move that run away.")
     if mark.get("finished"):
         return None
-    free = REMEDIES if mark.get("diverged") else ()
+    free: tuple[str, ...] = REMEDIES if mark.get("diverged") else ()
+    if "text_encoding" not in mark["arguments"] and mark["arguments"].get("template") == "qwen3":
+        free += ("template",) if template in QWEN3_KINDS else ()  # an earlier release took it for all of them
     defaults = defaults_of(DataFlags, TrainFlags, LoraOptions)  # for flags that are newer than the run
     return {name: value for name, value in (defaults | mark["arguments"]).items() if name not in free}
 
@@ -66,14 +70,15 @@ def _keeps_the_batch(folder: Path, before: object, now: object) -> bool:
     return bool(split) and isinstance(before, str) and split["batch_size"] * split["accumulation"] == now
 
 
-def _choose(output: Path, values: Mapping[str, Any], fresh: bool, quiet: bool = False) -> Path:
+def choose(output: Path, values: Mapping[str, Any], fresh: bool, quiet: bool = False) -> Path:
+    """The folder below `output` for a run with the arguments `values`. Nothing is written."""
     versions = versions_in(output)
     candidates = [] if fresh else list(reversed(versions))
 
     # Look for the newest unfinished run with the same arguments.
     near_miss = ""
     for folder in candidates:
-        before = _unfinished(folder)
+        before = _unfinished(folder, values["template"])
         if before is None:
             continue
         changed = [name for name in values if name in before and before[name] != values[name]]
@@ -101,10 +106,10 @@ def _choose(output: Path, values: Mapping[str, Any], fresh: bool, quiet: bool = 
 
 
 def claim(output: Path, values: Mapping[str, Any], options: RunOptions) -> Path:
-    """The folder below `output` for a run with the arguments `values`. A dry run does not create it."""
+    """The folder that `choose` gives, created and marked as unfinished, except in a dry run."""
     if options.dry_run:
-        return _choose(output, values, options.fresh)
+        return choose(output, values, options.fresh)
     with files.locked(output, wait=True):  # two commands that start together get two numbers
-        folder = _choose(output, values, options.fresh)
+        folder = choose(output, values, options.fresh)
         write_mark(folder, values, finished=False)
     return folder

@@ -51,7 +51,9 @@ def saved_dtype(model: ModelFolder, requested: str | None = None) -> str:
     return dtype
 
 
-def _resize_embedding(table: Tensor, rows: int, rng: torch.Generator) -> Tensor:
+def _resized(table: Tensor, rows: int, rng: torch.Generator) -> Tensor:
+    if rows <= len(table):  # an adapter may leave out the padding rows, which belong to no token
+        return table[:rows]
     std, mean = torch.std_mean(table.float(), dim=0)
     noise = torch.randn(rows - len(table), table.shape[1], generator=rng)
     new_rows = mean + NEW_ROW_SPREAD * std * noise
@@ -65,8 +67,8 @@ def read_base_weights(model: ModelFolder, config: DecoderConfig, seed: int = 0) 
     vocab_size = config.vocab_size
     rng = torch.Generator().manual_seed(seed)
     for name in ("embedding.weight", "head.weight"):
-        if name in weights and len(weights[name]) < vocab_size:
-            weights[name] = _resize_embedding(weights[name], vocab_size, rng)
+        if name in weights:
+            weights[name] = _resized(weights[name], vocab_size, rng)
     if not config.tied:
         weights.setdefault("head.weight", weights["embedding.weight"])
     return weights

@@ -15,7 +15,7 @@ import hashlib
 import json
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -78,7 +78,7 @@ def _strict_error(path: Path, line: int, message: str) -> UserError:
 
 
 def records_of(path: Path, encoder: Encoder, flags: DataFlags, remark: Remark = lambda text: None) -> Iterator[Record]:
-    return read_records(path, known_columns=encoder.known_columns, remark=remark)
+    return read_records(path, encoding=flags.text_encoding, known_columns=encoder.known_columns, remark=remark)
 
 
 def _write(folder: Path, path: Path, encoder: Encoder, flags: DataFlags) -> None:
@@ -139,7 +139,9 @@ def listed_tokens(encoder: Encoder) -> str:
 
 def checksum_of(path: Path, encoder: Encoder, flags: DataFlags) -> str:
     """A checksum of the file, and of the settings by which it is tokenised. Runs name their data by it."""
-    return salted_checksum(f"{suffix(path)} {encoder.fingerprint()} {listed_tokens(encoder)}", path)
+    return salted_checksum(
+        f"{suffix(path)} {encoder.fingerprint()} {listed_tokens(encoder)} {flags.text_encoding}", path
+    )
 
 
 class Finding(NamedTuple):
@@ -202,6 +204,13 @@ class TokenizedFile:
                 row = Row(ids, loss=weights)
         return row.cut(self.limit, self.flags.truncation_strategy)
 
+    @property
+    def too_long(self) -> str:
+        """The finding of the rows that are over the length limit."""
+        strategy = self.flags.truncation_strategy
+        action = "dropped" if strategy == "delete" else f"cut on the {strategy}"
+        return f"{action}: longer than --max_length {self.limit} (up to {self.index['length'].max()} tokens)"
+
     def findings(self) -> Iterator[Finding]:
         """The rows that were dropped or are unusual, by reason."""
         index = self.index
@@ -215,11 +224,7 @@ class TokenizedFile:
         # Rows over the length limit.
         too_long = index["length"] > self.limit
         if too_long.any():
-            strategy = self.flags.truncation_strategy
-            dropped = strategy == "delete"
-            action = "dropped" if dropped else f"cut on the {strategy}"
-            cause = f"longer than --max_length {self.limit} (up to {index['length'].max()} tokens)"
-            yield Finding(f"{action}: {cause}", lines[too_long], dropped=dropped)
+            yield Finding(self.too_long, lines[too_long], dropped=self.flags.truncation_strategy == "delete")
 
         # Rows that are kept, but may not be what the user meant.
         treatment = "kept as text (see --control_tokens)" if self.flags.control_tokens == "text" else "read as tokens"
@@ -290,3 +295,9 @@ def open_file(path: Path, checksum: str, cache: DiskCache, encoder: Encoder, fla
     if not file.usable.any():
         raise UserError("\n".join([f"{path} has no row that can be used.", *file.report()]))
     return file
+
+
+def earlier_usable(entry: Path, file: TokenizedFile) -> NDArray[np.bool_]:
+    """`file.usable` as an earlier release found it, if its cache `entry` is still there and has as many rows."""
+    index = np.fromfile(entry / "rows.bin", INDEX) if (entry / "rows.bin").exists() else file.index
+    return (replace(file, index=index) if len(index) == len(file.index) else file).usable

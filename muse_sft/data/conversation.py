@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from common.data.records import BadRecord, plain_name
+from common.io.text import LONE_SURROGATE
 from muse_sft.data import columns, tools
 from muse_sft.data.columns import MESSAGES, QUERY, REPLY, SYSTEM, Fields, is_empty
 
@@ -319,6 +320,10 @@ def read_row(values: Mapping[str, Any]) -> tuple[Conversation, list[str]]:
         talk = Conversation(_checked(Message("system", system)).content, talk.rounds)
     elif system not in (None, talk.system):  # a system message wins over the column
         row.used = {name: use for name, use in row.used.items() if use != "the system text"}
+
+    texts = [talk.system, *signatures, *(text for turn in talk.rounds for text in (turn.query, turn.reply))]
+    if any(LONE_SURROGATE.search(text) for text in texts if text):  # from JSON inside a cell
+        raise BadRecord("a \\u escape is half of a character")
 
     remarks = []
     if "the reply" in row.used.values():

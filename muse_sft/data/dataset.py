@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +21,11 @@ from common.cli import log
 from common.cli.errors import UserError
 from common.data.cache import DiskCache
 from common.data.datasets import DatasetName, find_dataset
+from common.data.dropped import require_enough_kept
+from common.data.held_out import digest, not_held_out, refuse_shared_files, split_by_hash
 from common.data.records import SUFFIXES
 from common.io.files import user_path
-from muse_sft.data.cache import TokenizedFile, checksum_of, open_file, records_of, token_cache
+from muse_sft.data.cache import TokenizedFile, checksum_of, earlier_usable, open_file, records_of, token_cache
 from muse_sft.data.columns import SELF_COGNITION_SUBSETS, variant_of
 from muse_sft.data.tokenizer import Encoder, Row
 from muse_sft.settings import DataFlags, Flags
@@ -91,6 +94,8 @@ class Dataset:
 
     files: Sequence[TokenizedFile]
     picks: Numbers  # [rows, 2]: a file, and a row of it
+    remarks: tuple[str, ...] = ()  # on rows that were left out
+    earlier_split: Sequence[str] = ()  # as `open_datasets` was given it
 
     def __len__(self) -> int:
         return len(self.picks)
@@ -99,31 +104,51 @@ class Dataset:
         file_number, row_number = self.picks[index]
         return self.files[file_number].row(row_number)
 
-    def _column(self, name: str) -> Numbers:
-        """The files' per-row array `name`, gathered for the chosen rows."""
-        column = np.zeros(len(self), np.int64)
-        for number, file in enumerate(self.files):
-            in_file = self.picks[:, 0] == number
-            column[in_file] = getattr(file, name)[self.picks[in_file, 1]]
-        return column
+    def gather(self, by_file: Sequence[NDArray[Any]]) -> NDArray[Any]:
+        """The chosen rows' values, from an array for each file."""
+        if not by_file:
+            return np.zeros(0, np.int64)
+        starts = np.cumsum([0, *map(len, by_file)])
+        return np.concatenate(by_file)[starts[self.picks[:, 0]] + self.picks[:, 1]]
+
+    def where(self, mask: NDArray[np.bool_]) -> Dataset:
+        return replace(self, picks=self.picks[mask.astype(bool)])
+
+    @property
+    def digests(self) -> NDArray[np.uint64]:
+        return self.gather([file.digests for file in self.files])
 
     @cached_property
     def lengths(self) -> Numbers:
-        return self._column("lengths")
+        return self.gather([file.lengths for file in self.files]).astype(np.int64)
 
     @cached_property
     def labelled_rows(self) -> int:
-        return int(self._column("labelled").sum())
+        return int(self.gather([file.labelled for file in self.files]).sum())
 
     def usable(self) -> Dataset:
-        return replace(self, picks=self.picks[self._column("usable") > 0])
+        return self.where(self.gather([file.usable for file in self.files]))
 
     def require_labels(self, flag: str) -> None:
         if not self.labelled_rows:
             raise UserError("\n".join([f"{flag} leaves no row with a labelled token.", *self.report()]))
 
+    def require_enough_kept(self, flag: str, model_limit: object) -> None:
+        """Raises if too many rows are malformed, or over the model's own length. A --max_length is a filter."""
+        total = bad = 0
+        causes: dict[str, int] = {}
+        for file in self.files:
+            total += len(file.index)
+            for what, lines, dropped in file.findings():
+                if dropped and (what != file.too_long or file.limit == model_limit):
+                    bad += len(lines)
+                    causes[f"{file.path}:{lines[0]}: {what.removeprefix('dropped: ')}"] = len(lines)
+        if bad:
+            commonest = max(causes, key=lambda cause: causes[cause])
+            require_enough_kept(bad, total, f"rows of {flag}", commonest, self.files[0].flags.max_bad_share)
+
     def report(self) -> list[str]:
-        return [line for file in self.files for line in file.report()]
+        return [*(line for file in self.files for line in file.report()), *self.remarks]
 
     def statistics(self) -> str:
         """The rows' lengths in tokens, as swift prints them."""
@@ -188,9 +213,17 @@ def _rows_by_source(sources: Sequence[Source], files: Sequence[TokenizedFile]) -
 
 
 def select(
-    sources: Sequence[Source], files: Sequence[TokenizedFile], seed: int, shuffle: bool = False, split: float = 0.0
+    sources: Sequence[Source],
+    files: Sequence[TokenizedFile],
+    seed: int,
+    shuffle: bool = False,
+    split: float = 0.0,
+    random_split_of: Sequence[NDArray[np.bool_]] = (),
 ) -> tuple[Dataset, Dataset]:
-    """The training set and the validation set, which is the share `split` of each source."""
+    """The training set and the validation set, which is the share `split` of each source, by the rows' hashes.
+
+    A run that an earlier release began keeps its random split, of the rows that `random_split_of` marks in each file.
+    """
     rng = np.random.RandomState(seed)
     train_picks = [np.zeros((0, 2), np.int64)]  # there may be no source
     val_picks = [np.zeros((0, 2), np.int64)]
@@ -198,17 +231,21 @@ def select(
         rows = np.arange(len(whole))
         count = source.take or len(rows)
         held_out = rows[:0]
-        if split:
+        if split and random_split_of:
             val_count = max(1, math.floor(min(count, len(rows)) * split))
-            held_out = np.sort(rng.permutation(rows[whole._column("usable") > 0])[:val_count])
+            held_out = np.sort(rng.permutation(rows[whole.gather(random_split_of)])[:val_count])
+        elif split:
+            usable = rows[whole.gather([file.usable for file in files])]
+            seeded = whole.digests[usable] ^ np.uint64(digest(str(seed).encode()))
+            held_out = usable[split_by_hash(seeded, split * min(1, count / len(rows)))]
         val_picks.append(whole.picks[held_out])
-        train_picks.append(whole.picks[_take(np.setdiff1d(rows, held_out), count - len(held_out), rng)])
+        train_picks.append(whole.picks[_take(np.setdiff1d(rows, held_out), max(0, count - len(held_out)), rng)])
 
     picks = np.concatenate(train_picks)
     if shuffle:  # as swift seeds the `datasets` library, before long rows are dropped
         shuffle_rng = np.random.default_rng(rng.randint(0, 2**31 - 1))
         picks = picks[shuffle_rng.permutation(len(picks))]
-    return Dataset(files, picks).usable(), Dataset(files, np.concatenate(val_picks))
+    return Dataset(files, picks).usable(), Dataset(files, np.concatenate(val_picks)).usable()
 
 
 @contextmanager
@@ -221,12 +258,21 @@ def read_dataset(encoder: Encoder, flags: DataFlags) -> Iterator[Dataset]:
 
 
 @contextmanager
-def open_datasets(encoder: Encoder, flags: Flags, on_main: OnMain) -> Iterator[tuple[Dataset, Dataset]]:
-    """The training and validation rows. A dry run uses the default cache, but adds nothing to it."""
+def open_datasets(
+    encoder: Encoder, flags: Flags, on_main: OnMain, earlier_split: Sequence[str] = ()
+) -> Iterator[tuple[Dataset, Dataset]]:
+    """The training and validation rows, none of which is in both. A dry run adds nothing to the default cache.
+
+    A run that an earlier release began keeps its own two sets. `earlier_split` names its files' entries in the cache.
+    """
     data = flags.data
     train = flags.train
     train_sources = on_main(lambda: find_sources(data.dataset, "--dataset"))
     val_sources = on_main(lambda: find_sources(train.val_dataset, "--val_dataset"))
+    if not earlier_split:
+        paths = [[path for source in sources for path in source.paths] for sources in (train_sources, val_sources)]
+        on_main(lambda: refuse_shared_files(paths[0], paths[1], "--dataset", "--val_dataset"))
+
     with tempfile.TemporaryDirectory() as scratch:
         is_read_only = flags.options.dry_run and not data.cache_dir
         cache = token_cache(data.cache_dir or flags.output_dir / "cache", Path(scratch) if is_read_only else None)
@@ -235,9 +281,24 @@ def open_datasets(encoder: Encoder, flags: Flags, on_main: OnMain) -> Iterator[t
 
         # The validation rows come from their own files, or else are split off.
         split = train.split_dataset_ratio
-        train_rows, val_rows = select(train_sources, train_files, data.data_seed, train.dataset_shuffle, split)
+        usable_then = [
+            earlier_usable(cache.folder / name, file) for name, file in zip(cycle(earlier_split), train_files)
+        ]
+        train_rows, val_rows = select(
+            train_sources, train_files, data.data_seed, train.dataset_shuffle, split, usable_then
+        )
+        model_limit = encoder.model.config.get("max_position_embeddings")
+        train_rows.require_enough_kept("--dataset", model_limit)
         if val_sources:
             val_rows, _ = select(val_sources, val_files, data.data_seed)
+            val_rows.require_enough_kept("--val_dataset", model_limit)
+
+        remarks: list[str] = []
+        if not earlier_split:
+            train_rows = train_rows.where(not_held_out(train_rows.digests, val_rows.digests, "rows", remarks.append))
+        elif shared := np.isin(train_rows.digests, val_rows.digests).sum():
+            remarks.append(f"This run keeps its own split, in which {shared:,} training rows are validation rows too.")
+        train_rows = replace(train_rows, remarks=tuple(remarks), earlier_split=earlier_split)
         train_rows.require_labels("--dataset")
         if val_sources or split:
             val_rows.require_labels("--val_dataset" if val_sources else "--split_dataset_ratio")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from muse_sft.data import tools
@@ -87,10 +87,12 @@ class Template:
     loss_scale: str = "default"
     think: bool = True  # where the format thinks, put an empty block before each reply
     layout: str = "swift"  # or "model": as Qwen's Jinja templates, where those differ from swift
+    start_token: str | None = None  # the model's own, for a format that has none
 
     @property
     def format(self) -> Format:
-        return FORMATS[self.name]
+        chat_format = FORMATS[self.name]
+        return replace(chat_format, start=(Control(self.start_token),)) if self.start_token else chat_format
 
     @property
     def adds_think(self) -> bool:

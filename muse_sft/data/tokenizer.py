@@ -29,6 +29,7 @@ from muse_sft.data.template import FORMATS, MODEL_TYPES, Control, Piece, Templat
 from muse_sft.settings import DataFlags, json_flag
 
 IGNORED = -100
+EMPTY_THINK_SOURCE = re.compile(r"<think>(\s|\\+n)*</think>")  # in a Jinja template
 CHUNK = 2**18  # characters tokenised at a time: the library takes about 240 bytes for each
 BOUNDARY = re.compile(r".*\S(?= \S|<AUDIO_)", re.DOTALL)  # the last place in a text that no token spans
 STAND_IN = "\U0010fffd"  # for the control token before a piece; a code point for private use
@@ -179,6 +180,7 @@ class Encoder:
         # An option that is off stays out, so that a new option leaves the stored checksums as they are.
         options = {
             "layout": template.pop("layout") != "swift",
+            "start_token": template.pop("start_token"),
             "hermes": self.takes_tools and self.template.name == "llama3",
             "placeholders": self.placeholders,
             "variant": self.variant,
@@ -298,15 +300,30 @@ def default_template(model: ModelFolder) -> str:
         return "qwen2_5" if FORMATS["qwen2_5"].system in chat else "qwen"
     if family == "llama":
         return "llama3" if "<|start_header_id|>" in model.texts.get("tokenizer.json", "") else "chatml"
-    return "qwen3"
+    # Qwen3's models that think, that do not, and that can do both share one config.
+    chat = model.chat_template
+    if FORMATS["qwen3"].opening[0] not in chat or "enable_thinking" in chat or EMPTY_THINK_SOURCE.search(chat):
+        return "qwen3"
+    if "<think>" in chat.rpartition("add_generation_prompt")[2]:
+        return "qwen3_thinking"
+    # Instruct-2507's first template writes reasoning that it is given, but has no switch for the model's own.
+    return "qwen3" if "</think>" in chat and "reasoning_content" not in chat else "qwen3_nothinking"
 
 
-def _text_or_file(word: str, flag: str) -> str:
+def start_token(model: ModelFolder, name: str) -> str | None:
+    """The token before a ChatML conversation: the tokenizer's start token, unless the model's template omits it."""
+    token = None if FORMATS[name].start else model.start_token
+    chat = model.chat_template
+    omits_it = token and FORMATS[name].opening[0] in chat and "bos_token" not in chat and token not in chat
+    return None if omits_it else token
+
+
+def _text_or_file(word: str, flag: str, encoding: str) -> str:
     """The text of a .txt or .md file, or else the word itself."""
     path = user_path(word)
     is_file = os.path.isfile(path)
     if path.suffix.lower() == ".txt" or (path.suffix.lower() == ".md" and (is_file or " " not in word)):
-        return read_text(path)
+        return read_text(path, encoding=encoding)
     if path.suffix and is_file:
         raise UserError(f"--{flag}: {path} is a file, but only .txt and .md files are read. Rename it.")
     return word
@@ -324,13 +341,15 @@ def open_encoder(flags: DataFlags) -> tuple[Encoder, DataFlags]:
 
     new_tokens = []
     for word in flags.new_special_tokens:
-        new_tokens += _text_or_file(word, "new_special_tokens").split()
+        new_tokens += _text_or_file(word, "new_special_tokens", flags.text_encoding).split()
     if new_tokens:
         model = model.with_tokens(new_tokens, NEW_TOKEN_MULTIPLE, special=FORMATS[name].controls)
 
-    system = None if flags.system is None else _text_or_file(flags.system, "system")
+    system = None if flags.system is None else _text_or_file(flags.system, "system", flags.text_encoding)
     length = flags.max_length or model.size("max_position_embeddings")
-    template = Template(name, system, flags.loss_scale, think=flags.add_non_thinking_prefix, layout=flags.chat_layout)
+    template = Template(
+        name, system, flags.loss_scale, flags.add_non_thinking_prefix, flags.chat_layout, start_token(model, name)
+    )
     names = {columns.NAME: flags.model_name, columns.AUTHOR: flags.model_author}
     placeholders = {placeholder: values for placeholder, values in names.items() if values}
     encoder = Encoder(model, template, flags.control_tokens, flags.columns, placeholders, flags.agent_template)

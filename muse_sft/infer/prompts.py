@@ -19,7 +19,7 @@ from muse_sft.compat.model_folder import recorded_args
 from muse_sft.data.columns import EMPTY_THINK, KNOWN
 from muse_sft.data.conversation import RESULT_ROLES, ROLES, conversation
 from muse_sft.data.template import Piece, Template
-from muse_sft.data.tokenizer import Encoder, default_template
+from muse_sft.data.tokenizer import Encoder, default_template, start_token
 
 UPSTREAM_FAILURE = "__VLLM_FAIL__"
 Song = dict[str, Any]
@@ -48,9 +48,9 @@ def _checked(song: Any) -> Song:
     return song
 
 
-def read_songs(path: Path) -> Iterator[tuple[int, Song]]:
+def read_songs(path: Path, encoding: str) -> Iterator[tuple[int, Song]]:
     """Each song with its line number. The mark that Muse's script puts before a failed song is skipped."""
-    for record in json_records(path, known_columns=KNOWN):
+    for record in json_records(path, encoding, KNOWN):
         try:
             text = record.content
             if isinstance(text, str) and text.startswith(UPSTREAM_FAILURE):
@@ -60,8 +60,11 @@ def read_songs(path: Path) -> Iterator[tuple[int, Song]]:
             raise UserError(f"{path}:{record.line}: {bad}.") from None
 
 
-def finished_songs(path: Path, wanted: Sequence[Song]) -> dict[int, Song]:
-    """The songs that an earlier start wrote to `path`, by their index in `wanted`."""
+def finished_songs(path: Path, wanted: Sequence[Song], was_begun: bool) -> dict[int, Song]:
+    """The songs that an earlier start wrote to `path`, by their index in `wanted`.
+
+    Only in a file that `was_begun` by this command may the last line be one that a kill cut short.
+    """
     if not path.exists():
         return {}
     indices: dict[str, deque[int]] = defaultdict(deque)  # the same request may be there several times
@@ -72,7 +75,8 @@ def finished_songs(path: Path, wanted: Sequence[Song]) -> dict[int, Song]:
         try:
             song = _checked(parse_json(line, path, number))
         except (UserError, BadRecord):
-            if line.endswith("\n") and line.strip() and not line.startswith(UPSTREAM_FAILURE):
+            was_cut_short = line.startswith("{") and not line.endswith("\n") and was_begun
+            if line.strip() and not was_cut_short and not line.startswith(UPSTREAM_FAILURE):
                 raise UserError(f"{path}:{number}: this is not a song. Choose another --output_dir.") from None
             if line.strip():
                 log.note(f"{path}:{number}: this song failed or was cut short, and is generated again.")
@@ -99,13 +103,16 @@ class Prompter:
             return convert(args.get(key, default), kind, f"{(model.adapter or model.path) / 'args.json'}: {key}")
 
         name = default_template(model)
+        start = start_token(model, name)
         trained = history == "trained" or (history == "auto" and "add_non_thinking_prefix" in args)
         if not trained:
-            return Prompter(Encoder(model, Template(name, think=False, layout="model")), trained=False)
+            return Prompter(
+                Encoder(model, Template(name, think=False, layout="model", start_token=start)), trained=False
+            )
         system = recorded("system", str | None, None)
         think = recorded("add_non_thinking_prefix", bool, True)
         loss_scale = recorded("loss_scale", str, "default")
-        template = Template(name, system, loss_scale, think, layout=recorded("chat_layout", str, "swift"))
+        template = Template(name, system, loss_scale, think, recorded("chat_layout", str, "swift"), start)
         control_tokens = recorded("control_tokens", str, "text")
         return Prompter(Encoder(model, template, control_tokens), trained=True)
 

@@ -6,6 +6,7 @@ A section's codes climb, fall or stay, as its description says, so it is easy to
 from __future__ import annotations
 
 import argparse
+import itertools
 import json
 import random
 from collections.abc import Iterable, Mapping
@@ -80,8 +81,10 @@ def write_stock_model(folder: Path, sizes: Mapping[str, Any] = TINY) -> None:
 def main(folder: Path) -> None:
     rng = random.Random(0)
     sections = [(name, move) for name in FIRST_CODES for move in MOVES]
-    for name, count in (("train", 400), ("val", 20)):
-        write_songs(folder / f"{name}.jsonl", [song(rng.choices(sections, k=rng.randint(1, 3))) for _ in range(count)])
+    trained = [tuple(rng.choices(sections, k=rng.randint(1, 3))) for _ in range(400)]
+    unseen = sorted(set(itertools.product(sections, repeat=3)) - set(trained))
+    write_songs(folder / "train.jsonl", map(song, trained))
+    write_songs(folder / "val.jsonl", map(song, rng.sample(unseen, 20)))
     write_songs(folder / "requests.jsonl", [song(sections[start::4][:3], sung=False) for start in range(2)])
     write_stock_model(folder / "stock")
 

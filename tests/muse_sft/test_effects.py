@@ -114,7 +114,7 @@ def test_held_out_rows_validate_and_never_train(tmp_path):
     inputs = record_inputs(FusedDecoder, train, tmp_path, *split)
     trained = set(lengths(inputs.training))
     validated = set(lengths(inputs.validation))
-    assert (len(trained), len(validated)) == (6, 2)
+    assert len(trained) + len(validated) == ROWS and len(trained) > len(validated) > 0
     assert not trained & validated
 
 
@@ -196,7 +196,8 @@ def test_a_run_that_gets_worse_stops_early_and_stands_for_its_best(tmp_path, cap
 
 def test_samples_show_a_learnt_section_as_well_formed(tmp_path, capsys):
     data = write_rows(tmp_path / "song.jsonl", [chat("q", "[SOA]<AUDIO_1>[EOA]")])
-    watching = ("--val_dataset", data, "--eval_strategy", "steps", "--eval_on_start", "--eval_samples", 2)
+    val = write_rows(tmp_path / "val.jsonl", [chat("q", "[SOA]<AUDIO_2>[EOA]")])
+    watching = ("--val_dataset", val, "--eval_strategy", "steps", "--eval_on_start", "--eval_samples", 2)
     train(tmp_path, "--dataset", data, *watching, "--max_steps", 30, "--template", "chatml")
     assert losses(tmp_path, "val_well_formed") == [0, 1]
     assert '"reply": "[SOA]<AUDIO_1>[EOA]", "ended": true' in capsys.readouterr().out

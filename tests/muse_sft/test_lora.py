@@ -195,12 +195,13 @@ def test_a_killed_run_resumes_exactly(ranks, engine, tmp_path):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("engine", ["ddp", "fsdp"])
-def test_two_ranks_train_as_one_does(engine, tmp_path):
+@pytest.mark.parametrize("kernels", ["auto", "plain"])
+@pytest.mark.parametrize("engine", ["ddp", "zero1", "fsdp"])
+def test_two_ranks_train_as_one_does(engine, kernels, tmp_path):
     flags = ("--lora_dropout", 0, "--train_audio_tokens", "--modules_to_save", "all-norm")
     train(tmp_path / "one", *flags, "--gradient_accumulation_steps", 4)
     two = (*flags, "--gradient_accumulation_steps", 2, "--engine", engine, "--output_dir", tmp_path / "two")
-    run("muse_sft.train", *QUICK, *PLAIN_STEPS, *two, ranks=2)
+    run("muse_sft.train", *QUICK, *PLAIN_STEPS, *two, "--kernels", kernels, ranks=2)
     assert losses(tmp_path / "two") == pytest.approx(losses(tmp_path / "one"), abs=1e-5)
 
 
@@ -237,6 +238,8 @@ def test_what_cannot_be_built_is_refused(flags, message, tmp_path):
     [
         ({"use_dora": True}, "use_dora True is not implemented"),
         ({"init_lora_weights": "pissa"}, "init_lora_weights"),
+        ({"init_lora_weights": "OLoRA"}, "init_lora_weights"),
+        ({"revision": "v2"}, "revision v2"),
         ({"r": 3}, "does not fit the model"),
         ({"base_model_name_or_path": "/gone"}, "--model BASE --adapters"),
     ],

@@ -94,9 +94,11 @@ def test_the_launch_script_under_arnold_equals_one_rank(nodes, workers, unbroken
     assert_close(folder, unbroken)
 
 
-def test_fsdp_with_activation_checkpointing_equals_one_rank(unbroken, tmp_path):
+@pytest.mark.parametrize("kernels", ["auto", "plain"])
+def test_fsdp_with_activation_checkpointing_equals_one_rank(kernels, unbroken, tmp_path):
     sizes = ("--per_device_train_batch_size", 2, "--gradient_accumulation_steps", 1, "--per_device_eval_batch_size", 3)
-    result = train(tmp_path, *sizes, "--deepspeed", "zero3_offload", "--gradient_checkpointing", "true", ranks=2)
+    how = ("--deepspeed", "zero3_offload", "--gradient_checkpointing", "true", "--kernels", kernels)
+    result = train(tmp_path, *sizes, *how, ranks=2)
     assert "engine fsdp" in result.out and "activation checkpointing" in result.out
     assert_close(newest(tmp_path), unbroken)
 
@@ -170,7 +172,8 @@ def test_rows_without_labels_add_nothing_and_a_split_is_saved(tmp_path):
     flags = ("--max_steps", 2, "--add_version", "false", "--val_dataset")
     for name, some in (("with", rows), ("without", rows[::2])):
         data = write_rows(tmp_path / f"{name}.jsonl", some)
-        train(tmp_path / name, "--dataset", data, *flags, data)
+        val = write_rows(tmp_path / f"val_{name}.jsonl", [{"system": "s", **row} for row in some])
+        train(tmp_path / name, "--dataset", data, *flags, val)
     assert_close(tmp_path / "with", tmp_path / "without")
     own = ("--model", MODEL, "--dataset", data, "--output_dir", tmp_path, "--report_to", "none", "--max_steps", 1)
     run("muse_sft.train", *own, "--split_dataset_ratio", 0.01)
@@ -251,12 +254,15 @@ def test_other_validation_data_gets_its_own_best_and_the_resumed_checkpoint_stay
     data = write_rows(tmp_path / "a.jsonl", [chat("q", "<AUDIO_1>" * 30)] * 4)
     harder = write_rows(tmp_path / "b.jsonl", [chat("q", "<AUDIO_2>" * 90)])
     saving = ("--dataset", data, "--save_total_limit", 1, "--add_version", "false", "--report_to", "wandb", "comet")
-    train(out, *saving, "--val_dataset", data, "--max_steps", 2)
+    easy = write_rows(tmp_path / "c.jsonl", [chat("q", "<AUDIO_1>" * 29)])
+    train(out, *saving, "--val_dataset", easy, "--max_steps", 2)
     resuming = ("--resume_from_checkpoint", out / "checkpoint-2", "--max_steps", 4)
     result = train(out, *saving, *resuming, "--val_dataset", harder)
     found = losses(out, "val_loss")
     best = 3 + found[2:].index(min(found[2:]))
     assert min(found[2:]) > min(found[:2]) and "best checkpoint is chosen anew" in result.out
     assert set(checkpoints_in(out).values()) == {2, best, 4}
+    (kept,) = out.glob("superseded/*/checkpoint-2")
+    torch.testing.assert_close(weights(kept), weights(out / "checkpoint-2"), atol=0, rtol=0)
     assert json.loads((out / "checkpoint-4" / "trainer_state.json").read_text())["best_global_step"] == best
     assert {"train/loss", "eval/loss"} <= libraries.tags("wandb") == libraries.tags("comet_ml")

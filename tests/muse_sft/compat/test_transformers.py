@@ -70,7 +70,7 @@ def test_added_tokens_reach_the_checkpoint(tmp_path):
 def test_add_tokens_never_shrinks_or_overwrites(tmp_path):
     call(add_tokens, "--model", MODEL, "--output_dir", tmp_path / "same", "--codebook_size", 8)
     torch.testing.assert_close(weights(tmp_path / "same"), weights(MODEL), atol=0, rtol=0)
-    with pytest.raises(UserError, match="is not empty"):
+    with pytest.raises(UserError, match="add --overwrite"):
         call(add_tokens, "--model", MODEL, "--output_dir", tmp_path / "same")
     with pytest.raises(UserError, match="is not a folder"):
         find_model(str(tmp_path / "missing"))

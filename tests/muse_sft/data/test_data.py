@@ -186,7 +186,7 @@ def test_taking_rows_and_splitting(tmp_path):
     assert sorted(np.bincount(selected(tmp_path, "#50")[0].picks[:, 1])) == [2] * 19 + [3] * 4
     assert len(set(selected(tmp_path, "#5")[0].picks[:, 1])) == 5
     rows, held = selected(tmp_path, "#50", split=0.1, shuffle=True)
-    assert (len(rows), len(held)) == (48, 2) and not set(rows.picks[:, 1]) & set(held.picks[:, 1])
+    assert len(rows) + len(held) == 50 and 1 <= len(held) <= 5 and not set(rows.picks[:, 1]) & set(held.picks[:, 1])
     assert [len(part) for part in selected(tmp_path, split=0.001)] == [22, 1]
 
 

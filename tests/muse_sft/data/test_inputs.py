@@ -51,6 +51,7 @@ def test_a_reply_without_weight_has_no_loss(field):
         ({"text": "q", "answer": "a"}, "without a column of prompts.*'text'"),
         ({"instruction": "q", "context": "c", "response": "a"}, "second column of prompts.*'context'"),
         ({"prompt": "q", "input": "c", "output": "a"}, "second column of prompts.*'input'"),
+        ({"messages": json.dumps([ASK, SAY | {"content": "\ud800"}])}, "half of a character"),
         ({"messages": [ASK, SAY], "label": False}, "label is false"),
         ({"messages": [ASK, SAY], "tools": "a clock"}, "a tool is not an object"),
         ({"messages": [ASK, SAY | {"tool_calls": [{"id": "1"}]}]}, "has no name"),

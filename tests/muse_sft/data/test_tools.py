@@ -107,3 +107,46 @@ def test_llama_takes_tools_only_in_a_format_that_is_asked_for():
         Encoder(model, Template("llama3")).read(Record(1, OPENAI_FORM))
     talk, remarks = Encoder(model, Template("llama3"), agent_template="hermes").read(Record(1, OPENAI_FORM))
     assert len(talk.tools) == 2 and not remarks
+
+
+def mutated(value, rng):
+    """`value` with one part, at any depth, replaced by one of another kind."""
+    if isinstance(value, dict | list) and value and rng.random() < 0.85:
+        key = rng.choice(list(value) if isinstance(value, dict) else range(len(value)))
+        changed = value.copy()
+        changed[key] = mutated(value[key], rng)
+        return changed
+    others = [
+        None,
+        True,
+        -1,
+        0.5,
+        "",
+        "tool",
+        "[1]",
+        "{",
+        "'\\ud800'",
+        "<think>",
+        b"x",
+        [],
+        {},
+        [[]],
+        [None],
+        {"a": {}},
+    ]
+    return rng.choice([*others, repr(value), [value], ASK, CALL])
+
+
+def test_any_row_gives_ids_or_a_reason():
+    encoder = Encoder(ModelFolder.open(MODEL), Template("qwen3", loss_scale="hermes"))
+    plain = {"instruction": "i", "input": "j", "output": "a", "history": [["q", "a"]], "system": "s"}
+    rng = random.Random(0)
+    refused = 0
+    for row in [*ROWS.values(), OPENAI_FORM, REASONED, plain] * 40:
+        changed = mutated(row, rng)
+        try:
+            talk, _ = encoder.read(Record(1, changed if isinstance(changed, dict) else "[]"))
+            assert len(encoder.row(talk).ids) > 5
+        except BadRecord as bad:
+            refused += bool(bad.reason)
+    assert refused > 100
