@@ -1,6 +1,7 @@
 """LoRA against the PEFT library: the same training, each other's adapters, merging and resuming."""
 
 import json
+import re
 import shutil
 import signal
 
@@ -183,9 +184,10 @@ def test_a_killed_run_resumes_exactly(ranks, engine, tmp_path):
     steps = ("--max_steps", STEPS, "--gradient_accumulation_steps", 2, "--save_strategy", "steps", "--save_steps", 2)
     flags = (*QUICK, *lora, *data, *steps, "--max_new_tokens", 2, "--output_dir")
     run("muse_sft.train", *flags, tmp_path / "unbroken", ranks=ranks)
-    killed = start("tests.muse_sft.interrupted", 4, int(signal.SIGKILL), *flags, tmp_path / "killed", ranks=ranks)
+    # By the last step, the state of step 2 is whole. That of step 4 may still be being written.
+    killed = start("tests.muse_sft.interrupted", STEPS, int(signal.SIGKILL), *flags, tmp_path / "killed", ranks=ranks)
     assert killed.wait().codes[-1] == -signal.SIGKILL
-    assert "after step 2" in run("muse_sft.train", *flags, tmp_path / "killed", ranks=ranks).out
+    assert re.search("after step [24]", run("muse_sft.train", *flags, tmp_path / "killed", ranks=ranks).out)
 
     unbroken, resumed = newest(tmp_path / "unbroken"), newest(tmp_path / "killed")
     for key in ("loss", "val_loss", "val_well_formed"):

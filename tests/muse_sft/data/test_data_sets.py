@@ -10,6 +10,7 @@ from common.models.hf_folder import ModelFolder
 from muse_sft.data.dataset import find_sources
 from tests.common.data.stand_in_hub import stand_in_hub
 from tests.muse_sft.helpers import MODEL, chat, inspected, write_rows
+from tests.muse_sft.rules import STEP
 from tests.support import run
 
 CARD = """---
@@ -121,3 +122,10 @@ def test_a_name_that_says_too_little_is_refused_without_a_download(word, message
     write_files(Path("mixed"), REPOSITORIES["someone/mixed"])
     with pytest.raises(UserError, match=message):
         find_sources([word], "--dataset")
+
+
+def test_two_ranks_ask_the_hub_once(tmp_path):
+    with stand_in_hub(REPOSITORIES, tmp_path) as server:
+        flags = ("--model", MODEL, "--dataset", "someone/mixed:songs", *STEP)
+        run("muse_sft.train", *flags, env=server.env, cwd=tmp_path, ranks=2)
+    assert len([path for path in server.requests if path.startswith("/api") and "/tree/" not in path]) == 1
