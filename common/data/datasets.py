@@ -120,7 +120,7 @@ def _splits_by_path(names: Sequence[str]) -> Splits:
     # In training_data/train.jsonl and training_data/test.jsonl, the folder tells nothing.
     paths = [PurePosixPath(name) for name in names]
     split_inside = {path.parent for path in paths if _splits_named(path.name) == ["train"]}
-    unnamed = []
+    unnamed: list[str] = []
     for name, path in zip(names, paths):
         by_folder = _splits_named(str(path.parent))
         by_name = _splits_named(path.name)
@@ -143,7 +143,7 @@ def _splits_of(config: Mapping[str, Any], names: Sequence[str], dataset: str) ->
         return {split: [str(folder / name) for name in found] for split, found in _splits_by_path(inside).items()}
     if isinstance(entries, dict):
         entries = [{"split": split, "path": path} for split, path in entries.items()]
-    patterns = defaultdict(list)
+    patterns: dict[str, list[str]] = defaultdict(list)
     for entry in _as_list(entries):
         entry = entry if isinstance(entry, dict) else {"split": "train", "path": entry}
         patterns[str(entry.get("split"))] += [str(folder / str(path)) for path in _as_list(entry.get("path"))]
