@@ -23,12 +23,16 @@ from common.io.files import PARTIAL
 from common.resume.state import PARTS, read_state, saved_states
 from common.train.metrics import read_metrics
 from korean_llm import pretrain
+from muse_sft import train as fine_tune
+from scripts.demos import muse_sft_data
 
-MODEL = "--vocab_size 256 --d_model 64 --n_layers 2 --n_heads 4 --n_kv_heads 2 --d_ffn 128 --max_seq_len 32"
-RECIPE = "--dropout 0.1 --warmup_steps 5 --batch_size 4 --save_interval 4 --state_minutes 0 --report_to none"
+PRETRAINING = """--vocab_size 256 --d_model 64 --n_layers 2 --n_heads 4 --n_kv_heads 2 --d_ffn 128 --max_seq_len 32
+--dropout 0.1 --warmup_steps 5 --batch_size 4 --save_interval 4"""
+LORA = """--train_type lora --lora_dropout 0.1 --learning_rate 1e-2 --gradient_accumulation_steps 2 --save_steps 4
+--save_total_limit 2 --add_version false --dataloader_num_workers 0"""
 STEPS_A_KILL = 5
 # Importing torch takes longer than all else here, so the ranks are forked from a process that has done it.
-PRELOADED = ["korean_llm.recipe", "torch._dynamo", "torch.distributed.fsdp"]
+PRELOADED = ["korean_llm.recipe", "muse_sft.recipe", "torch._dynamo", "torch.distributed.fsdp"]
 
 
 @dataclass(frozen=True)
@@ -36,31 +40,48 @@ class Settings:
     """Flags."""
 
     kills: int = option(30, "How often the run is killed.", least=1)
-    ranks: int = option(2, "CPU ranks.", least=1)
+    ranks: int = option(2, "CPU ranks. Under hsdp, four or more stand for two nodes.", least=1)
     seed: int = option(0, "Of the moments.")
     engine: str = option("zero1", "The trainer's.")
     optimizer: str = option("adamw", "The trainer's.")
+    lora: bool = option(False, "Fine-tune with muse_sft and LoRA, in place of pretraining with korean_llm.")
 
 
-def _rank(variables: dict[str, str], flags: list[str]) -> None:
+def _rank(variables: dict[str, str], flags: list[str], lora: bool) -> None:
     os.environ.update(variables, CUDA_VISIBLE_DEVICES="")
     torch.set_num_threads(1)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-    run_command(lambda: pretrain.main(flags))
+    trainer = fine_tune if lora else pretrain
+    run_command(lambda: trainer.main(flags))
 
 
-def launch(folder: Path, name: str, s: Settings) -> list[BaseProcess]:
+def launch(folder: Path, name: str, settings: Settings) -> list[BaseProcess]:
     """Starts a run that saves a state after every step, and a checkpoint after every fourth."""
-    flags = [*MODEL.split(), *RECIPE.split(), f"--engine={s.engine}", f"--optimizer={s.optimizer}"]
-    flags += [f"--train_data={folder / 'train.bin'}", f"--checkpoint_dir={folder / name}"]
-    flags.append(f"--max_steps={STEPS_A_KILL * (s.kills + 2)}")
-    address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(workers.free_port()), "WORLD_SIZE": str(s.ranks)}
+    flags = [
+        f"--engine={settings.engine}",
+        f"--optimizer={settings.optimizer}",
+        "--state_minutes=0",
+        "--report_to=none",
+    ]
+    if settings.lora:
+        flags += [*LORA.split(), f"--model={folder / 'stock'}", f"--dataset={folder / 'train.jsonl'}"]
+        flags.append(f"--output_dir={folder / name}")
+    else:
+        flags += [*PRETRAINING.split(), f"--train_data={folder / 'train.bin'}", f"--checkpoint_dir={folder / name}"]
+    flags.append(f"--max_steps={STEPS_A_KILL * (settings.kills + 2)}")
+    address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(workers.free_port()), "WORLD_SIZE": str(settings.ranks)}
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(PRELOADED)
+    per_node = settings.ranks // 2 if settings.engine == "hsdp" and settings.ranks >= 4 else settings.ranks
     ranks: list[BaseProcess] = []
-    for rank in range(s.ranks):
-        variables = {**address, "RANK": str(rank), "LOCAL_RANK": str(rank)}
-        ranks.append(context.Process(target=_rank, args=(variables, flags)))
+    for rank in range(settings.ranks):
+        variables = {
+            **address,
+            "RANK": str(rank),
+            "LOCAL_RANK": str(rank % per_node),
+            "LOCAL_WORLD_SIZE": str(per_node),
+        }
+        ranks.append(context.Process(target=_rank, args=(variables, flags, settings.lora)))
         ranks[-1].start()
     return ranks
 
@@ -73,7 +94,7 @@ def wait_until(condition: Callable[[], object], ranks: Sequence[BaseProcess]) ->
         time.sleep(0.002)
 
 
-def kill_once(folder: Path, s: Settings, rng: random.Random, in_save: bool) -> bool:
+def kill_once(folder: Path, settings: Settings, rng: random.Random, in_save: bool) -> bool:
     """Starts the run and kills all its processes. Returns whether that left a resume state half written."""
     out = folder / "broken"
     metrics = out / "metrics.jsonl"
@@ -88,7 +109,7 @@ def kill_once(folder: Path, s: Settings, rng: random.Random, in_save: bool) -> b
         return max(saved_states(out).values(), default=0)
 
     goal = saved_step() + rng.randint(1, 2)
-    ranks = launch(folder, "broken", s)
+    ranks = launch(folder, "broken", settings)
     try:
         wait_until(lambda: metrics.exists() and saved_step() >= goal, ranks)
         if in_save:
@@ -103,23 +124,31 @@ def kill_once(folder: Path, s: Settings, rng: random.Random, in_save: bool) -> b
     return half_written()
 
 
-def _run_to_the_end(folder: Path, name: str, s: Settings) -> Path:
-    for process in launch(folder, name, s):
+def _run_to_the_end(folder: Path, name: str, settings: Settings) -> Path:
+    for process in launch(folder, name, settings):
         process.join()
         if process.exitcode:
             raise Halt("a run that was left alone failed.")
     return folder / name
 
 
+def _write_inputs(folder: Path, seed: int) -> None:
+    """Random tokens to pretrain on; and a tiny random model with some chats, for LoRA."""
+    np.random.default_rng(seed).integers(0, 256, 5000).astype("<u2").tofile(folder / "train.bin")
+    muse_sft_data.write_stock_model(folder / "stock")
+    chats = [{"query": f"Count to {count}.", "response": " ".join(map(str, range(count)))} for count in range(1, 20)]
+    muse_sft_data.write_songs(folder / "train.jsonl", chats)
+
+
 def main(argv: Sequence[str] | None = None) -> None:
-    s = parse(Settings, "scripts.soak", __doc__, argv)
-    rng = random.Random(s.seed)
+    settings = parse(Settings, "scripts.soak", __doc__, argv)
+    rng = random.Random(settings.seed)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        np.random.default_rng(s.seed).integers(0, 256, 5000).astype("<u2").tofile(folder / "train.bin")
-        kills = log.progress(range(s.kills), "kills", s.kills)
-        torn = sum(kill_once(folder, s, rng, in_save=kill % 2 == 0) for kill in kills)
-        runs = [_run_to_the_end(folder, "broken", s), _run_to_the_end(folder, "whole", s)]
+        _write_inputs(folder, settings.seed)
+        kills = log.progress(range(settings.kills), "kills", settings.kills)
+        torn = sum(kill_once(folder, settings, rng, in_save=kill % 2 == 0) for kill in kills)
+        runs = [_run_to_the_end(folder, "broken", settings), _run_to_the_end(folder, "whole", settings)]
         broken, whole = (read_state(list(saved_states(run))[-1]) for run in runs)
         curves = [[(row["step"], row["loss"]) for row in read_metrics(run / "metrics.jsonl")] for run in runs]
         same = all(
@@ -127,7 +156,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         )
         if not same or curves[0] != curves[1]:
             raise Halt("the killed run differs from the unbroken one.")
-    log.say(f"{s.kills} kills, {torn} inside a state's save: all tensors and {whole.step} losses are as unbroken.")
+    log.say(
+        f"{settings.kills} kills, {torn} inside a state's save: all tensors and {whole.step} losses are as unbroken."
+    )
 
 
 if __name__ == "__main__":

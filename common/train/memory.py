@@ -201,7 +201,7 @@ def _disk_shortage(run: Run, job: Job, meta_model: nn.Module) -> str:
     used = sum(file.stat().st_size for path in saved for file in (path, *path.rglob("*")) if file.is_file())
     if need <= free + used:
         return ""
-    return f"its checkpoints and states need up to {need / 1e9:,.3g} GB, and {folder} has {free / 1e9:,.3g} GB free"
+    return f"its checkpoints and states need up to {need / 1e9:,.1f} GB, and {folder} has {free / 1e9:,.1f} GB free"
 
 
 def check_fit(run: Run, job: Job, memory: Memory, meta_model: nn.Module) -> list[str]:

@@ -7,9 +7,10 @@ import re
 import pytest
 import torch
 
-from quintet_kernels import gpu, matmul, overlap_with_nccl
+from quintet_kernels import gpu, overlap_with_nccl
 from quintet_kernels.gpu import matmul, tiles
 from quintet_kernels.operand import Operand
+from quintet_kernels.matmul import Plain
 from quintet_kernels.overlap import matmul_programs
 from tests.common import toy
 from tests.kernels.oracle import BF16, FP8, needs_fp8
@@ -76,14 +77,14 @@ def test_the_engine_makes_room_in_the_passes_that_exchange(engine, ranks, progra
 
 def report_programs(role):
     """Rank 0 prints how many programs each matmul of this role would start on an H100."""
-    plain = getattr(matmul.Plain, role)
+    plain = getattr(Plain, role)
 
     def reporting(*arguments):
         if os.environ.get("RANK", "0") == "0":
             print(f"{role} on {matmul_programs(1000, 132)}", flush=True)
         return plain(*arguments)
 
-    setattr(matmul.Plain, role, reporting)
+    setattr(Plain, role, reporting)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import torch
 from torch.torch_version import TorchVersion
 
 from common.cluster.hardware import KNOWN, imagined
-from quintet_kernels import Hardware, Plan, check, choose_plan, gpu, toolchain
+from quintet_kernels import Hardware, Plan, check, choose_plan, gpu, old_torch, toolchain
 from tests.kernels.oracle import BF16, needs_fp8, needs_mx
 
 
@@ -71,7 +71,7 @@ def test_nvidias_containers_get_fp8(version, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
     for hardware in (Hardware.of(torch.device("cuda")), imagined("8xB200")[1]):
         assert str(choose_plan(hardware, wants_fp8=True, mx=True)) == "Triton kernels, MXFP8 with bf16"
-    assert toolchain.torch_release() == (2, int(version.split(".")[1]))
+    assert old_torch.torch_release() == (2, int(version.split(".")[1]))
 
 
 def test_a_dry_run_plans_for_the_triton_that_is_installed(monkeypatch):

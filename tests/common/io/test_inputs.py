@@ -86,7 +86,7 @@ SAVED = {
 BROKEN = {
     "syntax.jsonl": (b'{}\n\n{"a": }', ":3: not valid JSON"),
     "cp949.jsonl": ('{}\n"가"'.encode("cp949"), ":2: this is not UTF-8"),
-    "utf16.jsonl": ("{}".encode("utf-16-le"), ":1: this is not UTF-8"),
+    "utf16.jsonl": ("{}".encode("utf-16-le"), ":1: this line holds a NUL, as UTF-16 does"),
     "twice.jsonl": (b'{"a": 1, "a": 2}', "appears twice"),
     "half.jsonl": (rb'"\ud83d"', "half of a character"),
     "deep.jsonl": (b"[" * 200_000, ":1: this JSON is nested too deeply"),

@@ -95,8 +95,8 @@ def test_a_stopped_run_of_padded_rows_goes_on_with_the_unbroken_runs_bits(tmp_pa
 @pytest.mark.parametrize(
     ("flags", "status", "text"),
     [
-        ("--plan_for 2xH100", 0, "CUDA graphs: on if at the first start they give the plain result, and are faster"),
-        ("--plan_for 2xH100 --recompute true", 0, "CUDA graphs: off; activations are recomputed"),
+        ("--plan_for 2xH100", 0, "CUDA graphs: on if at the first start they give the same result, and are faster"),
+        ("--plan_for 2xH100 --recompute true", 0, "CUDA graphs: off; activation checkpointing is on"),
         ("--plan_for 2xH100 --engine fsdp --cuda_graphs true", 2, "cannot run: the weights are sharded"),
         ("--cuda_graphs true", 2, "--cuda_graphs true cannot run: they need an NVIDIA GPU"),
     ],

@@ -294,7 +294,7 @@ def test_an_unchanged_schedule_has_no_jump(done):
     [
         ("--batch 1e12", "samples a step"),
         ("--accumulation 1e12", "samples a step"),
-        ("--width 1e12", "for its width, over the limit"),
+        ("--width 1e12", "for its hidden_size, over the limit"),
         ("--width 100000 --batch 100000", "needs about"),
         ("--lr 1e12", "the learning rate reaches 1e+12"),
         ("--peer_seconds 1e30", "--peer_seconds is 1e+30"),
