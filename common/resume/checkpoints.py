@@ -41,7 +41,7 @@ def prune(
     keep: int,
     spare: Iterable[Path | None],
     companions: Callable[[Path], Iterable[Path]] = lambda path: (),
-    tell: Callable[[str], object] = log.note,
+    tell: Callable[[str], object] = log.say,
 ) -> None:
     """Deletes all but the `keep` newest checkpoints, each with its `companions`. Below 1, `keep` means all.
 
