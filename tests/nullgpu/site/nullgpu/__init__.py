@@ -49,6 +49,7 @@ def install():
         "quintet_kernels.autotune.trials": timings.patch_trials,
         "common.train.engine": training.patch_engine,
         "common.infer.inference": training.patch_inference,
+        "common.train.memory": training.patch_memory,
         "common.train.loop": training.patch_loop,
     }
     sys.meta_path.insert(0, AfterImport(patches))

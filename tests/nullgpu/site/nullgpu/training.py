@@ -75,6 +75,11 @@ def patch_engine(engine):
     engine.Engine.load_optimizer_state = load_optimizer_state
 
 
+def patch_memory(memory):
+    """The pretended machine has a disk to match its GPUs."""
+    memory._disk_shortage = lambda *_: ""
+
+
 def patch_inference(inference):
     plain = inference.sum_losses
 
