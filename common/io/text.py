@@ -74,6 +74,11 @@ def lines_with_faults(path: Path, limit: int = MAX_LINE, encoding: str | None = 
     except UnicodeError as error:  # UTF-16 cannot escape what it does not decode
         raise UserError(f"{path}: {not_text} ({error}). {_encoding_advice(encoding)}") from None
     except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
+        if "too much memory for decoding" in str(error):  # pyarrow cannot raise zstd's limit on the window
+            raise UserError(
+                f"{path} was compressed with a window of over 128 MiB, which is not read. "
+                "Compress it again: `zstd -dc --long=31 FILE | zstd -o NEW_FILE`."
+            ) from None
         cause = getattr(error, "strerror", None) or f"damaged or cut short after line {number} ({error})"
         raise UserError(f"{path}: {cause}.") from None
 
