@@ -75,7 +75,8 @@ def announce_changes(run: Run, job: Job, state: State) -> None:
     for change in _changes(resumed.settings, settings, keys=[key for key in settings if key in resumed.settings]):
         run.log.info(f"Changed since then: {change}.")
     if resumed.checkpoint and state.step and run.options.optimizer == "muon":
-        run.log.warn("A checkpoint holds no momentum, so Muon's starts at 0.")
+        if not state.momentum:  # a milestone has it
+            run.log.warn("A checkpoint holds no momentum, so Muon's starts at 0.")
     elif resumed.checkpoint and resumed.record.get("optimizer") == "muon":
         run.log.warn("This checkpoint was trained with Muon and holds only weights, so Adam's moments start at 0.")
     before = _lr_before_jump(run, job, state)

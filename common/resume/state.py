@@ -26,6 +26,8 @@ FORMAT = 2
 KEPT = 2  # how many states stay on disk
 SHARD_BYTES = 2**31  # bounds the copy that saving makes
 NONE_YET = Path("resume", "none-yet")  # marks a new run until its first state is whole
+MILESTONE = "milestone"  # an empty file, which keeps its checkpoint from being pruned
+MILESTONE_STATE = "resume_state"  # in a milestone that was trained with Muon: hard links to its step's state
 OPTIMIZER_STATES = ("exp_avg", "exp_avg_sq", "momentum")  # what an optimizer may keep for a parameter
 PARTS = ("weights", *OPTIMIZER_STATES)
 

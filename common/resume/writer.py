@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -16,7 +17,7 @@ from common.cli.errors import Diverged, Halt
 from common.cluster.group import Group, explained
 from common.io import files
 from common.io.tensors import first_not_finite
-from common.resume.state import State, new_state, piece_key, write_index, write_pieces
+from common.resume.state import MILESTONE, MILESTONE_STATE, State, new_state, piece_key, write_index, write_pieces
 from common.train import divergence, sharding
 from common.train.engine import Engine
 from common.train.optim import local
@@ -133,6 +134,13 @@ def _attempt(work: Callable[[], Any]) -> tuple[Any, Exception | None]:
         return None, error
 
 
+def _link_into_milestone(run: Run, state_folder: Path, step: int) -> None:
+    """A checkpoint cannot hold Muon's state, so a milestone keeps the resume state's files after that is pruned."""
+    for checkpoint, saved_step in run.checkpoints.numbered().items():
+        if saved_step == step and (checkpoint / MILESTONE).exists():
+            files.link(state_folder, checkpoint / MILESTONE_STATE)
+
+
 def _write(
     run: Run,
     group: Group,
@@ -167,3 +175,5 @@ def _write(
                 raise error or OSError(f"on rank {rank}: {cause}")
             all_checksums.update(checksums)
         write_index(folder, state, record, all_checksums)
+        if checkpoints and run.options.optimizer == "muon":
+            _link_into_milestone(run, folder, state.step)
