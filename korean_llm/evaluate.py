@@ -1,4 +1,4 @@
-"""Prints, as JSON, a model's loss and perplexity on a token file, and its bits per byte if given the tokenizer."""
+"""Prints a model's loss, perplexity and bits per byte on a token file."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from common.cli.flags import REQUIRED, option, parse
 from common.cli.options import RunOptions, device_option, precision_option
 from common.dist import World, find_world
 from korean_llm.data.fingerprint import Fingerprint, require_same
-from korean_llm.data.token_file import open_tokens, stray_id
+from korean_llm.data.token_file import BLOCK, open_tokens, stray_id
 from korean_llm.data.tokenizer import Vocabulary, open_vocabulary
 
 if TYPE_CHECKING:
@@ -27,14 +27,14 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Settings:
+class EvaluateSettings:
     """Flags."""
 
-    checkpoint: Path = option(REQUIRED, "A checkpoint, a run's folder or a Llama folder.")
-    data: Path = option(REQUIRED, "The token file.")
+    checkpoint: Path = option(REQUIRED, "A checkpoint, a run's folder or a Llama folder.", value="DIR")
+    data: Path = option(REQUIRED, "The token file.", value="FILE")
     tokenizer: Path | None = option(None, "The file's tokenizer, for bits per byte.")
-    seq_len: int | None = option(None, "The window (default: 2048, or the model's context if shorter).", least=1)
-    stride: int | None = option(None, "How far the window moves (default: a quarter of it).", least=1)
+    seq_len: int | None = option(None, "The window. Default: 2048, or the model's context if shorter.", least=1)
+    stride: int | None = option(None, "How far the window moves. Default: a quarter of it.", least=1)
     batch_size: int = option(4, "Windows at a time.", least=1)
     device: str | None = device_option()
     precision: str = precision_option()
@@ -51,7 +51,7 @@ def scored_bytes(tokens: np.ndarray, vocabulary: Vocabulary) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    settings = parse(Settings, "korean_llm.evaluate", __doc__, argv)
+    settings = parse(EvaluateSettings, "korean_llm.evaluate", __doc__, argv)
     world = find_world(os.environ)
     if world.size == 1:
         _evaluate(settings, None)
@@ -62,7 +62,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         _evaluate(replace(settings, device=str(group.device)), group)
 
 
-def _evaluate(settings: Settings, group: Group | None) -> None:
+def _evaluate(settings: EvaluateSettings, group: Group | None) -> None:
     """Under a launcher, each rank of the `group` scores its share of the windows."""
     tokens = open_tokens(settings.data, 2)
     vocabulary = open_vocabulary(settings.tokenizer) if settings.tokenizer else None
@@ -84,9 +84,10 @@ def _evaluate(settings: Settings, group: Group | None) -> None:
     if seq_len > context:
         log.note(f"--seq_len {seq_len} is longer than the {context} tokens that the model was trained on.")
     tokenizer_size = vocabulary.size if vocabulary else model.config.vocab_size
-    error = stray_id(settings.data, tokens, min(model.config.vocab_size, tokenizer_size))
-    if error:
-        raise UserError(error)
+    for block in range(tokens.blocks):
+        error = stray_id(tokens.path, tokens.block(block), min(model.config.vocab_size, tokenizer_size), block * BLOCK)
+        if error:
+            raise UserError(f"{error} The file was made with another tokenizer.")
 
     # Score every token but the first.
     world = group.world if group else World()
@@ -98,7 +99,7 @@ def _evaluate(settings: Settings, group: Group | None) -> None:
     scored_tokens = len(tokens) - 1
     loss = nats / scored_tokens
     result = {"loss": loss, "perplexity": math.exp(loss), "tokens": scored_tokens}
-    byte_count = scored_bytes(tokens, vocabulary) if vocabulary else 0
+    byte_count = scored_bytes(tokens[:], vocabulary) if vocabulary else 0
     if byte_count > 0:
         result["bits_per_byte"] = nats / math.log(2) / byte_count
         result["bytes"] = byte_count

@@ -1,4 +1,4 @@
-"""Writes a checkpoint as a Llama folder, for transformers, vLLM and llama.cpp's converter."""
+"""Writes a checkpoint as a Llama folder, for transformers, vLLM and llama.cpp."""
 
 from __future__ import annotations
 
@@ -12,9 +12,11 @@ from common.cli import log
 from common.cli.errors import UserError, run_command
 from common.cli.flags import REQUIRED, option, parse
 from common.io.files import atomic, write_json
+from common.io.outputs import check_output, overwrite_option
+from common.models.hf_folder import TEXT_FILES, TOKENIZER_FILES
 from korean_llm.compat.hf_tokenizer import write_tokenizer
 from korean_llm.data.fingerprint import Fingerprint, require_same
-from korean_llm.data.tokenizer import EOS, PAD, SPECIAL, UNK, Pieces, Vocabulary, open_vocabulary
+from korean_llm.data.tokenizer import EOS, PAD, SPECIAL, UNK, Pieces, TokenizerJson, Vocabulary, open_vocabulary
 
 if TYPE_CHECKING:
     from common.models.config import DecoderConfig
@@ -25,20 +27,32 @@ IDS = {"bos_token_id": EOS, "eos_token_id": EOS, "pad_token_id": PAD}
 
 
 @dataclass(frozen=True)
-class Settings:
+class ExportSettings:
     """Flags."""
 
-    checkpoint: Path = option(REQUIRED, "A checkpoint, or a run's folder for its newest.")
-    output: Path = option(REQUIRED, "A new or empty folder.")
-    tokenizer: Path | None = option(None, "The tokenizer.model or its folder (default: as for generate).")
+    checkpoint: Path = option(REQUIRED, "A checkpoint, or a run's folder for its newest.", value="DIR")
+    output: Path = option(REQUIRED, "A new or empty folder.", value="DIR")
+    tokenizer: Path | None = option(None, "The tokenizer.model or its folder. Default: as for generate.")
     dtype: str = option("float32", "The type of the saved weights.", choices=DTYPES)
+    overwrite: bool = overwrite_option("an earlier export")
 
 
-def llama_config(c: DecoderConfig, length: int, dtype: str) -> dict[str, Any]:
-    """The contents of config.json for the decoder config `c` and a context of `length` tokens."""
+def _is_export(path: Path) -> bool:
+    """A folder that holds anything else, such as a GGUF file or a model card, is not replaced."""
+    patterns = ("model.safetensors", *TEXT_FILES, *TOKENIZER_FILES, "additional_chat_templates")
+    has_weights = (path / "model.safetensors").is_file()
+    return has_weights and all(any(map(file.match, patterns)) for file in path.iterdir())
+
+
+def llama_config(config: DecoderConfig, length: int, dtype: str) -> dict[str, Any]:
+    """The contents of config.json for a context of `length` tokens."""
     from common.models import hf
 
-    return {**hf.config_json(c), "max_position_embeddings": length, "torch_dtype": dtype, **IDS}
+    return {**hf.config_json(config), "max_position_embeddings": length, "torch_dtype": dtype, **IDS}
+
+
+def _start_id(vocabulary: Vocabulary) -> int:
+    return vocabulary.eos if vocabulary.bos is None else vocabulary.bos
 
 
 def _special_tokens(vocabulary: Vocabulary) -> dict[str, str]:
@@ -46,27 +60,30 @@ def _special_tokens(vocabulary: Vocabulary) -> dict[str, str]:
     roles = {"pad_token": PAD, "unk_token": UNK}
     pieces = vocabulary.pieces()
     tokens = {role: SPECIAL[index] for role, index in roles.items() if SPECIAL[index] in pieces}
-    return {**tokens, "bos_token": pieces[vocabulary.eos], "eos_token": pieces[vocabulary.eos]}
+    return {**tokens, "bos_token": pieces[_start_id(vocabulary)], "eos_token": pieces[vocabulary.eos]}
 
 
 def _special_ids(vocabulary: Vocabulary) -> dict[str, int | None]:
     """`IDS` for this tokenizer, as a tokenizer.json may number its special tokens in another way."""
     pieces = vocabulary.pieces()
     pad = pieces.index(SPECIAL[PAD]) if SPECIAL[PAD] in pieces else None
-    return {"bos_token_id": vocabulary.eos, "eos_token_id": vocabulary.eos, "pad_token_id": pad}
+    return {"bos_token_id": _start_id(vocabulary), "eos_token_id": vocabulary.eos, "pad_token_id": pad}
 
 
 def export_tokenizer(vocabulary: Vocabulary, folder: Path, length: int) -> int:
     """Writes the tokenizer's files, and returns its vocabulary size, which byte pieces may have grown."""
-    config = {
+    config: dict[str, Any] = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "model_max_length": length,
         "model_input_names": ["input_ids", "attention_mask"],  # transformers 4 would add token_type_ids
         **_special_tokens(vocabulary),
-        "add_bos_token": False,
+        "add_bos_token": vocabulary.bos is not None,
         "add_eos_token": False,
         "clean_up_tokenization_spaces": False,
     }
+    if isinstance(vocabulary, TokenizerJson) and vocabulary.size > vocabulary.own_size:
+        added = vocabulary.model.get_added_tokens_decoder()
+        config["added_tokens_decoder"] = {number: token.__getstate__() for number, token in added.items()}
     write_json(folder / "tokenizer_config.json", config)
     if isinstance(vocabulary, Pieces):
         return write_tokenizer(vocabulary, folder)
@@ -76,19 +93,20 @@ def export_tokenizer(vocabulary: Vocabulary, folder: Path, length: int) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    settings = parse(Settings, "korean_llm.export", __doc__, argv)
+    settings = parse(ExportSettings, "korean_llm.export", __doc__, argv)
     output = settings.output
-    if output.exists() and (not output.is_dir() or any(output.iterdir())):
-        raise UserError(f"--output {output} exists and is not an empty folder.")
+    inputs = [settings.checkpoint, settings.tokenizer]
+    check_output(output, "--output", _is_export, overwrite=settings.overwrite, inputs=inputs)
 
     import torch
 
     from common.models import hf
-    from korean_llm.compat import hf_folder
-    from korean_llm.compat.checkpoint import describe, locate, read_model, tokenizer_of
+    from korean_llm.compat import names
+    from korean_llm.compat.checkpoint import describe, locate, read_model, tokenizer_of, with_context
 
     source = locate(settings.checkpoint)
     vocabulary = open_vocabulary(settings.tokenizer, source, settings.checkpoint)
+    check_output(output, "--output", _is_export, overwrite=True, inputs=[vocabulary.path])
     require_same(Fingerprint.of_tokenizer(vocabulary), tokenizer_of(settings.checkpoint), log.note)
     config, weights, length = read_model(settings.checkpoint)
     if vocabulary.size > config.vocab_size:
@@ -116,11 +134,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         hf.write_weights(folder, config, cast, whole=True)  # as the original's loader needs it
         ids = _special_ids(vocabulary)
         if hf_config:
-            write_json(folder / "config.json", hf_folder.updated_config(hf_config, config, length, dtype_name))
+            write_json(folder / "config.json", names.updated_config(hf_config, config, length, dtype_name))
         else:
             write_json(folder / "config.json", {**llama_config(config, length, dtype_name), **ids})
         if has_own_files:
-            hf_folder.write_files(folder, hf_folder.carried_files(source, length))
+            with_context(source, length).write_tokenizer(folder)
         else:
             write_json(folder / "generation_config.json", {**ids, "do_sample": True, "temperature": 0.8, "top_p": 0.9})
     log.say(f"Wrote {output}.")

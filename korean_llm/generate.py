@@ -11,19 +11,19 @@ from pathlib import Path
 from common.cli import log
 from common.cli.errors import UserError, run_command
 from common.cli.flags import REQUIRED, option, parse
-from common.cli.options import device_option, precision_option
+from common.cli.options import device_option, precision_option, text_encoding_option
 from common.io.text import read_lines, text_pieces
 from korean_llm.data.fingerprint import Fingerprint, require_same
 from korean_llm.data.tokenizer import open_vocabulary
 
 
 @dataclass(frozen=True)
-class Settings:
+class GenerateSettings:
     """Flags."""
 
-    checkpoint: Path = option(REQUIRED, "A checkpoint, a run's folder or a Llama folder.")
+    checkpoint: Path = option(REQUIRED, "A checkpoint, a run's folder or a Llama folder.", value="DIR")
     prompt: str | None = option(None, "The text to continue; empty starts a new document.")
-    tokenizer: Path | None = option(None, "Its tokenizer (default: in the checkpoint, or tokenizer/korean_sp).")
+    tokenizer: Path | None = option(None, "Its tokenizer. Default: in the checkpoint, or tokenizer/korean_sp.")
     max_new_tokens: int = option(200, "The most tokens to add.", least=1)
     temperature: float = option(0.8, "0 is greedy.", least=0)
     top_p: float = option(0.9, "Sample from the likeliest tokens that hold this share.", least=0, most=1)
@@ -32,13 +32,14 @@ class Settings:
     seed: int | None = option(None, "Makes the sample repeatable.", least=0, most=2**62)
     device: str | None = device_option()
     precision: str = precision_option()
-    prompts: Path | None = option(None, "A file with a prompt on each line, in place of --prompt.")
+    prompts: Path | None = option(None, "A file with a prompt on each line, in place of --prompt.", value="FILE")
+    text_encoding: str = text_encoding_option()
 
 
-def _prompts(settings: Settings) -> dict[str, str]:
+def _prompts(settings: GenerateSettings) -> dict[str, str]:
     """Each prompt under the words that name it in a message."""
     if settings.prompts and settings.prompt is None:
-        lines = read_lines(settings.prompts)
+        lines = read_lines(settings.prompts, encoding=settings.text_encoding)
         return {f"{settings.prompts}:{number}": line.rstrip("\n") for number, line in lines if line.strip()}
     if settings.prompt is None or settings.prompts:
         raise UserError("--prompt or --prompts is required, and not both.")
@@ -46,7 +47,7 @@ def _prompts(settings: Settings) -> dict[str, str]:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    settings = parse(Settings, "korean_llm.generate", __doc__, argv)
+    settings = parse(GenerateSettings, "korean_llm.generate", __doc__, argv)
     texts = _prompts(settings)
     from common.infer.sampling import Sampling
     from korean_llm.compat.checkpoint import locate, tokenizer_of
@@ -57,7 +58,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     model, context = open_model(settings.checkpoint, settings.device, settings.precision)
     if vocabulary.size > model.config.vocab_size:
         raise UserError(f"{vocabulary.path} has {vocabulary.size} ids, but the model has {model.config.vocab_size}.")
-    prompts = {place: vocabulary.encode(text) or [vocabulary.eos] for place, text in texts.items()}
+    start = [] if vocabulary.bos is None else [vocabulary.bos]
+    prompts = {place: start + vocabulary.encode(text) or [vocabulary.eos] for place, text in texts.items()}
     for place, prompt in prompts.items():
         if len(prompt) >= context:
             raise UserError(f"{place} has {len(prompt)} tokens, which leaves no room in a context of {context}.")

@@ -10,7 +10,7 @@ from common.cli.errors import UserError, run_command
 from common.cli.flags import Parser
 from common.io.files import user_path
 from korean_llm.data.fingerprint import Fingerprint, require_same
-from korean_llm.data.token_file import described, open_tokens, writing_tokens
+from korean_llm.data.token_file import check_token_output, described, open_tokens, sidecar, writing_tokens
 
 
 def _refuse(message: str) -> None:
@@ -24,8 +24,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("output", type=user_path, metavar="OUT", help="The new file.")
     parser.add_argument("--overwrite", action="store_true", help="Replace OUT if it exists.")
     flags = parser.read(argv)
-    if flags.output.exists() and not flags.overwrite:  # as when a glob's last match is taken for OUT
-        raise UserError(f"{flags.output} exists. Name a new file last, or pass --overwrite.")
+    # The last match of a glob is easily taken for OUT.
+    check_token_output(flags.output, "OUT", flags.overwrite, [*flags.inputs, *map(sidecar, flags.inputs)])
     inputs = [open_tokens(path) for path in flags.inputs]
     total = sum(len(tokens) for tokens in inputs)
 
@@ -39,10 +39,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     for path, tokens in zip(flags.inputs, inputs):
         if tokens.dtype != dtype:
             _refuse(f"{flags.inputs[0]} holds {dtype.name} ids, and {path} {tokens.dtype.name}.")
-    end_ids = {described(path).get("eos") for path in flags.inputs} - {None}
-    eos = end_ids.pop() if len(end_ids) == 1 else None
+    tokenizer: dict[str, object] = dict(merged.record)
+    for key in ("eos", "vocab_size"):
+        values = {described(path).get(key) for path in flags.inputs} - {None}
+        tokenizer[key] = values.pop() if len(values) == 1 else None
 
-    with writing_tokens(flags.output, merged.file, merged.pieces, dtype, eos) as out:
+    with writing_tokens(flags.output, dtype, tokenizer) as out:
         for path in log.progress(flags.inputs, "files", len(flags.inputs)):
             with open(path, "rb") as file:
                 shutil.copyfileobj(file, out)

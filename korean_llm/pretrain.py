@@ -1,4 +1,4 @@
-"""Pretrains a Korean language model on token files, alone or under torchrun or srun."""
+"""Pretrains a Korean language model on token files."""
 
 from __future__ import annotations
 

@@ -21,9 +21,9 @@ from common.train.run import launched, open_run
 from common.train.setup import build_trainer
 from common.train.validation import BestScore
 from korean_llm.compat import report, resume
-from korean_llm.data.opening import open_training_data, open_validation_data, validation_fingerprint
+from korean_llm.data.opening import open_data
 from korean_llm.data.windows import Windows
-from korean_llm.settings import Settings, Train
+from korean_llm.settings import PretrainSettings, Train
 
 
 def lr_schedule(train: Train) -> LrSchedule:
@@ -75,7 +75,7 @@ def validate(trainer: Trainer, files: Mapping[str, Windows], max_tokens: int | N
     return is_best
 
 
-def train(settings: Settings) -> Iterator[Step]:
+def train(settings: PretrainSettings) -> Iterator[Step]:
     """Trains, and yields each step once it has been logged, validated and saved."""
     files = settings.files
     with (
@@ -90,8 +90,7 @@ def train(settings: Settings) -> Iterator[Step]:
 
         # The data: token files are cut into windows, shuffled for each epoch, and mixed by their weights.
         micro_batches = run.micro_batches(settings.train.batch_size, settings.train.grad_accum)
-        data = open_training_data(run, settings, micro_batches)
-        validation = open_validation_data(run, settings)
+        data = open_data(run, settings, micro_batches)
         tokens_per_step = data.sampler.per_step * seq_len
         train = settings.train.with_length(tokens_per_step)
 
@@ -119,13 +118,14 @@ def train(settings: Settings) -> Iterator[Step]:
             tracking=Tracking.of(chosen_trackers(train.report_to, ["tensorboard"]), run.folder / "tensorboard"),
             loader_workers=2 if run.group.device.type == "cuda" else 0,  # reads from a network disk hide behind the GPU
             items_per_step=tokens_per_step,
-            kept_checkpoints=train.kept_checkpoints(validates=bool(validation)),
+            kept_checkpoints=train.kept_checkpoints(validates=bool(data.validation)),
         )
         trainer = build_trainer(run, job)
         checkpoints = resume.CheckpointWriter(run, job, train, start)
-        if validation:
-            fingerprint = validation_fingerprint(validation, train)
-            BestScore(trainer.extra_state).measure_on(fingerprint, run, trainer.progress.step)
+        if data.validation_changed:
+            BestScore(trainer.extra_state).reset("A validation file has changed", run, trainer.progress.step)
+        if data.validation:
+            BestScore(trainer.extra_state).measure_on(data.validation_fingerprint, run, trainer.progress.step)
 
         since_last_line: list[Step] = []
         for step in trainer:
@@ -136,8 +136,8 @@ def train(settings: Settings) -> Iterator[Step]:
                 since_last_line = []
 
             is_best = False
-            if validation and step.every(train.eval_interval):
-                is_best = validate(trainer, validation, train.val_tokens)
+            if data.validation and step.every(train.eval_interval):
+                is_best = validate(trainer, data.validation, train.val_tokens)
 
             is_due = step.every(train.save_interval) or train.is_milestone(step.number) or step.stopping
             if is_due or is_best:

@@ -13,7 +13,9 @@ from common.cli.errors import UserError
 from common.cli.flags import REQUIRED, Parser, build, find_config, keys_of, option, refuse_unknown
 from common.cli.options import RunOptions, report_to_option
 from common.cli.yaml_file import Section, read_yaml, subsection
+from common.io.outputs import check_output
 from korean_llm.data.file_lists import Source, training_sources, validation_files
+from korean_llm.data.token_file import sidecar
 
 PRESETS = Path(__file__).with_name("presets")
 FINAL_LR = 0.1  # the original's last lr, as a share of the peak
@@ -64,10 +66,10 @@ class Files:
     )
     val_data: tuple[str, ...] = option((), "Token files or globs to validate on.", value="FILE")
     config: str | None = option(
-        None, "A YAML file, or tiny, tiny_fast, small, 3b_pretrain, 3b_fast or korean_3b_fp8 (default: small)."
+        None, "A YAML file, or tiny, tiny_fast, small, 3b_pretrain, 3b_fast or korean_3b_fp8. Default: small."
     )
     checkpoint_dir: Path = option(Path("checkpoints"), "The output folder.")
-    log_file: Path | None = option(None, "The log (default: train.log in the output folder).")
+    log_file: Path | None = option(None, "The log, which is appended to. Default: train.log in the output folder.")
     resume: Path | None = option(
         None, "A checkpoint, or a run's folder, to start from. A rerun goes on without it.", value="DIR"
     )
@@ -151,7 +153,9 @@ class Train:
 
 
 @dataclass(frozen=True)
-class Settings:
+class PretrainSettings:
+    """All that the flags and the config say."""
+
     files: Files
     model: Model
     train: Train
@@ -239,7 +243,7 @@ def _read_train(flags: argparse.Namespace, section: Section, notices: list[str])
         "decay_fraction": (train.lr_schedule == "wsd", "lr_schedule wsd"),
         "decay_steps": (train.lr_schedule == "wsd", "lr_schedule wsd"),
         "min_lr": (train.lr_schedule != "constant", "a schedule that falls"),
-        "eos_id": (train.document_mask, "document_mask"),
+        "eos_id": (train.document_mask or "val_data" in flags, "document_mask or --val_data"),
     }
     for key, (is_met, condition) in conditions.items():
         if not is_met and (key in flags or key in section):
@@ -247,7 +251,21 @@ def _read_train(flags: argparse.Namespace, section: Section, notices: list[str])
     return train
 
 
-def read_settings(argv: Sequence[str] | None, description: str | None = None) -> Settings:
+def _is_log(path: Path) -> bool:
+    """A launcher may have written its own lines first, so the name counts too."""
+    with open(path, "rb") as file:
+        return path.suffix in (".log", ".out") or b"] [INFO] " in file.read(2**16)
+
+
+def _check_log_file(settings: PretrainSettings) -> None:
+    log_file = settings.files.log_file
+    if log_file and log_file.is_file():  # it may also be a device, such as /dev/null
+        token_files = [*settings.train_paths, *settings.val_paths]
+        inputs = [*token_files, *map(sidecar, token_files), settings.files.config]
+        check_output(log_file, "--log_file", _is_log, overwrite=True, inputs=inputs)
+
+
+def read_settings(argv: Sequence[str] | None, description: str | None = None) -> PretrainSettings:
     flags = Parser("korean_llm.pretrain", description, Files, Model, Train, RunOptions).read(argv)
     files = build(Files, flags)
     model_section, train_section, notices = _read_config(files.config)
@@ -260,7 +278,7 @@ def read_settings(argv: Sequence[str] | None, description: str | None = None) ->
     if not model.use_flash_attn:
         notices.append("model.use_flash_attn has no effect: --kernels decides.")
     train = _read_train(flags, train_section, notices)
-    return Settings(
+    settings = PretrainSettings(
         files=files,
         model=replace(model, use_fp8=model.use_fp8 or files.use_fp8),
         train=train,
@@ -271,3 +289,5 @@ def read_settings(argv: Sequence[str] | None, description: str | None = None) ->
         model_flags=model_flags,
         model_keys={key: value for key, value in stated.items() if key in model_section},
     )
+    _check_log_file(settings)
+    return settings

@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import os
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from common.cli import log
 from common.cli.errors import UserError, run_command
 from common.cli.flags import Parser, build, option
 from common.io.files import atomic, write_text
+from common.io.outputs import check_output, json_with, starts_with
 from korean_llm.compat.hf_tokenizer import tokenizer_json
 from korean_llm.data.sources import Corpus
 from korean_llm.data.tokenizer import BOS, CHAT_TOKENS, EOS, PAD, UNK, Pieces
@@ -31,7 +32,7 @@ BPE_OPTIONS: dict[str, Any] = {
 
 
 @dataclass(frozen=True)
-class Settings:
+class TokenizerSettings:
     """The tokenizer."""
 
     vocab_size: int = option(64000, "Pieces, with 4 special ones and 256 bytes.", least=300, most=MAX_PIECES)
@@ -46,14 +47,14 @@ class Settings:
     )
 
 
-def sentences(corpus: Corpus, faults: list[UserError]) -> Iterator[str]:
-    """The corpus as NFC lines, with long ones cut.
+def sentences(documents: Iterable[str], faults: list[UserError]) -> Iterator[str]:
+    """The documents as NFC lines, with long ones cut.
 
     A reading error is also appended to `faults`, because SentencePiece replaces it with an error of its own.
     """
     max_characters = SENTENCE_BYTES // 4  # a character takes up to 4 bytes
     try:
-        for document in log.progress(corpus.read(), "documents"):
+        for document in log.progress(documents, "documents"):
             for line in unicodedata.normalize("NFC", document).splitlines():
                 for start in range(0, len(line), max_characters):
                     yield line[start : start + max_characters]
@@ -63,31 +64,31 @@ def sentences(corpus: Corpus, faults: list[UserError]) -> Iterator[str]:
         raise
 
 
-def train(corpus: Corpus, s: Settings) -> bytes:
-    """The contents of tokenizer.model, for the settings `s`."""
+def train(corpus: Corpus, inputs: Sequence[Path], settings: TokenizerSettings) -> bytes:
+    """The contents of tokenizer.model."""
     model = io.BytesIO()
     faults: list[UserError] = []
     sentencepiece.set_random_generator_seed(0)
     try:
         sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=sentences(corpus, faults),
+            sentence_iterator=sentences(corpus.read(inputs), faults),
             model_writer=model,
-            model_type=s.model_type,
-            vocab_size=s.vocab_size,
+            model_type=settings.model_type,
+            vocab_size=settings.vocab_size,
             character_coverage=0.9995,
             normalization_rule_name="identity",
             remove_extra_whitespaces=False,
             byte_fallback=True,
             max_sentence_length=SENTENCE_BYTES,
-            input_sentence_size=s.input_sentence_size,
+            input_sentence_size=settings.input_sentence_size,
             shuffle_input_sentence=True,
-            num_threads=min(s.num_threads, os.cpu_count() or 1),
+            num_threads=min(settings.num_threads, os.cpu_count() or 1),
             minloglevel=2,
             pad_id=PAD,
             bos_id=BOS,
             eos_id=EOS,
             unk_id=UNK,
-            **(BPE_OPTIONS if s.model_type == "bpe" else {}),
+            **(BPE_OPTIONS if settings.model_type == "bpe" else {}),
         )
     except (RuntimeError, UserError) as error:
         if faults:
@@ -96,25 +97,35 @@ def train(corpus: Corpus, s: Settings) -> bytes:
         cause = str(error).rsplit("] ", 1)[-1]
         cause = cause.split(" or decrease character_coverage")[0].strip()
         cause = cause or "the corpus holds no text"
-        raise UserError(f"--vocab_size {s.vocab_size} cannot be trained: {cause}") from None
+        raise UserError(f"--vocab_size {settings.vocab_size} cannot be trained: {cause}") from None
     return model.getvalue()
 
 
+def _is_tokenizer_model(path: Path) -> bool:
+    try:
+        return path.is_file() and Pieces(path).size > 0
+    except UserError:
+        return False
+
+
 def main(argv: Sequence[str] | None = None) -> None:
-    flags = Parser("korean_llm.tokenizer", __doc__, Corpus, Settings).read(argv)
+    flags = Parser("korean_llm.tokenizer", __doc__, Corpus, TokenizerSettings).read(argv)
     corpus = build(Corpus, flags)
-    settings = build(Settings, flags)
+    settings = build(TokenizerSettings, flags)
     path = settings.output_dir / "tokenizer.model"
     json_path = path.with_suffix(".json")  # the only form that the original's tools read
-    for output in (path, json_path):
-        if output.exists() and not settings.overwrite:
-            raise UserError(f"{output} exists. Choose another --output_dir, or pass --overwrite.")
+    vocab_path = path.with_suffix(".vocab")
+    inputs = corpus.files()
+    kinds = {path: _is_tokenizer_model, json_path: json_with("model"), vocab_path: starts_with(b"<pad>\t", b"<unk>\t")}
+    for output, is_kind in kinds.items():
+        check_output(output, "--output_dir", is_kind, overwrite=settings.overwrite, inputs=inputs)
     with atomic(path) as temporary:
-        temporary.write_bytes(train(corpus, settings))
+        temporary.write_bytes(train(corpus, inputs, settings))
     trained = Pieces(path)
+    trained.bos = None  # whatever an older tokenizer_config.json in the folder says
     write_text(json_path, tokenizer_json(trained, trained.proto()))
     pieces = trained.proto().pieces
-    write_text(path.with_suffix(".vocab"), "".join(f"{piece.piece}\t{piece.score:g}\n" for piece in pieces))
+    write_text(vocab_path, "".join(f"{piece.piece}\t{piece.score:g}\n" for piece in pieces))
     log.say(f"Wrote {path}, with {len(pieces):,} pieces.")
 
 

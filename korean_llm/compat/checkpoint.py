@@ -18,19 +18,19 @@ from common.io.files import atomic, write_json
 from common.io.tensors import Damaged, is_copy, load_pt, unwrapped
 from common.models import hf
 from common.models.config import DecoderConfig
+from common.models.hf_folder import ModelFolder
 from common.models.layout import Layout
 from common.resume import checkpoints
 from common.resume.checkpoints import CheckpointFolder
-from common.resume.state import State
+from common.resume.state import MILESTONE, State
 from common.train.optim import AdamW
 from korean_llm import settings
-from korean_llm.compat import hf_folder, names
+from korean_llm.compat import names
 from korean_llm.data.fingerprint import Fingerprint
 from korean_llm.data.tokenizer import read_vocabulary, tokenizer_in
 from korean_llm.settings import Model, Train
 
 BEST = "checkpoint-best"
-MILESTONE = "milestone"  # an empty file, which keeps its checkpoint from being pruned
 _rebuild_array = np.zeros(1).__reduce__()[0]
 # train_state.pt holds NumPy's generator state, under the module name of NumPy 1 or 2.
 NUMPY_STATE = [
@@ -136,6 +136,14 @@ def tokenizer_of(path: Path) -> Fingerprint:
     return Fingerprint.of_record(progress(path).extra_state, path)
 
 
+def with_context(folder: Path, length: int) -> ModelFolder:
+    """A folder's tokenizer and generation settings, for a model with a context of `length`."""
+    model = ModelFolder.open(folder)
+    if (model.json("tokenizer_config.json").get("model_max_length") or length) < length:
+        return model.with_json("tokenizer_config.json", model_max_length=length)
+    return model
+
+
 def read_model(path: Path) -> tuple[DecoderConfig, dict[str, Tensor], int]:
     """Config, weights and context length of a checkpoint, a run's newest checkpoint, or a Llama folder."""
     path = locate(path)
@@ -186,7 +194,7 @@ def _write_model(folder: Path, state: State, model: Model) -> Layout:
     if hf_config and names.needs_hf_folder(model, hf_config):
         config = names.decoder_config(model, te, hf_config)
         hf.write_weights(folder, config, state.weights)
-        write_json(folder / "config.json", hf_folder.updated_config(hf_config, config, model.max_seq_len, "float32"))
+        write_json(folder / "config.json", names.updated_config(hf_config, config, model.max_seq_len, "float32"))
         return hf.layout(config)
 
     layout = names.layout(model, te)
@@ -215,7 +223,8 @@ def write(path: Path, state: State, model: Model, train: Train, adamw: AdamW, fi
         torch.save(optimizer, temporary / "optimizer.pt")
         torch.save(scheduler, temporary / "scheduler.pt")
         torch.save(train_state, temporary / "train_state.pt")
-        hf_folder.write_files(temporary, files)
+        for name, content in files.items():
+            (temporary / name).write_bytes(content)
 
 
 def prune(run_folder: Path, keep: int, spare: Path | None) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, processors
 
 from common.cli.errors import UserError
 from korean_llm.data.tokenizer import SPECIAL, UNK, Pieces
@@ -88,4 +88,7 @@ def tokenizer_json(pieces: Pieces, proto: Any) -> str:
     tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), strip])
     special = [piece.piece for piece in proto.pieces if piece.type in (piece.CONTROL, piece.UNKNOWN)]
     tokenizer.add_special_tokens([AddedToken(token, normalized=False, special=True) for token in special])
+    if pieces.bos is not None:
+        start = proto.pieces[pieces.bos].piece
+        tokenizer.post_processor = processors.TemplateProcessing(f"{start} $A", special_tokens=[(start, pieces.bos)])
     return tokenizer.to_str(pretty=True)

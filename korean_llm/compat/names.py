@@ -118,3 +118,18 @@ def optimizer_groups(names: Layout) -> list[list[str]]:
             else:
                 no_decay.append(name)
     return [decay, no_decay]
+
+
+def updated_config(hf_config: Mapping[str, Any], config: DecoderConfig, length: int, dtype: str) -> dict[str, Any]:
+    """The model's own config.json, with only what training may change. Shorter windows do not shorten its context."""
+    updated = dict(hf_config)
+    updated["vocab_size"] = config.vocab_size
+    updated["max_position_embeddings"] = max(length, hf_config.get("max_position_embeddings", 0))
+    updated["attention_dropout"] = config.attention_dropout
+    updated["rope_theta"] = config.rope_theta
+    for key in ("rope_parameters", "rope_scaling"):  # transformers 5 reads it from there
+        if "rope_theta" in (hf_config.get(key) or {}):
+            updated[key] = {**hf_config[key], "rope_theta": config.rope_theta}
+    for key in [key for key in ("dtype", "torch_dtype") if key in hf_config] or ["torch_dtype"]:
+        updated[key] = dtype
+    return updated

@@ -18,7 +18,7 @@ from common.train.run import Run
 from korean_llm.compat import names
 from korean_llm.compat.resume import StartingModel
 from korean_llm.data.opening import TrainingData
-from korean_llm.settings import Files, Model, Settings, Train
+from korean_llm.settings import Files, Model, PretrainSettings, Train
 
 MAX_NATS = 50  # a diverged loss would overflow its perplexity
 
@@ -43,7 +43,7 @@ def _disk_line(parameters: int, checkpoints: int) -> str:
     return f"Disk: up to {saves} checkpoints and states of {gigabytes:,.3g} GB, {saves * gigabytes:,.4g} GB in all"
 
 
-def banner(run: Run, settings: Settings, train: Train, start: StartingModel, data: TrainingData) -> Banner:
+def banner(run: Run, settings: PretrainSettings, train: Train, start: StartingModel, data: TrainingData) -> Banner:
     seq_len = start.model.max_seq_len
     per_step = data.sampler.per_step
     tokens = train.max_steps * per_step * seq_len

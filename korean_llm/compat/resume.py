@@ -14,15 +14,17 @@ from common.cli.errors import UserError
 from common.cli.log import Log
 from common.io import hub
 from common.io.files import link, user_path
+from common.io.tensors import Damaged
+from common.models import hf_folder
 from common.models.config import DecoderConfig
 from common.resume.search import Record, Resume
-from common.resume.state import State
+from common.resume.state import MILESTONE, MILESTONE_STATE, State, open_state, read_record
 from common.train.job import Job
 from common.train.run import Run
-from korean_llm.compat import checkpoint, hf_folder, names
+from korean_llm.compat import checkpoint, names
 from korean_llm.data.fingerprint import Fingerprint, require_same
 from korean_llm.data.opening import TrainingData
-from korean_llm.settings import SIZES, Files, Model, Settings, Train
+from korean_llm.settings import SIZES, Files, Model, PretrainSettings, Train
 
 MAY_CHANGE = ("max_seq_len", "rope_theta", "dropout")  # of a model that is started from
 
@@ -81,17 +83,15 @@ def _full_name(init_from: str) -> str:
 
 
 def _find_base(init_from: str) -> Base:
-    if hub.is_hub_id(init_from):
-        folder = hub.download_model(init_from, ["config.json", "model*.safetensors*", *hf_folder.CARRIED])
-    else:
-        folder = checkpoint.locate(Path(_full_name(init_from)))
+    name = _full_name(init_from)
+    folder = hf_folder.locate(name) if hub.is_hub_id(name) else checkpoint.locate(Path(name))
     if not ((folder / "config.json").is_file() or (folder / "config.yaml").is_file()):
         raise UserError(f"--init_from {init_from} has no config.json, config.yaml or checkpoint-N folder.")
     model, te, hf_config = checkpoint.describe(folder)
-    return Base(name=_full_name(init_from), folder=str(folder), model=model, te=te, hf_config=hf_config)
+    return Base(name=name, folder=str(folder), model=model, te=te, hf_config=hf_config)
 
 
-def _with_settings(base: Base, settings: Settings, log: Log) -> Base:
+def _with_settings(base: Base, settings: PretrainSettings, log: Log) -> Base:
     """The base under the user's keys that leave its weights' shapes alone. A config's count only if it is its own."""
     sizes = {key: getattr(base.model, key) for key in SIZES}
     for key, value in settings.model_flags.items():
@@ -106,7 +106,7 @@ def _with_settings(base: Base, settings: Settings, log: Log) -> Base:
     return replace(base, model=replace(base.model, use_fp8=settings.model.use_fp8, **changes))
 
 
-def starting_model(run: Run, settings: Settings) -> StartingModel:
+def starting_model(run: Run, settings: PretrainSettings) -> StartingModel:
     """A resumed run keeps the base that it began with, and TransformerEngine's layout once it has resumed that."""
     init_from = settings.files.init_from
     resumed = run.resumed
@@ -128,7 +128,7 @@ def starting_model(run: Run, settings: Settings) -> StartingModel:
     return StartingModel(settings.model, te)
 
 
-def _tokenizer_record(run: Run, settings: Settings, base: Base | None) -> dict[str, str]:
+def _tokenizer_record(run: Run, settings: PretrainSettings, base: Base | None) -> dict[str, str]:
     """Checks that the token files and the model share a tokenizer, and returns its fingerprint's record."""
     resumed = run.resumed
     if base and not resumed.path:
@@ -151,7 +151,9 @@ def _advise_on_a_longer_run(run: Run, train: Train) -> None:
         run.log.warn(f"The decay began after step {decay_start}. To go on without a jump, add `--resume {milestone}`.")
 
 
-def extra_state(run: Run, settings: Settings, train: Train, start: StartingModel, data: TrainingData) -> dict[str, Any]:
+def extra_state(
+    run: Run, settings: PretrainSettings, train: Train, start: StartingModel, data: TrainingData
+) -> dict[str, Any]:
     """The JSON that the run saves about its model, its data and its schedule."""
     extra = {"te": start.te, **data.extra_state, **_tokenizer_record(run, settings, start.base)}
     if start.base:
@@ -162,9 +164,26 @@ def extra_state(run: Run, settings: Settings, train: Train, start: StartingModel
     return extra
 
 
+def _with_muon_state(run: Run, path: Path, state: State) -> State:
+    """A checkpoint cannot hold Muon's state. A milestone has it beside its files, and a run for its newest steps."""
+    for folder in (path / MILESTONE_STATE, path.resolve().parent / "resume" / f"step-{state.step}"):
+        if not folder.is_dir():
+            continue
+        try:
+            record = read_record(folder, verify=True)
+        except Damaged as error:
+            run.log.warn(str(error))
+            continue
+        if record["run"]["optimizer"] == "muon" and record["notes"].get("loss") == state.extra_state.get("loss"):
+            return replace(open_state(folder), extra_state=state.extra_state)
+    return state
+
+
 def checkpoint_reader(run: Run, start: StartingModel, data: TrainingData) -> Callable[[Path], State]:
     def read(path: Path) -> State:
         state = checkpoint.read(path, start.model)
+        if run.options.optimizer == "muon":
+            state = _with_muon_state(run, path, state)
         if state.position and not data.position:
             run.log.info(f"{path} was trained on another token file, so this one is read from its first epoch's start.")
         return replace(state, position=data.position)
@@ -179,9 +198,9 @@ def _base_tokenizer_files(run: Run, base: Base | None) -> dict[str, bytes]:
     source_folder = run.resumed.source_folder
     own = list(checkpoint.folder_of(source_folder).numbered()) if source_folder else []
     for folder in filter(None, (run.resumed.checkpoint, *reversed(own), Path(base.folder))):
-        files = hf_folder.carried_files(folder, base.model.max_seq_len)
+        files = checkpoint.with_context(folder, base.model.max_seq_len).tokenizer_files() if folder.is_dir() else {}
         if files:
-            return files
+            return {name: content for name, content in files.items() if "/" not in name}  # a checkpoint is flat
     if base.hf_config:
         run.log.warn(f"{base.folder} has no tokenizer, so the checkpoints get none.")
     return {}
@@ -204,12 +223,15 @@ class CheckpointWriter:
         def write(state: State) -> None:
             names = [checkpoint.name_of(state.step)] * numbered + [checkpoint.BEST] * best
             path, *links = (run.folder / name for name in names)
+            for taken in (path, *links):
+                if taken.exists() and not (taken / "train_state.pt").exists():  # something else of the user's
+                    taken.rename(run.archive.place(taken))
             files = dict(self.tokenizer_files)
             if numbered and self.train.is_milestone(state.step):
-                files[checkpoint.MILESTONE] = b""
+                files[MILESTONE] = b""
             checkpoint.write(path, state, self.model, self.train, self.optimizer, files)
             for other in links:
-                link(path, other, leave_out=[checkpoint.MILESTONE])
+                link(path, other, leave_out=[MILESTONE])
             checkpoint.prune(run.folder, keep=self.train.keep_checkpoints, spare=run.resumed.given)
             for saved in (path, *links):
                 run.log.info(f"Saved {saved}")

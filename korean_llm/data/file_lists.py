@@ -11,7 +11,7 @@ from pathlib import Path
 from common.cli.errors import UserError
 from common.io.files import user_path
 
-MAX_FILES = 4096  # each stays open
+MAX_FILES = 4096
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Which tokenizer a token file or a model belongs to. Sidecars and checkpoints record it; commands compare it."""
+"""A tokenizer's fingerprint. Sidecars and checkpoints record it, and commands compare it."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from typing import Any
 
 from common.cli.errors import UserError
 from korean_llm.data.token_file import described
-from korean_llm.data.tokenizer import Vocabulary, fingerprint
+from korean_llm.data.tokenizer import Vocabulary
 
 BYTE_PIECE = re.compile(r"<0x[0-9A-F]{2}>")
 
@@ -27,11 +27,12 @@ class Fingerprint:
 
     @classmethod
     def of_tokenizer(cls, vocabulary: Vocabulary) -> Fingerprint:
-        pieces = vocabulary.pieces()
+        pieces = vocabulary.pieces()[: vocabulary.own_size]
         while pieces and BYTE_PIECE.fullmatch(pieces[-1]):  # an export may have appended them
             pieces.pop()
         digest = hashlib.sha256(json.dumps(pieces).encode()).hexdigest()[:16]
-        return cls(vocabulary.path, file=fingerprint(vocabulary), pieces=digest)
+        file_digest = hashlib.sha256(vocabulary.path.read_bytes()).hexdigest()[:16]
+        return cls(vocabulary.path, file=file_digest, pieces=digest)
 
     @classmethod
     def of_record(cls, record: Mapping[str, Any], source: object) -> Fingerprint:
@@ -43,7 +44,7 @@ class Fingerprint:
 
     @property
     def record(self) -> dict[str, str]:
-        """The keys for a sidecar or a run's notes."""
+        """The keys for a sidecar or a run's extra state."""
         checksums = {"tokenizer": self.file, "pieces": self.pieces}
         return {key: checksum for key, checksum in checksums.items() if checksum}
 

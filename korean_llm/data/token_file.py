@@ -6,24 +6,30 @@ Ours have a sidecar, X.bin.json, which gives their type and end token, and revea
 from __future__ import annotations
 
 import hashlib
+import os
 import re
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from common.cli.errors import UserError
 from common.io.files import atomic, remove_partials, write_json
+from common.io.outputs import check_output, json_with
 from common.io.text import read_json_object
 
 TOKEN = np.dtype("<u2")
 WIDE_TOKEN = np.dtype("<u4")
 FORMAT = 1
 WIDE_FORMAT = 2  # of a uint32 file's sidecar, so that a release which would read it as uint16 refuses it
+# A sidecar's keys for the checksums of the tokenizer's file and of its pieces, its end token, and its size.
+TOKENIZER_KEYS = ("tokenizer", "pieces", "eos", "vocab_size")
 BLOCK = 2**24  # tokens scanned at a time
 SAMPLE = 2**16  # bytes by which a file's kind is judged
+JUDGED_BYTES = 32  # fewer tell nothing
 SIGNATURES = {
     b"\x93NUMPY": "a .npy file",
     b"PK\x03\x04": "a zip archive, such as .npz or .pt",
@@ -44,7 +50,7 @@ def sidecar(path: Path) -> Path:
     return path.with_name(path.name + ".json")
 
 
-def described(path: Path) -> dict[str, object]:
+def described(path: Path) -> dict[str, Any]:
     """The sidecar's metadata: the count of `tokens`, and the `tokenizer`'s fingerprint. Empty without a sidecar."""
     if not sidecar(path).exists():
         return {}
@@ -85,7 +91,7 @@ def wrong_kind(path: Path) -> str:
     for signature, kind in SIGNATURES.items():
         if sample.startswith(signature):
             return f"{problem}: it is {kind}. {convert}"
-    if len(sample) < 32:  # too few to judge
+    if len(sample) < JUDGED_BYTES:
         return ""
     if not NOT_TEXT.search(sample.decode(errors="replace")[:-1]):  # the last character may be cut
         return f"{problem}: it is text. Make a token file from it with korean_llm.prepare."
@@ -95,8 +101,80 @@ def wrong_kind(path: Path) -> str:
     return ""
 
 
-def open_tokens(path: Path, least: int = 1, *, check_kind: bool = True) -> np.ndarray:
-    """The ids as a read-only memmap. The file must hold at least `least` of them."""
+def _is_token_file(path: Path) -> bool:
+    """Without a sidecar, as the original's are, only a .bin that looks like one counts."""
+    if not path.is_file():
+        return False
+    if json_with("tokens", "tokenizer")(sidecar(path)) and described(path)["tokenizer"]:
+        return True
+    size = path.stat().st_size
+    is_declared = json_with("format")(sidecar(path))
+    return size % 2 == 0 and (is_declared or (path.suffix == ".bin" and size >= JUDGED_BYTES and not wrong_kind(path)))
+
+
+def check_token_output(path: Path, flag: str, overwrite: bool, inputs: Sequence[Path]) -> None:
+    """Raises unless a token file and its sidecar may be written at `path`."""
+    check_output(path, flag, _is_token_file, overwrite=overwrite, inputs=inputs)
+    check_output(sidecar(path), flag, json_with("format"), overwrite=True, inputs=inputs)
+
+
+def block_checksum(ids: np.ndarray) -> int:
+    return zlib.crc32(ids.data)
+
+
+class TokenFile:
+    """A token file's ids, read by slices.
+
+    It is opened for each read, and not mapped: a run may have more files than a process may keep open, and a mapped
+    file that is cut kills its reader without a word.
+    """
+
+    def __init__(self, path: Path, dtype: np.dtype) -> None:
+        self.path = path
+        self.dtype = dtype
+        self._opened = path.stat()
+        self.blocks = -(-len(self) // BLOCK)
+        self.block_checksums: list[int] = []  # once it has been scanned
+        self._verified_at: dict[int, int] = {}  # the file's modification time when a block was last found unchanged
+
+    def __len__(self) -> int:
+        return self._opened.st_size // self.dtype.itemsize
+
+    def __getitem__(self, part: slice) -> np.ndarray:
+        start, stop, _ = part.indices(len(self))
+        with open(self.path, "rb") as file:
+            ids = self._read(file, start, stop)
+            now = os.fstat(file.fileno())
+            if now.st_size != self._opened.st_size or not self._is_unchanged(file, now.st_mtime_ns, start, stop):
+                raise UserError(f"{self.path} was cut or changed while it was in use. Restore it, and start again.")
+        return ids
+
+    def _read(self, file: BinaryIO, start: int, stop: int) -> np.ndarray:
+        file.seek(start * self.dtype.itemsize)
+        content = file.read(max(0, stop - start) * self.dtype.itemsize)
+        return np.frombuffer(content, self.dtype, count=len(content) // self.dtype.itemsize)
+
+    def _is_unchanged(self, file: BinaryIO, modified: int, start: int, stop: int) -> bool:
+        """A new modification time alone proves nothing, since people touch files to keep them on a scratch disk."""
+        for block in range(start // BLOCK, -(-stop // BLOCK)):
+            if self.block_checksums and modified != self._verified_at.get(block, self._opened.st_mtime_ns):
+                ids = self._read(file, block * BLOCK, (block + 1) * BLOCK)
+                if block_checksum(ids) != self.block_checksums[block]:
+                    return False
+                self._verified_at[block] = modified
+        return True
+
+    def block(self, number: int) -> np.ndarray:
+        return self[number * BLOCK : (number + 1) * BLOCK]
+
+    @property
+    def checksum(self) -> str:
+        """A checksum of every token, once the file has been scanned."""
+        return hashlib.sha256(repr(self.block_checksums).encode()).hexdigest()[:16]
+
+
+def open_tokens(path: Path, least: int = 1, *, check_kind: bool = True) -> TokenFile:
+    """A checked token file. It must hold at least `least` ids."""
     if path.is_dir():
         raise UserError(f"{path} is a folder, not a token file.")
     dtype = _described_type(path)
@@ -115,55 +193,41 @@ def open_tokens(path: Path, least: int = 1, *, check_kind: bool = True) -> np.nd
         )
     if count < least:
         raise UserError(f"{path} has {count:,} tokens, but at least {least:,} are needed.")
-    return np.memmap(path, dtype, "r")
+    return TokenFile(path, dtype)
 
 
-def stray_id(path: Path, tokens: np.ndarray, vocabulary: int, share: int = 0, shares: int = 1) -> str:
-    """An error message about the first id that is not below the vocabulary size, or "" if there is none.
-
-    Ranks can split the scan: this call reads every `shares`-th block, starting with block number `share`.
-    """
-    if vocabulary > np.iinfo(tokens.dtype).max:  # every value is a valid id
+def stray_id(path: Path, ids: np.ndarray, vocab_size: int, offset: int = 0) -> str:
+    """An error message about the first id that is not below `vocab_size`, or "". `ids` start at `offset` in `path`."""
+    if int(ids.max()) < vocab_size:
         return ""
-    for start in range(share * BLOCK, len(tokens), shares * BLOCK):
-        block = tokens[start : start + BLOCK]
-        if block.max() >= vocabulary:
-            index = start + int(np.argmax(block >= vocabulary))
-            return (
-                f"{path}: token {index:,} has id {tokens[index]}, but the model's vocab_size is {vocabulary}. "
-                "The file was made with another tokenizer, or is not a token file."
-            )
-    return ""
+    index = int(np.argmax(ids >= vocab_size))
+    return f"{path}: token {offset + index:,} has id {ids[index]}, but the model's vocab_size is {vocab_size}."
 
 
-def fingerprint(tokens: np.ndarray) -> str:
-    """The length and a hash of 65 evenly spaced samples, so that it is quick for a file of any size."""
+def fingerprint(tokens: TokenFile) -> str:
+    """The length and a hash of 65 evenly spaced samples, by which a run's records name the file."""
     starts = np.linspace(0, max(0, len(tokens) - 4096), 65).astype(np.int64)
     digest = hashlib.sha256(b"".join(tokens[start : start + 4096].tobytes() for start in starts))
     return f"{len(tokens):,} tokens ({digest.hexdigest()[:12]})"
 
 
-def write_sidecar(path: Path, tokenizer: object, pieces: str | None, dtype: np.dtype, eos: object) -> None:
-    """`tokenizer` and `pieces` are the checksums of the tokenizer's file and of its pieces. `eos` ends a document."""
+def write_sidecar(path: Path, dtype: np.dtype, tokenizer: Mapping[str, object]) -> None:
+    """`tokenizer` has the values of those TOKENIZER_KEYS that are known."""
     metadata = {
         "format": FORMAT if dtype == TOKEN else WIDE_FORMAT,
         "tokens": path.stat().st_size // dtype.itemsize,
-        "tokenizer": tokenizer,
-        "pieces": pieces,
         "dtype": dtype.name,
-        "eos": eos,
+        **{key: tokenizer.get(key) for key in TOKENIZER_KEYS},
     }
     write_json(sidecar(path), metadata)
 
 
 @contextmanager
-def writing_tokens(
-    path: Path, tokenizer: object, pieces: str | None = None, dtype: np.dtype = TOKEN, eos: object = None
-) -> Iterator[BinaryIO]:
+def writing_tokens(path: Path, dtype: np.dtype, tokenizer: Mapping[str, object]) -> Iterator[BinaryIO]:
     """An open file to write ids to. It is renamed to `path` once complete, and then gets its sidecar."""
     remove_partials(path)
     with atomic(path) as temporary:
         with open(temporary, "wb") as file:
             yield file
         sidecar(path).unlink(missing_ok=True)  # a kill must not leave the old one beside the new file
-    write_sidecar(path, tokenizer, pieces, dtype, eos)
+    write_sidecar(path, dtype, tokenizer)

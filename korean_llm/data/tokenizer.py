@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -15,15 +14,18 @@ import tokenizers
 from common.cli import log
 from common.cli.errors import UserError
 from common.io import hub
-from common.io.text import read_json_object, read_text
+from common.io.text import read_text
+from common.models.hf_folder import ModelFolder, locate
 
 PAD, BOS, EOS, UNK = range(4)
 SPECIAL = ("<pad>", "<s>", "</s>", "<unk>")
 CHAT_TOKENS = ("<|im_start|>", "<|im_end|>", *(f"<|reserved_{number}|>" for number in range(6)))
-# A Hugging Face tokenizer's files.
-TOKENIZER_FILES = ("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab*", "merges*", "chat_template*")
+SIDE_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 USUAL_PLACES = (Path("tokenizer/korean_sp"), Path("tokenizer"))
 HIDDEN = "\U0010ffff\0"  # a noncharacter and NUL: a piece that starts with them matches no text
+PART = 2**20  # characters of a long document that are encoded at a time
+CONTEXT = 256  # characters on each side of a cut, which the tokenizer sees too
+Encode = Callable[[str], list[int]]
 
 
 class Vocabulary(Protocol):
@@ -31,13 +33,21 @@ class Vocabulary(Protocol):
 
     path: Path
     size: int
+    own_size: int  # without the tokens that the files beside it add
     eos: int
+    bos: int | None  # the token that it puts before every text, as Llama's do
 
     def encode(self, text: str) -> list[int]: ...
 
     def decode(self, ids: Sequence[int]) -> str: ...
 
     def pieces(self) -> list[str]: ...
+
+
+def _with_side_files(folder: Path, tokenizer_json: Path) -> ModelFolder:
+    """A tokenizer.json, which may have any name or be missing, with the files that transformers reads beside it."""
+    paths = {"tokenizer.json": tokenizer_json, **{name: folder / name for name in SIDE_FILES}}
+    return ModelFolder(folder, {name: read_text(path) for name, path in paths.items() if path.is_file()})
 
 
 class Pieces:
@@ -50,8 +60,12 @@ class Pieces:
         except RuntimeError:
             raise UserError(f"{path} is not a SentencePiece model.") from None
         self.path = path
-        self.size = self.model.vocab_size()
+        self.size = self.own_size = self.model.vocab_size()
         self.eos = self.model.eos_id()
+        self.bos: int | None = None
+        if (path.parent / "tokenizer_config.json").is_file():
+            start_token = _with_side_files(path.parent, path.with_name("tokenizer.json")).start_token
+            self.bos = self.model.piece_to_id(start_token) if start_token else None
         # Ours leave normalising to us, as SentencePiece has no NFC rule. The original's apply their own NFKC.
         proto = self.proto()
         self.needs_nfc = not proto.normalizer_spec.precompiled_charsmap and proto.trainer_spec.byte_fallback
@@ -72,15 +86,6 @@ class Pieces:
 
     def pieces(self) -> list[str]:
         return self.model.id_to_piece(list(range(self.size)))
-
-
-def _end_token(folder: Path) -> str:
-    """The end token that the files beside a tokenizer.json name, else `</s>`."""
-    for path in (folder / "tokenizer_config.json", folder / "special_tokens_map.json"):
-        token = read_json_object(path).get("eos_token") if path.is_file() else None
-        if token:
-            return str(token.get("content") if isinstance(token, dict) else token)
-    return SPECIAL[EOS]
 
 
 def _without_special_pieces(text: str, end_token: str) -> tokenizers.Tokenizer:
@@ -105,24 +110,23 @@ def _without_special_pieces(text: str, end_token: str) -> tokenizers.Tokenizer:
 
 
 class TokenizerJson:
-    """A Hugging Face tokenizer.json."""
+    """A Hugging Face tokenizer.json, with the added tokens of the files beside it."""
 
     def __init__(self, path: Path) -> None:
-        text = read_text(path)
+        folder = _with_side_files(path.parent, path)
         try:
-            self.model = tokenizers.Tokenizer.from_str(text)
+            self.own_size = tokenizers.Tokenizer.from_str(folder.texts["tokenizer.json"]).get_vocab_size()
         except Exception as error:  # the library raises nothing narrower
             raise UserError(f"{path} is not a tokenizer.json: {error}") from None
-        end_token = _end_token(path.parent)
-        self._encoder = _without_special_pieces(text, end_token)
-        for tokenizer in (self.model, self._encoder):
-            tokenizer.encode_special_tokens = True
-            tokenizer.no_truncation()
-            tokenizer.no_padding()
+        self.model = folder.tokenizer()
+        end_token = folder.end_token or SPECIAL[EOS]
+        self._encoder = _without_special_pieces(self.model.to_str(), end_token)
+        self._encoder.encode_special_tokens = True
         eos = self.model.token_to_id(end_token)
         self.path = path
         self.size = self.model.get_vocab_size()
         self.eos = -1 if eos is None else eos
+        self.bos: int | None = self.model.token_to_id(folder.start_token) if folder.start_token else None
 
     def encode(self, text: str) -> list[int]:
         return self._encoder.encode(text, add_special_tokens=False).ids
@@ -146,7 +150,7 @@ def _find_tokenizer(given: Path | None, near: Sequence[Path]) -> Path:
     if given and given.is_file():
         return given
     if given and hub.is_hub_id(str(given)):
-        given = hub.download_model(str(given), TOKENIZER_FILES)
+        given = locate(str(given), weights=False)
     places = [given] if given else [*near, *USUAL_PLACES]
     paths = [path for path in map(tokenizer_in, places) if path]
     if not paths:
@@ -157,7 +161,17 @@ def _find_tokenizer(given: Path | None, near: Sequence[Path]) -> Path:
 
 
 def read_vocabulary(path: Path) -> Vocabulary:
-    return TokenizerJson(path) if path.suffix.lower() == ".json" else Pieces(path)
+    """A tokenizer.model gives way to the tokenizer.json of its Hugging Face folder if that adds words to it."""
+    if path.suffix.lower() == ".json":
+        return TokenizerJson(path)
+    pieces = Pieces(path)
+    if all(path.with_name(name).is_file() for name in ("tokenizer.json", "tokenizer_config.json")):
+        whole = TokenizerJson(path.with_name("tokenizer.json"))
+        added = whole.model.get_added_tokens_decoder()
+        if any(number >= pieces.size and not token.special for number, token in added.items()):
+            whole.own_size = pieces.size  # so the fingerprint is that of the tokenizer.model
+            return whole
+    return pieces
 
 
 def open_vocabulary(given: Path | None, *near: Path) -> Vocabulary:
@@ -166,11 +180,39 @@ def open_vocabulary(given: Path | None, *near: Path) -> Vocabulary:
     vocabulary = read_vocabulary(path)
     if vocabulary.eos < 0:
         raise UserError(
-            f"{path} has no {_end_token(path.parent)} token to end a document with. "
+            f"{path} has no {SPECIAL[EOS]} token to end a document with. "
             "Another is named by eos_token in a tokenizer_config.json beside it."
         )
     return vocabulary
 
 
-def fingerprint(vocabulary: Vocabulary) -> str:
-    return hashlib.sha256(vocabulary.path.read_bytes()).hexdigest()[:16]
+def _is_token_boundary(encode: Encode, text: str, cut: int) -> bool:
+    before = encode(text[cut - CONTEXT : cut])
+    across = encode(text[cut - CONTEXT : cut + CONTEXT])
+    return across[: len(before)] == before
+
+
+def _part_end(encode: Encode, text: str, start: int) -> int:
+    """A place about PART characters after `start` that no token spans: before a space, if one is near."""
+    for target in range(start + PART, len(text), PART):
+        nearby = range(target, target - CONTEXT, -1)
+        for cut in sorted(nearby, key=lambda place: not text[place].isspace()):
+            if _is_token_boundary(encode, text, cut):
+                return cut
+    return len(text)
+
+
+def encode_in_parts(encode: Encode, text: str) -> Iterator[list[int]]:
+    """The ids of `text`, a part at a time, because a tokenizer takes about 80 bytes of memory a character.
+
+    Each part is encoded after the end of the one before, so it does not start like a new text.
+    """
+    start = 0
+    while start < len(text):
+        end = _part_end(encode, text, start)
+        if start == 0:
+            yield encode(text[:end])
+        else:
+            context_ids = encode(text[start - CONTEXT : start])
+            yield encode(text[start - CONTEXT : end])[len(context_ids) :]
+        start = end

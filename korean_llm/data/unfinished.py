@@ -27,13 +27,15 @@ MARK_SECONDS = 5.0  # between lines of the journal
 class Progress:
     """A point between two bundles of records. The lists have an entry for training and one for validation."""
 
-    val_credit: float
     file: int = 0  # the number of the input that is being read
     records: int = 0  # that are done in it
     documents: list[int] = field(default_factory=lambda: [0, 0])
     sizes: list[int] = field(default_factory=lambda: [0, 0])  # bytes of ids
     text_bytes: int = 0
     unknown: int = 0  # <unk> tokens
+    # The documents with the lowest and the highest hash, each as that hash and the digest of its ids.
+    lowest: list[int] = field(default_factory=lambda: [2**64, 0])
+    highest: list[int] = field(default_factory=lambda: [-1, 0])
     earlier_files: Tally = field(default_factory=Tally)
     this_file: Tally = field(default_factory=Tally)
 
@@ -53,6 +55,10 @@ def folder_for(output: Path) -> Path:
     return output.with_name(f".{output.name}.unfinished")
 
 
+def _has_content(path: Path) -> bool:
+    return path.is_file() and path.stat().st_size > 0
+
+
 def _holds_other_tokens(output: Path) -> UserError:
     return UserError(f"{output} exists, and holds other tokens. Choose another name, or pass --overwrite.")
 
@@ -66,7 +72,7 @@ class Unfinished:
         self.folder = folder
         self.keys = keys
         # Without --overwrite, a file may only be written again as it is.
-        self.old = {path: open(path, "rb") for path in outputs if path.is_file() and not overwrite}  # noqa: SIM115
+        self.old = {path: open(path, "rb") for path in outputs if _has_content(path) and not overwrite}  # noqa: SIM115
         self.paths = [folder / "train", folder / "val"]
         self.journal = open(folder / "journal", "a+b")  # noqa: SIM115
         self.files = [open(path, "ab") for path in self.paths]  # noqa: SIM115
@@ -84,43 +90,54 @@ class Unfinished:
             if not line.endswith(b"\n"):
                 break
             key, fields = json.loads(line)
+            if fields["file"] >= len(self.keys) or key != self.keys[fields["file"]]:  # other settings or inputs
+                break
             tallies = {name: Tally(**fields[name]) for name in ("earlier_files", "this_file")}
             progress = Progress(**{**fields, **tallies})
-            same_inputs = progress.file < len(self.keys) and key == self.keys[progress.file]
-            is_written = all(path.stat().st_size >= size for path, size in zip(self.paths, progress.sizes))
-            if not (same_inputs and is_written):
+            if any(path.stat().st_size < size for path, size in zip(self.paths, progress.sizes)):
                 break
             point = progress
             kept_bytes += len(line)
         self.journal.truncate(kept_bytes)
         return point
 
-    def write(self, split: int, ids: bytes) -> None:
-        """An old file is compared as the new one grows, so that a wrong name does not cost hours."""
-        output = self.outputs[split]
-        if output in self.old and os.pread(self.old[output].fileno(), len(ids), self.progress.sizes[split]) != ids:
-            raise _holds_other_tokens(output)
+    def write(self, split: int, ids: bytes, is_final: bool) -> None:
+        """What `is_final` is compared with an old file at once, so that a wrong name does not cost hours."""
+        old = self.old.get(self.outputs[split])
+        if old and is_final and os.pread(old.fileno(), len(ids), self.progress.sizes[split]) != ids:
+            raise _holds_other_tokens(self.outputs[split])
         self.files[split].write(ids)
         self.progress.sizes[split] += len(ids)
+        self.progress.documents[split] += 1
+
+    def take_back(self, split: int) -> bytes:
+        """Empties a split, and returns its ids. The journal no longer holds, so it is emptied too."""
+        self.sync()
+        ids = self.paths[split].read_bytes()
+        self.journal.truncate(0)
+        self.files[split].truncate(0)
+        self.progress.sizes[split] = 0
+        self.progress.documents[split] = 0
+        return ids
 
     def mark_if_due(self) -> None:
         """Records `progress`, once the ids up to it are on the disk."""
         if time.monotonic() - self._marked_at < MARK_SECONDS:
             return
-        self._sync()
+        self.sync()
         line = json.dumps([self.keys[self.progress.file], asdict(self.progress)])
         self.journal.write(line.encode() + b"\n")
         self.journal.flush()
         self._marked_at = time.monotonic()
 
-    def _sync(self) -> None:
+    def sync(self) -> None:
         for file in self.files:
             file.flush()
             os.fsync(file.fileno())
 
     def publish(self) -> list[Path]:
         """Moves each split that has documents to its output, and returns those. They still need their sidecars."""
-        self._sync()
+        self.sync()
         moves = {output: path for output, path in zip(self.outputs, self.paths) if path.stat().st_size}
         for output, path in moves.items():
             if output in self.old and not filecmp.cmp(path, output, shallow=False):

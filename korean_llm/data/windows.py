@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from common.data.sampler import Batch, StepIndices, chunks, permutation
+from korean_llm.data.token_file import TokenFile
 from quintet_kernels import Rows
 
 
@@ -21,7 +22,7 @@ class Windows:
 
     def __init__(
         self,
-        tokens: np.ndarray,
+        tokens: TokenFile | np.ndarray,
         length: int,
         batch_size: int,
         micro_batches: int = 1,
@@ -33,6 +34,7 @@ class Windows:
         self.batch_size = batch_size
         self.seed = seed
         self.eos = eos
+        self.held_out = np.empty(0, np.int64)  # the start and the end of each document to leave out, in order
         self.count = len(tokens) // length
         self.per_step = batch_size * micro_batches
         self._epoch_order = functools.lru_cache(maxsize=2)(permutation)  # a step may span two epochs
@@ -54,9 +56,16 @@ class Windows:
         return chunks([number * self.count // kept for number in range(kept)], self.batch_size)
 
     def read(self, window: int) -> np.ndarray:
-        """A window's inputs and its last target, [T + 1]."""
-        row = np.full(self.length + 1, -1, np.int64)  # the file's last token has no target
-        tokens = self.tokens[window * self.length : (window + 1) * self.length + 1]
+        """A window's inputs and its last target, [T + 1]. Past the file's end it is padded with -1.
+
+        Held-out documents are cut out of the window, not out of the file, so the order does not depend on them.
+        """
+        row = np.full(self.length + 1, -1, np.int64)
+        start = window * self.length
+        tokens = self.tokens[start : start + self.length + 1]
+        if len(self.held_out):
+            bounds_passed = np.searchsorted(self.held_out, np.arange(start, start + len(tokens)), side="right")
+            tokens = tokens[bounds_passed % 2 == 0]
         row[: len(tokens)] = tokens
         return row
 
@@ -74,7 +83,7 @@ def document_lengths(ids: np.ndarray, eos: int) -> list[int]:
 def collate(windows: Sequence[np.ndarray], eos: int | None) -> Batch:
     """With `eos`, each document is a packed sequence of its own, which attention does not leave."""
     rows = np.stack(windows)
-    ids = rows[:, :-1].copy()
+    ids = rows[:, :-1].clip(min=0)  # padding comes last, so no target sees it
     labels = rows[:, 1:].copy()
     inputs: dict[str, object] = {"ids": torch.from_numpy(ids), "labels": torch.from_numpy(labels)}
     if eos is not None:

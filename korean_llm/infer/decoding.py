@@ -15,6 +15,7 @@ from common.infer.kv_cache import KVCache
 from common.infer.sampling import Sampling
 from common.models.fused_decoder import FusedDecoder
 from korean_llm.compat.checkpoint import read_model
+from korean_llm.data.token_file import TokenFile
 from korean_llm.data.tokenizer import Vocabulary
 
 
@@ -42,7 +43,7 @@ def continuation(
 
 
 def total_loss(
-    model: FusedDecoder, tokens: np.ndarray, length: int, stride: int, batch_size: int, share: int = 0, shares: int = 1
+    model: FusedDecoder, tokens: TokenFile, length: int, stride: int, batch_size: int, share: int = 0, shares: int = 1
 ) -> float:
     """The summed loss of all tokens but the first. A window slides by `stride`, and scores only its new targets.
 

@@ -19,7 +19,7 @@ from korean_llm.data.token_file import TOKEN, open_tokens
 from korean_llm.data.windows import Windows
 from korean_llm.export import llama_config
 from korean_llm.recipe import train
-from korean_llm.settings import Settings, read_settings
+from korean_llm.settings import PretrainSettings, read_settings
 from scripts.bench.case import Case, Contender, Stepper, also_with_kept_memory
 
 
@@ -29,12 +29,12 @@ class Size:
     batch: int
     accumulation: int
 
-    def settings(self, folder: Path, *more: str) -> Settings:
+    def settings(self, folder: Path, *more: str) -> PretrainSettings:
         flags = {"config": self.preset, "batch_size": self.batch, "grad_accum": self.accumulation, "max_steps": 10**6}
         flags |= {"train_data": folder / "train.bin", "checkpoint_dir": folder / "run", "save_interval": 10**6}
         return read_settings([*(f"--{name}={value}" for name, value in flags.items()), *more])
 
-    def prepared(self, folder: Path, *more: str) -> Settings:
+    def prepared(self, folder: Path, *more: str) -> PretrainSettings:
         s = self.settings(folder, *more)
         if not s.train_paths[0].exists():  # else --tokens has put real text there
             np.random.default_rng(0).integers(0, s.model.vocab_size, 2**22).astype(TOKEN).tofile(s.train_paths[0])

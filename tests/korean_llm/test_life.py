@@ -115,7 +115,7 @@ def test_new_weights_and_new_sources_go_on_where_each_file_was(sources, tmp_path
 
 
 def test_validation_by_file_under_a_cap(finished, sources, tmp_path):
-    flags = ["--init_from", finished, "--train_data", sources[0], "--max_steps", 1, "--val_data", *sources[:2]]
+    flags = ["--init_from", finished, "--train_data", sources[2], "--max_steps", 1, "--val_data", *sources[:2]]
     inputs = record_inputs(FusedDecoder, train, tmp_path, *flags, "--val_tokens", 24)
     assert [int(id) for batch in inputs.validation for id in batch["ids"][:, 0]] == [10, 50, 90, 130, 170, 210]
     (row,) = rows(tmp_path, "val_loss")
@@ -254,7 +254,7 @@ def test_smollm2_goes_on_in_korean(tmp_path, capsys):
     theirs = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     with torch.no_grad():
         loss = torch.nn.functional.cross_entropy(theirs(first["ids"]).logits.flatten(0, 1), first["labels"].flatten())
-    before = bits_per_byte(last_state(tmp_path / "run").notes["base"]["folder"])
+    before = bits_per_byte(last_state(tmp_path / "run").extra_state["base"]["folder"])
     after = bits_per_byte(tmp_path / "run")
     print(f"first loss {losses(tmp_path / 'run')[0]} and {loss.item()}; bits per byte {before} to {after}")
     assert losses(tmp_path / "run")[0] == pytest.approx(loss.item(), rel=1e-5) and after < before
@@ -271,3 +271,32 @@ def test_the_fast_presets_train_the_same_models_with_muon(fast, usual):
     assert ours.model == theirs.model and ours.train.max_steps < theirs.train.max_steps
     assert (ours.options.optimizer, ours.options.muon_momentum, theirs.options.optimizer) == ("muon", 0.9, "adamw")
     assert read_settings(["--train_data=x", f"--config={fast}", "--optimizer=adamw"]).options.optimizer == "adamw"
+
+
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.exhaustive)])
+def test_under_muon_an_anneal_from_a_milestone_is_the_unbroken_run(sources, tmp_path, ranks):
+    def anneal(name, *more):
+        flags = [*QUIET, *MODEL, *weighted(sources, 1, 2, 1), "--optimizer", "muon", "--lr_schedule", "wsd"]
+        flags += ["--decay_steps", 4, "--max_steps", 8, "--save_interval", 1, "--checkpoint_dir", tmp_path / name]
+        run("korean_llm.pretrain", *flags, *more, ranks=ranks)
+        return tmp_path / name
+
+    whole = anneal("whole")
+    assert "held up to step 4, which is a milestone, then down to 0" in log_of(whole)
+    assert not (whole / "resume/step-4").exists()
+    moved = shutil.copytree(whole / "checkpoint-0000004", tmp_path / "moved")
+    for step, source in ((4, moved), (7, whole / "checkpoint-0000007")):  # the state of step 7 is not pruned yet
+        branch = anneal(f"branch{step}", "--resume", source)
+        assert losses(branch) == losses(whole)[step:] and not changed_weights(branch, whole)
+        assert "starts at 0" not in log_of(branch)
+
+
+def test_a_tokenizers_start_token_begins_each_prompt(finished, corpus, tmp_path, monkeypatch):
+    shutil.copy(corpus / "tokenizer.model", tmp_path)
+    (tmp_path / "tokenizer_config.json").write_text('{"add_bos_token": true}')
+    prompts = []
+    monkeypatch.setattr("korean_llm.infer.decoding.continuation", lambda *given: prompts.append(given[2]) or [])
+    for folder in (corpus, tmp_path):
+        call(generate, "--checkpoint", finished, "--tokenizer", folder, "--prompt", "봄")
+    ids = generate.open_vocabulary(corpus).encode("봄")
+    assert prompts == [ids, [1, *ids]]

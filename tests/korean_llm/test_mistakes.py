@@ -17,10 +17,9 @@ from common.cli.errors import Halt, UserError
 from common.models.fused_decoder import FusedDecoder
 from korean_llm import evaluate, export, generate, prepare, tokenizer
 from korean_llm.compat import checkpoint
-from korean_llm.data import long_text
 from korean_llm.data.sources import Corpus
 from korean_llm.data.token_file import open_tokens, sidecar
-from korean_llm.data.tokenizer import EOS, open_vocabulary
+from korean_llm.data.tokenizer import EOS, encode_in_parts, open_vocabulary
 from korean_llm.recipe import train
 from korean_llm.settings import read_settings
 from tests.korean_llm.conftest import TEXT
@@ -150,10 +149,10 @@ def test_what_is_no_token_file_is_refused(tmp_path, write, message):
 @pytest.mark.parametrize("name", ["tokenizer.model", "tokenizer.json"])
 @pytest.mark.parametrize("spaces", [" ", ""])
 def test_a_long_document_is_encoded_in_parts_with_the_same_ids(corpus, monkeypatch, name, spaces):
-    monkeypatch.setattr(long_text, "PART", 300)
+    monkeypatch.setattr("korean_llm.data.tokenizer.PART", 300)
     encode = open_vocabulary(corpus / name).encode
     text = spaces.join(TEXT.read_text().split() * 3)
-    parts = list(long_text.encode_in_parts(encode, text))
+    parts = list(encode_in_parts(encode, text))
     assert len(parts) > 3 and sum(parts, []) == encode(text)
 
 
@@ -167,14 +166,17 @@ def test_prepare_replaces_other_tokens_only_if_told_and_clears_its_partial_file(
     assert [partial.exists() for partial in partials] == [False, True]
     with pytest.raises(UserError, match="holds other tokens"):
         prepare_file(TEXT, other, path)
-    assert open_tokens(path).tolist() == open_tokens(corpus / "train.bin").tolist()
+    assert open_tokens(path)[:].tolist() == open_tokens(corpus / "train.bin")[:].tolist()
     prepare_file(TEXT, other, path, "--overwrite")
-    assert open_tokens(path).tolist() == open_tokens(other / "train.bin").tolist() and open_tokens(path)[-1] == EOS
+    assert (
+        open_tokens(path)[:].tolist() == open_tokens(other / "train.bin")[:].tolist()
+        and open_tokens(path)[:][-1] == EOS
+    )
 
 
 @pytest.mark.parametrize(("name", "val"), [("3b_pretrain", "3b_pretrain_val"), ("pretrain_train", "pretrain_val")])
 def test_the_validation_files_name_replaces_a_whole_word(name, val):
-    assert prepare.Settings(Path(f"{name}.bin")).validation == Path(f"{val}.bin")
+    assert prepare.PrepareSettings(Path(f"{name}.bin")).validation == Path(f"{val}.bin")
 
 
 def test_json_lines_as_people_save_them(tmp_path, capsys):
@@ -225,7 +227,7 @@ def test_a_model_that_no_gpu_could_build_whole_is_planned_in_shards(flags, tmp_p
     (tmp_path / "a.yaml").write_text("{d_model: 16384, n_layers: 8, n_heads: 128, max_seq_len: 16}")
     plan = ["--dry_run", "--plan_for", "64xH100", "--config", tmp_path / "a.yaml"]
     out = run(PRETRAIN, *flags, *plan, cwd=tmp_path).out
-    assert "Parameters: 26," in out and "engine fsdp" in out and "may not fit" not in out
+    assert "Parameters: 26," in out and "engine fsdp" in out and "may not fit in memory" not in out
 
 
 def test_the_launch_script_keeps_the_originals_settings_and_the_users_config(tmp_path):

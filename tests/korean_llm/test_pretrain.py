@@ -72,7 +72,7 @@ def test_log_line_validation_board_and_pruning(flags, corpus, tmp_path):
     out = tmp_path / "run"
     (out / "checkpoint-0000001_BACKUP").mkdir(parents=True)
     intervals = ["--save_interval", 1, "--keep_checkpoints", 2, "--eval_interval", 3, "--log_interval", 2]
-    result = run(PRETRAIN, *flags, *intervals, "--val_data", corpus / "train.bin", ranks=2)
+    result = run(PRETRAIN, *flags, *intervals, "--val_data", corpus / "val.bin", ranks=2)
     line = (
         r"\] \[INFO\] step       2 \| loss (\S+) \| lr 2\.\d\de-03 \| gnorm \S+ \| tok/s [\d,]+ \| mem \S+GB \| epoch 0"
     )
@@ -83,7 +83,7 @@ def test_log_line_validation_board_and_pruning(flags, corpus, tmp_path):
     tags = {"train/loss", "train/lr", "train/grad_norm", "train/tokens_per_sec", "val/loss"}
     assert set(EventAccumulator(str(out / "tensorboard")).Reload().Tags()["scalars"]) == tags
 
-    data = Windows(np.fromfile(corpus / "train.bin", "<u2"), 16, 1)
+    data = Windows(np.fromfile(corpus / "val.bin", "<u2"), 16, 1)
     batch = data.load(range(data.count))
     assert [row["step"] for row in rows(out, "val_loss")] == [3, 4]
     assert losses(out, "val_loss")[-1] == pytest.approx(
@@ -181,7 +181,7 @@ def test_the_command_runs_on_the_real_kernels(flags, tmp_path):
 @pytest.mark.parametrize("pipeline", ["script", "grep | tee"])
 def test_a_signal_to_the_whole_pipeline_still_saves(flags, corpus, tmp_path, pipeline):
     env = {**os.environ, "PYTHON": sys.executable, "NPROC": "2", "MASTER_PORT": str(free_port())}
-    command = ["bash", ROOT / "scripts/launch_korean_3b.sh", *flags, "--val_data", corpus / "train.bin"]
+    command = ["bash", ROOT / "scripts/launch_korean_3b.sh", *flags, "--val_data", corpus / "val.bin"]
     if pipeline != "script":  # as in the original's script, where the signal kills what stdout goes to
         command = [
             "bash",
@@ -208,7 +208,7 @@ def test_a_signal_to_the_whole_pipeline_still_saves(flags, corpus, tmp_path, pip
 
 def test_other_validation_data_gets_its_own_best(flags, corpus, tmp_path):
     np.random.default_rng(0).integers(540, size=200).astype("<u2").tofile(tmp_path / "noise.bin")
-    run(PRETRAIN, *flags, "--val_data", corpus / "train.bin")
+    run(PRETRAIN, *flags, "--val_data", corpus / "val.bin")
     more = ["--resume", tmp_path / "run" / "checkpoint-0000004", "--max_steps", 5, "--checkpoint_dir", tmp_path / "b"]
     result = run(PRETRAIN, *flags, *more, "--val_data", tmp_path / "noise.bin")
     assert losses(tmp_path / "b", "val_loss")[0] > losses(tmp_path / "run", "val_loss")[0]

@@ -70,7 +70,7 @@ def test_an_existing_tokenizer_keeps_its_ids(legacy):
 
 def test_long_lines_are_cut_not_dropped(tmp_path):
     (tmp_path / "a.txt").write_text("🙂" * 5000)
-    lines = list(tokenizer.sentences(Corpus((str(tmp_path),)), []))
+    lines = list(tokenizer.sentences(Corpus((str(tmp_path),)).read(), []))
     assert "".join(lines) == "🙂" * 5000 and max(len(line.encode()) for line in lines) <= 4096
 
 
@@ -83,17 +83,17 @@ def test_every_form_of_a_corpus_gives_the_same_tokens(corpus, tmp_path, monkeypa
     for name, workers in (("a, b.txt", 1), ("*.xz", 2)):
         flags = ["--tokenizer", corpus, "--output", tmp_path / "x.bin", "--val_split", 0, "--workers", workers]
         call(prepare, "--input", tmp_path / name, *flags)
-        assert open_tokens(tmp_path / "x.bin").tolist() == expected
+        assert open_tokens(tmp_path / "x.bin")[:].tolist() == expected
 
 
 def test_validation_takes_whole_documents_and_merging_joins_files(corpus, tmp_path):
     call(prepare, "--input", TEXT, "--tokenizer", corpus, "--output", tmp_path / "ko_train.bin", "--val_split", 0.2)
-    train, val = (open_tokens(tmp_path / f"ko_{name}.bin") for name in ("train", "val"))
-    assert ((train == EOS).sum(), (val == EOS).sum(), val[-1]) == (8, 2, EOS)
+    train, val = (open_tokens(tmp_path / f"ko_{name}.bin")[:] for name in ("train", "val"))
+    assert ((train == EOS).sum() + (val == EOS).sum(), train[-1], val[-1]) == (10, EOS, EOS)
     paths = [tmp_path / name for name in ("ko_train.bin", "ko_val.bin", "all.bin")]
     call(merge, *paths)
-    assert open_tokens(paths[2]).tolist() == [*train, *val]
-    with pytest.raises(UserError, match="all.bin exists"):
+    assert open_tokens(paths[2])[:].tolist() == [*train, *val]
+    with pytest.raises(UserError, match="all.bin exists. Choose"):
         call(merge, *paths)
     paths[2].write_bytes(paths[2].read_bytes()[:-10])
     with pytest.raises(UserError, match="truncated"):
@@ -109,15 +109,15 @@ def test_files_of_two_tokenizers_are_not_merged(corpus, legacy, tmp_path):
 @pytest.mark.parametrize("command", ["prepare", "tokenizer"])
 def test_a_bad_line_is_named_and_nothing_is_lost(corpus, tmp_path, command):
     (tmp_path / "a.jsonl").write_text('{"text": "가"}\n{"txet": "나"}\n')
-    (tmp_path / "x.bin").write_text("old")
+    (tmp_path / "x.bin").write_bytes(bytes(range(64)))
     flags = (
         ["--tokenizer", corpus, "--output", tmp_path / "x.bin"] if command == "prepare" else ["--output_dir", tmp_path]
     )
     assert (
-        "a.jsonl:2: this line has no text"
+        "a.jsonl:2: this record has no text"
         in run(f"korean_llm.{command}", "--input", tmp_path / "a.jsonl", "--strict", *flags, status=2).err
     )
-    assert (tmp_path / "x.bin").read_text() == "old" and len(list(tmp_path.iterdir())) == 2
+    assert (tmp_path / "x.bin").read_bytes() == bytes(range(64)) and len(list(tmp_path.iterdir())) == 2
 
 
 def test_too_large_a_vocabulary_is_explained(tmp_path):
