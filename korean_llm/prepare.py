@@ -44,13 +44,11 @@ class PrepareSettings:
     )
     tokenizer: Path | None = option(None, "A tokenizer's file, folder or hub id. Default: tokenizer/korean_sp.")
     val_split: float = option(
-        0.005, "The share of documents for validation, chosen by their hashes.", least=0, most=0.9
+        0.005, "The share of documents for validation, chosen by their hashes.", least=0, most=0.9, value="SHARE"
     )
     seed: int = option(42, "Of those hashes.")
     workers: int = option(len(os.sched_getaffinity(0)), "Processes that parse and encode.", least=1)
-    hf_dataset: str | None = option(
-        None, "Refused: --input takes a hub id.", aliases=("--hf_subset", "--hf_split"), idle=True
-    )
+    hf_dataset: str | None = option(None, "Refused: --input takes a hub id.", aliases=("--hf_subset", "--hf_split"))
     overwrite: bool = option(False, "Replace token files that hold other tokens. Their runs can then not go on.")
 
     @property

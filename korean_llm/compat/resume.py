@@ -33,6 +33,8 @@ def upgrade(record: Record) -> None:
     """Gives the resume state of an earlier release today's keys."""
     run = record["run"]
     record["notes"].setdefault("train_data", run["identity"]["train_data"])
+    if "checksums" not in record["notes"]:  # its two sets were never compared
+        record["notes"]["keeps_its_split"] = True
     for flag in ("train_data", "val_data"):  # they held only the first file, which says nothing of today's list
         if not isinstance(run["settings"].get(flag), list):
             run["settings"].pop(flag, None)

@@ -24,6 +24,7 @@ from korean_llm.data.windows import Windows, document_lengths
 from korean_llm.settings import Model, PretrainSettings, Train
 
 JOINED = "; "  # between the fingerprints of a run's files
+BANNER_FILES = 20  # that get a line each
 SAMPLED_WINDOWS = 64  # of each file, for the mean length of a document
 
 
@@ -111,6 +112,7 @@ class TrainingData:
     phase: Phase
     position: int  # where this start begins
     checksums: dict[str, str]  # of all files' tokens, by their fingerprints
+    keeps_its_split: bool  # an earlier release began the run, and left no validation data out
     validation: dict[str, Windows]  # each file under its name in the metrics
     validation_fingerprint: str
     validation_changed: bool  # since the resumed run, in tokens that the fingerprint does not sample
@@ -123,12 +125,13 @@ class TrainingData:
     def extra_state(self) -> dict[str, Any]:
         """The JSON that the run saves about its data."""
         extra: dict[str, Any] = {"train_data": self.fingerprint, "checksums": self.checksums}
+        extra["keeps_its_split"] = self.keeps_its_split
         if isinstance(self.sampler, Mixture):
             extra["mixture"] = asdict(self.phase)
         return extra
 
     def banner(self, end: int) -> list[str]:
-        """A line for each file. `end` is the position at which the run ends."""
+        """A line for each of the first files. `end` is the position at which the run ends."""
         drawn = self.phase.drawn(max(end, self.position))
         lines = []
         for key, windows in self.windows.items():
@@ -136,6 +139,9 @@ class TrainingData:
             epochs = drawn.get(key, 0) / windows.count
             size = f"{len(windows.tokens):,} tokens"
             lines.append(f"Data: {self.paths[key]}, {size}, share {share:.1%}, {epochs:,.2f} epochs")
+        if len(lines) > BANNER_FILES:
+            most = max(drawn.get(key, 0) / windows.count for key, windows in self.windows.items())
+            lines[BANNER_FILES:] = [f"Data: {len(lines) - BANNER_FILES:,} more files; none has over {most:,.2f} epochs"]
         return lines
 
     def attended_length(self) -> float:
@@ -194,7 +200,9 @@ def open_data(run: Run, settings: PretrainSettings, micro_batches: int) -> Train
     train_files = [_open_file(run, path, model) for path in settings.train_paths]
     val_files = [_open_file(run, path, model) for path in settings.val_paths]
     _check_vocabulary(run, [*settings.train_paths, *settings.val_paths], model.vocab_size)
-    refuse_shared_files(settings.train_paths, settings.val_paths, "--train_data", "--val_data")
+    keeps_its_split = run.resumed.continues and run.resumed.extra_state.get("keeps_its_split", False)
+    if not keeps_its_split:
+        refuse_shared_files(settings.train_paths, settings.val_paths, "--train_data", "--val_data")
 
     eos = _end_token(settings)
     _scan(run, val_files, model.vocab_size)
@@ -215,7 +223,10 @@ def open_data(run: Run, settings: PretrainSettings, micro_batches: int) -> Train
             raise UserError(f"--train_data: {both} hold the same tokens. Name one, with more weight.")
         paths[key] = tokens.path
         windows[key] = Windows(tokens, model.max_seq_len, train.batch_size, micro_batches, train.seed, mask_eos)
-        _leave_out(run, tokens.path, windows[key], bounds)
+        if not keeps_its_split:
+            _leave_out(run, tokens.path, windows[key], bounds)
+        elif len(bounds):
+            run.log.warn(f"{tokens.path} holds documents of --val_data. This run began so, and keeps its two sets.")
     weights = _weights(settings.sources, {path: key for key, path in paths.items()}, windows)
     sampler, phase, position = _sampler(run.resumed, windows, weights)
 
@@ -227,6 +238,7 @@ def open_data(run: Run, settings: PretrainSettings, micro_batches: int) -> Train
         phase=phase,
         position=position,
         checksums={token_file.fingerprint(tokens): tokens.checksum for tokens in (*val_files, *train_files)},
+        keeps_its_split=keeps_its_split,
         validation=dict(zip(short_names(settings.val_paths), validation)),
         validation_fingerprint=_validation_fingerprint(val_files, train),
         validation_changed=bool(_changed(run, val_files)),

@@ -19,6 +19,7 @@ from tests.effects import record_inputs
 from tests.korean_llm.test_life import MODEL, QUIET, log_of, train
 from tests.korean_llm.test_mistakes import call
 from tests.support import losses, run
+from tests.test_stored_runs import copy_of, read_case
 
 
 def write(path, documents):
@@ -90,6 +91,17 @@ def test_a_document_that_is_in_both_sets_is_left_out_of_training(tmp_path):
         train(tmp_path / "all", *flags, "--val_data", write(tmp_path / "c.bin", documents[::-1]))
 
 
+def test_a_stored_run_keeps_its_two_sets_but_its_branch_does_not(tmp_path):
+    folder = copy_of("korean_llm/stored/stopped_mixture", tmp_path)
+    case = read_case(folder)
+    command = [*" ".join(case["command"]).split(), "--val_data", "books.bin"]
+    for _ in range(2):
+        assert "keeps its two sets" in run(*command, cwd=folder).out
+    assert losses(folder / "run") == pytest.approx(case["unbroken"]["loss"], rel=1e-5)
+    branch = ["--resume", "run", "--checkpoint_dir", "branch"]
+    assert "also in --val_data" in run(*command, *branch, cwd=folder, status=2).err
+
+
 def change_one_token(path):
     """One that the fingerprint does not sample."""
     before = token_file.fingerprint(open_tokens(path))
@@ -134,7 +146,7 @@ def test_more_files_than_may_be_open(tmp_path):
         call(merge, *paths, tmp_path / "all")
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
-    assert len(open_tokens(tmp_path / "all")) == 3000
+    assert len(open_tokens(tmp_path / "all")) == 3000 and "280 more files" in log_of(tmp_path / "run")
 
 
 def test_a_vocabulary_that_does_not_fit_names_the_flag(corpus, tmp_path):
