@@ -5,6 +5,7 @@ import math
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 
@@ -115,7 +116,8 @@ def test_the_recorded_operands_multiply_to_the_models_gradients():
 
 def test_convergence_compares_three_runs(tmp_path):
     case = reference("korean_llm")
-    data = [f"--{name}_data={case / 'tokens.bin'}" for name in ("train", "val")]
+    np.fromfile(case / "tokens.bin", "<u2")[::-1].tofile(tmp_path / "val.bin")
+    data = [f"--train_data={case / 'tokens.bin'}", f"--val_data={tmp_path / 'val.bin'}"]
     convergence.main([*data, f"--config={case / 'train.yaml'}", "--steps=2", f"--output={tmp_path}"])
     assert len(set(json.loads((tmp_path / "convergence.json").read_text())["val_loss"].values())) == 3
 
