@@ -26,11 +26,14 @@ os.environ.update(
 )
 
 
-def pytest_configure():
+def _interpret_without_a_gpu():
     import torch
 
     if not torch.cuda.is_available():
         os.environ["TRITON_INTERPRET"] = "1"  # read when triton is first imported, by whichever test
+
+
+_interpret_without_a_gpu()  # not in a hook: a folder's own conftest.py may be imported before those run
 
 
 def pytest_make_parametrize_id(val, argname):

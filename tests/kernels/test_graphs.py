@@ -84,7 +84,7 @@ def test_rows_of_a_round_size_get_no_filler(lengths, longest):
 @pytest.mark.parametrize(
     "lengths", [(5, 3), *(pytest.param(one, marks=pytest.mark.exhaustive) for one in [(8,), (5, 2)])]
 )
-def test_a_graph_runs_its_own_attention_where_cudnn_won_the_race(lengths):
+def test_a_graph_runs_its_own_attention_where_cudnn_was_chosen(lengths):
     plan = Plan(BF16, choices={"attention": CUDNN_PADDED, ATTENTION_IN_A_GRAPH: TRITON}, triton=True)
     model = FusedDecoder(CONFIG, plan).to(torch.get_default_device())
     used = graphs.Graphs()
