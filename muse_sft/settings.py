@@ -181,7 +181,7 @@ class Flags:
     lora: LoraOptions
     idle: IdleFlags
     options: RunOptions
-    remarks: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
 
     @property
     def values(self) -> dict[str, Any]:
@@ -210,7 +210,7 @@ class Flags:
 
     def notices(self) -> list[str]:
         """A line for each flag that was given and has no effect."""
-        lines = list(self.remarks)
+        lines = list(self.warnings)
         for field in fields(self.idle):
             if getattr(self.idle, field.name) is not None:
                 lines.append(f"--{field.name} has no effect. {field.metadata['help']}")
@@ -335,7 +335,7 @@ def _with_defaults(train: TrainFlags, data: DataFlags, named: Collection[str]) -
     )
 
 
-def _remarks(train: TrainFlags, named: Collection[str]) -> Iterator[str]:
+def _warnings(train: TrainFlags, named: Collection[str]) -> Iterator[str]:
     if "train_type" not in named and train.train_type == "full":
         yield "--train_type is not given, so every weight trains. swift's default is lora."
     for name in FREEZING_FLAGS if train.train_type == "lora" else LORA_FLAGS:
@@ -386,5 +386,5 @@ def read_flags(description: str | None, argv: Sequence[str] | None) -> Flags:
         lora=build(LoraOptions, given, section),
         idle=build(IdleFlags, given, section),
         options=options,
-        remarks=tuple(_remarks(train, named)),
+        warnings=tuple(_warnings(train, named)),
     )

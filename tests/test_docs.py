@@ -78,9 +78,7 @@ def test_the_other_demos_run(name, tmp_path):
 def test_commands_use_real_flags(tmp_path):
     used = {}
     for page in PAGES.values():
-        for module, rest in re.findall(
-            rf"-m ((?:{OURS})\.[a-z_.0-9]*[a-z])\b([^`|\n]*)", as_modules(page.read_text())
-        ):
+        for module, rest in re.findall(rf"-m ((?:{OURS})\.[a-z_.0-9]*[a-z])\b([^`|\n]*)", as_modules(page.read_text())):
             used.setdefault(module, set()).update(re.findall(r" (--[a-z][\w.-]*\w)", rest.split(" -m ")[0]))
     assert len(used) > 20
     for module, flags in used.items():

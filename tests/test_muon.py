@@ -10,7 +10,7 @@ from tests.test_stored_runs import STOPPED_RUNS, copy_of, read_case
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("name", STOPPED_RUNS[:5])
+@pytest.mark.parametrize("name", [name for name in STOPPED_RUNS if name.endswith(("/stopped", "/stopped-pretraining"))])
 def test_muon_trains_the_matrices_and_its_checkpoints_open(name, tmp_path):
     folder = copy_of(name, tmp_path)
     case = read_case(folder)

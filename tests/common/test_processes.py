@@ -74,7 +74,18 @@ def test_ranks_on_one_machine_listen_on_loopback_and_save_when_the_launcher_dies
 @pytest.mark.parametrize(("statement", "status"), [("", 0), ("raise ValueError", 1)])
 def test_a_program_that_leaves_the_loop_exits_with_its_checkpoint_written(tmp_path, statement, status):
     (tmp_path / "a.bin").write_bytes(b"".join(number.to_bytes(2, "little") for number in range(500)))
-    flags = ["--config", "tiny", "--max_seq_len", "16", "--train_data", "a.bin", "--save_interval", "1", "--report_to", "none"]
+    flags = [
+        "--config",
+        "tiny",
+        "--max_seq_len",
+        "16",
+        "--train_data",
+        "a.bin",
+        "--save_interval",
+        "1",
+        "--report_to",
+        "none",
+    ]
     result = subprocess.run(
         [sys.executable, "-c", LEAVING, statement, *flags], cwd=tmp_path, capture_output=True, text=True, timeout=120
     )
