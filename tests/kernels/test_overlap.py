@@ -9,8 +9,8 @@ import torch
 
 from quintet_kernels import gpu, overlap_with_nccl
 from quintet_kernels.gpu import matmul, tiles
-from quintet_kernels.operand import Operand
 from quintet_kernels.matmul import Plain
+from quintet_kernels.operand import Operand
 from quintet_kernels.overlap import matmul_programs
 from tests.common import toy
 from tests.kernels.oracle import BF16, FP8, needs_fp8

@@ -6,7 +6,7 @@ import torch
 from torch.torch_version import TorchVersion
 
 from common.cluster.hardware import KNOWN, imagined
-from quintet_kernels import Hardware, Plan, check, choose_plan, gpu, old_torch, toolchain
+from quintet_kernels import Hardware, Plan, check, choose_plan, gpu, old_torch
 from tests.kernels.oracle import BF16, needs_fp8, needs_mx
 
 
