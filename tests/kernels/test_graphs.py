@@ -115,7 +115,7 @@ def test_each_replay_draws_the_dropout_that_plain_launches_would():
 
 def test_adapters_train_beside_frozen_weights():
     lora = Lora(("model.layers.0.self_attn.v_proj", "model.layers.0.mlp.down_proj"), rank=2, dropout=0.5)
-    model = adapted(FusedDecoder, CONFIG, lora, KERNELS, False).to(torch.get_default_device())
+    model = adapted(CONFIG, lora, KERNELS, False).to(torch.get_default_device())
     for param in model.parameters():
         param.data.normal_(std=0.2)
     steps = [[(3, 2)], [(1, 4)]]
