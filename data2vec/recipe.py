@@ -30,9 +30,7 @@ from data2vec.compat.schedule import Schedule, first_loss_scale, is_multiple, ru
 from data2vec.data import opening
 from data2vec.data.sampler import Batches
 from data2vec.infer.validation import knn_probe, validate
-from data2vec.models.encoder import (
-    blocks_of,
-)
+from data2vec.models.encoder import blocks_of
 from data2vec.models.pretrainer import Pretrainer, pretraining_activations, pretraining_flops, pretraining_shapes
 from data2vec.settings import (
     Data,

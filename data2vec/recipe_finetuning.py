@@ -36,15 +36,7 @@ from data2vec.models.encoder import (
     encoder_shapes,
 )
 from data2vec.recipe import lr_schedule
-from data2vec.settings import (
-    Classifying,
-    Data,
-    Dropouts,
-    Network,
-    Optimization,
-    Output,
-    Views,
-)
+from data2vec.settings import Classifying, Data, Dropouts, Network, Optimization, Output, Views
 from quintet_kernels import Plan
 
 

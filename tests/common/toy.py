@@ -3,6 +3,7 @@
 import math
 import os
 import signal
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from common.models.config import DecoderConfig
 from common.models.cost import language_model
 from common.resume.checkpoints import CheckpointFolder
 from common.resume.search import Resume
-from common.resume.state import State
+from common.resume.state import State, saved_states
 from common.train.job import Banner, Job, halved_batch
 from common.train.optim import AdamW, matrices_only
 from common.train.run import launched, open_run
@@ -66,10 +67,19 @@ class Counting:
         return pack([row[:-1] for row in rows], [row[1:] for row in rows])
 
 
+def wait_for_the_last_save(step, settings):
+    """Saves run in the background, so on a busy machine a kill could overtake the one of two steps ago."""
+    due = (step - 1) // settings.save_every * settings.save_every
+    while max(saved_states(settings.out).values(), default=0) < due:
+        time.sleep(0.01)
+
+
 def add_faults(trainer, settings):
     def after_forward(module, inputs, output):
         step = trainer.progress.step + 1
         if module.training and settings.signal_at[:1] == (step,):
+            if settings.signal_at[1] == signal.SIGKILL:
+                wait_for_the_last_save(step, settings)
             os.kill(os.getpid(), signal.Signals(settings.signal_at[1]))
         if module.training and step in settings.spike_at:
             return output[0] * 1000, output[1]
