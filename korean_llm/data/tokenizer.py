@@ -174,10 +174,23 @@ def read_vocabulary(path: Path) -> Vocabulary:
     return pieces
 
 
+def _refuse_missing_words(pieces: Pieces) -> None:
+    """Raises if the files beside a tokenizer.model add words, which transformers would find and SentencePiece not."""
+    folder = _with_side_files(pieces.path.parent, pieces.path.with_name("tokenizer.json"))
+    for file, token, token_id in folder.listed_tokens():
+        if not token.special and token_id is not None and token_id >= pieces.size:
+            raise UserError(
+                f"{folder.path / file} adds {token.content} to the vocabulary, which takes a tokenizer.json. "
+                f"transformers' save_pretrained writes one. To do without added words, pass --tokenizer {pieces.path}."
+            )
+
+
 def open_vocabulary(given: Path | None, *near: Path) -> Vocabulary:
     """The tokenizer at `given` (a file, folder or hub id); else the first in `near`, or in the original's places."""
     path = _find_tokenizer(given, near)
     vocabulary = read_vocabulary(path)
+    if given and given != path and isinstance(vocabulary, Pieces) and not path.with_name("tokenizer.json").exists():
+        _refuse_missing_words(vocabulary)
     if vocabulary.eos < 0:
         raise UserError(
             f"{path} has no {SPECIAL[EOS]} token to end a document with. "

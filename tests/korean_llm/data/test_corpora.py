@@ -127,6 +127,16 @@ def test_a_tokenizers_start_token_and_side_files_give_transformers_ids(corpus, t
         shutil.copy(corpus / "tokenizer.model", tmp_path)
 
 
+def test_added_words_without_a_tokenizer_json_are_refused(corpus, tmp_path):
+    shutil.copy(corpus / "tokenizer.model", tmp_path)
+    (tmp_path / "added_tokens.json").write_text('{"새말": 520}')
+    (tmp_path / "a.txt").write_text("봄 새말 끝")
+    with pytest.raises(UserError, match="added_tokens.json adds 새말 .* pass --tokenizer .*tokenizer.model"):
+        prepare_file(tmp_path / "a.txt", tmp_path, tmp_path / "a.bin")
+    prepare_file(tmp_path / "a.txt", tmp_path / "tokenizer.model", tmp_path / "a.bin")
+    assert open_tokens(tmp_path / "a.bin")[:].tolist() == [*Pieces(corpus / "tokenizer.model").encode("봄 새말 끝"), 2]
+
+
 @pytest.mark.parametrize("cause", ["interrupt", "damage"])
 def test_prepare_goes_on_after_a_stop(corpus, tmp_path, monkeypatch, capsys, cause):
     inputs = [write_corpus(tmp_path / "in" / name) for name in ("a.parquet", "b.json.gz", "c.jsonl.zst")]
