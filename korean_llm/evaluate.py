@@ -17,9 +17,9 @@ from common.cli import log
 from common.cli.errors import UserError, run_command
 from common.cli.flags import REQUIRED, option, parse
 from common.cli.options import RunOptions, device_option, precision_option
+from common.data.token_file import BLOCK, open_tokens, stray_id
 from common.dist import World, find_world
 from korean_llm.data.fingerprint import Fingerprint, require_same
-from korean_llm.data.token_file import BLOCK, open_tokens, stray_id
 from korean_llm.data.tokenizer import Vocabulary, open_vocabulary
 
 if TYPE_CHECKING:

@@ -33,6 +33,7 @@ class GenerateSettings:
     device: str | None = device_option()
     precision: str = precision_option()
     prompts: Path | None = option(None, "A file with a prompt on each line, in place of --prompt.", value="FILE")
+    batch_size: int = option(16, "Prompts at a time. A text does not depend on its batch.", least=1)
     text_encoding: str = text_encoding_option()
 
 
@@ -40,7 +41,10 @@ def _prompts(settings: GenerateSettings) -> dict[str, str]:
     """Each prompt under the words that name it in a message."""
     if settings.prompts and settings.prompt is None:
         lines = read_lines(settings.prompts, encoding=settings.text_encoding)
-        return {f"{settings.prompts}:{number}": line.rstrip("\n") for number, line in lines if line.strip()}
+        prompts = {f"{settings.prompts}:{number}": line.rstrip("\n") for number, line in lines if line.strip()}
+        if not prompts:
+            raise UserError(f"{settings.prompts} holds no prompt.")
+        return prompts
     if settings.prompt is None or settings.prompts:
         raise UserError("--prompt or --prompts is required, and not both.")
     return {"--prompt": settings.prompt}
@@ -49,9 +53,10 @@ def _prompts(settings: GenerateSettings) -> dict[str, str]:
 def main(argv: Sequence[str] | None = None) -> None:
     settings = parse(GenerateSettings, "korean_llm.generate", __doc__, argv)
     texts = _prompts(settings)
+    from common.infer.generation import Request
     from common.infer.sampling import Sampling
     from korean_llm.compat.checkpoint import locate, tokenizer_of
-    from korean_llm.infer.decoding import continuation, open_model
+    from korean_llm.infer.decoding import continuations, open_model
 
     vocabulary = open_vocabulary(settings.tokenizer, locate(settings.checkpoint), settings.checkpoint)
     require_same(Fingerprint.of_tokenizer(vocabulary), tokenizer_of(settings.checkpoint), log.note)
@@ -71,13 +76,14 @@ def main(argv: Sequence[str] | None = None) -> None:
         top_p=settings.top_p,
         repetition_penalty=settings.repetition_penalty,
     )
-    for prompt in prompts.values():
-        max_tokens = min(settings.max_new_tokens, context - len(prompt))
-        shown, counted = itertools.tee(continuation(model, vocabulary, prompt, max_tokens, sampling, seed))
+    requests = [Request(ids, min(settings.max_new_tokens, context - len(ids)), seed) for ids in prompts.values()]
+    replies = continuations(model, vocabulary, requests, sampling, settings.batch_size)
+    for prompt, request, reply in zip(prompts.values(), requests, replies):
+        shown, counted = itertools.tee(reply)
         for piece in text_pieces(vocabulary.decode, prompt, shown):
             log.say(piece, end="")
         log.say("")
-        if len(list(counted)) == max_tokens < settings.max_new_tokens:
+        if len(list(counted)) == request.max_new_tokens < settings.max_new_tokens:
             log.note(f"Stopped at the model's context of {context} tokens.")
 
 

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from common.cli import log
 from common.cli.errors import UserError, run_command
 from common.cli.flags import Parser
+from common.data.token_file import check_token_output, described, open_tokens, sidecar, writing_tokens
 from common.io.files import user_path
 from korean_llm.data.fingerprint import Fingerprint, require_same
-from korean_llm.data.token_file import check_token_output, described, open_tokens, sidecar, writing_tokens
 
 
 def _refuse(message: str) -> None:

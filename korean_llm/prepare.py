@@ -20,12 +20,12 @@ from common.cli.errors import UserError, run_command
 from common.cli.flags import REQUIRED, Parser, build, option
 from common.data.held_out import digest, split_by_hash
 from common.data.records import Record
+from common.data.token_file import TokenFile, check_token_output, described, sidecar, token_type, write_sidecar
 from common.io.files import locked
 from common.io.process_map import ordered_map
 from korean_llm.data.fingerprint import Fingerprint
 from korean_llm.data.scan import HeldOutDocuments
 from korean_llm.data.sources import Corpus, Tally
-from korean_llm.data.token_file import TokenFile, check_token_output, described, sidecar, token_type, write_sidecar
 from korean_llm.data.tokenizer import SPECIAL, UNK, Vocabulary, encode_in_parts, open_vocabulary
 from korean_llm.data.unfinished import Progress, Unfinished, folder_for, input_keys
 

@@ -13,9 +13,9 @@ from common.cli.errors import UserError
 from common.cli.flags import REQUIRED, Parser, build, find_config, keys_of, option, refuse_unknown
 from common.cli.options import RunOptions, report_to_option
 from common.cli.yaml_file import Section, read_yaml, subsection
+from common.data.token_file import sidecar
 from common.io.outputs import check_output
 from korean_llm.data.file_lists import Source, training_sources, validation_files
-from korean_llm.data.token_file import sidecar
 
 PRESETS = Path(__file__).with_name("presets")
 FINAL_LR = 0.1  # the original's last lr, as a share of the peak

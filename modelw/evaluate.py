@@ -156,8 +156,7 @@ def held_out_loss(path: Path, options: HeldOut) -> dict[str, Any]:
     import torch
 
     from common.data.sampler import Batch
-    from common.infer.generation import open_decoder
-    from common.infer.inference import sum_losses
+    from common.infer.inference import open_decoder, sum_losses
     from modelw.compat.checkpoint import Checkpoint
     from modelw.data.opening import was_trained_on
     from modelw.data.sampler import Pick, Source, load_plain, validation_batches

@@ -37,8 +37,7 @@ class DeviceFlags:
 def measure(folder: ModelFolder, rows: Dataset, flags: DeviceFlags) -> dict[str, float]:
     """The loss and token accuracy of the model in `folder` on `rows`."""
     from common.data.sampler import chunks
-    from common.infer.generation import open_decoder
-    from common.infer.inference import sum_losses
+    from common.infer.inference import open_decoder, sum_losses
     from muse_sft.compat.weights import decoder_config, read_weights
     from muse_sft.data.sampler import load_rows
 

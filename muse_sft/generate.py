@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import json
 import os
-from collections import deque
+from argparse import Namespace
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from common.cli import log
 from common.cli.errors import Halt, UserError, run_command
@@ -27,8 +27,8 @@ from muse_sft.data.music import section_faults
 from muse_sft.infer.prompts import Prompter, Song, blank, finished_songs, is_slot, read_songs
 
 if TYPE_CHECKING:
+    from common.infer.generation import Dialogue
     from common.models.fused_decoder import FusedDecoder
-    from muse_sft.infer.decoding import Dialogue
 
 FORMAT = 1
 # The flags that change the songs, so that a rerun must keep them.
@@ -42,7 +42,7 @@ class GenerateFlags:
     input_path: Path = option(REQUIRED, "JSON lines of `messages`, with an assistant slot for each section.")
     output_dir: Path = option(REQUIRED, "Gets generate_multi_NAME.jsonl, where NAME is the last part of --ckpt_dir.")
     ckpt_dir: str = option(REQUIRED, "A checkpoint, a run folder or a hub id.", aliases=["--model"])
-    repetition_penalty: float = option(1.1, "Weakens the context's tokens; 1 is off, as in a chat.", least=0.01)
+    repetition_penalty: float = option(1.1, "Weakens the context's tokens; 1 is off.", least=0.01)
     batch_size: int = option(8, "Songs at a time.", least=1)
     log_path: Path = option(Path("error.log"), "Where failed songs and malformed sections are listed.")
     temperature: float = option(0.0, "0 is greedy.", least=0)
@@ -67,7 +67,7 @@ class GenerateFlags:
 
 @dataclass(frozen=True)
 class ChatFlags:
-    """A chat, which needs neither --input_path nor --output_dir."""
+    """A chat needs no --input_path or --output_dir. Its context and sampling are by default the model's own."""
 
     prompt: str | None = option(None, "Prints the reply to this message.")
     interactive: bool = option(False, "Answers each line that is typed, after --prompt if that is given.")
@@ -81,7 +81,7 @@ class Outcome(NamedTuple):
 
 
 def _open_decoder(model: ModelFolder, flags: GenerateFlags) -> FusedDecoder:
-    from common.infer.generation import open_decoder
+    from common.infer.inference import open_decoder
     from muse_sft.compat.weights import decoder_config, read_weights
 
     return open_decoder(decoder_config(model), read_weights(model), flags.device, flags.precision)
@@ -92,7 +92,7 @@ def _generate_song(
 ) -> Dialogue[Outcome]:
     """Yields a request for each section in turn, and is sent the generated ids."""
     from common.data.sampler import seed_of
-    from muse_sft.infer.decoding import Request
+    from common.infer.generation import Request
 
     messages = list(song["messages"])
     slots = [slot for slot, message in enumerate(messages) if is_slot(message)]
@@ -121,30 +121,20 @@ def _outcomes(model: ModelFolder, songs: Mapping[int, Song], flags: GenerateFlag
     """Generates the songs, and yields them in input order, so that the output tells equal requests apart."""
     import torch
 
-    from common.infer.sampling import Sampling
-    from muse_sft.infer.decoding import Decoding
+    from common.infer.generation import Engine
+    from common.infer.sampling import Automaton, Sampling
 
     prompter = Prompter.of(model, flags.history)
     encoder = prompter.encoder
     sampling = Sampling(flags.temperature, flags.top_k, flags.top_p, flags.repetition_penalty)
     stop_ids = encoder.stop_ids
-    waiting = deque(songs)
-    ready: dict[int, Outcome] = {}  # finished before an earlier song
     try:
         decoder = _open_decoder(model, flags)
-        decoding = Decoding[Outcome](
-            model=decoder,
-            rows=min(flags.batch_size, len(songs)),
-            longest=flags.max_model_len,
-            sampling=sampling,
-            stops=stop_ids,
-            allowed=torch.tensor(encoder.known),
-        )
+        rows = min(flags.batch_size, len(songs))
+        known = Automaton.of_ids(encoder.known, decoder.config.vocab_size)
+        engine = Engine(decoder, rows, sampling, stop_ids, automaton=known, capacity=flags.max_model_len)
         dialogues = (_generate_song(index, song, prompter, stop_ids, flags) for index, song in songs.items())
-        for outcome in decoding.run(dialogues):
-            ready[outcome.place] = outcome
-            while waiting and waiting[0] in ready:
-                yield ready.pop(waiting.popleft())
+        yield from engine.run_in_order(dialogues)
     except torch.cuda.OutOfMemoryError:
         raise Halt("the GPU ran out of memory. Go on with a lower --batch_size, or with --precision bf16.") from None
 
@@ -183,12 +173,19 @@ def _append(path: Path, text: str) -> None:
         file.write(text)
 
 
-def _chat(flags: GenerateFlags, chat_flags: ChatFlags) -> None:
+def _chat_flags(given: Namespace, *fallbacks: Mapping[str, Any]) -> tuple[ModelFolder, GenerateFlags]:
+    """A chat is what the model's users will get: it has the model's own context and sampling, unless flags differ."""
+    flags = build(GenerateFlags, given, *fallbacks)
     model = open_model(flags.ckpt_dir, flags.adapters)
+    own = {**model.sampling, "max_model_len": model.size("max_position_embeddings")}
+    return model, build(GenerateFlags, given, *fallbacks, own)
+
+
+def _chat(model: ModelFolder, flags: GenerateFlags, chat_flags: ChatFlags) -> None:
     prompter = Prompter.of(model, flags.history)
 
     from common.infer.sampling import Sampling
-    from muse_sft.infer.decoding import Chat
+    from muse_sft.infer.chat import Chat
 
     chat = Chat(
         _open_decoder(model, flags),
@@ -261,9 +258,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     elif "input_path" in given or "output_dir" in given:
         raise UserError("--prompt and --interactive print their replies, and take no --input_path or --output_dir.")
     else:
-        # The penalty counts the prompt's tokens, the end of a turn among them: right for songs, and harmful in a chat.
-        chat_defaults = {"input_path": "-", "output_dir": "-", "repetition_penalty": 1.0}
-        _chat(build(GenerateFlags, given, fallbacks, chat_defaults), chat_flags)
+        model, flags = _chat_flags(given, fallbacks, {"input_path": "-", "output_dir": "-"})
+        _chat(model, flags, chat_flags)
 
 
 if __name__ == "__main__":

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from common.cli import log
 from common.cluster.hardware import inference_device, inference_plan
 from common.data.sampler import Batch, to_device
+from common.models.config import DecoderConfig
+from common.models.cost import kernel_shapes
+from common.models.fused_decoder import FusedDecoder, load_decoder
 from quintet_kernels import Plan, Shapes, cached_weights
 
 M = TypeVar("M", bound=nn.Module)
@@ -36,6 +39,22 @@ def open_for_inference(
     chosen = inference_device(device)
     plan = inference_plan(chosen, precision, shapes)
     return OpenModel(load(chosen, plan).eval(), chosen, plan)
+
+
+def inference_shapes(config: DecoderConfig, classes: int | None = None) -> Shapes:
+    """The shapes at which a decoder's kernels are checked. Their binaries do not depend on the batch."""
+    return kernel_shapes(config, batch_size=2, length=200, classes=classes, training=False)
+
+
+def open_decoder(
+    config: DecoderConfig, weights: Mapping[str, Tensor], device: str | None, precision: str
+) -> FusedDecoder:
+    """The fused decoder for generation and evaluation, as the flags --device and --precision ask."""
+
+    def load(chosen: torch.device, plan: Plan) -> FusedDecoder:
+        return load_decoder(config, weights, chosen, plan)
+
+    return open_for_inference(load, device, precision, inference_shapes(config)).model
 
 
 @contextmanager

@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from common.models.fused_decoder import FusedDecoder
+from common.models.fused_decoder import Attend, FusedDecoder
 from quintet_kernels import cached_weights, sdpa
 
 SPAN_STEP = 256  # a step attends to a multiple of this many positions, so that few shapes occur
+PREFILL_TOKENS = 4096  # short prompts are packed into one pass, up to this many tokens
+
+
+def on_device(values: Sequence[Any], device: torch.device, dtype: torch.dtype = torch.long) -> Tensor:
+    """The values as a tensor on the device. From pinned memory, the copy does not make the host wait."""
+    return torch.tensor(values, dtype=dtype, pin_memory=device.type == "cuda").to(device, non_blocking=True)
 
 
 def _padded_span(length: int) -> int:
@@ -61,26 +67,47 @@ class KVCache:
         return heads.split([config.heads, config.kv_heads, config.kv_heads], dim=1)
 
     @torch.no_grad()
-    def extend(self, row: int, x: Tensor) -> Tensor:
-        """Prefill: appends ids [T] or embeddings [T, D] to one row. Returns their hidden states [T, D]."""
-        start = self.lengths[row]
-        self._grow(row, len(x))
-        end = self.lengths[row]
-        positions = torch.arange(start, end, device=self.device)
-        mask = None  # an empty row needs only plain causal attention
-        if start:
-            mask = positions[:, None] >= torch.arange(end, device=self.device)
+    def _extend_rows(self, inputs: Mapping[int, Tensor]) -> Tensor:
+        """One pass over the rows' new tokens, packed end to end."""
+        spans = {}
+        for row, x in inputs.items():
+            spans[row] = range(self.lengths[row], self.lengths[row] + len(x))
+            self._grow(row, len(x))
+        positions = on_device([position for span in spans.values() for position in span], self.device)
+        masks = {}  # an empty row needs only plain causal attention
+        for row, span in spans.items():
+            if span.start:
+                known = torch.arange(span.stop, device=self.device)
+                masks[row] = known[span.start :, None] >= known
 
         def attend(layer: int, qkv: Tensor) -> Tensor:
-            q, k, v = (part.transpose(0, 1)[None] for part in self._split(qkv))
-            keys, values = self.store[layer, :, row : row + 1, :, :end]
-            keys[:, :, start:] = k
-            values[:, :, start:] = v
-            y = sdpa(q, keys, values, mask, causal=mask is None)
-            return y[0].transpose(0, 1).flatten(1)
+            outputs = []
+            for (row, span), row_qkv in zip(spans.items(), qkv.split([len(span) for span in spans.values()])):
+                q, k, v = (part.transpose(0, 1)[None] for part in self._split(row_qkv))
+                keys, values = self.store[layer, :, row : row + 1, :, : span.stop]
+                keys[:, :, span.start :] = k
+                values[:, :, span.start :] = v
+                y = sdpa(q, keys, values, masks.get(row), causal=row not in masks)
+                outputs.append(y[0].transpose(0, 1).flatten(1))
+            return torch.cat(outputs)
 
-        with cached_weights(self._weights):
-            return self.decoder.run_blocks(x.to(self.device), positions, attend)
+        with self.weight_cache():
+            return self.decoder.run_blocks(torch.cat(list(inputs.values())).to(self.device), positions, attend)
+
+    def extend(self, row: int, x: Tensor) -> Tensor:
+        """Appends ids [T] or embeddings [T, D] to one row. Returns their hidden states [T, D]."""
+        return self._extend_rows({row: x})
+
+    def prefill(self, inputs: Mapping[int, Tensor]) -> None:
+        """`extend` for several rows."""
+        packed: dict[int, Tensor] = {}
+        for row, x in inputs.items():
+            if packed and sum(map(len, packed.values())) + len(x) > PREFILL_TOKENS:
+                self._extend_rows(packed)
+                packed = {}
+            packed[row] = x
+        if packed:
+            self._extend_rows(packed)
 
     @torch.no_grad()
     def step(self, x: Tensor, active: Sequence[bool] | None = None) -> Tensor:
@@ -88,13 +115,15 @@ class KVCache:
 
         On an NVIDIA GPU the step is replayed as a CUDA graph: one token a row leaves the device waiting for launches.
         """
-        positions = torch.tensor(self.lengths).to(self.device)
-        longest = max(self.lengths) + 1
-        for row in range(len(self.lengths)):
-            if active is None or active[row]:
-                self._grow(row, 1)
+        rows = [row for row in range(len(self.lengths)) if active is None or active[row]]
+        positions = on_device(self.lengths, self.device)
+        for row in rows:
+            self._grow(row, 1)
+        longest = max(self.lengths[row] for row in rows)
         x = x.to(self.device)
-        with cached_weights(self._weights):
+        with self.weight_cache():
+            if self.device.type == "cpu" and len(rows) < len(x):
+                return self._step_of_some(x, positions, longest, rows)
             if self.device.type != "cuda" or torch.version.hip:
                 return self._step(x, positions, longest)
             span = _padded_span(longest)
@@ -104,22 +133,43 @@ class KVCache:
                 self._graphs[key] = _graphed(lambda x, positions: self._step(x, positions, span), x, positions)
             return self._graphs[key](x, positions)
 
-    def _step(self, x: Tensor, positions: Tensor, span: int) -> Tensor:
-        mask = (positions[:, None] >= torch.arange(span, device=self.device))[:, None, None]
+    def _attention(self, positions: Tensor, span: int) -> Attend:
+        """Stores each row's new key and value, and attends to the row's tokens among the first `span`."""
+        is_later = positions[:, None, None, None] < torch.arange(span, device=self.device)
+        mask = self.store.new_zeros(is_later.shape).masked_fill_(is_later, -torch.inf)
+        config = self.decoder.config
+        query_width = config.heads * config.head_size
 
         def attend(layer: int, qkv: Tensor) -> Tensor:
-            q, k, v = self._split(qkv)
-            keys, values = self.store[layer]  # each [B, G, positions, K]
-            keys[self._rows, :, positions] = k
-            values[self._rows, :, positions] = v
-            q = q.unflatten(1, (k.shape[1], -1))  # [B, G, H / G, K]: a group's heads are the queries of its key head
-            return sdpa(q, keys[:, :, :span], values[:, :, :span], mask).flatten(1)
+            # [B, G, H / G, K]: a group's heads are the queries of its key head
+            q = qkv[:, :query_width].unflatten(1, (config.kv_heads, -1, config.head_size))
+            kv = qkv[:, query_width:].unflatten(1, (2, config.kv_heads, -1))  # [B, 2, G, K]
+            store = self.store[layer]  # [2, B, G, positions, K]
+            store[:, self._rows, :, positions] = kv
+            keys, values = store[..., :span, :]
+            return sdpa(q, keys, values, mask).flatten(1)
 
-        return self.decoder.run_blocks(x, positions, attend)
+        return attend
+
+    def _step(self, x: Tensor, positions: Tensor, span: int) -> Tensor:
+        return self.decoder.run_blocks(x, positions, self._attention(positions, span))
+
+    def _step_of_some(self, x: Tensor, positions: Tensor, span: int, rows: list[int]) -> Tensor:
+        """On a CPU each row costs time, so only the active ones go through the matmuls."""
+        index = torch.tensor(rows)
+        attend_all = self._attention(positions, span)
+
+        def to_all_rows(values: Tensor) -> Tensor:
+            return values.new_zeros(len(x), values.shape[1]).index_copy_(0, index, values)
+
+        def attend(layer: int, qkv: Tensor) -> Tensor:
+            return attend_all(layer, to_all_rows(qkv))[index]
+
+        return to_all_rows(self.decoder.run_blocks(x[index], positions[index], attend))
 
     def weight_cache(self) -> Any:
         """The weight cache, as a context: in it the caller's own ops, such as the head, also cast weights once."""
-        return cached_weights(self._weights)
+        return cached_weights(self._weights, decoding=True)
 
 
 def _graphed(step: Callable[[Tensor, Tensor], Tensor], *example: Tensor) -> Callable[[Tensor, Tensor], Tensor]:

@@ -94,7 +94,7 @@ class ChatTemplate:
             self._templates = {name: _sandbox().from_string(source) for name, source in sources.items()}
         except (jinja2.TemplateSyntaxError, RecursionError, SyntaxError) as error:
             raise UserError(f"the chat template of {model.path} is not valid Jinja: {error}") from None
-        self._variables = model._roles()  # bos_token, eos_token and the like
+        self._variables = model.token_roles()  # bos_token, eos_token and the like
 
         # This tokenizer reads special tokens as text. The template's own reach it under names that nobody can guess.
         self._tokenizer = Tokenizer.from_str(tokenizer.to_str()) if tokenizer else model.tokenizer()

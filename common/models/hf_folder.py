@@ -48,6 +48,7 @@ TOKEN_ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", 
 QWEN2_SPLIT = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+SAMPLING_DEFAULTS = {"temperature": 1.0, "top_k": 50, "top_p": 1.0, "repetition_penalty": 1.0}  # transformers'
 SAMPLED_BYTES = 2**20
 BLOCK_BYTES = 2**24
 
@@ -222,13 +223,25 @@ class ModelFolder:
         return [] if ids is None else list(convert(ids, tuple[int, ...], f"{self.path}: eos_token_id"))
 
     @property
+    def sampling(self) -> dict[str, Any]:
+        """How transformers samples by generation_config.json: temperature, top_k, top_p and repetition_penalty."""
+        settings = {key: value for key, value in self.json("generation_config.json").items() if value is not None}
+        chosen = {}
+        for key, default in SAMPLING_DEFAULTS.items():
+            place = f"{self.path / 'generation_config.json'}: {key}"
+            chosen[key] = convert(settings.get(key, default), type(default), place)
+            if chosen[key] < 0 or (key == "repetition_penalty" and not chosen[key]):
+                raise UserError(f"{place} is {chosen[key]}, and must be positive.")
+        return chosen if settings.get("do_sample") else chosen | {"temperature": 0.0}
+
+    @property
     def chat_template(self) -> str:
         """The Jinja text, or that of all named templates; "" if there is none."""
         return self.texts.get("chat_template.jinja") or str(
             self.json("tokenizer_config.json").get("chat_template") or ""
         )
 
-    def _roles(self) -> dict[str, str]:
+    def token_roles(self) -> dict[str, str]:
         """The special tokens by their roles, such as `eos_token`."""
         settings = self.json("tokenizer_config.json")
         if "added_tokens_decoder" not in settings:  # only then does transformers read the older file
@@ -239,7 +252,7 @@ class ModelFolder:
     def end_token(self) -> str | None:
         """The tokenizer's `eos_token`, if it names one."""
         older = self.json("special_tokens_map.json").get("eos_token")
-        return self._roles().get("eos_token") or (_content(older) if older else None)
+        return self.token_roles().get("eos_token") or (_content(older) if older else None)
 
     @cached_property
     def start_token(self) -> str | None:
@@ -247,7 +260,7 @@ class ModelFolder:
         if "tokenizer.json" not in self.texts:
             settings = self.json("tokenizer_config.json")
             is_llama = str(settings.get("tokenizer_class")).startswith("Llama")
-            return self._roles().get("bos_token", "<s>") if settings.get("add_bos_token", is_llama) else None
+            return self.token_roles().get("bos_token", "<s>") if settings.get("add_bos_token", is_llama) else None
         encoding = self.tokenizer().encode("a")
         return encoding.tokens[0] if encoding.special_tokens_mask[:1] == [1] and len(encoding) > 1 else None
 
@@ -271,7 +284,9 @@ class ModelFolder:
         tokenizer.no_padding()
         added = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
         stale = []
-        by_role = [("tokenizer_config.json", AddedToken(text, special=True), None) for text in self._roles().values()]
+        by_role = [
+            ("tokenizer_config.json", AddedToken(text, special=True), None) for text in self.token_roles().values()
+        ]
         for file, token, listed_id in [*self.listed_tokens(), *by_role]:
             holder = None if listed_id is None else tokenizer.id_to_token(listed_id)
             if holder not in (None, token.content) or token.content in stale:  # as after renaming a spare token

@@ -30,6 +30,7 @@ TRITON = Kernel("triton")
 REFERENCE = Kernel("twin")  # as kernels.json spells it
 SCALED_MM = Kernel("scaled_mm")  # torch's FP8 matmul: cuBLASLt, except for row scales on a B200
 ADDMM = Kernel("addmm")  # cuBLAS, adding a 16-bit matmul into fp32
+ONEDNN = Kernel("onednn")  # on a CPU, in place of torch's default library
 FLASH = Kernel("flash")
 CUDNN = Kernel("cudnn")
 CUDNN_PADDED = Kernel("cudnn_padded")
@@ -38,7 +39,7 @@ CUDNN_PADDED = Kernel("cudnn_padded")
 ATTENTION = "attention"
 ATTENTION_WITHOUT_GRAD = "attention without gradient"
 ADD_MATMUL = "add_product"
-# A linear layer's three FP8 matmuls. Alone, each names the choice for weights that have none of their own.
+# A linear layer's three matmuls. Alone, each names the choice for weights that have none of their own.
 OUTPUT = "output"
 INPUT_GRAD = "input_grad"
 WEIGHT_GRAD = "weight_grad"

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from quintet_kernels.choices import ADD_MATMUL, ADDMM, REFERENCE
-from quintet_kernels.matmul import add_matmul
+from quintet_kernels.matmul import add_matmul, input_grad_matmul, output_matmul
 from quintet_kernels.plan import Plan
 from quintet_kernels.weights import converted, gradient_store
 
@@ -105,12 +105,12 @@ class _HeadLoss(torch.autograd.Function):
         size = chunk_rows(len(table), plan, h.device.type)
         for start in range(0, len(h), size):
             at = slice(start, start + size)
-            logits = F.linear(h[at], table, offsets)
+            logits = output_matmul(plan, h[at], table, offsets)
             each[at], right[at] = plan.ops.cross_entropy_(logits, targets[at], classes, smoothing, grad)
             if dh is not None:  # the logits have become their own gradient
                 if token_weights is not None:
                     logits.mul_(token_weights[at, None])
-                torch.mm(logits, table, out=dh[at])
+                input_grad_matmul(plan, logits, table, out=dh[at])
             if trains_table:
                 dtable = add_matmul(plan, logits.T.to(matmul_type), h[at].to(matmul_type), dtable)
             if drows is not None:

@@ -9,11 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from quintet_kernels import reference, vendor
+from quintet_kernels import cpu, reference, vendor
 from quintet_kernels.choices import (
     ADD_MATMUL,
     ADDMM,
     INPUT_GRAD,
+    ONEDNN,
     OUTPUT,
     REFERENCE,
     SCALED_MM,
@@ -24,7 +25,7 @@ from quintet_kernels.choices import (
 )
 from quintet_kernels.operand import Blocks, Operand
 from quintet_kernels.plan import Plan
-from quintet_kernels.weights import converted, gradient_store
+from quintet_kernels.weights import converted, gradient_store, is_decoding
 
 
 def default_matmul(plan: Plan) -> Kernel:
@@ -46,10 +47,33 @@ def fp8_matmul(plan: Plan, role: str, outputs: int, inputs: int) -> Callable[...
     return functools.partial(ours, tile=kernel.tiles[0]) if kernel.tiles else ours
 
 
+def takes_onednn(plan: Plan, role: str, outputs: int, inputs: int) -> bool:
+    """Whether the plan sends this matmul of a weight [outputs, inputs] to oneDNN."""
+    return bool(plan.choices) and plan.chosen(matmul_op(role, outputs, inputs)) == ONEDNN
+
+
+def output_matmul(plan: Plan, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """x @ weight.T + bias, of plain matrices."""
+    if takes_onednn(plan, OUTPUT, *weight.shape) and len(x):
+        return cpu.onednn_linear(x, weight, bias)
+    return F.linear(x, weight, bias)
+
+
+def input_grad_matmul(plan: Plan, dy: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
+    """dy @ weight, of plain matrices."""
+    if takes_onednn(plan, INPUT_GRAD, *weight.shape) and len(dy):
+        dx = cpu.onednn_linear(dy, weight.T)
+        return dx if out is None else out.copy_(dx)
+    return torch.mm(dy, weight, out=out)
+
+
 def add_matmul(plan: Plan, a: Tensor, b: Tensor, into: Tensor | None) -> Tensor:
     """a @ b of plain matrices in fp32, or added into the fp32 `into`."""
     if plan.chosen(ADD_MATMUL) == ADDMM:
         return vendor.add_matmul(a, b, into)
+    if takes_onednn(plan, WEIGHT_GRAD, len(a), b.shape[1]) and len(b):
+        product = cpu.onednn_linear(a, b.T).float()
+        return product if into is None else into.add_(product)
     return reference.add_matmul(a, b, into)
 
 
@@ -62,10 +86,14 @@ class Plain:
         self.ops = plan.ops
 
     def output(self, x: Operand, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return F.linear(x.data, self._cast(weight), None if bias is None else self._cast(bias))
+        if is_decoding() and self.dtype == torch.float32 and not weight.is_cuda and len(x.data) <= cpu.FEW_ROWS:
+            packed = converted(weight, "packed", cpu.packed_in_16_bits)
+            if packed is not None:
+                return cpu.packed_linear(x.data, packed, bias)
+        return output_matmul(self.plan, x.data, self._cast(weight), None if bias is None else self._cast(bias))
 
     def input_grad(self, dy: Operand, weight: Tensor) -> Tensor:
-        return dy.data @ self._cast(weight)
+        return input_grad_matmul(self.plan, dy.data, self._cast(weight))
 
     def weight_grads(
         self, dy: Operand, x: Operand, weight: Tensor, bias: Tensor | None

@@ -258,7 +258,7 @@ def rotate_backward(
     return quantize(dqkv, to), dgains
 
 
-def _argmax(x: Tensor) -> Tensor:
+def argmax(x: Tensor) -> Tensor:
     """x.argmax(1). On a CPU that is ten times slower than amax, so amax first finds the block that holds it."""
     blocks = x.shape[1] // ARGMAX_BLOCK
     if x.device.type != "cpu" or blocks < 2:
@@ -289,7 +289,7 @@ def cross_entropy_(
     ignored = targets < 0
     at = targets.clamp_min(0)[:, None]
     x = logits[:, :classes].float().contiguous()  # in fp32 without padding, the logits themselves
-    best = _argmax(x)[:, None]
+    best = argmax(x)[:, None]
     peak = x.gather(1, best)
     other = smoothing / max(classes - 1, 1)
     wanted = (1 - smoothing - other) * x.gather(1, at)  # the logits, weighted by the target distribution

@@ -13,19 +13,28 @@ from torch import Tensor, nn
 
 T = TypeVar("T")
 _cache: dict[Any, Any] | None = None
+_decoding = False
 _in_place = False
 
 
 @contextmanager
-def cached_weights(store: dict[Any, Any] | None = None) -> Iterator[None]:
-    """Inside, each parameter is cast or quantised once. Leave before it changes: `_version` misses fused updates."""
-    global _cache
-    before = _cache
+def cached_weights(store: dict[Any, Any] | None = None, decoding: bool = False) -> Iterator[None]:
+    """Inside, each parameter is cast or quantised once. Leave before it changes: `_version` misses fused updates.
+
+    While `decoding`, a weight is read so often that packing it for few rows pays too.
+    """
+    global _cache, _decoding
+    before = (_cache, _decoding)
     _cache = {} if store is None else store
+    _decoding = decoding
     try:
         yield
     finally:
-        _cache = before
+        _cache, _decoding = before
+
+
+def is_decoding() -> bool:
+    return _decoding
 
 
 @contextmanager

@@ -3,18 +3,14 @@
 from __future__ import annotations
 
 import hashlib
-import json
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from common.cli.errors import UserError
-from korean_llm.data.token_file import described
+from common.data.token_file import described, pieces_checksum
 from korean_llm.data.tokenizer import Vocabulary
-
-BYTE_PIECE = re.compile(r"<0x[0-9A-F]{2}>")
 
 
 @dataclass(frozen=True)
@@ -27,10 +23,7 @@ class Fingerprint:
 
     @classmethod
     def of_tokenizer(cls, vocabulary: Vocabulary) -> Fingerprint:
-        pieces = vocabulary.pieces()[: vocabulary.own_size]
-        while pieces and BYTE_PIECE.fullmatch(pieces[-1]):  # an export may have appended them
-            pieces.pop()
-        digest = hashlib.sha256(json.dumps(pieces).encode()).hexdigest()[:16]
+        digest = pieces_checksum(vocabulary.pieces()[: vocabulary.own_size])
         file_digest = hashlib.sha256(vocabulary.path.read_bytes()).hexdigest()[:16]
         return cls(vocabulary.path, file=file_digest, pieces=digest)
 

@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 
 from common.cli.errors import UserError
+from common.data import token_file
 from common.data.held_out import refuse_shared_files
+from common.data.token_file import TokenFile
 from common.resume.search import Resumed
 from common.train.run import Run
-from korean_llm.data import token_file
 from korean_llm.data.file_lists import Source, short_names
 from korean_llm.data.mixture import RESOLUTION, Mixture, Phase, whole_weights
 from korean_llm.data.scan import HeldOutDocuments, scan_block
-from korean_llm.data.token_file import TokenFile
 from korean_llm.data.tokenizer import EOS
 from korean_llm.data.windows import Windows, document_lengths
 from korean_llm.settings import Model, PretrainSettings, Train

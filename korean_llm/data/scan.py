@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from common.data.held_out import digest
-from korean_llm.data.token_file import BLOCK, TokenFile, block_checksum, described, stray_id
+from common.data.token_file import BLOCK, TokenFile, block_checksum, described, stray_id
 
 # Without a sidecar the end token is a guess, and shorter stretches between two of them may agree by chance.
 SHORTEST_GUESSED = 8

@@ -16,9 +16,9 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from common.cli.errors import UserError
+from common.data.token_file import sidecar
 from common.io.files import atomic, remove_partials
 from korean_llm.data.sources import Tally
-from korean_llm.data.token_file import sidecar
 
 MARK_SECONDS = 5.0  # between lines of the journal
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from common.data.sampler import Batch, StepIndices, chunks, permutation
-from korean_llm.data.token_file import TokenFile
+from common.data.token_file import TokenFile
 from quintet_kernels import Rows
 
 

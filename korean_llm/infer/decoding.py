@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 import torch
 
 from common.data.sampler import Batch, chunks, pack
-from common.infer.generation import DecodingLoop, open_decoder
-from common.infer.inference import sum_losses
-from common.infer.kv_cache import KVCache
-from common.infer.sampling import Sampling
+from common.data.token_file import TokenFile
+from common.infer.generation import Engine, Request
+from common.infer.inference import open_decoder, sum_losses
+from common.infer.sampling import Automaton, Sampling
 from common.models.fused_decoder import FusedDecoder
 from korean_llm.compat.checkpoint import read_model
-from korean_llm.data.token_file import TokenFile
 from korean_llm.data.tokenizer import Vocabulary
 
 
@@ -25,21 +24,15 @@ def open_model(path: Path, device_name: str | None, precision: str = "auto") -> 
     return open_decoder(config, weights, device_name, precision), length
 
 
-def continuation(
-    model: FusedDecoder, vocabulary: Vocabulary, prompt: list[int], count: int, sampling: Sampling, seed: int
-) -> Iterator[int]:
-    """Up to `count` ids, until </s>. Rows of the embedding that the tokenizer lacks are never chosen."""
-    rng = torch.Generator().manual_seed(seed)
-    cache = KVCache(model, rows=1, capacity=len(prompt) + count)
-    loop = DecodingLoop(model, cache, sampling, vocab_size=vocabulary.size)
-    loop.prefill(0, prompt)
-    for _ in range(count):
-        chosen = loop.sample(torch.rand(1, generator=rng))
-        token = int(chosen)
-        if token == vocabulary.eos:
-            return
-        yield token
-        loop.append(chosen)
+def continuations(
+    model: FusedDecoder, vocabulary: Vocabulary, requests: Sequence[Request], sampling: Sampling, batch_size: int
+) -> Iterator[Iterable[int]]:
+    """Each request's new ids, until </s>; a single request's come one by one. Only the tokenizer's ids are chosen."""
+    known = Automaton.of_ids(range(vocabulary.size), model.config.vocab_size)
+    engine = Engine(model, min(batch_size, len(requests)), sampling, [vocabulary.eos], automaton=known)
+    replies = [engine.stream(requests[0])] if len(requests) == 1 else engine.complete(requests)
+    for reply in replies:
+        yield (token for token in reply if token != vocabulary.eos)
 
 
 def total_loss(

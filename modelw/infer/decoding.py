@@ -13,7 +13,8 @@ import numpy as np
 import torch
 
 from common.cli import log
-from common.infer.generation import DecodingLoop, open_decoder
+from common.infer.decoding_loop import DecodingLoop
+from common.infer.inference import open_decoder
 from common.infer.kv_cache import KVCache
 from common.infer.sampling import Sampling
 from common.models.fused_decoder import FusedDecoder

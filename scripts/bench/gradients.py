@@ -25,10 +25,10 @@ from common.cli import log
 from common.cli.errors import UserError, run_command
 from common.cli.flags import REQUIRED, option, parse
 from common.data.sampler import steps_from, to_device
+from common.data.token_file import open_tokens
 from common.io.files import write_json, write_text
 from common.models.fused_decoder import FusedDecoder
 from korean_llm.compat.names import decoder_config
-from korean_llm.data.token_file import open_tokens
 from korean_llm.data.windows import Windows
 from korean_llm.settings import read_settings
 from quintet_kernels.choices import REFERENCE, SCALED_MM, TRITON, WEIGHT_GRAD, Kernel

@@ -13,9 +13,9 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from common.data.sampler import steps_from, to_device
+from common.data.token_file import TOKEN, open_tokens
 from common.models.cost import flops_per_token
 from korean_llm.compat.names import decoder_config
-from korean_llm.data.token_file import TOKEN, open_tokens
 from korean_llm.data.windows import Windows
 from korean_llm.export import llama_config
 from korean_llm.recipe import train

@@ -14,8 +14,7 @@ from tokenizers import Tokenizer
 from common.cli import log
 from common.cli.errors import UserError
 from common.cli.flags import as_data
-from common.infer.generation import inference_shapes
-from common.infer.inference import open_for_inference
+from common.infer.inference import inference_shapes, open_for_inference
 from common.io.outputs import json_with
 from common.io.text import read_json_object
 from common.models import hf

@@ -12,10 +12,10 @@ import transformers
 import korean_llm
 from common.cli import log
 from common.cli.errors import UserError
+from common.data.token_file import open_tokens
 from common.models.fused_decoder import FusedDecoder
 from korean_llm import evaluate, export, generate, pretrain
 from korean_llm.compat import checkpoint
-from korean_llm.data.token_file import open_tokens
 from korean_llm.recipe import lr_schedule
 from korean_llm.settings import Train, read_settings
 from tests.effects import changed_weights, last_state, record_inputs
@@ -203,7 +203,7 @@ def test_generate_streams_whole_characters_for_each_prompt(finished, corpus, tmp
             assert number < 3 or pieces, "text comes before the last token does"
             yield id
 
-    monkeypatch.setattr("korean_llm.infer.decoding.continuation", continuation)
+    monkeypatch.setattr("korean_llm.infer.decoding.continuations", lambda *_: [continuation(), continuation()])
     (tmp_path / "prompts.txt").write_text("봄\n\n눈\n")
     call(generate, "--checkpoint", finished, "--tokenizer", corpus, "--prompts", tmp_path / "prompts.txt")
     assert "".join(pieces) == "봄 강가에 🙂\n눈 강가에 🙂\n"
@@ -295,7 +295,9 @@ def test_a_tokenizers_start_token_begins_each_prompt(finished, corpus, tmp_path,
     shutil.copy(corpus / "tokenizer.model", tmp_path)
     (tmp_path / "tokenizer_config.json").write_text('{"add_bos_token": true}')
     prompts = []
-    monkeypatch.setattr("korean_llm.infer.decoding.continuation", lambda *given: prompts.append(given[2]) or [])
+    monkeypatch.setattr(
+        "common.infer.generation.Engine.stream", lambda _, request: prompts.append(request.prompt) or []
+    )
     for folder in (corpus, tmp_path):
         call(generate, "--checkpoint", finished, "--tokenizer", folder, "--prompt", "봄")
     ids = generate.open_vocabulary(corpus).encode("봄")

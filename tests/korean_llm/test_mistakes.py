@@ -14,11 +14,11 @@ import tokenizers
 import torch
 
 from common.cli.errors import Halt, UserError
+from common.data.token_file import open_tokens, sidecar
 from common.models.fused_decoder import FusedDecoder
 from korean_llm import evaluate, export, generate, prepare, tokenizer
 from korean_llm.compat import checkpoint
 from korean_llm.data.sources import Corpus
-from korean_llm.data.token_file import open_tokens, sidecar
 from korean_llm.data.tokenizer import EOS, encode_in_parts, open_vocabulary
 from korean_llm.recipe import train
 from korean_llm.settings import read_settings

@@ -8,11 +8,11 @@ import yaml
 from safetensors.torch import load_file
 
 import korean_llm
+from common.data.token_file import open_tokens
 from common.models import hf
 from common.models.layout import Layout
 from korean_llm import settings
 from korean_llm.compat import checkpoint, names
-from korean_llm.data.token_file import open_tokens
 from korean_llm.data.windows import Windows
 from tests.support import losses, run
 

@@ -70,15 +70,11 @@ def edited_model(folder, file, edit):
 
 
 def greedy(model, encoder, prompts, most, penalty=1.0, stops=(), rows=2):
-    import torch
-
-    from common.infer.generation import open_decoder
-    from common.infer.sampling import Sampling
-    from muse_sft.infer.decoding import Decoding, Request
-
-    def one(place):
-        return place, (yield Request(prompts[place], most))
+    from common.infer.generation import Engine, Request
+    from common.infer.inference import open_decoder
+    from common.infer.sampling import Automaton, Sampling
 
     fused = open_decoder(model.config, model.state_dict(), "cpu", "fp32")
-    decoding = Decoding(fused, rows, 1, Sampling(0, repetition_penalty=penalty), stops, torch.tensor(encoder.known))
-    return [new for _, new in sorted(decoding.run(map(one, range(len(prompts)))))]
+    known = Automaton.of_ids(encoder.known, model.config.vocab_size)
+    engine = Engine(fused, rows, Sampling(0, repetition_penalty=penalty), stops, automaton=known)
+    return list(engine.complete(Request(prompt, most) for prompt in prompts))

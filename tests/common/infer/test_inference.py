@@ -1,4 +1,4 @@
-"""Opening a model, and the decoding loop."""
+"""Opening a model, and sampling."""
 
 import math
 
@@ -7,9 +7,7 @@ import torch
 
 from common.cli.errors import UserError
 from common.data.sampler import pack
-from common.infer.generation import DecodingLoop, open_decoder
-from common.infer.inference import sum_losses
-from common.infer.kv_cache import KVCache
+from common.infer.inference import open_decoder, sum_losses
 from common.infer.sampling import Sampling, sample
 from common.models.config import DecoderConfig
 from common.models.fused_decoder import FusedDecoder
@@ -31,20 +29,6 @@ def test_weights_are_converted_once_for_all_batches():
 
     assert sum_losses(model, batches(), 2) == {name: 2 * value for name, value in once.items()}
     assert sum_losses(model, [batch], 1)["loss"] != once["loss"]
-
-
-def test_the_loop_equals_whole_passes_as_its_cache_grows():
-    model = FusedDecoder(CONFIG).eval()
-    ids = [1, 2, 3]
-    loop = DecodingLoop(model, KVCache(model, 1, 3), GREEDY, vocab_size=20)
-    loop.prefill(0, ids)
-    for capacity in (4, 300, 300):
-        chosen = loop.sample(torch.zeros(1))
-        assert chosen == model(torch.tensor([ids]))[0, -1, :20].argmax()
-        ids.append(int(chosen))
-        loop.cache.reserve(capacity)
-        loop.append(chosen)
-        torch.testing.assert_close(model.logits(loop.hidden), model(torch.tensor([ids]))[:, -1])
 
 
 @pytest.mark.parametrize("sampling", [GREEDY, Sampling(top_k=2)])

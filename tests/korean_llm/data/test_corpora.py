@@ -14,10 +14,10 @@ import pytest
 import tokenizers
 
 from common.cli.errors import UserError
+from common.data.token_file import described, open_tokens
 from korean_llm import merge, prepare, tokenizer
 from korean_llm.data import unfinished
 from korean_llm.data.sources import Corpus
-from korean_llm.data.token_file import described, open_tokens
 from korean_llm.data.tokenizer import CHAT_TOKENS, Pieces, open_vocabulary
 from tests.korean_llm.conftest import TEXT
 from tests.korean_llm.test_mistakes import call, prepare_file

@@ -14,10 +14,10 @@ import transformers
 
 import korean_llm
 from common.cli.errors import UserError
+from common.data.token_file import open_tokens
 from korean_llm import evaluate, export, generate, merge, prepare, tokenizer
 from korean_llm.compat import checkpoint
 from korean_llm.data.sources import Corpus
-from korean_llm.data.token_file import open_tokens
 from korean_llm.data.tokenizer import EOS, UNK, open_vocabulary
 from tests.korean_llm.conftest import TEXT
 from tests.support import ROOT, run

@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 
 from common.cli.errors import UserError
+from common.data import token_file
+from common.data.token_file import TOKEN, open_tokens, write_sidecar
 from common.models.fused_decoder import FusedDecoder
 from korean_llm import merge, prepare
-from korean_llm.data import scan, token_file
-from korean_llm.data.token_file import TOKEN, open_tokens, write_sidecar
+from korean_llm.data import scan
 from korean_llm.data.tokenizer import EOS, open_vocabulary
 from korean_llm.recipe import train as steps
 from korean_llm.settings import read_settings

@@ -36,8 +36,10 @@ def parsed(text):
 
 
 def test_batches_with_a_kept_cache_equal_whole_forward_passes(tmp_path, monkeypatch):
-    fed, extend = [], KVCache.extend
-    monkeypatch.setattr(KVCache, "extend", lambda self, row, x: fed.append(len(x)) or extend(self, row, x))
+    fed, prefill = [], KVCache.prefill
+    monkeypatch.setattr(
+        KVCache, "prefill", lambda self, x: fed.extend(len(one) + 1 for one in x.values()) or prefill(self, x)
+    )
     text = sing(tmp_path, "--batch_size", 3, "--repetition_penalty", 1)
     folder, model, prompts = ModelFolder.open(str(MODEL)), muse_sft.load(MODEL), []
     prompter, songs = Prompter.of(folder), parsed(text)

@@ -6,6 +6,7 @@ Ours have a sidecar, X.bin.json, which gives their type and end token, and revea
 from __future__ import annotations
 
 import hashlib
+import json
 import os
 import re
 import zlib
@@ -43,6 +44,7 @@ SIGNATURES = {
     b"\x28\xb5\x2f\xfd": "compressed by zstd",
     b"BZh91AY": "compressed by bzip2",
 }
+BYTE_PIECE = re.compile(r"<0x[0-9A-F]{2}>")
 NOT_TEXT = re.compile("[\0-\x08\x0e-\x1f\ufffd]")  # control characters, and bytes that are not UTF-8
 
 
@@ -55,6 +57,14 @@ def described(path: Path) -> dict[str, Any]:
     if not sidecar(path).exists():
         return {}
     return read_json_object(sidecar(path), limit=2**16)
+
+
+def pieces_checksum(pieces: Sequence[str]) -> str:
+    """A checksum of a tokenizer's pieces by id, less the byte pieces that an export may have appended."""
+    kept = list(pieces)
+    while kept and BYTE_PIECE.fullmatch(kept[-1]):
+        kept.pop()
+    return hashlib.sha256(json.dumps(kept).encode()).hexdigest()[:16]
 
 
 def token_type(vocab_size: int) -> np.dtype:

@@ -1,0 +1,38 @@
+"""fp32 matmuls on a CPU by the other libraries that torch ships: oneDNN, and FBGEMM for decoding."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+FEW_ROWS = 64  # up to here, a matmul's time goes to reading the weight
+
+
+def has_onednn() -> bool:
+    return hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """x @ weight.T + bias. On AMD's AVX-512 cores this is two to three times as fast as torch's default, MKL."""
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+def packed_in_16_bits(weight: Tensor) -> Any:
+    """The weight as FBGEMM stores it, in fp16, or None if that would lose more than fp32's own rounding.
+
+    A model that was saved in 16 bits, as most are, loses nothing, and half as many bytes are read for each token.
+    """
+    if "fbgemm" not in torch.backends.quantized.supported_engines:
+        return None
+    error = weight.half().float().sub_(weight).norm()
+    if not error <= torch.finfo(torch.float32).eps / 2 * weight.norm():
+        return None
+    return torch.ops.quantized.linear_prepack_fp16(weight, None)
+
+
+def packed_linear(x: Tensor, packed: Any, bias: Tensor | None) -> Tensor:
+    """x @ weight.T + bias. The products and their sums are in fp32."""
+    y = torch.ops.quantized.linear_dynamic_fp16(x, packed)
+    return y if bias is None else y.add_(bias)
