@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from common.cli.errors import UserError
 
@@ -14,6 +15,17 @@ MAX_SIZES = {
     "head_size": 2**17,
     "intermediate_size": 2**20,
 }
+
+
+class Yarn(NamedTuple):
+    """YaRN, which stretches RoPE over a longer context. The names are those of config.json."""
+
+    factor: float
+    original_max_position_embeddings: int
+    attention_factor: float  # multiplies q and k
+    beta_fast: float = 32.0  # a frequency with more turns than this in the original context is kept
+    beta_slow: float = 1.0  # one with fewer is divided by `factor`
+    truncate: bool = True  # round those two bounds to whole dimensions
 
 
 @dataclass(frozen=True)
@@ -39,12 +51,18 @@ class DecoderConfig:
     ffn_dropout: float = 0.0
     init_std: float = 0.02
     neftune_alpha: float = 0.0  # the strength of the noise on the embeddings in training
+    rope_linear_factor: float | None = None  # linear RoPE scaling: positions are divided by it
+    yarn: Yarn | None = None
+    layers_without_rope: tuple[int, ...] | None = None  # SmolLM3 has no position encoding in every fourth
 
     def __post_init__(self) -> None:
         for name, limit in MAX_SIZES.items():
             size = getattr(self, name)
             if size > limit:
                 raise UserError(f"the model has {size:,} for its {name}, over the limit of {limit:,}.")
+
+    def has_rope(self, layer: int) -> bool:
+        return layer not in (self.layers_without_rope or ())
 
     @property
     def qkv_sizes(self) -> tuple[int, int, int]:

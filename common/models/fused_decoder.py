@@ -16,7 +16,8 @@ from torch.utils.checkpoint import checkpoint
 
 import quintet_kernels as qk
 from common.models.config import DecoderConfig
-from common.models.reference import Block, Decoder
+from common.models.reference import Block, Decoder, Objective
+from common.models.shared_prefixes import SharedPrefixes
 from quintet_kernels import Plan, Rope, Rows, graphs
 from quintet_kernels.attention import takes_bounded_rows
 
@@ -78,10 +79,9 @@ class FusedDecoder(Decoder):
         plan = self.plan
         x = x.float() if x.is_floating_point() else self.embed(x)  # [N, D]
         x = F.dropout(x, config.embedding_dropout, self.training)
-        angles = positions[:, None] * self.frequencies  # [N, K / 2]
-        rope = Rope(angles.cos(), angles.sin(), config.heads, config.kv_heads)
         branch = None
-        for index, block in enumerate(self.layers):
+        for index, (block, (cos, sin)) in enumerate(zip(self.layers, self.rotations(positions))):
+            rope = Rope(cos, sin, config.heads, config.kv_heads)
             inputs = (x, branch, rope, functools.partial(attend, index), plan)
             if self.activation_checkpointing and torch.is_grad_enabled():
                 x, branch = checkpoint(block, *inputs, use_reentrant=False)
@@ -93,15 +93,27 @@ class FusedDecoder(Decoder):
         if sequences is None:
             uniform = Rows.uniform(x.shape[0], x.shape[1], x.device)
             return self.hidden_states(x.flatten(0, 1), uniform).view(x.shape)
+        if isinstance(sequences, SharedPrefixes):
+            return self._shared_hidden_states(x, sequences)
         if graphs.enabled() and takes_bounded_rows(self.plan, self.config.head_size):
             return self._graphed_hidden_states(x, sequences)
+        return self.run_blocks(x, sequences.positions, lambda layer, qkv: self._attention(qkv, sequences))
+
+    def _attention(self, qkv: Tensor, sequences: Rows) -> Tensor:
         config = self.config
         dropout = config.attention_dropout if self.training else 0.0
+        return qk.attention(qkv, sequences, config.heads, config.kv_heads, self.plan, dropout=dropout)
+
+    def _shared_hidden_states(self, x: Tensor, sequences: SharedPrefixes) -> Tensor:
+        """A prefix that two sequences share passes the linear layers once. Only attention sees both copies."""
+        distinct = sequences.distinct
 
         def attend(layer: int, qkv: Tensor) -> Tensor:
-            return qk.attention(qkv, sequences, config.heads, config.kv_heads, self.plan, dropout=dropout)
+            attended = self._attention(qkv.index_select(0, sequences.sources), sequences)
+            return attended.index_select(0, distinct)
 
-        return self.run_blocks(x, sequences.positions, attend)
+        h = self.run_blocks(x.index_select(0, distinct), sequences.positions.index_select(0, distinct), attend)
+        return h.index_select(0, sequences.sources)
 
     def _graphed_hidden_states(self, x: Tensor, sequences: Rows) -> Tensor:
         """The blocks as a CUDA graph. Dummy sequences pad the batch to one of a few sizes; they get no gradient."""
@@ -133,6 +145,23 @@ class FusedDecoder(Decoder):
         """The head and the loss run in chunks, so the full logits never exist."""
         weight, rows = self._head()
         return qk.head_loss(h, labels, weight, self.plan, rows=rows, token_weights=weights)
+
+    def objective_loss(self, h: Tensor, labels: Tensor, objective: Objective) -> tuple[Tensor, dict[str, Tensor]]:
+        """The head runs twice, so that here too the full logits never exist.
+
+        The first pass gives the log-probabilities, and so the loss and its slope in each of them. By the chain rule,
+        cross-entropy with those slopes as its weights has the objective's gradient. That is the second pass.
+        """
+        with torch.no_grad():
+            log_probs = -self.cross_entropy(h, labels, None)[1]
+        if not torch.is_grad_enabled():
+            return objective(log_probs)
+        loss, sums = objective(log_probs.requires_grad_())
+        (slopes,) = torch.autograd.grad(loss, log_probs)
+        scale = slopes.abs().max().clamp_min(1e-30)  # the kernels get weights near 1, as small ones underflow fp16
+        weighted = scale * self.cross_entropy(h, labels, -slopes / scale)[0]
+        value = loss.detach() + (weighted - weighted.detach())  # the objective's value, with that gradient
+        return value, {name: total.detach() for name, total in sums.items()}
 
 
 def build_decoder(config: DecoderConfig, plan: Plan, activation_checkpointing: bool = False) -> Decoder:

@@ -9,6 +9,7 @@ B batch, T tokens, D hidden size, H query heads, G key/value heads, K head size,
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,10 +21,30 @@ from common.models.config import DecoderConfig
 
 # Sequences that are packed end to end without padding: their `lengths` and `starts`, and the tokens' `positions`.
 Sequences = Any
+# A loss other than cross-entropy: from each label's log-probability to the summed loss, and other sums to log.
+Objective = Callable[[Tensor], tuple[Tensor, dict[str, Tensor]]]
+
+
+def yarn_share(config: DecoderConfig) -> Tensor:
+    """How much of each frequency YaRN scales, [K / 2]: a ramp from none of the fastest to all of the slowest."""
+    yarn = config.yarn
+    assert yarn
+
+    def dimension(turns: float) -> float:
+        """The one that makes so many turns in the original context."""
+        period = yarn.original_max_position_embeddings / turns
+        return config.head_size / 2 * math.log(period / (2 * math.pi), config.rope_theta)
+
+    low = max(dimension(yarn.beta_fast), 0)
+    high = min(dimension(yarn.beta_slow), config.head_size - 1)
+    if yarn.truncate:
+        low, high = math.floor(low), math.ceil(high)
+    dimensions = torch.arange(config.head_size // 2, device="cpu")
+    return ((dimensions - low) / (high - low or 0.001)).clamp(0, 1)
 
 
 def rope_frequencies(config: DecoderConfig) -> Tensor:
-    """RoPE's inverse frequencies, [K / 2], with Llama 3's scaling if the config has it."""
+    """RoPE's inverse frequencies, [K / 2], with Llama 3's, YaRN's or linear scaling if the config has it."""
     exponents = torch.arange(0, config.head_size, 2, device="cpu").float() / config.head_size
     frequencies = 1 / config.rope_theta**exponents
     if config.rope_scaling:  # low frequencies are divided by `factor`, high ones are kept, and the rest are blended
@@ -31,7 +52,10 @@ def rope_frequencies(config: DecoderConfig) -> Tensor:
         turns = original_length * frequencies / (2 * math.pi)
         kept = ((turns - low) / (high - low)).clamp(0, 1)
         frequencies = frequencies * (kept + (1 - kept) / factor)
-    return frequencies
+    if config.yarn:
+        scaled = yarn_share(config)
+        frequencies = frequencies * (1 - scaled + scaled / config.yarn.factor)
+    return frequencies / (config.rope_linear_factor or 1)
 
 
 def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -122,18 +146,26 @@ class Decoder(nn.Module):
             x = x + torch.empty_like(x).uniform_(-1, 1) * bounds[:, None]
         return x
 
+    def rotations(self, positions: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """For each layer, RoPE's cosines and sines, [T, K / 2]. A layer without RoPE turns by an angle of 0."""
+        config = self.config
+        angles = positions[:, None] * self.frequencies
+        turn = (angles.cos(), angles.sin())
+        if config.yarn:
+            turn = (turn[0] * config.yarn.attention_factor, turn[1] * config.yarn.attention_factor)
+        no_turn = (torch.ones_like(angles), torch.zeros_like(angles)) if config.layers_without_rope else turn
+        return [turn if config.has_rope(layer) else no_turn for layer in range(config.layers)]
+
     def hidden_states(self, x: Tensor, sequences: Sequences | None = None) -> Tensor:
         """Embeddings to final hidden states, in one shape: [B, T, D], or [T, D] for packed `sequences`."""
         positions = sequences.positions if sequences else torch.arange(x.shape[1], device=x.device)
-        angles = positions[:, None] * self.frequencies  # [T, K / 2]
-        inputs = (angles.cos(), angles.sin(), sequences)
-        h = x.view(-1, angles.shape[0], x.shape[-1])  # packed sequences are a batch of one
+        h = x.view(-1, positions.shape[0], x.shape[-1])  # packed sequences are a batch of one
         h = F.dropout(h, self.config.embedding_dropout, self.training)
-        for block in self.layers:
+        for block, (cos, sin) in zip(self.layers, self.rotations(positions)):
             if self.activation_checkpointing and torch.is_grad_enabled():
-                h = checkpoint(block, h, *inputs, use_reentrant=False)
+                h = checkpoint(block, h, cos, sin, sequences, use_reentrant=False)
             else:
-                h = block(h, *inputs)
+                h = block(h, cos, sin, sequences)
         return self.norm(h).view(x.shape)
 
     def logits(self, h: Tensor) -> Tensor:
@@ -148,6 +180,9 @@ class Decoder(nn.Module):
             losses = losses * weights
         return losses.sum(), losses.detach(), (logits.argmax(-1) == labels).float()
 
+    def objective_loss(self, h: Tensor, labels: Tensor, objective: Objective) -> tuple[Tensor, dict[str, Tensor]]:
+        return objective(-F.cross_entropy(self.logits(h), labels, reduction="none"))
+
     def forward(
         self,
         ids: Tensor,
@@ -156,12 +191,14 @@ class Decoder(nn.Module):
         labelled: Tensor | None = None,
         loss_weights: Tensor | None = None,
         mean_weights: Tensor | None = None,
+        objective: Objective | None = None,
     ) -> Any:
         """Logits [B, T, V] for ids [B, T]. With `labels`, the summed loss and a dict of other sums to log.
 
         A label is the token that follows its position. Given the indices of the `labelled` positions, `labels` holds
         only theirs, and the head skips the rest. `loss_weights` multiply each label's loss. `mean_weights` do so in a
-        second sum that has no gradient, such as that of each sequence's mean loss.
+        second sum that has no gradient, such as that of each sequence's mean loss. An `objective`, such as DPO's,
+        takes the place of cross-entropy.
         """
         x = self.embed(ids.flatten() if sequences else ids, sequences)
         h = self.hidden_states(x, sequences)
@@ -169,6 +206,8 @@ class Decoder(nn.Module):
             h = h.flatten(0, -2).index_select(0, labelled)
         if labels is None:
             return self.logits(h)
+        if objective is not None:
+            return self.objective_loss(h.flatten(0, -2), labels.flatten(), objective)
         loss, losses, correct = self.cross_entropy(h.flatten(0, -2), labels.flatten(), loss_weights)
         sums = {"correct": correct.sum()}
         if mean_weights is not None:

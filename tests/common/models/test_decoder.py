@@ -48,7 +48,7 @@ def test_folders_go_both_ways_with_transformers(tmp_path, family, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "change", [{"model_type": "gpt2"}, {"use_sliding_window": True}, {"rope_scaling": {"type": "yarn"}}]
+    "change", [{"model_type": "gpt2"}, {"use_sliding_window": True}, {"rope_scaling": {"type": "dynamic"}}]
 )
 def test_what_is_not_implemented_is_refused_by_name(change):
     with pytest.raises(UserError, match=next(iter(change))):

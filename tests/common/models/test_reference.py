@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from common.data.sampler import pack
-from common.models.config import DecoderConfig
+from common.models.config import DecoderConfig, Yarn
 from common.models.fused_decoder import FusedDecoder, load_decoder
 from common.models.reference import Decoder
 from tests.common.train.test_effects import train
@@ -37,6 +37,9 @@ OPTIONS = {
     "ffn_dropout": 0.3,
     "init_std": 0.1,
     "neftune_alpha": 5.0,
+    "rope_linear_factor": 4.0,
+    "yarn": Yarn(4.0, 16, attention_factor=1.2),
+    "layers_without_rope": (1,),
 }
 RNG = torch.Generator().manual_seed(0)
 IDS = torch.randint(50, (2, 21), generator=RNG)
