@@ -1,22 +1,25 @@
-"""Writes each song's audio codes for the codec's decoder.
+"""Writes each song's audio codes for the codec's decoder, or with Mimi its sound.
 
-A song becomes a [1, 1, T] tensor in a .pt file. A JSON line on stdout gives its file and its malformed sections.
+A song becomes a [1, 1, T] tensor in a .pt file, or a wav. A JSON line on stdout gives its file, its seconds and its
+malformed sections.
 """
 
 from __future__ import annotations
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from common.cli import log
 from common.cli.errors import Halt, UserError, run_command
 from common.cli.flags import REQUIRED, option, parse
-from common.cli.options import text_encoding_option
-from common.io import files
-from common.io.outputs import check_output, overwrite_option
-from muse_sft.data.music import CODEBOOK_SIZE, CODES_PER_SECOND, codes_in, section_faults
+from common.cli.options import device_option, text_encoding_option
+from common.io.outputs import overwrite_option
+from common.models.codec import CodecSpec
+from muse_sft.compat.model_folder import open_model
+from muse_sft.data.codec_record import CodecRecord, record_of_file, record_of_model
+from muse_sft.data.music import codes_in, section_faults
 from muse_sft.infer.prompts import Song, is_slot, read_songs
 
 
@@ -26,13 +29,19 @@ class CodesFlags:
 
     input_path: Path = option(REQUIRED, "The output of muse_sft.generate, or songs in the training form.")
     output_dir: Path = option(REQUIRED, "Gets NAME_000000.pt and so on, numbered by the song's place in the input.")
-    codebook_size: int = option(CODEBOOK_SIZE, "A song with a code from this one on gets no file.", least=1)
+    format: str = option("pt", "pt for the codes; the others are sound, from Mimi.", choices=("pt", "wav", "flac"))
+    model: str | None = option(None, "The model that sang, for its codec. Default: the rows' codec, or else MuCodec.")
+    codec_model: str | None = option(None, "Mimi's hub id or folder, in place of the recorded one.", value="MODEL")
+    codebook_size: int | None = option(
+        None, "A song with a code from this one on gets no file. Default: the codec's size.", least=1
+    )
     strict: bool = option(False, "A song with a malformed section gets no file.")
     overwrite: bool = overwrite_option("a song's file")
+    device: str | None = device_option()
     text_encoding: str = text_encoding_option()
 
 
-def song_codes(song: Song, codebook_size: int) -> tuple[list[int], list[str]]:
+def song_codes(song: Song, codebook_size: int, spec: CodecSpec) -> tuple[list[int], list[str]]:
     """All codes in order, and what is wrong with the sections."""
     codes = []
     remarks = []
@@ -43,6 +52,8 @@ def song_codes(song: Song, codebook_size: int) -> tuple[list[int], list[str]]:
         highest = max(section_codes, default=0)
         if highest >= codebook_size:
             faults.append(f"the code {highest} is outside the codebook of {codebook_size}")
+        elif not spec.is_whole_frames(section_codes):
+            faults.append(f"its codes are not whole frames of {spec.books} codebooks")
         if faults:
             remarks.append(f"section {section} is malformed: {'; '.join(faults)}")
         codes += section_codes
@@ -51,38 +62,38 @@ def song_codes(song: Song, codebook_size: int) -> tuple[list[int], list[str]]:
     return codes, remarks
 
 
-def _holds_codes(path: Path) -> bool:
-    from common.io.tensors import load_pt
-
-    try:
-        return tuple(getattr(load_pt(path), "shape", ()))[:-1] == (1, 1)
-    except UserError:
-        return False
+def _codec_of(flags: CodesFlags) -> CodecRecord:
+    of_rows = record_of_file(flags.input_path, flags.text_encoding)
+    of_model = record_of_model(open_model(flags.model)) if flags.model else None
+    if of_rows and of_model:
+        of_rows.require_same_codec(of_model, flags.input_path, flags.model)
+    record = of_model or of_rows or CodecRecord()
+    return replace(record, model=flags.codec_model or record.model)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     flags = parse(CodesFlags, "muse_sft.codes", __doc__, argv)
-    total = sum(
-        1 for _ in read_songs(flags.input_path, flags.text_encoding)
-    )  # a bad line stops it before any file is written
+    # A bad line stops the command before any file is written.
+    total = sum(1 for _ in read_songs(flags.input_path, flags.text_encoding))
     if not total:
         raise UserError(f"{flags.input_path} holds no song.")
-    paths = [flags.output_dir / f"{flags.input_path.stem}_{index:06}.pt" for index in range(total)]
-    for target in paths:
-        check_output(target, "--output_dir", _holds_codes, overwrite=flags.overwrite, inputs=[flags.input_path])
+    record = _codec_of(flags)
+    spec = record.spec
+    codebook_size = flags.codebook_size or record.codebook_size
+    from muse_sft.infer.song_files import SongWriter
 
-    import torch
+    paths = [flags.output_dir / f"{flags.input_path.stem}_{index:06}.{flags.format}" for index in range(total)]
+    writer = SongWriter(spec, paths, "--output_dir", flags.overwrite, [flags.input_path], flags.device)
 
     written = 0
     for index, (line, song) in enumerate(read_songs(flags.input_path, flags.text_encoding)):
-        codes, remarks = song_codes(song, flags.codebook_size)
-        decodable = codes and max(codes) < flags.codebook_size
+        codes, remarks = song_codes(song, codebook_size, spec)
+        decodable = codes and max(codes) < codebook_size and spec.is_whole_frames(codes)
         refused = flags.strict and remarks
         path = None
         if decodable and not refused:
             path = paths[index]
-            with files.atomic(path) as temporary:
-                torch.save(torch.tensor(codes).view(1, 1, -1), temporary)
+            writer.write(path, codes)
             written += 1
         else:
             paths[index].unlink(missing_ok=True)  # under --overwrite, an older file must not pass for this song
@@ -92,7 +103,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             "line": line,
             "file": str(path) if path else None,
             "codes": len(codes),
-            "seconds": len(codes) / CODES_PER_SECOND,
+            "seconds": len(codes) / spec.tokens_per_second,
             "faults": remarks,
         }
         print(json.dumps(summary, ensure_ascii=False))

@@ -81,6 +81,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         raise UserError(f"--{idle[0]} has no effect without --wer.")
     from common.data.sampler import load_batches
     from common.infer.inference import sum_losses
+    from common.models.codec import open_codec
     from speech_llm.data.cache import Indexer, open_index
     from speech_llm.data.sampler import load_micro_batch, validation_batches
     from speech_llm.data.selection import Utterances
@@ -88,7 +89,6 @@ def main(argv: Sequence[str] | None = None) -> None:
     from speech_llm.infer.decoding import GREEDY
     from speech_llm.infer.listening import Scorer, check_scorer_folder
     from speech_llm.infer.loading import for_inference
-    from speech_llm.models.codec import open_codec
     from speech_llm.models.whisper import Whisper
 
     model, setup, device = for_inference(flags)
@@ -96,7 +96,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         scorer = None
         if listening.wer:
-            codec = open_codec(setup.hparams.codec, device, "--wer", setup.codec_checksum)
+            codec = open_codec(setup.codec, device, "--wer")
             recogniser = Whisper(listening.whisper, listening.language, device)
             scorer = Scorer(codec, recogniser, listening.output_dir or Path(scratch))
 

@@ -26,9 +26,9 @@ from speech_llm.settings import ModelFlags
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from common.models.codec import Codec
     from speech_llm.infer.decoding import Speaker
     from speech_llm.infer.loading import Setup
-    from speech_llm.models.codec import Codec
     from speech_llm.models.model import SpeechModel
 
 MAX_TEXT_TOKENS = 2000  # of one utterance
@@ -80,8 +80,9 @@ def voice_of(
     """The speaker embedding (SPK), from the centre of a clip or from a saved speaker vector."""
     import torch
 
+    from common.data import audio
     from common.io.tensors import load_pt
-    from speech_llm.data import audio
+    from speech_llm.data.mels import reference_mels
     from speech_llm.data.sequences import pad_mels
 
     device = model.llm_decoder.weight.device
@@ -99,7 +100,7 @@ def voice_of(
         with audio.opened(reference) as sound:
             if not audio.is_whole(sound):
                 raise UserError(f"{reference} is empty, cut short or not finite.")
-            mels, frames = pad_mels([audio.reference_mels(sound, hparams.crop, hparams.mel)])
+            mels, frames = pad_mels([reference_mels(sound, hparams.crop, hparams.mel)])
         return model.voices(mels.to(device), frames.to(device))[0]
     if model.lm.use_speaker_encoder:
         log.note("Without --reference the speaker vector is zero, which the model never saw in training.")
@@ -169,8 +170,8 @@ def _encode_pieces(text: str, setup: Setup, limit: int) -> list[list[int]]:
 
 
 def _read_prompt_speech(path: Path | None, setup: Setup) -> list[int]:
+    from common.data.token_files import origin_of, token_list
     from common.io.tensors import load_pt
-    from speech_llm.data.token_files import origin_of, token_list
 
     if path is None:
         return []
@@ -181,7 +182,7 @@ def _read_prompt_speech(path: Path | None, setup: Setup) -> list[int]:
         raise UserError(f"{path} was made by other codec weights than the tokens that the model was trained on.")
     if max(tokens, default=0) >= hparams.lm.speech_token_size:
         raise UserError(f"{path} has token {max(tokens)}; the model has {hparams.lm.speech_token_size}.")
-    hparams.codec.check(tokens, path)
+    setup.codec.check(tokens, path)
     return tokens
 
 
@@ -239,8 +240,8 @@ def _numbered(output: Path, line: int) -> Path:
 
 
 def _check_outputs(request: Request, output: Path, checkpoint: Path) -> None:
-    from speech_llm.data.audio import is_sound
-    from speech_llm.data.token_files import is_token_file
+    from common.data.audio import is_sound
+    from common.data.token_files import is_token_file
 
     is_kind = is_sound if output.suffix.lower() in SOUND_SUFFIXES else is_token_file
     inputs = (checkpoint, request.reference, request.speaker_vector, request.prompt_tokens, request.text_file)
@@ -252,8 +253,8 @@ def _save(path: Path, speakers: list[Speaker], codec: Codec | None) -> None:
     """One text's sound if there is a `codec`, and else its tokens."""
     import torch
 
-    from speech_llm.data import audio
-    from speech_llm.data.token_files import save_tokens
+    from common.data import audio
+    from common.data.token_files import save_tokens
 
     if codec:
         audio.write(path, (codec.decode(speaker.tokens) for speaker in speakers), codec.sample_rate)
@@ -267,9 +268,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     flags = build(ModelFlags, given)
     request = build(Request, given)
     from common.infer.inference import frozen_weights
+    from common.models.codec import open_codec
     from speech_llm.infer.decoding import GREEDY, Speaker, rules_of
     from speech_llm.infer.loading import for_inference
-    from speech_llm.models.codec import open_codec
 
     if request.output:
         _check_outputs(request, request.output, flags.checkpoint)
@@ -278,7 +279,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     output = request.output
     codec = None
     if output and output.suffix.lower() in SOUND_SUFFIXES:
-        codec = open_codec(hparams.codec, device, f"--output {output}", setup.codec_checksum)
+        codec = open_codec(setup.codec, device, f"--output {output}")
     sampling = GREEDY if request.greedy else build(Sampling, given, as_data(hparams.sampling))
     voice = voice_of(model, hparams, request.reference, request.speaker_vector)
     rules = rules_of(hparams)

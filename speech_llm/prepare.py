@@ -29,8 +29,6 @@ if TYPE_CHECKING:
 
     from speech_llm.data.selection import Utterances
 
-MIMI_BATCH_SECONDS = 120  # of padded sound; the encoder needs about 30 MB for each
-
 
 @dataclass(frozen=True)
 class Prepare:
@@ -48,6 +46,7 @@ class Prepare:
     cv_share: float = option(CV_SHARE, "Share of recordings, and of shards, to validate on.", least=0, most=0.5)
     seed: int = option(1986, "Of that choice.", least=0)
     make_tokens: bool | None = option(None, "Write missing and outdated token files. Default: only for Mimi.")
+    token_dir: Path | None = option(None, "Keep the token files here, and not beside the recordings.", value="DIR")
     s3_model: str = option("speech_tokenizer_v2_25hz", "s3tokenizer's model, or the path of its ONNX file.")
     batch_size: int = option(16, "Clips that the codec takes at once.", least=1)
     device: str | None = option(None, "Where it runs: cpu, cuda or cuda:N.")
@@ -56,8 +55,6 @@ class Prepare:
 
 def summary(corpus: Utterances, codec: CodecChoice) -> dict[str, Any]:
     """The content of report.json."""
-    from speech_llm.data.token_files import has_other_length
-
     names = corpus.table["spk"].to_pylist()
     speaker_hours: dict[str, float] = {}
     for row in corpus.rows.tolist():
@@ -67,7 +64,7 @@ def summary(corpus: Utterances, codec: CodecChoice) -> dict[str, Any]:
 
     # Tokens of another tokenizer or another recording load without complaint, and teach nothing.
     pairs = zip(corpus.lengths.tolist(), corpus.all_seconds[corpus.rows].tolist())
-    wrong_token_rate = sum(has_other_length(tokens, seconds, codec) for tokens, seconds in pairs)
+    wrong_token_rate = sum(codec.spec.has_other_length(tokens, seconds) for tokens, seconds in pairs)
     return {
         "format": 1,
         "found": len(names),
@@ -77,7 +74,7 @@ def summary(corpus: Utterances, codec: CodecChoice) -> dict[str, Any]:
         "hours": corpus.hours,
         "speakers": len(speaker_hours),
         "problems": {reason: len(rows) for reason, rows in corpus.skipped.items()},
-        f"not_{codec.tokens_per_second:g}_tokens_a_second": wrong_token_rate,
+        f"not_{codec.spec.tokens_per_second:g}_tokens_a_second": wrong_token_rate,
         "hours_of_top_speakers": dict(top_speakers),
     }
 
@@ -145,21 +142,31 @@ def _on_one_line(text: str) -> str:
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
 
 
+def _in_token_dir(recordings: list[Recording], token_dir: Path, codec: CodecChoice) -> list[Recording]:
+    """The recordings with their token files in that folder, except where a JSON index has named one."""
+    from common.data.token_files import path_under
+
+    return [
+        item._replace(token_path=path_under(token_dir, item.wav, codec.spec))
+        if item.token_path == recording(item.wav).token_path
+        else item
+        for item in recordings
+    ]
+
+
 def _make_tokens(recordings: list[Recording], flags: Prepare, codec: CodecChoice) -> int:
     from common.cluster.hardware import inference_device
-    from speech_llm.data.token_files import S3Encoder, write_token_files
-    from speech_llm.models.codec import open_codec
+    from common.data.token_files import TokenFile, write_token_files
+    from common.models.codec import Encoder, open_codec
+    from speech_llm.models.s3 import S3Encoder
 
     device = inference_device(flags.device)
-    if not codec.is_mimi:
-        seconds = flags.batch_size * S3Encoder.max_seconds
-        return write_token_files(
-            recordings, codec, lambda: S3Encoder(flags.s3_model, device), flags.batch_size, seconds
-        )
-    recordings = [with_tokens_of(item, codec) for item in recordings]
-    return write_token_files(
-        recordings, codec, lambda: open_codec(codec, device, "--codec"), flags.batch_size, MIMI_BATCH_SECONDS
-    )
+
+    def open_encoder() -> Encoder:
+        return open_codec(codec.spec, device, "--codec") if codec.is_mimi else S3Encoder(flags.s3_model, device)
+
+    token_files = [TokenFile(item.wav, with_tokens_of(item, codec).token_path) for item in recordings]
+    return write_token_files(token_files, codec.spec, open_encoder, flags.batch_size)
 
 
 def _text_vocabulary(config: Config) -> tuple[Tokenizer | None, int | None]:
@@ -191,6 +198,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     for source in flags.data:
         items.extend(expand(str(source), "--data", flags.text_encoding))
     recordings = [located(item) for item in items if isinstance(item, Recording)]
+    if flags.token_dir:
+        recordings = _in_token_dir(recordings, flags.token_dir, codec)
     shards = list(dict.fromkeys(item for item in items if isinstance(item, Path)))
     if flags.make_tokens or (flags.make_tokens is None and codec.is_mimi):
         log.note(f"Made {_make_tokens(recordings, flags, codec):,} token files.")

@@ -14,7 +14,7 @@ TRAINERS = ("korean_llm", "muse_sft", "modelw", "speech_llm", "data2vec")
 FOLDERS = {name: ROOT / name for name in (*TRAINERS, "common")} | {"quintet_kernels": ROOT / "kernels/quintet_kernels"}
 PEERS = {"transformers", "swift", "fairseq", "deepspeed", "transformer_engine", "torchao", "liger_kernel"}
 # A pretrained codec and a speech recogniser come through transformers, as an extra.
-PRETRAINED = {ROOT / "speech_llm/models/mimi.py", ROOT / "speech_llm/models/whisper.py"}
+PRETRAINED = {ROOT / "common/models/mimi.py", ROOT / "speech_llm/models/whisper.py"}
 COMMANDS = sorted(
     f"{name}.{path.stem}"
     for name in (*TRAINERS, "common")

@@ -49,13 +49,13 @@ def write_songs(path: Path, songs: Iterable[Mapping[str, Any]]) -> None:
     files.write_text(path, "".join(json.dumps(one) + "\n" for one in songs))
 
 
-def write_stock_model(folder: Path, sizes: Mapping[str, Any] = TINY) -> None:
-    """A Qwen3 with random weights, and a byte-level tokenizer that knows the songs' words."""
+def write_stock_model(folder: Path, sizes: Mapping[str, Any] = TINY, words: Iterable[str] = ()) -> None:
+    """A Qwen3 with random weights, and a byte-level tokenizer that knows the songs' words and `words`."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False)
-    tokenizer.train_from_iterator([*MOVES, *FIRST_CODES, "user", "assistant", "desc", "][", "\n\n"], trainer)
+    tokenizer.train_from_iterator([*MOVES, *FIRST_CODES, "user", "assistant", "desc", "][", "\n\n", *words], trainer)
     tokenizer.add_special_tokens(CONTROLS)
     tokenizer.add_tokens(["<think>", "</think>"])
     config = {

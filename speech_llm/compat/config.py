@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import argparse
-import os
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ from typing import Any
 from common.cli.errors import UserError, intended, nearest
 from common.cli.flags import as_data, build, convert, find_config, keys_of, option
 from common.cli.yaml_file import Section, subsection
-from common.io.files import user_path
+from common.models.codec import MIMI_BOOK_SIZE, CodecSpec, absolute_model
 from speech_llm.compat.hyperyaml import Call, Document
 
 PRESETS = Path(__file__).parent.parent / "presets"
@@ -27,8 +26,6 @@ OTHER_KEYS |= {"speaker_encoder_config", "speaker_encoder_path", "max_conditioni
 
 COSYVOICE_TOKENS_PER_SECOND = 25
 COSYVOICE_SUFFIX = "_fsq.pt"
-MIMI_FRAMES_PER_SECOND = 12.5
-MIMI_BOOK_SIZE = 2048
 
 # Hidden size, layers, heads, key/value heads and intermediate size. `large` has the shape of Qwen2.5-0.5B.
 SIZES = {
@@ -66,21 +63,13 @@ class CodecChoice:
         return 1
 
     @property
-    def tokens_per_second(self) -> float:
-        return MIMI_FRAMES_PER_SECOND * self.books if self.is_mimi else COSYVOICE_TOKENS_PER_SECOND
+    def spec(self) -> CodecSpec:
+        return CodecSpec(self.codec, self.books, self.codec_model)
 
     @property
     def suffix(self) -> str:
         """The suffix of a recording's token file. Each codec has its own, so that one corpus serves them all."""
-        return f"_mimi{self.books}.pt" if self.is_mimi else COSYVOICE_SUFFIX
-
-    def check(self, tokens: Sequence[int], source: object) -> None:
-        """Refuses tokens that are not whole frames of this codec, with each book in its turn."""
-        if not self.is_mimi:
-            return
-        in_turn = all(token // MIMI_BOOK_SIZE == index % self.books for index, token in enumerate(tokens))
-        if len(tokens) % self.books or not in_turn:
-            raise UserError(f"{source}: these are not the tokens of Mimi with {self.books} codebooks.")
+        return f"_{self.spec.label}.pt" if self.is_mimi else COSYVOICE_SUFFIX
 
 
 @dataclass(frozen=True)
@@ -328,8 +317,7 @@ def _with_codec(hparams: Hyperparameters, codec: CodecChoice) -> Hyperparameters
     """Mimi decides the number of speech tokens. Its folder is made absolute, as the run records it."""
     if not codec.is_mimi:
         return hparams
-    if codec.codec_model and user_path(codec.codec_model).is_dir():
-        codec = replace(codec, codec_model=os.path.abspath(user_path(codec.codec_model)))
+    codec = replace(codec, codec_model=absolute_model(codec.codec_model))
     return replace(hparams, codec=codec, lm=replace(hparams.lm, speech_token_size=codec.books * MIMI_BOOK_SIZE))
 
 

@@ -19,15 +19,15 @@ from tokenizers import Tokenizer
 
 from common.cli import log
 from common.cli.errors import UserError
-from common.data import tables
+from common.data import audio, tables
 from common.data.cache import DiskCache
+from common.data.token_files import origin_of, recording_checksum, token_list
 from common.io.process_map import ordered_map
 from common.io.tensors import load_pt
 from common.io.text import read_text
 from speech_llm.compat.config import CodecChoice
-from speech_llm.data import audio, transcripts
+from speech_llm.data import transcripts
 from speech_llm.data.sources import Recording, located, with_tokens_of
-from speech_llm.data.token_files import has_other_length, origin_of, recording_checksum, token_list
 from speech_llm.data.tokenizer import encode, one_line
 
 FORMAT = 3
@@ -170,12 +170,14 @@ class Indexer:
         with _problem("unreadable speech tokens" if path.exists() else NO_TOKENS):
             tokens = token_list(load_pt(path), path)
         with _problem(OTHER_CODEC):
-            self.codec.check(tokens, path)
+            self.codec.spec.check(tokens, path)
         origin = origin_of(path)
-        if origin:
+        if origin and not origin.is_of(self.codec.spec):
+            raise _Problem(OTHER_CODEC, f"{path} holds the tokens of {origin.codec_name}, not {self.codec.spec.label}.")
+        if origin and origin.recording:
             is_outdated = origin.recording != recording_checksum(wav)
         else:
-            is_outdated = self.codec.is_mimi and has_other_length(len(tokens), seconds, self.codec)
+            is_outdated = self.codec.is_mimi and self.codec.spec.has_other_length(len(tokens), seconds)
         if is_outdated:
             raise _Problem(OTHER_RECORDING, f"{path} was not made from {wav} as it is now. `prepare` makes it again.")
         return tokens, origin.codec if origin else ""
@@ -204,7 +206,7 @@ class Indexer:
             with _problem("unreadable speech tokens"):
                 speech = token_list(speech, wav)
             with _problem(OTHER_CODEC):
-                self.codec.check(speech, wav)
+                self.codec.spec.check(speech, wav)
         if not speech:
             raise _Problem(NO_TOKENS, f"{wav} has an empty list of tokens.")
 

@@ -8,9 +8,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from common.data import audio
 from common.data.sampler import Batch, StepIndices, permutation, seed_of
 from speech_llm.compat.config import Hyperparameters
-from speech_llm.data import audio
+from speech_llm.data.mels import reference_mels
 from speech_llm.data.selection import Utterances
 from speech_llm.data.sequences import Example, collate
 
@@ -48,7 +49,7 @@ def load_micro_batch(corpus: Utterances, hparams: Hyperparameters, micro_batch: 
         mels = []
         if hparams.lm.use_speaker_encoder:
             with audio.opened(row["wav"], row["audio"]) as sound:
-                mels = audio.reference_mels(sound, hparams.crop, hparams.mel, rng)
+                mels = reference_mels(sound, hparams.crop, hparams.mel, rng)
         examples.append(Example(text=row["text"], speech=row["speech"], mels=mels, bistream=bistream))
     return collate(examples, hparams.lm)
 

@@ -12,9 +12,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from common.cli.errors import UserError
+from common.data.audio import can_resample
 from common.data.dropped import require_enough_kept
 from speech_llm.compat.config import Hyperparameters
-from speech_llm.data.audio import can_resample
 from speech_llm.data.cache import NO_TOKENS, OTHER_RECORDING, UNDECODABLE
 
 REPEATED = "listed again"

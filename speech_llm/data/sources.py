@@ -15,9 +15,9 @@ from common.data.records import JSON, BadRecord, json_records
 from common.io import text
 from common.io.folder_walk import find_files
 from common.io.text import MAX_LINE
+from common.models.codec import AUDIO_SUFFIXES
 from speech_llm.compat.config import COSYVOICE_SUFFIX, CodecChoice
 from speech_llm.data import transcripts
-from speech_llm.data.transcripts import AUDIO
 
 TRANSCRIPTS = (".txt", ".TXT", ".Txt", ".normalized.txt", ".original.txt", ".lab")  # the first that exists counts
 MAX_NESTING = 4  # of lists that name other lists
@@ -70,7 +70,7 @@ def _folder(root: str) -> Iterator[Recording]:
     for name in ("metadata.csv", "wav.scp"):
         if os.path.exists(os.path.join(root, name)):
             log.note(f"{root} is read as a folder of recordings. To use its {name}, name that file in its place.")
-    for path in find_files(root, lambda name: name.lower().endswith(AUDIO)):
+    for path in find_files(root, lambda name: name.lower().endswith(AUDIO_SUFFIXES)):
         yield recording(path)
 
 
@@ -129,7 +129,7 @@ def _kaldi(scp: Path, encoding: str) -> Iterator[Recording]:
     table = scp.with_name("text")
     has_table = table.exists() and transcripts.is_table(table)
     for number, utt, path in transcripts.rows(scp, encoding):
-        if not path.lower().endswith(AUDIO):
+        if not path.lower().endswith(AUDIO_SUFFIXES):
             raise UserError(
                 f"{scp}:{number}: expected an id and the path of a recording. Commands are not run and archives are "
                 "not read: write their sound to files."
@@ -173,7 +173,7 @@ def _expand(source: str, where: str, encoding: str, depth: int) -> Iterator[Reco
     if os.path.isdir(source):
         yield from _folder(source)
         return
-    if source.lower().endswith(AUDIO):
+    if source.lower().endswith(AUDIO_SUFFIXES):
         yield recording(source)
         return
     if not os.path.isfile(source):

@@ -15,8 +15,8 @@ from pathlib import Path
 from common.cli.errors import UserError
 from common.data.records import BadRecord, plain_name, read_records
 from common.io.text import read_lines
+from common.models.codec import AUDIO_SUFFIXES
 
-AUDIO = (".wav", ".flac", ".ogg", ".opus", ".mp3")
 MAX_LINE = 100_000
 SAMPLED_ROWS = 200  # tell what the columns of a table without a header hold
 # A header's names for the recording and for its text. Of each, the first that the table has counts.
@@ -43,7 +43,7 @@ def first_line(path: Path, encoding: str | None = None) -> str:
 def audio_named(utt: str, folder: Path) -> str:
     """The recording of a table's id: beside the table, or in wavs/ or clips/. If there is none, indexing says so."""
     stems = [os.path.join(folder, subfolder, utt) for subfolder in ("wavs", "", "clips")]
-    suffixes = ("",) if utt.lower().endswith(AUDIO) else AUDIO
+    suffixes = ("",) if utt.lower().endswith(AUDIO_SUFFIXES) else AUDIO_SUFFIXES
     candidates = [stem + suffix for suffix in suffixes for stem in stems]
     return next(filter(os.path.exists, candidates), candidates[0])
 

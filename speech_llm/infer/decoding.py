@@ -36,7 +36,7 @@ COSYVOICE_RULES = Rules()
 
 def rules_of(hparams: Hyperparameters) -> Rules:
     """The limits follow the codec's token rate. A size preset may read bytes, each shorter than two speech tokens."""
-    scale = hparams.codec.tokens_per_second / COSYVOICE_TOKENS_PER_SECOND
+    scale = hparams.codec.spec.tokens_per_second / COSYVOICE_TOKENS_PER_SECOND
     fewest = 0 if hparams.backbone.model_size else FEWEST * scale
     return Rules(books=hparams.codec.books, fewest=fewest, most=round(MOST * scale))
 

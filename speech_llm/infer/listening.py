@@ -13,23 +13,24 @@ import torch
 from torch import Tensor
 
 from common.cli import log
+from common.data import audio
 from common.infer.inference import frozen_weights
 from common.io import files
 from common.io.outputs import check_output, starts_with
+from common.models.codec import Codec, open_codec
+from common.models.pretrained import loading
 from common.train.loop import Trainer
 from common.train.run import Run
 from quintet_kernels import Plan
 from speech_llm.compat.config import Hyperparameters, Sampling
-from speech_llm.data import audio
+from speech_llm.data.mels import reference_mels
 from speech_llm.data.selection import Utterances
 from speech_llm.data.sequences import pad_mels
 from speech_llm.infer.decoding import Speaker, rules_of, say_together
 from speech_llm.infer.loading import Setup, model_with
 from speech_llm.models import whisper
-from speech_llm.models.codec import Codec, open_codec
 from speech_llm.models.fused import FusedSpeechModel
 from speech_llm.models.lora import Adaptation
-from speech_llm.models.pretrained import loading
 
 
 def spread(corpus: Utterances, count: int) -> list[int]:
@@ -54,7 +55,7 @@ def respeak(
             voice = None
             if model.lm.use_speaker_encoder:
                 with audio.opened(row["wav"], row["audio"]) as sound:
-                    mels, frames = pad_mels([audio.reference_mels(sound, hparams.crop, hparams.mel)])
+                    mels, frames = pad_mels([reference_mels(sound, hparams.crop, hparams.mel)])
                 voice = model.voices(mels.to(device), frames.to(device))[0]
             speakers.append(Speaker(model, voice, sampling, seed, rules=rules_of(hparams)))
         say_together(speakers, [row["text"] for row in rows])
@@ -77,7 +78,7 @@ class SampleWriter:
 
     def _open_codec(self) -> None:
         setup = self.setup
-        self.codec = open_codec(setup.hparams.codec, torch.device("cpu"), "--audio_samples", setup.codec_checksum)
+        self.codec = open_codec(setup.codec, torch.device("cpu"), "--audio_samples")
 
     def write(self, trainer: Trainer, loss: float) -> None:
         if self.numbers and math.isfinite(loss):

@@ -18,6 +18,7 @@ from common.infer.inference import inference_shapes, open_for_inference
 from common.io.outputs import json_with
 from common.io.text import read_json_object
 from common.models import hf
+from common.models.codec import CodecSpec
 from common.models.config import DecoderConfig
 from common.models.fused_decoder import PLAIN
 from quintet_kernels import Plan
@@ -47,6 +48,10 @@ class Setup:
     @property
     def qwen(self) -> DecoderConfig:
         return hf.decoder_config(self.qwen_json, "Qwen's config.json")
+
+    @property
+    def codec(self) -> CodecSpec:
+        return replace(self.hparams.codec.spec, checksum=self.codec_checksum)
 
     @staticmethod
     def of(config: Config) -> Setup:

@@ -69,7 +69,7 @@ def _speaker_bytes(sampler: BucketSampler) -> int:
     if not lm.use_speaker_encoder:
         return 0
     crop_seconds = sampler.most_utterances * hparams.crop.max_length
-    seconds = min(crop_seconds, sampler.most_speech / hparams.codec.tokens_per_second) / sampler.pieces
+    seconds = min(crop_seconds, sampler.most_speech / hparams.codec.spec.tokens_per_second) / sampler.pieces
     frames = seconds * hparams.crop.num_crops * hparams.mel.sampling_rate / hparams.mel.hop_size
     return int(frames * lm.speaker_blocks * lm.speaker_width * SPEAKER_BYTES)
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from common.cli.errors import UserError
-from speech_llm.models.pretrained import loading, whole_model
+from common.models.pretrained import loading, whole_model
 
 SAMPLE_RATE = 16000
 WINDOW_SECONDS = 30

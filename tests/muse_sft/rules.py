@@ -4,6 +4,7 @@ import shutil
 
 from common.io.tensors import save_safetensors
 from tests.muse_sft.helpers import MODEL, chat, weights, write_rows
+from tests.muse_sft.songs import PREPARE_CASES
 from tests.support import Refused, Writes, run
 
 ROWS = [chat(f"q{number}", f"[SOA]<AUDIO_{number}>[EOA]") for number in range(8)]
@@ -95,6 +96,7 @@ def replaced_base(folder):
 
 
 CASES = {
+    "prepare": PREPARE_CASES,
     "train": {
         "writes": run_folder,
         "held_out": copied_validation_file,

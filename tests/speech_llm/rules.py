@@ -4,7 +4,7 @@ import shutil
 
 import torch
 
-from speech_llm.data.token_files import Origin, save_tokens
+from common.data.token_files import Origin, save_tokens
 from tests.support import ROOT, Refused, Writes
 
 STORED = ROOT / "tests/speech_llm/stored/stopped"

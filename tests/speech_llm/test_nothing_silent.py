@@ -16,13 +16,15 @@ import soundfile
 import torch
 
 from common.cli.errors import Halt, UserError
+from common.data import audio
 from speech_llm import export, generate, prepare, train
 from speech_llm.compat.config import PRESETS, read_config
-from speech_llm.data import audio, cache, token_files
+from speech_llm.data import cache
 from speech_llm.data.sampler import BucketSampler
 from speech_llm.data.sources import expand
 from speech_llm.data.tokenizer import read_tokenizer
 from speech_llm.infer.loading import find_setup
+from speech_llm.models.s3 import _load_s3
 from tests.speech_llm.helpers import corpus_of, flags
 from tests.support import ROOT, losses
 
@@ -104,10 +106,10 @@ def test_an_onnx_file_is_judged_by_its_own_name_and_content(tmp_path):
     path.parent.mkdir()
     path.write_bytes(b"weights")
     s3 = types.SimpleNamespace(S3TokenizerV2=Version2)
-    assert isinstance(token_files._load_s3(s3, str(path)), Version2)
+    assert isinstance(_load_s3(s3, str(path)), Version2)
     path.write_text("version https://git-lfs.github.com/spec/v1\n")
     with pytest.raises(ValueError, match="git lfs pull"):
-        token_files._load_s3(s3, str(path))
+        _load_s3(s3, str(path))
 
 
 def test_a_model_keeps_its_tokenizer(data, trained, tmp_path, capfd):
@@ -141,7 +143,7 @@ def test_an_epsilon_of_0_is_refused(data, tmp_path):
 
 
 def test_outputs_are_what_their_names_say(trained, tmp_path):
-    with pytest.raises(UserError, match="a.wav needs sound, but this model speaks CosyVoice2"):
+    with pytest.raises(UserError, match="a.wav needs sound, but this model has CosyVoice2"):
         generate.main(["--checkpoint", str(trained), "--text", "a", "--output", str(tmp_path / "a.wav")])
     with pytest.raises(UserError, match="a.safetensors must end in .pt"):
         export.main(["--checkpoint", str(trained), "--output", str(tmp_path / "a.safetensors")])

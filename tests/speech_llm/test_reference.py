@@ -8,9 +8,10 @@ import torch
 from safetensors.torch import load_file
 
 import speech_llm
+from common.data import audio
 from speech_llm.compat import checkpoint
 from speech_llm.compat.config import read_config
-from speech_llm.data import audio
+from speech_llm.data.mels import reference_mels
 from speech_llm.data.sequences import Example, collate, pad_mels
 from speech_llm.data.tokenizer import encode, read_tokenizer
 from speech_llm.generate import voice_of
@@ -49,7 +50,7 @@ def test_resampling_and_mels():
         close(audio.read(sound, HPARAMS.limits.resample_rate), TENSORS["resampled"], 1e-5)
     for path, mel in zip(WAVS, MELS):
         with audio.opened(path) as sound:
-            close(audio.reference_mels(sound, HPARAMS.crop, HPARAMS.mel)[0], mel, 1e-3)
+            close(reference_mels(sound, HPARAMS.crop, HPARAMS.mel)[0], mel, 1e-3)
 
 
 def test_speaker_vectors_do_not_depend_on_the_batch():

@@ -14,14 +14,17 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tokenizers.pre_tokenizers import ByteLevel
 
 from common.cli.errors import UserError
+from common.data.token_files import origin_of, read_wave, recording_checksum
+from common.models.mimi import Mimi
 from scripts.demos.speech_llm_data import sentences, write_hum
 from speech_llm import evaluate, generate, prepare, train
+from speech_llm.data.sources import expand
 from speech_llm.infer.decoding import GREEDY, Speaker, rules_of
 from speech_llm.infer.listening import Scorer
-from speech_llm.models.mimi import Mimi
 from speech_llm.models.whisper import Whisper, basic_normal_form
 from tests.speech_llm.helpers import flags, open_model
 from tests.support import ROOT, losses, run
+from tests.tiny_mimi import write_mimi
 
 CPU = torch.device("cpu")
 FRAME = 1920  # samples
@@ -33,18 +36,7 @@ def words(*values):
 
 @pytest.fixture(scope="module")
 def mimi(tmp_path_factory):
-    from transformers import MimiConfig, MimiModel
-
-    torch.manual_seed(0)
-    sizes = dict(hidden_size=16, num_filters=2, codebook_dim=8, vector_quantization_hidden_dimension=8)
-    sizes |= dict(num_hidden_layers=1, intermediate_size=16, num_attention_heads=2, num_key_value_heads=2, head_dim=8)
-    model = MimiModel(MimiConfig(num_quantizers=4, upsample_groups=16, **sizes))
-    for name, buffer in model.named_buffers():
-        if name.endswith("embed_sum"):  # the codebooks start as zeros
-            buffer.normal_(std=0.1)
-    folder = tmp_path_factory.mktemp("mimi")
-    model.save_pretrained(folder)
-    return folder
+    return write_mimi(tmp_path_factory.mktemp("mimi"))
 
 
 @pytest.fixture(scope="module")
@@ -100,10 +92,49 @@ def test_tokens_are_mimis_own_codes_whatever_the_batch(mimi, books):
     together = codec.encode(waves)
     assert [len(tokens) for tokens in together] == [3 * books, 6 * books, books]
     assert all(tokens.equal(codec.encode([wave])[0]) for tokens, wave in zip(together, waves))
-    codes = codec.model.encode(waves[0][None, None], num_quantizers=books).audio_codes
+    from transformers import MimiModel
+
+    plain = MimiModel.from_pretrained(mimi)
+    codes = plain.encode(waves[0][None, None], num_quantizers=books).audio_codes
     assert len(codes.unique()) > 1
     assert together[0].tolist() == [2048 * book + codes[0, book, frame] for frame in range(3) for book in range(books)]
-    assert codec.decode(together[0].tolist()).equal(codec.model.decode(codes).audio_values[0, 0])
+    assert codec.decode(together[0].tolist()).equal(plain.decode(codes).audio_values[0, 0])
+
+
+def test_a_long_wave_passes_in_pieces_with_the_result_of_one_pass(mimi):
+    from transformers import MimiModel
+
+    codec, plain = Mimi(str(mimi), 4, CPU), MimiModel.from_pretrained(mimi)
+    wave = torch.randn(150 * FRAME, generator=torch.Generator().manual_seed(0))
+    [ours], [theirs] = (
+        [part for part in model.modules() if type(part).__name__ in ("ConvEncoder", "MimiEncoder")]
+        for model in (codec.model, plain)
+    )
+    with torch.no_grad():
+        torch.testing.assert_close(ours(wave[None, None]), theirs(wave[None, None]), rtol=1e-4, atol=1e-4)
+        codes = plain.encode(wave[None, None], num_quantizers=4).audio_codes
+        [tokens] = codec.encode([wave])
+        assert (tokens % 2048).view(-1, 4).T.tolist() == codes[0].tolist()
+        expected = plain.decode(codes).audio_values[0, 0]
+    torch.testing.assert_close(codec.decode(tokens.tolist()), expected, rtol=1e-4, atol=1e-4)
+
+
+def test_a_token_dir_leaves_the_corpus_alone(mimi, tmp_path, capfd):
+    for speaker, voice in enumerate(("low", "high", "low")):  # one file name in three folders
+        write_hum(tmp_path / f"corpus/{speaker}/clip.wav", voice, 0.5, speaker)
+        (tmp_path / f"corpus/{speaker}/clip.txt").write_text("abc")
+    before = sorted(tmp_path.glob("corpus/**/*"))
+    places = ("--data", tmp_path / "corpus", "--output_dir", tmp_path / "lists", "--token_dir", tmp_path / "tokens")
+    for made in (3, 0):
+        prepare.main(words("--config", "mimi", "--codec_model", mimi, *places, "--overwrite"))
+        assert f"Made {made} token files" in capfd.readouterr().err
+    assert sorted(tmp_path.glob("corpus/**/*")) == before
+    codec = Mimi(str(mimi), 2, CPU)
+    listed = [item for name in ("train", "cv") for item in expand(str(tmp_path / f"lists/{name}.list"), "the test")]
+    assert len(listed) == 3
+    for item in listed:
+        assert torch.load(item.token_path).equal(codec.encode([read_wave(item.wav, codec)])[0])
+        assert origin_of(item.token_path) == (recording_checksum(item.wav), codec.checksum, "mimi2")
 
 
 def test_prepare_goes_on_where_it_stopped(corpus, mimi, tmp_path, capfd):

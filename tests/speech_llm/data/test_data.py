@@ -13,11 +13,12 @@ import soundfile
 import torch
 
 from common.cli.errors import UserError
+from common.data import audio
 from common.data.sampler import steps_from
 from scripts.demos import speech_llm_data
 from speech_llm import prepare
 from speech_llm.compat.config import PRESETS, read_config
-from speech_llm.data import audio
+from speech_llm.data.mels import reference_mels
 from speech_llm.data.sampler import BucketSampler, load_micro_batch
 from speech_llm.data.sources import recording
 from speech_llm.recipe import lr_schedule
@@ -76,7 +77,7 @@ def test_a_crop_is_a_slice_of_the_whole(rate, tmp_path):
         whole = audio.read(sound, 24000)
         for start in (0, len(whole) - 999, *rng.sample(range(len(whole) - 999), 5)):
             torch.testing.assert_close(audio.read(sound, 24000, start, 999), whole[start : start + 999])
-        mels = audio.reference_mels(sound, replace(HPARAMS.crop, num_crops=20), HPARAMS.mel, rng)
+        mels = reference_mels(sound, replace(HPARAMS.crop, num_crops=20), HPARAMS.mel, rng)
     assert {10, 11, 12, 13, 14, 15} >= {mel.shape[1] for mel in mels} > {mels[0].shape[1]}
 
 

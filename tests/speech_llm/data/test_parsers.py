@@ -8,8 +8,8 @@ import re
 import pytest
 
 from common.cli.errors import UserError
+from common.data import mp3
 from speech_llm.compat.config import PRESETS, read_config
-from speech_llm.data import mp3
 from tests.speech_llm.test_nothing_silent import NOISE, encoded
 
 VALUES = ["!ref ", "<sample_rate>", "<llm>", "[0]", " * ", "**", "//0", "!tuple ", "!new:a ", "[", "]", "{", "}", ": "]

@@ -1,16 +1,13 @@
-"""Token files: a recording's speech tokens, with a record of the recording and the codec that they came from."""
+"""Token files: a recording's tokens, with a record of the recording and the codec that they came from."""
 
 from __future__ import annotations
 
 import functools
-import importlib
 import json
 import os
-import re
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -18,63 +15,35 @@ from torch import Tensor
 
 from common.cli import log
 from common.cli.errors import UserError
-from common.data.held_out import file_digest
+from common.cluster.host import keep_freed_memory
+from common.data import audio
+from common.data.held_out import digest, file_digest
 from common.io import files
 from common.io.tensors import load_pt
-from speech_llm.compat.config import CodecChoice
-from speech_llm.data import audio
-from speech_llm.data.sources import Recording
-from speech_llm.models.codec import Encoder
-from speech_llm.models.pretrained import encoder_checksum
+from common.models.codec import CodecSpec, Encoder
 
+BATCH_SECONDS = 480  # of padded sound, at most
 MIN_SECONDS = 0.1
 MIN_PEAK = 1e-4  # three steps of 16 bits
 MAX_PEAK = 4.0  # a float file with more holds integer samples that were never scaled
-LFS_POINTER = b"version https://git-lfs"
-S3_CLASSES = {"1": "S3Tokenizer", "2": "S3TokenizerV2", "3": "S3TokenizerV3"}
 
 
-def _load_s3(s3: ModuleType, name: str) -> Any:
-    """A model by its name, or from an ONNX file. For a file, `s3.load_model` would take a `v3` in any folder's name."""
-    if not os.path.isfile(name):
-        return s3.load_model(name)
-    with open(name, "rb") as file:
-        if file.read(len(LFS_POINTER)) == LFS_POINTER:
-            raise ValueError("it is a Git LFS pointer, not the model. Run `git lfs pull` in its folder.")
-    file_name = os.path.basename(name)
-    version = re.search(r"tokenizer_v([123])", file_name)
-    model = getattr(s3, S3_CLASSES[version[1] if version else "2"])(file_name)
-    model.init_from_onnx(name)
-    return model
+class TokenFile(NamedTuple):
+    """The paths of a recording and of its tokens. They are plain strings, as there may be millions."""
+
+    wav: str
+    path: str
 
 
-class S3Encoder:
-    """CosyVoice's encoder, from the optional s3tokenizer package. The decoder is CosyVoice's own."""
-
-    sample_rate = 16000
-    max_seconds = 30
-
-    def __init__(self, name: str, device: torch.device) -> None:
-        try:
-            self.s3 = importlib.import_module("s3tokenizer")
-        except ImportError as error:
-            raise UserError(f"--make_tokens needs s3tokenizer ({error}): pip install s3tokenizer.") from None
-        try:
-            self.model = _load_s3(self.s3, name).to(device).eval()
-        except Exception as error:  # onnx and protobuf raise types of their own
-            raise UserError(f"--s3_model {name} cannot be loaded: {error}") from None
-        self.device = device
-        self.checksum = encoder_checksum(self.model)
-
-    @torch.no_grad()
-    def encode(self, waves: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        padded, frames = self.s3.padding([self.s3.log_mel_spectrogram(wave) for wave in waves])
-        codes, lengths = self.model.quantize(padded.to(self.device), frames.to(self.device))
-        return [row[:length] for row, length in zip(codes.cpu(), lengths.tolist())]
+def path_under(token_dir: Path, wav: str, codec: CodecSpec) -> str:
+    """A recording's token file in a folder of tokens. Each folder of recordings gets a folder there."""
+    folder, name = os.path.split(os.path.abspath(wav))
+    subfolder = f"{os.path.basename(folder)}-{digest(os.fsencode(folder)):016x}"
+    return os.path.abspath(token_dir / subfolder / f"{name}_{codec.label}.pt")
 
 
 def token_list(value: Any, source: object) -> list[int]:
-    """Speech tokens as a list, from a list or a tensor [T] or [1, T]. `source` names them in an error."""
+    """Tokens as a list, from a list or a tensor [T] or [1, T]. `source` names them in an error."""
     if isinstance(value, torch.Tensor):
         if value.ndim == 2 and len(value) == 1:
             value = value[0]
@@ -93,10 +62,16 @@ def is_token_file(path: Path) -> bool:
 
 
 class Origin(NamedTuple):
-    """The checksums of a token file's recording and of its codec's weights."""
+    """What a token file was made from."""
 
-    recording: str
-    codec: str
+    recording: str  # the checksum of its bytes; empty for tokens that a model generated
+    codec: str  # the checksum of its weights
+    codec_name: str = ""  # such as mimi8; an earlier release recorded none
+
+    def is_of(self, codec: CodecSpec) -> bool:
+        """Checks the codec's name and weights, as far as both sides know them."""
+        same_weights = self.codec == codec.checksum or "" in (self.codec, codec.checksum)
+        return same_weights and self.codec_name in ("", codec.label)
 
 
 def recording_checksum(path: str) -> str:
@@ -118,48 +93,44 @@ def origin_of(path: Path | str) -> Origin | None:
     try:
         with zipfile.ZipFile(path) as archive:
             record = json.loads(archive.comment)
-        return Origin(str(record["recording"]), str(record["codec"]))
+        return Origin(str(record["recording"]), str(record["codec"]), str(record.get("codec_name", "")))
     except (OSError, zipfile.BadZipFile, NotImplementedError, ValueError, KeyError, TypeError):
         return None
 
 
-def has_other_length(tokens: int, seconds: float, codec: CodecChoice) -> bool:
-    """Checks if there are too many or too few tokens for a recording of this length."""
-    return abs(tokens - codec.tokens_per_second * seconds) > (0.12 + 0.1 * seconds) * codec.tokens_per_second
-
-
-def _is_outdated(recording: Recording, codec: CodecChoice, encoder: Callable[[], Encoder]) -> bool:
+def _is_outdated(recording: TokenFile, codec: CodecSpec, encoder: Callable[[], Encoder]) -> bool:
     """Checks if an existing token file is of another recording or codec. Only Mimi's are ours without an origin."""
-    origin = origin_of(recording.token_path)
-    if origin:
-        return origin != (recording_checksum(recording.wav), encoder().checksum)
+    origin = origin_of(recording.path)
+    if origin and origin.recording:
+        is_same = origin.recording == recording_checksum(recording.wav) and origin.is_of(codec)
+        return not is_same or origin.codec != encoder().checksum
     if not codec.is_mimi:
         return False
     try:
-        tokens = token_list(load_pt(Path(recording.token_path)), recording.token_path)
+        tokens = token_list(load_pt(Path(recording.path)), recording.path)
         with audio.opened(recording.wav) as sound:
             seconds = sound.frames / sound.samplerate
             cancels = sound.channels > 1 and audio.cancels(torch.from_numpy(sound.read(dtype="float32")))
     except UserError:  # indexing names it
         return False
-    is_older = os.path.getmtime(recording.token_path) < os.path.getmtime(recording.wav)
-    return is_older or cancels or has_other_length(len(tokens), seconds, codec)
+    is_older = os.path.getmtime(recording.path) < os.path.getmtime(recording.wav)
+    return is_older or cancels or codec.has_other_length(len(tokens), seconds)
 
 
-def _remove_partials(recordings: Sequence[Recording]) -> None:
+def _remove_partials(recordings: Sequence[TokenFile]) -> None:
     """Deletes what a killed run left of these token files."""
-    paths = {Path(recording.token_path) for recording in recordings}
+    paths = {Path(recording.path) for recording in recordings}
     for folder in {path.parent for path in paths}:
         for partial in list(folder.glob(f"{files.PARTIAL}*")):
             if folder / partial.name.split("-", 2)[-1] in paths:
                 files.remove(partial)
 
 
-def _file_size(recording: Recording) -> int:
+def _file_size(recording: TokenFile) -> int:
     return os.path.getsize(recording.wav) if os.path.exists(recording.wav) else 0
 
 
-def _wave(path: str, encoder: Encoder) -> Tensor:
+def read_wave(path: str, encoder: Encoder) -> Tensor:
     """A recording's samples for the encoder. Raises for one whose tokens would not be those of its speech."""
     with audio.opened(path) as sound:
         seconds = sound.frames / sound.samplerate
@@ -175,20 +146,20 @@ def _wave(path: str, encoder: Encoder) -> Tensor:
         return audio.read(sound, encoder.sample_rate)
 
 
-def _waves(recordings: Iterable[Recording], encoder: Encoder) -> Iterator[tuple[Recording, Tensor]]:
+def _waves(recordings: Iterable[TokenFile], encoder: Encoder) -> Iterator[tuple[TokenFile, Tensor]]:
     """Each recording with its samples. One that cannot be used is skipped with a note."""
     for recording in recordings:
         try:
-            yield recording, _wave(recording.wav, encoder)
+            yield recording, read_wave(recording.wav, encoder)
         except UserError as error:
             log.note(str(error))
 
 
 def _batches(
-    waves: Iterable[tuple[Recording, Tensor]], batch_size: int, max_samples: float
-) -> Iterator[dict[Recording, Tensor]]:
+    waves: Iterable[tuple[TokenFile, Tensor]], batch_size: int, max_samples: float
+) -> Iterator[dict[TokenFile, Tensor]]:
     """Up to `batch_size` waves at a time, and fewer if they would be padded to over `max_samples` in all."""
-    batch: dict[Recording, Tensor] = {}
+    batch: dict[TokenFile, Tensor] = {}
     for recording, wave in waves:
         longest = max(len(one) for one in (wave, *batch.values()))
         if batch and (len(batch) == batch_size or longest * (len(batch) + 1) > max_samples):
@@ -200,28 +171,28 @@ def _batches(
 
 
 def write_token_files(
-    recordings: Sequence[Recording],
-    codec: CodecChoice,
+    recordings: Sequence[TokenFile],
+    codec: CodecSpec,
     open_encoder: Callable[[], Encoder],
     batch_size: int,
-    batch_seconds: float,
 ) -> int:
     """Writes those that are missing or outdated, so a second run goes on where one stopped. Returns their number."""
     encoder = functools.cache(open_encoder)
     missing = []
     for recording in dict.fromkeys(recordings):
-        is_missing = not os.path.exists(recording.token_path)
+        is_missing = not os.path.exists(recording.path)
         if is_missing or (os.path.isfile(recording.wav) and _is_outdated(recording, codec, encoder)):
             missing.append(recording)
     if not missing:
         return 0
     _remove_partials(missing)
+    keep_freed_memory()
     missing.sort(key=_file_size)  # similar lengths need little padding
     waves = _waves(log.progress(missing, "Tokenising", len(missing)), encoder())
     made = 0
-    for batch in _batches(waves, batch_size, batch_seconds * encoder().sample_rate):
+    for batch in _batches(waves, batch_size, BATCH_SECONDS * encoder().sample_rate):
         for recording, tokens in zip(batch, encoder().encode(list(batch.values()))):
-            origin = Origin(recording_checksum(recording.wav), encoder().checksum)
-            save_tokens(Path(recording.token_path), tokens, origin)
+            origin = Origin(recording_checksum(recording.wav), encoder().checksum, codec.label)
+            save_tokens(Path(recording.path), tokens, origin)
         made += len(batch)
     return made
