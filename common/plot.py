@@ -55,7 +55,7 @@ def _choose_keys(runs: _Runs, requested: list[str] | None) -> list[str]:
     return keys
 
 
-def _fonts_for(text: str) -> tuple[list[str], set[str]]:
+def fonts_for(text: str) -> tuple[list[str], set[str]]:
     """The installed font families that `text` needs, the default first, and the characters that none of them has."""
     from matplotlib import font_manager
 
@@ -73,7 +73,7 @@ def _fonts_for(text: str) -> tuple[list[str], set[str]]:
     return families, missing
 
 
-def _label(text: str, missing: set[str]) -> str:
+def label(text: str, missing: set[str]) -> str:
     """`text` as matplotlib draws it literally. A character that no font has is spelt as its code."""
     for character in missing:
         text = text.replace(character, character.encode("unicode_escape").decode())
@@ -87,7 +87,7 @@ def _plot(runs: _Runs, keys: Sequence[str], output: Path) -> None:
     grid_columns = min(COLUMNS, len(keys))
     grid_rows = math.ceil(len(keys) / COLUMNS)
     figure = Figure(figsize=(5 * grid_columns, 3.5 * grid_rows + 0.3 * len(runs)), layout="constrained")
-    fonts, missing = _fonts_for(string.ascii_letters + "".join([*runs, *keys]))
+    fonts, missing = fonts_for(string.ascii_letters + "".join([*runs, *keys]))
     if missing:
         log.note(
             f"No installed font has {''.join(sorted(missing))}, so their codes are drawn. Install one, such as Noto."
@@ -95,7 +95,7 @@ def _plot(runs: _Runs, keys: Sequence[str], output: Path) -> None:
     curves = {}
     for panel, key in enumerate(keys, 1):
         axes = figure.add_subplot(grid_rows, grid_columns, panel, xlabel="step")
-        axes.set_title(_label(key, missing), fontfamily=fonts)
+        axes.set_title(label(key, missing), fontfamily=fonts)
         axes.grid(alpha=0.3)
         for index, (name, rows) in enumerate(runs.items()):
             logged = [row for row in rows if isinstance(row.get(key), (int, float))]
@@ -103,7 +103,7 @@ def _plot(runs: _Runs, keys: Sequence[str], output: Path) -> None:
             values = [row[key] for row in logged]
             style = ".-" if len(logged) < 50 else "-"
             curves[name] = axes.plot(steps, values, style, color=f"C{index}", lw=1)[0]
-    labels = [_label(name, missing) for name in curves]
+    labels = [label(name, missing) for name in curves]
     figure.legend(curves.values(), labels, loc="outside lower center", prop={"family": fonts})
     with atomic(output) as temporary:
         figure.savefig(temporary, format="png", dpi=110)

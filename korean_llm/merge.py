@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from common.cli import log
 from common.cli.errors import UserError, run_command
 from common.cli.flags import Parser
-from common.data.token_file import check_token_output, described, open_tokens, sidecar, writing_tokens
+from common.data.token_file import check_token_output, described, open_tokens, sidecar, tokenizer_path, writing_tokens
 from common.io.files import user_path
 from korean_llm.data.fingerprint import Fingerprint, require_same
 
@@ -39,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     for path, tokens in zip(flags.inputs, inputs):
         if tokens.dtype != dtype:
             _refuse(f"{flags.inputs[0]} holds {dtype.name} ids, and {path} {tokens.dtype.name}.")
-    tokenizer: dict[str, object] = dict(merged.record)
+    tokenizer: dict[str, object] = {**merged.record, "path": tokenizer_path(flags.inputs[0])}
     for key in ("eos", "vocab_size"):
         values = {described(path).get(key) for path in flags.inputs} - {None}
         tokenizer[key] = values.pop() if len(values) == 1 else None

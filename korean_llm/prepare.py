@@ -186,8 +186,9 @@ def _publish(work: Unfinished, settings: PrepareSettings, vocabulary: Vocabulary
         validation.unlink()
         sidecar(validation).unlink()
         log.note(f"{stale}, so it is deleted.")
+    tokenizer = {**made_by.record, "eos": vocabulary.eos, "vocab_size": vocabulary.size, "path": vocabulary.path}
     for path in work.publish():
-        write_sidecar(path, dtype, {**made_by.record, "eos": vocabulary.eos, "vocab_size": vocabulary.size})
+        write_sidecar(path, dtype, tokenizer)
 
 
 def _report(progress: Progress, settings: PrepareSettings, vocabulary: Vocabulary) -> None:

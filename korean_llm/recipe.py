@@ -13,6 +13,7 @@ from torch import Tensor
 from common.cli.flags import as_data
 from common.cli.options import Tracking, chosen_trackers
 from common.models.cost import flops_per_token, language_model
+from common.score import scorecard
 from common.train import schedules
 from common.train.job import Job, Step
 from common.train.loop import Trainer
@@ -21,8 +22,9 @@ from common.train.run import launched, open_run
 from common.train.setup import build_trainer
 from common.train.validation import BestScore
 from korean_llm.compat import report, resume
-from korean_llm.data.opening import open_data
+from korean_llm.data.opening import open_data, refuse_scored_text
 from korean_llm.data.windows import Windows
+from korean_llm.infer.decoding import text_io_of
 from korean_llm.settings import PretrainSettings, Train
 
 
@@ -65,13 +67,14 @@ def adamw(train: Train) -> AdamW:
     )
 
 
-def validate(trainer: Trainer, files: Mapping[str, Windows], max_tokens: int | None) -> bool:
+def validate(
+    trainer: Trainer, files: Mapping[str, Windows], max_tokens: int | None, byte_counts: dict[str, int]
+) -> bool:
     """Logs the mean loss of each file's tokens, and of all. Returns whether that is the best so far."""
     sums = {name: trainer.evaluate(windows.in_file_order(max_tokens), windows.load) for name, windows in files.items()}
     loss = sum(one["loss"] for one in sums.values()) / sum(one["denominator"] for one in sums.values())
-    by_file = {name: one["loss"] / one["denominator"] for name, one in sums.items()}
-    is_best = BestScore(trainer.extra_state).update(loss)
-    report.log_validation(trainer, loss, by_file, is_best)
+    is_best = trainer.progress.step > 0 and BestScore(trainer.extra_state).update(loss)  # step 0 is never saved
+    report.log_validation(trainer, sums, byte_counts, is_best)
     return is_best
 
 
@@ -93,6 +96,13 @@ def train(settings: PretrainSettings) -> Iterator[Step]:
         data = open_data(run, settings, micro_batches)
         tokens_per_step = data.sampler.per_step * seq_len
         train = settings.train.with_length(tokens_per_step)
+
+        # Checkpoints carry the tokenizer, and with it validation gives bits per byte and the scorecard.
+        tokenizer = resume.own_tokenizer(run, settings, start)
+        byte_counts = data.validation_bytes(tokenizer, train.val_tokens) if tokenizer else {}
+        scorecard.check_task_names(settings.scorecard)
+        if tokenizer and settings.scorecard.texts:
+            refuse_scored_text(run, data, settings.scorecard.documents, tokenizer)
 
         model = language_model(
             config,
@@ -121,12 +131,20 @@ def train(settings: PretrainSettings) -> Iterator[Step]:
             kept_checkpoints=train.kept_checkpoints(validates=bool(data.validation)),
         )
         trainer = build_trainer(run, job)
-        checkpoints = resume.CheckpointWriter(run, job, train, start)
+        checkpoints = resume.CheckpointWriter(run, job, train, start, tokenizer)
         if data.validation_changed:
             BestScore(trainer.extra_state).reset("A validation file has changed", run, trainer.progress.step)
         if data.validation:
             BestScore(trainer.extra_state).measure_on(data.validation_fingerprint, run, trainer.progress.step)
 
+        def evaluate() -> bool:
+            is_best = bool(data.validation) and validate(trainer, data.validation, train.val_tokens, byte_counts)
+            if tokenizer and settings.scorecard:
+                scorecard.log_scores(trainer, text_io_of(tokenizer, seq_len), settings.scorecard)
+            return is_best
+
+        if train.eval_on_start and trainer.progress.step == 0:
+            evaluate()
         since_last_line: list[Step] = []
         for step in trainer:
             trainer.extra_state["loss"] = step.loss  # the original's checkpoints hold it
@@ -135,10 +153,7 @@ def train(settings: PretrainSettings) -> Iterator[Step]:
                 report.log_steps(trainer, since_last_line)
                 since_last_line = []
 
-            is_best = False
-            if data.validation and step.every(train.eval_interval):
-                is_best = validate(trainer, data.validation, train.val_tokens)
-
+            is_best = step.every(train.eval_interval) and evaluate()
             is_due = step.every(train.save_interval) or train.is_milestone(step.number) or step.stopping
             if is_due or is_best:
                 trainer.save(checkpoints.writer(numbered=is_due, best=is_best))

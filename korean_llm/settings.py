@@ -15,9 +15,11 @@ from common.cli.options import RunOptions, report_to_option
 from common.cli.yaml_file import Section, read_yaml, subsection
 from common.data.token_file import sidecar
 from common.io.outputs import check_output
+from common.score.inputs import ScoreFlags, ScoreInputs
 from korean_llm.data.file_lists import Source, training_sources, validation_files
 
 PRESETS = Path(__file__).with_name("presets")
+SAMPLING = {"temperature": 0.8, "top_k": 50, "top_p": 0.9}  # the original's, which an export passes on
 FINAL_LR = 0.1  # the original's last lr, as a share of the peak
 MAMBA = ("d_state", "head_dim", "expand", "conv_kernel", "n_groups", "d_ffn", "chunk_size")
 HYBRID_KEYS = {"use_hybrid", "hybrid_pattern", *(f"mamba_{name}" for name in MAMBA)}
@@ -36,7 +38,13 @@ IDLE_TRAIN_KEYS = {
 class Model:
     """The model; each is also a key of the YAML's `model` section, and of a checkpoint's config.yaml."""
 
-    vocab_size: int = option(32000, "Rows of the embedding, which is also the head.", least=1, most=2**24)
+    vocab_size: int = option(
+        32000,
+        "Rows of the embedding, which is also the head. Unless a flag or a YAML file of yours gives it, "
+        "it is the size of the token files' tokenizer.",
+        least=1,
+        most=2**24,
+    )
     d_model: int = option(768, "The hidden size.", least=2, most=32768, value="SIZE")
     n_layers: int = option(12, "Blocks.", least=1, most=1024)
     n_heads: int = option(12, "Query heads.", least=1)
@@ -73,6 +81,9 @@ class Files:
     resume: Path | None = option(
         None, "A checkpoint, or a run's folder, to start from. A rerun goes on without it.", value="DIR"
     )
+    tokenizer: Path | None = option(
+        None, "The tokenizer that checkpoints carry. Default: the one that the token files were made with."
+    )
     use_fp8: bool = option(False, "Ask for FP8, even if the config does not.")
     init_from: str | None = option(
         None,
@@ -96,6 +107,7 @@ class Train:
     log_interval: int = option(10, "Steps between log lines.", least=1)
     save_interval: int = option(1000, "Steps between checkpoints.", least=1)
     eval_interval: int = option(500, "Steps between validations.", least=1)
+    eval_on_start: bool = option(False, "Also validate and score before the first step.")
     keep_checkpoints: int = option(5, "How many numbered checkpoints are kept.", least=1)
     fp8_format: str = option("MXFP8", "MXFP8 runs on a B200; HYBRID means a scale a row.", choices=("MXFP8", "HYBRID"))
     report_to: tuple[str, ...] | None = report_to_option("tensorboard")
@@ -163,6 +175,8 @@ class PretrainSettings:
     sources: tuple[Source, ...]  # the files of --train_data, with their weights
     val_paths: tuple[Path, ...]
     notices: tuple[str, ...]  # about keys that have no effect here
+    scorecard: ScoreInputs
+    vocab_size_is_given: bool = True  # by a flag or the user's own YAML, and not by a preset
     # The model's keys that the user has set. A model that is started from is compared with them.
     model_flags: Mapping[str, Any] = field(default_factory=dict)
     model_keys: Mapping[str, Any] = field(default_factory=dict)  # of --config
@@ -204,11 +218,14 @@ def _require_divides(where: str, key: str, value: int, total_key: str, total: in
         )
 
 
-def _read_config(name: str | None) -> tuple[Section, Section, list[str]]:
-    """The `model` and `train` sections, and notices about keys that have no effect."""
+def _config_path(name: str | None) -> Path:
     original_default = Path("configs/small.yaml")  # exists when run in the original's repository
-    default = original_default if original_default.exists() else "small"
-    top = read_yaml(find_config(name or default, PRESETS))
+    return find_config(name or (original_default if original_default.exists() else "small"), PRESETS)
+
+
+def _read_config(path: Path) -> tuple[Section, Section, list[str]]:
+    """The `model` and `train` sections, and notices about keys that have no effect."""
+    top = read_yaml(path)
     sections = ("model", "train", "tokenizer")
     if not any(key in top for key in sections):  # a bare `model` section, as in a checkpoint
         return top, Section(), []
@@ -266,9 +283,11 @@ def _check_log_file(settings: PretrainSettings) -> None:
 
 
 def read_settings(argv: Sequence[str] | None, description: str | None = None) -> PretrainSettings:
-    flags = Parser("korean_llm.pretrain", description, Files, Model, Train, RunOptions).read(argv)
+    flags = Parser("korean_llm.pretrain", description, Files, Model, Train, ScoreFlags, RunOptions).read(argv)
     files = build(Files, flags)
-    model_section, train_section, notices = _read_config(files.config)
+    config_path = _config_path(files.config)
+    is_preset = config_path.parent == PRESETS
+    model_section, train_section, notices = _read_config(config_path)
     flagged = vars(build(Model, flags))
     model_flags = {key: value for key, value in flagged.items() if key in flags and key != "use_fp8"}
     stated = vars(build(Model, None, model_section)) if files.config else {}
@@ -286,6 +305,8 @@ def read_settings(argv: Sequence[str] | None, description: str | None = None) ->
         sources=training_sources(files.train_data),
         val_paths=validation_files(files.val_data),
         notices=tuple(notices),
+        scorecard=ScoreInputs.read(build(ScoreFlags, flags)),
+        vocab_size_is_given="vocab_size" in flags or ("vocab_size" in model_section and not is_preset),
         model_flags=model_flags,
         model_keys={key: value for key, value in stated.items() if key in model_section},
     )

@@ -41,8 +41,8 @@ class TokenizerSettings:
     input_sentence_size: int = option(10_000_000, "Lines sampled from a larger corpus.", least=101)
     overwrite: bool = option(False, "Replace a tokenizer that is there. Its token files and models then no longer fit.")
     model_type: str = option(
-        "unigram",
-        "bpe is advised: llama.cpp gives its ids, and it splits digits, joins spaces and reserves chat tokens.",
+        "bpe",
+        "llama.cpp gives bpe's very ids, and it splits digits and reserves chat tokens. unigram is the original's.",
         choices=("unigram", "bpe"),
     )
 

@@ -17,8 +17,8 @@ def load(path: str | os.PathLike[str], device: torch.device | str = "cpu") -> De
     `path` is a checkpoint, a run folder or a hub id. A LoRA checkpoint gives its base, with the adapter merged into it.
     """
     from common.models.fused_decoder import load_decoder
-    from muse_sft.compat.model_folder import open_model
-    from muse_sft.compat.weights import decoder_config, read_weights
+    from common.models.model_folder import open_model
+    from common.models.weights import decoder_config, read_weights
 
     model = open_model(os.fspath(path))
     return load_decoder(decoder_config(model), read_weights(model), device)

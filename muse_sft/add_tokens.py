@@ -14,7 +14,7 @@ from common.cli.errors import run_command
 from common.cli.flags import REQUIRED, option, parse
 from common.io import files
 from common.io.outputs import check_output, overwrite_option
-from muse_sft.compat.model_folder import NEW_ROWS, is_plain_model, open_model, untrained_ids
+from common.models.model_folder import NEW_ROWS, is_plain_model, open_model, untrained_ids
 from muse_sft.data.music import CODEBOOK_SIZE, music_tokens
 
 
@@ -41,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     music = stock.with_tokens(tokens, flags.pad_to_multiple_of)
     added = set(music.tokenizer().get_vocab().values()) - set(stock.tokenizer().get_vocab().values())
 
-    from muse_sft.compat.weights import read_weights, saved_dtype, write_model
+    from common.models.weights import read_weights, saved_dtype, write_model
 
     with files.atomic(flags.output_dir.absolute(), folder=True) as temporary:
         weights = read_weights(music, flags.seed)

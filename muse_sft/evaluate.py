@@ -14,7 +14,7 @@ from common.cli.errors import run_command
 from common.cli.flags import Parser, build, option
 from common.cli.options import device_option, precision_option
 from common.models.hf_folder import ModelFolder
-from muse_sft.compat.model_folder import open_model, recorded_args
+from common.models.model_folder import open_model, recorded_args
 from muse_sft.data.dataset import Dataset, read_dataset
 from muse_sft.data.tokenizer import open_encoder
 from muse_sft.settings import DataFlags, data_flags
@@ -38,7 +38,7 @@ def measure(folder: ModelFolder, rows: Dataset, flags: DeviceFlags) -> dict[str,
     """The loss and token accuracy of the model in `folder` on `rows`."""
     from common.data.sampler import chunks
     from common.infer.inference import open_decoder, sum_losses
-    from muse_sft.compat.weights import decoder_config, read_weights
+    from common.models.weights import decoder_config, read_weights
     from muse_sft.data.sampler import load_rows
 
     model = open_decoder(decoder_config(folder), read_weights(folder), flags.device, flags.precision)

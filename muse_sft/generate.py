@@ -22,7 +22,7 @@ from common.io import files
 from common.io.outputs import check_output
 from common.io.text import read_json_object
 from common.models.hf_folder import ModelFolder
-from muse_sft.compat.model_folder import open_model
+from common.models.model_folder import open_model
 from muse_sft.data.music import section_faults
 from muse_sft.infer.prompts import Prompter, Song, blank, finished_songs, is_slot, read_songs
 
@@ -82,7 +82,7 @@ class Outcome(NamedTuple):
 
 def _open_decoder(model: ModelFolder, flags: GenerateFlags) -> FusedDecoder:
     from common.infer.inference import open_decoder
-    from muse_sft.compat.weights import decoder_config, read_weights
+    from common.models.weights import decoder_config, read_weights
 
     return open_decoder(decoder_config(model), read_weights(model), flags.device, flags.precision)
 

@@ -12,8 +12,8 @@ from common.cli.errors import run_command
 from common.cli.flags import REQUIRED, option, parse
 from common.io import files
 from common.io.outputs import check_output, next_free, overwrite_option
-from muse_sft.compat.model_folder import is_plain_model, open_model
-from muse_sft.settings import DTYPES
+from common.models.hf_folder import DTYPES
+from common.models.model_folder import is_plain_model, open_model
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         output = next_free(output)
     check_output(output, "--output_dir", is_plain_model, overwrite=flags.overwrite, inputs=[model.path, adapter])
 
-    from muse_sft.compat.weights import read_weights, saved_dtype, write_model
+    from common.models.weights import read_weights, saved_dtype, write_model
 
     dtype = saved_dtype(model, flags.torch_dtype)
     with files.atomic(output.absolute(), folder=True) as temporary:

@@ -17,9 +17,9 @@ from common.models.fused_decoder import build_decoder
 from common.models.hf_folder import ModelFolder, weights_checksum
 from common.models.layout import Layout
 from common.models.lora import EMBEDDING, HEAD, Lora
+from common.models.model_folder import untrained_ids
 from common.models.reference import Decoder
-from muse_sft.compat.model_folder import untrained_ids
-from muse_sft.compat.weights import decoder_config, in_transformers_order, read_base_weights, read_weights
+from common.models.weights import decoder_config, in_transformers_order, read_base_weights, read_weights
 from muse_sft.data.music import MARKERS
 from muse_sft.data.tokenizer import Encoder
 from muse_sft.settings import Flags, TrainFlags

@@ -59,6 +59,12 @@ def described(path: Path) -> dict[str, Any]:
     return read_json_object(sidecar(path), limit=2**16)
 
 
+def tokenizer_path(path: Path) -> Path | None:
+    """Where the file's tokenizer was when the file was written, if that is recorded."""
+    relative = described(path).get("tokenizer_path")
+    return Path(os.path.normpath(path.resolve().parent / relative)) if isinstance(relative, str) else None
+
+
 def pieces_checksum(pieces: Sequence[str]) -> str:
     """A checksum of a tokenizer's pieces by id, less the byte pieces that an export may have appended."""
     kept = list(pieces)
@@ -97,14 +103,14 @@ def wrong_kind(path: Path) -> str:
     with open(path, "rb") as file:
         sample = file.read(SAMPLE)
     problem = f"{path} is not a file of bare uint16 ids"
-    convert = "Write its ids with numpy's `ids.astype('<u2').tofile(...)`, or make it with korean_llm.prepare."
+    convert = "Write its ids with numpy's `ids.astype('<u2').tofile(...)`, or make it with `prepare`."
     for signature, kind in SIGNATURES.items():
         if sample.startswith(signature):
             return f"{problem}: it is {kind}. {convert}"
     if len(sample) < JUDGED_BYTES:
         return ""
     if not NOT_TEXT.search(sample.decode(errors="replace")[:-1]):  # the last character may be cut
-        return f"{problem}: it is text. Make a token file from it with korean_llm.prepare."
+        return f"{problem}: it is text. Make a token file from it with `prepare`."
     if len(sample) % 4 == 0 and _holds_wider_ids(sample):
         declare = f'If it is little-endian uint32, write {{"format": 2, "dtype": "uint32"}} into {sidecar(path).name}.'
         return f"{problem}: its numbers have 32 or 64 bits, as in uint32 or int64. {convert} {declare}"
@@ -222,13 +228,15 @@ def fingerprint(tokens: TokenFile) -> str:
 
 
 def write_sidecar(path: Path, dtype: np.dtype, tokenizer: Mapping[str, object]) -> None:
-    """`tokenizer` has the values of those TOKENIZER_KEYS that are known."""
+    """`tokenizer` has the values of those TOKENIZER_KEYS that are known, and perhaps the `path` of its file."""
     metadata = {
         "format": FORMAT if dtype == TOKEN else WIDE_FORMAT,
         "tokens": path.stat().st_size // dtype.itemsize,
         "dtype": dtype.name,
         **{key: tokenizer.get(key) for key in TOKENIZER_KEYS},
     }
+    if isinstance(source := tokenizer.get("path"), Path):  # relative, so that the two can move together
+        metadata["tokenizer_path"] = os.path.relpath(source.parent.resolve() / source.name, path.resolve().parent)
     write_json(sidecar(path), metadata)
 
 

@@ -1,4 +1,4 @@
-"""Decoding one step at a time, for modelw."""
+"""Decoding one step at a time."""
 
 from __future__ import annotations
 

@@ -21,6 +21,7 @@ class Sampling:
     top_k: int = 0  # 0 is off
     top_p: float = 1.0
     repetition_penalty: float = 1.0
+    top_p_first: bool = False  # p is a share of all tokens' probability, as in CosyVoice, and not of the top k's
     # Repetition-aware sampling, as in VALL-E 2 and CosyVoice: a token that makes up `repetition_share` of the last
     # `repetition_window` tokens is drawn again, without top-k and top-p. A window of 0 is off.
     repetition_window: int = 0
@@ -76,7 +77,8 @@ def probabilities(logits: Tensor, sampling: Sampling, seen: Tensor | None = None
     top_logits, top_ids = logits.topk(min(sampling.top_k or vocab_size, vocab_size))
     probs = top_logits.softmax(1)
     if sampling.top_p < 1:
-        nucleus_mask = probs.cumsum(1)[:, :-1] < sampling.top_p  # judged by the mass before each token
+        shares = logits.softmax(1).gather(1, top_ids) if sampling.top_p_first else probs
+        nucleus_mask = shares.cumsum(1)[:, :-1] < sampling.top_p  # judged by the mass before each token
         probs[:, 1:] *= nucleus_mask
     return torch.zeros_like(logits).scatter_(1, top_ids, probs / probs.sum(1, keepdim=True))
 

@@ -38,6 +38,7 @@ TEXT_FILES = (
 # The rest of a tokenizer, which other runtimes read. These files are carried over unread.
 TOKENIZER_FILES = ("tokenizer*", "vocab*", "merges*", "chat_template*", "*.model", "*.tiktoken")
 NAMED_TEMPLATES = "additional_chat_templates/*"
+DTYPES = ("bfloat16", "float16", "float32")  # in which weights are saved
 INDEX = "model.safetensors.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
@@ -359,7 +360,8 @@ class ModelFolder:
         # Update every file that lists the tokens or their number.
         model = replace(self, texts={**self.texts, "tokenizer.json": tokenizer.to_str(pretty=True)})
         model = model.with_json("config.json", vocab_size=vocab_size)
-        if "added_tokens.json" in self.texts:
+        if "added_tokens.json" in self.texts or "tokenizer.model" in self.others:
+            # Beside a tokenizer.model, llama.cpp's converter looks for added tokens there, and not in tokenizer.json.
             model = model.with_json("added_tokens.json", **ids)
         listed = self.json("tokenizer_config.json").get("added_tokens_decoder")
         if listed is not None:

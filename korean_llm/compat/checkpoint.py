@@ -14,6 +14,7 @@ from torch import Tensor
 
 from common.cli.errors import UserError
 from common.cli.yaml_file import read_yaml
+from common.data.token_file import TokenFile
 from common.io.files import atomic, write_json
 from common.io.tensors import Damaged, is_copy, load_pt, unwrapped
 from common.models import hf
@@ -28,6 +29,7 @@ from korean_llm import settings
 from korean_llm.compat import names
 from korean_llm.data.fingerprint import Fingerprint
 from korean_llm.data.tokenizer import read_vocabulary, tokenizer_in
+from korean_llm.data.windows import Windows
 from korean_llm.settings import Model, Train
 
 BEST = "checkpoint-best"
@@ -134,6 +136,17 @@ def tokenizer_of(path: Path) -> Fingerprint:
     if not (path / "train_state.pt").is_file():
         return Fingerprint(path)
     return Fingerprint.of_record(progress(path).extra_state, path)
+
+
+def validation_windows(path: Path, tokens: TokenFile, batch_size: int) -> tuple[Windows, int | None]:
+    """A token file's windows as the checkpoint's run cut them for validation, and the run's --val_tokens."""
+    extra = progress(path).extra_state if (path / "train_state.pt").is_file() else {}
+    if "val_windows" not in extra:
+        raise UserError(f"--as_in_training: {path} does not record how its run was validated.")
+    length = extra["base"]["model"]["max_seq_len"] if "base" in extra else describe(path)[0].max_seq_len
+    if len(tokens) < length:
+        raise UserError(f"{tokens.path} has {len(tokens):,} tokens, but the run's windows have {length:,}.")
+    return Windows(tokens, length, batch_size, eos=extra["val_windows"]["eos"]), extra["val_windows"]["tokens"]
 
 
 def with_context(folder: Path, length: int) -> ModelFolder:

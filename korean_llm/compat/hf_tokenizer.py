@@ -37,7 +37,8 @@ def _normalizer(pieces: Pieces, spec: Any) -> normalizers.Normalizer:
 def write_tokenizer(pieces: Pieces, folder: Path) -> int:
     """Writes tokenizer.json, which gives training's ids, and tokenizer.model. Returns the number of ids.
 
-    A model without byte pieces gets them appended: llama.cpp cannot read a newline without them.
+    A model without byte pieces gets them appended, for the text that was <unk> in training. Without them llama.cpp
+    cannot read a newline, and fine-tuning would teach <unk> in its place.
     """
     proto = pieces.proto()
     trainer_spec = proto.trainer_spec
@@ -78,10 +79,10 @@ def _bpe(proto: Any, byte_fallback: bool) -> models.Model:
 
 
 def tokenizer_json(pieces: Pieces, proto: Any) -> str:
-    """A tokenizer.json with the pieces of `proto`. It falls back to bytes only if the model `pieces` does."""
-    had_bytes = pieces.proto().trainer_spec.byte_fallback
+    """A tokenizer.json with the pieces of `proto`."""
+    has_bytes = proto.trainer_spec.byte_fallback
     is_bpe = proto.trainer_spec.model_type == proto.trainer_spec.BPE
-    tokenizer = Tokenizer(_bpe(proto, had_bytes) if is_bpe else _unigram(proto, had_bytes))
+    tokenizer = Tokenizer(_bpe(proto, has_bytes) if is_bpe else _unigram(proto, has_bytes))
     tokenizer.normalizer = _normalizer(pieces, proto.normalizer_spec)
     leading_spaces = 1 if proto.normalizer_spec.add_dummy_prefix else 0
     strip = decoders.Strip(" ", left=leading_spaces, right=0)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import datetime
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import torch
 
@@ -59,6 +59,7 @@ def banner(run: Run, settings: PretrainSettings, train: Train, start: StartingMo
     if data.sampler.eos is not None:
         context = f"the average token is in one of {data.attended_length():,.0f} tokens"
         lines.append(f"Document mask: documents end with id {data.sampler.eos}; {context}")
+    lines += settings.scorecard.banner()
     lines.append(_schedule_line(train))
     lines.append(_disk_line(parameters, train.kept_checkpoints(validates=bool(settings.val_paths))))
     return Banner(
@@ -112,16 +113,28 @@ def log_steps(trainer: Trainer, steps: list[Step]) -> None:
     )
 
 
-def log_validation(trainer: Trainer, loss: float, by_file: Mapping[str, float], is_best: bool) -> None:
-    by_file = by_file if len(by_file) > 1 else {}
+def log_validation(
+    trainer: Trainer, sums: Mapping[str, Mapping[str, float]], byte_counts: Mapping[str, int], is_best: bool
+) -> None:
+    """Logs the loss of all files and, if there are several, of each. With a tokenizer there are bits per byte too."""
+
+    def scores(names: Collection[str]) -> dict[str, float]:
+        nats = sum(sums[name]["loss"] for name in names)
+        of_files = {"loss": nats / sum(sums[name]["denominator"] for name in names)}
+        if byte_counts:
+            of_files["bits_per_byte"] = nats / math.log(2) / max(1, sum(byte_counts[name] for name in names))
+        return of_files
+
+    values = scores(sums)
+    loss = values["loss"]
     fields = [f"step {trainer.progress.step:7}", f"val_loss {loss:.4f}", f"ppl {math.exp(min(loss, MAX_NATS)):,.2f}"]
-    fields += [f"{name} {value:.4f}" for name, value in by_file.items()]
+    for name in sums if len(sums) > 1 else ():
+        values |= {f"{key}/{name}": value for key, value in scores([name]).items()}
+        fields.append(f"{name} {values[f'loss/{name}']:.4f}")
+    if byte_counts:
+        fields.append(f"bits/byte {values['bits_per_byte']:.4f}")
     if is_best:
         fields.append("best")
     trainer.run.log.info(" | ".join(fields))
-    row = {"val_loss": loss}
-    scalars = {"val/loss": loss}
-    for name, value in by_file.items():
-        row[f"val_loss/{name}"] = value
-        scalars[f"val/loss/{name}"] = value
-    trainer.log(row, scalars=scalars)
+    row = {f"val_{key}": value for key, value in values.items()}
+    trainer.log(row, scalars={f"val/{key}": value for key, value in values.items()})

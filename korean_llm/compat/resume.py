@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from common.cli.errors import UserError
 from common.cli.log import Log
+from common.data.token_file import described, tokenizer_path
 from common.io import hub
 from common.io.files import link, user_path
 from common.io.tensors import Damaged
@@ -24,6 +26,7 @@ from common.train.run import Run
 from korean_llm.compat import checkpoint, names
 from korean_llm.data.fingerprint import Fingerprint, require_same
 from korean_llm.data.opening import TrainingData
+from korean_llm.data.tokenizer import USUAL_PLACES, Vocabulary, files_of, open_vocabulary, read_vocabulary, tokenizer_in
 from korean_llm.settings import SIZES, Files, Model, PretrainSettings, Train
 
 MAY_CHANGE = ("max_seq_len", "rope_theta", "dropout")  # of a model that is started from
@@ -108,6 +111,21 @@ def _with_settings(base: Base, settings: PretrainSettings, log: Log) -> Base:
     return replace(base, model=replace(base.model, use_fp8=settings.model.use_fp8, **changes))
 
 
+def _vocab_size(run: Run, settings: PretrainSettings) -> int:
+    """As given; else as the resumed run has it; else the tokenizer's, where the token files record that."""
+    resumed = run.resumed
+    if settings.vocab_size_is_given:
+        return settings.model.vocab_size
+    if resumed.state:
+        return resumed.identity.get("vocab_size", settings.model.vocab_size)
+    if resumed.checkpoint:
+        return checkpoint.describe(resumed.checkpoint)[0].vocab_size
+    sizes = [described(path).get("vocab_size") for path in (*settings.train_paths, *settings.val_paths)]
+    if not all(isinstance(size, int) for size in sizes):
+        return settings.model.vocab_size
+    return max(sizes)  # type: ignore[type-var,return-value]
+
+
 def starting_model(run: Run, settings: PretrainSettings) -> StartingModel:
     """A resumed run keeps the base that it began with, and TransformerEngine's layout once it has resumed that."""
     init_from = settings.files.init_from
@@ -127,7 +145,7 @@ def starting_model(run: Run, settings: PretrainSettings) -> StartingModel:
         base = _with_settings(base, settings, run.log)
         return StartingModel(base.model, base.te, base)
     te = checkpoint.describe(resumed.checkpoint)[1] if resumed.checkpoint else resumed.extra_state.get("te", False)
-    return StartingModel(settings.model, te)
+    return StartingModel(replace(settings.model, vocab_size=_vocab_size(run, settings)), te)
 
 
 def _tokenizer_record(run: Run, settings: PretrainSettings, base: Base | None) -> dict[str, str]:
@@ -158,6 +176,8 @@ def extra_state(
 ) -> dict[str, Any]:
     """The JSON that the run saves about its model, its data and its schedule."""
     extra = {"te": start.te, **data.extra_state, **_tokenizer_record(run, settings, start.base)}
+    if data.validation:  # so that `evaluate` can cut the same windows
+        extra["val_windows"] = {"eos": data.sampler.eos, "tokens": train.val_tokens}
     if start.base:
         extra["base"] = asdict(start.base)
     if train.lr_schedule == "wsd":
@@ -203,20 +223,47 @@ def _base_tokenizer_files(run: Run, base: Base | None) -> dict[str, bytes]:
         files = checkpoint.with_context(folder, base.model.max_seq_len).tokenizer_files() if folder.is_dir() else {}
         if files:
             return {name: content for name, content in files.items() if "/" not in name}  # a checkpoint is flat
-    if base.hf_config:
-        run.log.warn(f"{base.folder} has no tokenizer, so the checkpoints get none.")
     return {}
+
+
+def own_tokenizer(run: Run, settings: PretrainSettings, start: StartingModel) -> Vocabulary | None:
+    """The tokenizer of the run's token files: that of --tokenizer, or else the first that is known to be theirs."""
+    made_with = [Fingerprint.of_token_file(path) for path in (*settings.train_paths, *settings.val_paths)]
+    if settings.files.tokenizer:
+        vocabulary = open_vocabulary(settings.files.tokenizer)
+        for of_file in made_with:
+            require_same(Fingerprint.of_tokenizer(vocabulary), of_file, run.log.warn)
+        if vocabulary.size > start.model.vocab_size:
+            raise UserError(f"{vocabulary.path} has {vocabulary.size} ids, but the model has {start.model.vocab_size}.")
+        return vocabulary
+
+    source_folder = run.resumed.source_folder
+    folders = [run.resumed.checkpoint, checkpoint.folder_of(source_folder).newest() if source_folder else None]
+    folders += [Path(start.base.folder) if start.base else None, *USUAL_PLACES]
+    paths = [*(tokenizer_in(folder) for folder in folders if folder), *map(tokenizer_path, settings.train_paths)]
+    for path in dict.fromkeys(path for path in paths if path and path.is_file()):
+        with contextlib.suppress(UserError):  # it was not asked for, so a damaged one is only passed over
+            vocabulary = read_vocabulary(path)
+            if Fingerprint.of_tokenizer(vocabulary).pieces in {of_file.pieces for of_file in made_with}:
+                return vocabulary
+    if settings.scorecard:
+        raise UserError(
+            "the scorecard needs the token files' tokenizer, which was not found. Name it with --tokenizer."
+        )
+    return None
 
 
 class CheckpointWriter:
     """Writes the original's checkpoint folders, and prunes the old ones."""
 
-    def __init__(self, run: Run, job: Job, train: Train, start: StartingModel) -> None:
+    def __init__(self, run: Run, job: Job, train: Train, start: StartingModel, tokenizer: Vocabulary | None) -> None:
         self.run = run
         self.optimizer = job.optimizer
         self.train = train
         self.model = start.model
-        self.tokenizer_files = _base_tokenizer_files(run, start.base)
+        self.tokenizer_files = _base_tokenizer_files(run, start.base) or (files_of(tokenizer) if tokenizer else {})
+        if not self.tokenizer_files:
+            run.log.info("The token files' tokenizer was not found, so checkpoints carry none. --tokenizer names it.")
 
     def writer(self, numbered: bool, best: bool) -> Callable[[State], None]:
         """For `Trainer.save`. A checkpoint that is both numbered and the best shares its files between the names."""

@@ -19,7 +19,7 @@ from common.train.run import Run
 from korean_llm.data.file_lists import Source, short_names
 from korean_llm.data.mixture import RESOLUTION, Mixture, Phase, whole_weights
 from korean_llm.data.scan import HeldOutDocuments, scan_block
-from korean_llm.data.tokenizer import EOS
+from korean_llm.data.tokenizer import EOS, Vocabulary
 from korean_llm.data.windows import Windows, document_lengths
 from korean_llm.settings import Model, PretrainSettings, Train
 
@@ -144,6 +144,9 @@ class TrainingData:
             lines[BANNER_FILES:] = [f"Data: {len(lines) - BANNER_FILES:,} more files; none has over {most:,.2f} epochs"]
         return lines
 
+    def validation_bytes(self, vocabulary: Vocabulary, max_tokens: int | None) -> dict[str, int]:
+        return {name: windows.target_bytes(vocabulary, max_tokens) for name, windows in self.validation.items()}
+
     def attended_length(self) -> float:
         """The length of the sequence that a token is in, on average: a window's, or under a mask a document's."""
         length = 0.0
@@ -243,6 +246,21 @@ def open_data(run: Run, settings: PretrainSettings, micro_batches: int) -> Train
         validation_fingerprint=_validation_fingerprint(val_files, train),
         validation_changed=bool(_changed(run, val_files)),
     )
+
+
+def refuse_scored_text(run: Run, data: TrainingData, documents: Sequence[str], vocabulary: Vocabulary) -> None:
+    """Raises if the scorecard's text would be trained on. Leaving it out instead would change the run's numbers."""
+    first = [] if vocabulary.bos in (None, vocabulary.eos) else [vocabulary.bos]
+    texts: list[Any] = [[*first, *vocabulary.encode(document), vocabulary.eos] for document in documents]
+    files: list[Any] = [windows.tokens for windows in data.windows.values()]
+    found = _scan(run, files, vocab_size=2**32, held_out=HeldOutDocuments([], vocabulary.eos, texts))
+    for (key, windows), bounds in zip(data.windows.items(), found):
+        trained_on = np.setdiff1d(bounds[::2], windows.held_out[::2])
+        if len(trained_on):
+            raise UserError(
+                f"--text: {len(trained_on):,} of its documents are in {data.paths[key]}, so they would be trained on. "
+                "Take them out of one of the two, or add them to --val_data."
+            )
 
 
 def _validation_fingerprint(files: Sequence[TokenFile], train: Train) -> str:

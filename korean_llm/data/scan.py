@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -55,21 +55,25 @@ class Documents(NamedTuple):
 class HeldOutDocuments:
     """The documents of the validation files, by which their copies are found in other files."""
 
-    def __init__(self, files: Iterable[TokenFile], eos: int) -> None:
+    def __init__(self, files: Iterable[TokenFile], eos: int, texts: Sequence[Sequence[int]] = ()) -> None:
+        """`texts` are more documents, each with its end token."""
         self.eos = eos
         self.longest = 0
         self.digests: set[int] = set()
-        quick_hashes = [np.empty(0, np.uint64)]
+        self.quick_hashes = np.empty(0, np.uint64)
         for tokens in files:
             shortest = 2 if described(tokens.path).get("tokenizer") else SHORTEST_GUESSED
             for block in range(tokens.blocks):
-                documents = Documents.in_block(tokens, block, eos, longest=BLOCK)
-                lengths = documents.ends - documents.starts
-                kept = lengths >= shortest
-                self.longest = max(self.longest, int(lengths.max(initial=0)))
-                self.digests.update(documents.digests(documents.starts[kept], documents.ends[kept]))
-                quick_hashes.append(documents.quick_hashes()[kept])
-        self.quick_hashes = np.unique(np.concatenate(quick_hashes))
+                self._add(Documents.in_block(tokens, block, eos, longest=BLOCK), shortest)
+        if texts:
+            self._add(Documents(np.concatenate(texts).astype(np.uint32), 0, np.cumsum(list(map(len, texts)))), 2)
+
+    def _add(self, documents: Documents, shortest: int) -> None:
+        lengths = documents.ends - documents.starts
+        kept = lengths >= shortest
+        self.longest = max(self.longest, int(lengths.max(initial=0)))
+        self.digests.update(documents.digests(documents.starts[kept], documents.ends[kept]))
+        self.quick_hashes = np.union1d(self.quick_hashes, documents.quick_hashes()[kept])
 
     def copies_in(self, tokens: TokenFile, block: int) -> list[tuple[int, int, int]]:
         """The start, end and digest of each held-out document that starts in this block of a file."""

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
+import numpy as np
 import sentencepiece
 import tokenizers
 
@@ -146,6 +147,17 @@ def tokenizer_in(place: Path) -> Path | None:
     return None
 
 
+def files_of(vocabulary: Vocabulary) -> dict[str, bytes]:
+    """The files from which `open_vocabulary` reads the same tokenizer in another folder."""
+    path = vocabulary.path
+    beside = list(SIDE_FILES)
+    if path.name == "tokenizer.model" or vocabulary.size > vocabulary.own_size:
+        beside += ["tokenizer.model", "tokenizer.json"]
+    paths = {name: path.with_name(name) for name in beside}
+    paths["tokenizer.model" if isinstance(vocabulary, Pieces) else "tokenizer.json"] = path
+    return {name: file.read_bytes() for name, file in paths.items() if file.is_file()}
+
+
 def _find_tokenizer(given: Path | None, near: Sequence[Path]) -> Path:
     if given and given.is_file():
         return given
@@ -197,6 +209,16 @@ def open_vocabulary(given: Path | None, *near: Path) -> Vocabulary:
             "Another is named by eos_token in a tokenizer_config.json beside it."
         )
     return vocabulary
+
+
+def text_bytes(tokens: np.ndarray, vocabulary: Vocabulary) -> int:
+    """The UTF-8 size of the text of some tokens, less that of the first, which nothing predicts."""
+    documents = np.split(tokens, np.flatnonzero(tokens == vocabulary.eos) + 1)
+
+    def utf8_size(ids: np.ndarray) -> int:
+        return len(vocabulary.decode(ids[ids < vocabulary.size].tolist()).encode())
+
+    return sum(utf8_size(document) for document in documents) - utf8_size(tokens[:1])
 
 
 def _is_token_boundary(encode: Encode, text: str, cut: int) -> bool:

@@ -10,6 +10,7 @@ import torch
 
 from common.data.sampler import Batch, StepIndices, chunks, permutation
 from common.data.token_file import TokenFile
+from korean_llm.data.tokenizer import Vocabulary, text_bytes
 from quintet_kernels import Rows
 
 
@@ -54,6 +55,13 @@ class Windows:
             return chunks(range(self.count), self.batch_size)
         kept = max(1, max_tokens // self.length)
         return chunks([number * self.count // kept for number in range(kept)], self.batch_size)
+
+    def target_bytes(self, vocabulary: Vocabulary, max_tokens: int | None = None) -> int:
+        """The size of the text that the windows of `in_file_order` predict. Neighbours are decoded together."""
+        windows = np.concatenate(self.in_file_order(max_tokens))
+        runs = np.split(windows, np.flatnonzero(np.diff(windows) > 1) + 1)
+        spans = [(run[0] * self.length, (run[-1] + 1) * self.length + 1) for run in runs]
+        return sum(text_bytes(self.tokens[start:end], vocabulary) for start, end in spans)
 
     def read(self, window: int) -> np.ndarray:
         """A window's inputs and its last target, [T + 1]. Past the file's end it is padded with -1.

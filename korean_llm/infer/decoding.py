@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -14,14 +14,30 @@ from common.infer.generation import Engine, Request
 from common.infer.inference import open_decoder, sum_losses
 from common.infer.sampling import Automaton, Sampling
 from common.models.fused_decoder import FusedDecoder
+from common.score.text_io import TextIO
 from korean_llm.compat.checkpoint import read_model
 from korean_llm.data.tokenizer import Vocabulary
+from korean_llm.settings import SAMPLING
 
 
 def open_model(path: Path, device_name: str | None, precision: str = "auto") -> tuple[FusedDecoder, int]:
     """The model on its device, and its context length."""
     config, weights, length = read_model(path)
     return open_decoder(config, weights, device_name, precision), length
+
+
+def text_io_of(vocabulary: Vocabulary, context: int) -> TextIO:
+    """For the scorecard: the model as its export will be."""
+    return TextIO(
+        encode=vocabulary.encode,
+        decode=vocabulary.decode,
+        known_ids=range(vocabulary.size),
+        start_id=vocabulary.bos,
+        prefix_id=vocabulary.eos if vocabulary.bos is None else vocabulary.bos,
+        stop_ids=[vocabulary.eos],
+        context=context,
+        sampling=SAMPLING,
+    )
 
 
 def continuations(
@@ -35,13 +51,10 @@ def continuations(
         yield (token for token in reply if token != vocabulary.eos)
 
 
-def total_loss(
-    model: FusedDecoder, tokens: TokenFile, length: int, stride: int, batch_size: int, share: int = 0, shares: int = 1
-) -> float:
-    """The summed loss of all tokens but the first. A window slides by `stride`, and scores only its new targets.
-
-    Ranks can split the work: this call scores every `shares`-th batch, starting with number `share`.
-    """
+def sliding_windows(
+    tokens: TokenFile, length: int, stride: int, batch_size: int
+) -> tuple[list[Sequence[int]], Callable[[Sequence[int]], Batch]]:
+    """The micro-batches, and their loader. A window slides by `stride`, and scores only its new targets."""
 
     def load(starts: Sequence[int]) -> Batch:
         rows = [torch.from_numpy(tokens[start : start + length + 1].astype(np.int64)) for start in starts]
@@ -52,5 +65,12 @@ def total_loss(
         return pack([row[:-1] for row in rows], labels)
 
     window_starts = range(0, max(1, len(tokens) - 1 - length + stride), stride)
-    micro_batches = chunks(window_starts, batch_size)[share::shares]
-    return sum_losses(model, map(load, micro_batches), len(micro_batches), "batches").get("loss", 0.0)
+    return chunks(window_starts, batch_size), load
+
+
+def summed_loss(
+    model: FusedDecoder, micro_batches: Sequence[Sequence[int]], load: Callable[[Sequence[int]], Batch]
+) -> tuple[float, float]:
+    """The sum of the targets' losses, and their number."""
+    sums = sum_losses(model, map(load, micro_batches), len(micro_batches), "batches")
+    return sums.get("loss", 0.0), sums.get("denominator", 0.0)

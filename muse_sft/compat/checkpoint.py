@@ -18,13 +18,13 @@ from common.io.text import read_json_object
 from common.models import hf, peft
 from common.models.hf_folder import ModelFolder, is_adapter, require_base
 from common.models.layout import Layout
+from common.models.model_folder import checkpoints_in
+from common.models.weights import in_transformers_order, saved_dtype, write_model
 from common.resume import checkpoints
 from common.resume.checks import all_settings
 from common.resume.state import State
 from common.train.job import Job
 from common.train.run import Run
-from muse_sft.compat.model_folder import checkpoints_in
-from muse_sft.compat.weights import in_transformers_order, saved_dtype, write_model
 from muse_sft.settings import TrainFlags
 from muse_sft.tuning import Tuning
 

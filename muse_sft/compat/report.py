@@ -19,12 +19,12 @@ from common.cli.options import LoraOptions
 from common.cluster.hardware import GIB
 from common.io import files
 from common.io.outputs import is_png, json_with
+from common.models.model_folder import checkpoints_in
 from common.train import metrics
 from common.train.job import Banner, Step, halved_batch
 from common.train.loop import Trainer
 from common.train.run import Run
 from common.train.validation import BestScore
-from muse_sft.compat.model_folder import checkpoints_in
 from muse_sft.data.dataset import Dataset
 from muse_sft.data.sampler import RowSampler
 from muse_sft.data.tokenizer import Encoder

@@ -14,6 +14,8 @@ from typing import Any
 from common.cli.errors import Diverged, UserError
 from common.cli.flags import as_data
 from common.io.text import suffix
+from common.models.model_folder import CHECKPOINT_NAMES
+from common.models.weights import saved_dtype
 from common.resume.checkpoints import CheckpointFolder
 from common.resume.search import Record, Resume, newest_record
 from common.resume.state import State, saved_states
@@ -21,8 +23,6 @@ from common.train.run import Launch, Run, open_run
 from common.train.validation import FINGERPRINT
 from muse_sft.compat import run_folder
 from muse_sft.compat.checkpoint import read_checkpoint
-from muse_sft.compat.model_folder import CHECKPOINT_NAMES
-from muse_sft.compat.weights import saved_dtype
 from muse_sft.data.cache import listed_tokens, salted_checksum
 from muse_sft.data.dataset import Dataset
 from muse_sft.data.tokenizer import Encoder

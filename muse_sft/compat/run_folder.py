@@ -13,9 +13,9 @@ from common.cli.flags import defaults_of
 from common.cli.options import LoraOptions, RunOptions
 from common.io import files
 from common.io.text import read_json_object
+from common.models.model_folder import versions_in
 from common.resume.search import newest_record
 from common.resume.state import saved_states
-from muse_sft.compat.model_folder import versions_in
 from muse_sft.settings import DataFlags, Flags, TrainFlags
 
 FORMAT = 1

@@ -21,7 +21,7 @@ from common.data.records import BadRecord, Record
 from common.io.files import user_path
 from common.io.text import read_text
 from common.models.hf_folder import ModelFolder
-from muse_sft.compat.model_folder import NEW_TOKEN_MULTIPLE, open_model, recorded_args
+from common.models.model_folder import NEW_TOKEN_MULTIPLE, open_model, recorded_args
 from muse_sft.data import columns, tools
 from muse_sft.data.conversation import Conversation, Round, read_row
 from muse_sft.data.music import CODE, MARKERS

@@ -15,7 +15,7 @@ from common.cli.flags import convert
 from common.data.records import BadRecord, json_records
 from common.io.text import parse_json, read_lines
 from common.models.hf_folder import ModelFolder
-from muse_sft.compat.model_folder import recorded_args
+from common.models.model_folder import recorded_args
 from muse_sft.data.columns import EMPTY_THINK, KNOWN
 from muse_sft.data.conversation import RESULT_ROLES, ROLES, conversation
 from muse_sft.data.template import Piece, Template

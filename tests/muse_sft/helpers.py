@@ -4,9 +4,9 @@ import json
 import shutil
 
 from common.io.tensors import load_safetensors
+from common.models.model_folder import versions_in
 from common.train.metrics import read_metrics
 from muse_sft import inspect
-from muse_sft.compat.model_folder import versions_in
 from tests.support import ROOT, reference, run
 
 CASE = reference("muse_sft")

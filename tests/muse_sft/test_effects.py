@@ -12,7 +12,7 @@ import muse_sft.train
 from common.cli.errors import UserError
 from common.cli.options import Service
 from common.models.fused_decoder import FusedDecoder
-from muse_sft.compat.model_folder import find_model
+from common.models.model_folder import find_model
 from quintet_kernels import Rows
 from tests.effects import (
     ROUNDING,

@@ -14,9 +14,9 @@ import muse_sft
 import muse_sft.train
 from common.cli.errors import UserError
 from common.io.tensors import load_safetensors
+from common.models.model_folder import find_model
 from common.resume.state import read_state
 from muse_sft import evaluate, generate, merge
-from muse_sft.compat.model_folder import find_model
 from tests.muse_sft.helpers import MODEL, QUICK, SAMPLES, call, chat, inspected, newest, write_rows
 from tests.support import losses, run, start
 

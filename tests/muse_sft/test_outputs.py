@@ -12,8 +12,8 @@ from transformers import AutoTokenizer, GenerationConfig
 
 from common.cli.errors import Halt, UserError
 from common.models.fused_decoder import FusedDecoder
+from common.models.model_folder import versions_in
 from muse_sft import generate, recipe
-from muse_sft.compat.model_folder import versions_in
 from muse_sft.data.conversation import conversation
 from muse_sft.data.template import FORMATS, Template, jinja_template
 from muse_sft.settings import read_flags

@@ -12,10 +12,10 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from common.cli.errors import UserError
+from common.models.model_folder import checkpoints_in, versions_in
 from common.resume.state import NONE_YET
 from muse_sft import evaluate, recipe
 from muse_sft.compat.flags import lowest_engine
-from muse_sft.compat.model_folder import checkpoints_in, versions_in
 from muse_sft.settings import read_flags
 from tests.muse_sft.helpers import MODEL, QUICK, SAMPLES, call, chat, logged, newest, train, weights, write_rows
 from tests.support import ROOT, free_port, losses, run

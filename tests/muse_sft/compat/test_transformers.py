@@ -10,9 +10,9 @@ import torch
 import muse_sft
 from common.cli.errors import UserError
 from common.models import hf
+from common.models.model_folder import find_model
 from muse_sft import add_tokens
 from muse_sft.compat.checkpoint import optimizer_groups
-from muse_sft.compat.model_folder import find_model
 from tests.muse_sft.helpers import MODEL, call, chat, edited_model, inspected, newest, train, weights, write_rows
 from tests.support import losses, run
 

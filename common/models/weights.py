@@ -12,8 +12,7 @@ from torch import Tensor
 from common.cli.errors import UserError
 from common.models import hf, lora, peft
 from common.models.config import DecoderConfig
-from common.models.hf_folder import ModelFolder
-from muse_sft.settings import DTYPES
+from common.models.hf_folder import DTYPES, ModelFolder
 
 NEW_ROW_SPREAD = 0.01  # of the old rows' standard deviation: new tokens start about equally unlikely
 BLOCK_ORDER = (

@@ -1,4 +1,4 @@
-"""The model that a name stands for among swift's run folders, checkpoints and adapters. It imports no torch."""
+"""The model that a name stands for among run folders, checkpoints and adapters. It imports no torch."""
 
 from __future__ import annotations
 
@@ -41,15 +41,28 @@ def _best_or_newest(newest: Path) -> Path:
     return next((path for path, step in checkpoints_in(newest.parent).items() if step == best_step), newest)
 
 
-def find_model(name: str) -> Path:
+def is_korean_checkpoint(folder: Path) -> bool:
+    """Whether this has the layout of the Korean model's original, which transformers cannot read."""
+    return (folder / "model.pt").is_file() and (folder / "config.yaml").is_file()
+
+
+def find_checkpoint(name: str) -> Path:
     """The folder of a path or hub id. A run folder, or an output folder of runs, stands for its newest checkpoint."""
     path = locate(name)
-    if (path / "config.json").exists() or is_adapter(path):
+    if (path / "config.json").exists() or is_adapter(path) or is_korean_checkpoint(path):
         return path
     saved = [checkpoint for run in (*versions_in(path), path) for checkpoint in checkpoints_in(run)]
     if not saved:
         raise UserError(f"{path} has no config.json, and no checkpoint-N folder.")
     return _best_or_newest(saved[-1])
+
+
+def find_model(name: str) -> Path:
+    """`find_checkpoint`, for a Hugging Face folder or an adapter."""
+    path = find_checkpoint(name)
+    if is_korean_checkpoint(path):
+        raise UserError(f"{path} is a pretraining checkpoint. Its trainer's `export` makes a Llama folder of it.")
+    return path
 
 
 def _args_in(folder: Path) -> dict[str, Any]:
@@ -93,7 +106,7 @@ def open_model(name: str, adapter: str | None = None) -> ModelFolder:
             name = _base_of(path)
             path = find_model(name)
     if not (path / "config.json").exists():
-        raise UserError(f"{path} is an adapter, and cannot be the base of another. muse_sft.merge makes it one.")
+        raise UserError(f"{path} is an adapter, and cannot be the base of another. `merge` makes it one.")
     model = ModelFolder.open(name if path == locate(name) else path)  # by its name, so that a hub id is kept
     if not adapter_path:
         return model
@@ -107,7 +120,7 @@ def open_model(name: str, adapter: str | None = None) -> ModelFolder:
 
 
 def untrained_ids(model: ModelFolder) -> tuple[int, ...]:
-    """The tokens that muse_sft.add_tokens gave the model, if it has not been trained since."""
+    """The tokens that `add_tokens` gave the model, if it has not been trained since."""
     path = model.path / NEW_ROWS
     return convert(read_json_object(path).get("ids"), tuple[int, ...], f"{path}: ids") if path.exists() else ()
 
