@@ -1,4 +1,4 @@
-"""Writes a checkpoint as a Llama folder, for transformers, vLLM and llama.cpp."""
+"""Writes a checkpoint as a Llama folder, for transformers and vLLM, and with --gguf for llama.cpp and Ollama."""
 
 from __future__ import annotations
 
@@ -10,15 +10,19 @@ from typing import TYPE_CHECKING, Any
 
 from common.cli import log
 from common.cli.errors import UserError, run_command
-from common.cli.flags import REQUIRED, option, parse
+from common.cli.flags import REQUIRED, Parser, build, option
+from common.export.folder import FILES, GgufFlags, add_gguf, check_gguf
 from common.io.files import atomic, write_json
 from common.io.outputs import check_output, overwrite_option
 from common.models.hf_folder import TEXT_FILES, TOKENIZER_FILES
-from korean_llm.compat.hf_tokenizer import write_tokenizer
+from korean_llm.compat.hf_tokenizer import BYTES, write_tokenizer
 from korean_llm.data.fingerprint import Fingerprint, require_same
 from korean_llm.data.tokenizer import EOS, PAD, SPECIAL, UNK, Pieces, TokenizerJson, Vocabulary, open_vocabulary
+from korean_llm.settings import SAMPLING
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from common.models.config import DecoderConfig
 
 DTYPES = {"float32": "float32", "bfloat16": "bfloat16", "fp32": "float32", "bf16": "bfloat16"}
@@ -30,16 +34,18 @@ IDS = {"bos_token_id": EOS, "eos_token_id": EOS, "pad_token_id": PAD}
 class ExportSettings:
     """Flags."""
 
-    checkpoint: Path = option(REQUIRED, "A checkpoint, or a run's folder for its newest.", value="DIR")
-    output: Path = option(REQUIRED, "A new or empty folder.", value="DIR")
+    checkpoint: Path = option(
+        REQUIRED, "A checkpoint, or a run's folder for its newest.", value="DIR", aliases=["--model"]
+    )
+    output: Path = option(REQUIRED, "A new or empty folder.", value="DIR", aliases=["--output_dir"])
     tokenizer: Path | None = option(None, "The tokenizer.model or its folder. Default: as for generate.")
     dtype: str = option("float32", "The type of the saved weights.", choices=DTYPES)
     overwrite: bool = overwrite_option("an earlier export")
 
 
 def _is_export(path: Path) -> bool:
-    """A folder that holds anything else, such as a GGUF file or a model card, is not replaced."""
-    patterns = ("model.safetensors", *TEXT_FILES, *TOKENIZER_FILES, "additional_chat_templates")
+    """A folder that holds anything else, such as a model card, is not replaced."""
+    patterns = ("model.safetensors", *TEXT_FILES, *TOKENIZER_FILES, "additional_chat_templates", *FILES)
     has_weights = (path / "model.safetensors").is_file()
     return has_weights and all(any(map(file.match, patterns)) for file in path.iterdir())
 
@@ -92,8 +98,22 @@ def export_tokenizer(vocabulary: Vocabulary, folder: Path, length: int) -> int:
     return vocabulary.size
 
 
+def _with_byte_rows(table: Tensor, first: int) -> Tensor:
+    """The table with rows for the byte pieces, from row `first` on. Each is the mean row, which is never likely.
+
+    Nearly every <unk> of training was a newline. So the newline gets that row, and reads as it did in training.
+    """
+    import torch
+
+    rows = table.mean(0).repeat(BYTES, 1)
+    rows[ord("\n")] = table[UNK]
+    return torch.cat([table[:first], rows, table[first + BYTES :]])
+
+
 def main(argv: Sequence[str] | None = None) -> None:
-    settings = parse(ExportSettings, "korean_llm.export", __doc__, argv)
+    given = Parser("korean_llm.export", __doc__, ExportSettings, GgufFlags).read(argv)
+    settings = build(ExportSettings, given)
+    gguf_flags = build(GgufFlags, given)
     output = settings.output
     inputs = [settings.checkpoint, settings.tokenizer]
     check_output(output, "--output", _is_export, overwrite=settings.overwrite, inputs=inputs)
@@ -122,13 +142,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     has_own_files = hf_config is not None and (source / "tokenizer_config.json").is_file()
     dtype_name = DTYPES[settings.dtype]
     with atomic(output.resolve(), folder=True) as folder:
-        added = 0 if has_own_files else export_tokenizer(vocabulary, folder, length) - config.vocab_size
-        if added > 0:
-            log.note(f"{added} untrained rows, each the mean embedding, are added for llama.cpp's byte pieces.")
-            config = replace(config, vocab_size=config.vocab_size + added)
+        size = vocabulary.size if has_own_files else export_tokenizer(vocabulary, folder, length)
+        if size > vocabulary.size:
+            log.note(f"{BYTES} byte pieces are added, which spell the text that was <unk> in training.")
+            config = replace(config, vocab_size=max(config.vocab_size, size))
             for name in weights.keys() & {"embedding.weight", "head.weight"}:
-                new_rows = weights[name].mean(0).expand(added, -1)
-                weights[name] = torch.cat([weights[name], new_rows])
+                weights[name] = _with_byte_rows(weights[name], vocabulary.size)
         dtype = getattr(torch, dtype_name)
         cast = {name: tensor.to(dtype) for name, tensor in weights.items()}
         hf.write_weights(folder, config, cast, whole=True)  # as the original's loader needs it
@@ -140,8 +159,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         if has_own_files:
             with_context(source, length).write_tokenizer(folder)
         else:
-            write_json(folder / "generation_config.json", {**ids, "do_sample": True, "temperature": 0.8, "top_p": 0.9})
+            write_json(folder / "generation_config.json", {**ids, "do_sample": True, **SAMPLING})
+        add_gguf(folder, gguf_flags)
     log.say(f"Wrote {output}.")
+    check_gguf(output, gguf_flags)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -125,8 +126,8 @@ def untrained_ids(model: ModelFolder) -> tuple[int, ...]:
     return convert(read_json_object(path).get("ids"), tuple[int, ...], f"{path}: ids") if path.exists() else ()
 
 
-def is_plain_model(folder: Path) -> bool:
-    """Whether a folder holds a model as `add_tokens` and `merge` write one, and nothing else."""
+def is_plain_model(folder: Path, also: Collection[str] = ()) -> bool:
+    """Whether a folder holds a model as `add_tokens` and `merge` write one, and no other files than `also`."""
     patterns = (
         *TEXT_FILES,
         *TOKENIZER_FILES,
@@ -134,6 +135,7 @@ def is_plain_model(folder: Path) -> bool:
         "model*.safetensors*",
         "args.json",
         NEW_ROWS,
+        *also,
     )
     is_model = json_with("model_type")(folder / "config.json")
     return is_model and all(any(map(path.match, patterns)) for path in folder.iterdir())
