@@ -17,7 +17,7 @@ from common.cli.flags import REQUIRED, option, parse
 from common.cli.options import device_option, text_encoding_option
 from common.io.outputs import overwrite_option
 from common.models.codec import CodecSpec
-from muse_sft.compat.model_folder import open_model
+from common.models.model_folder import open_model
 from muse_sft.data.codec_record import CodecRecord, record_of_file, record_of_model
 from muse_sft.data.music import codes_in, section_faults
 from muse_sft.infer.prompts import Song, is_slot, read_songs

@@ -1,4 +1,4 @@
-"""Prints a model's loss, token accuracy and word error rate as JSON."""
+"""Prints a model's loss, token accuracy, word error rate and voice accuracy as JSON."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ class Data:
 
 @dataclass(frozen=True)
 class Listening:
-    """The word error rate."""
+    """The word error rate, and whether the voice is the reference's."""
 
     wer: bool = option(False, "Speak the transcripts, and score what Whisper hears. It needs a model of Mimi's tokens.")
     wer_utterances: int = option(200, "At most so many, evenly spaced in the data.", least=1)
@@ -56,18 +56,20 @@ def _word_errors(
     model: FusedSpeechModel, setup: Setup, corpus: Utterances, scorer: Scorer, listening: Listening, sampling: Sampling
 ) -> dict[str, Any]:
     from speech_llm.data.tokenizer import decode
-    from speech_llm.infer.listening import respeak, spread
+    from speech_llm.infer.listening import reference_voices, respeak, spread
 
     numbers = spread(corpus, listening.wer_utterances)
-    starts = range(0, len(numbers), listening.batch_size)
+    if model.lm.use_speaker_encoder:
+        scorer.voices = reference_voices(corpus, numbers)
+    spoken = respeak(model, setup.hparams, corpus, numbers, sampling, listening.seed, listening.batch_size)
+    speakers = corpus.speakers
     unended = 0
-    for start in log.progress(starts, "Speaking and transcribing batches", len(starts)):
-        batch = numbers[start : start + listening.batch_size]
-        for number, speaker in zip(batch, respeak(model, setup.hparams, corpus, batch, sampling, listening.seed)):
-            row = corpus[number]
-            scorer.add(decode(setup.tokenizer, row["text"]), generated=speaker.tokens, recorded=row["speech"])
-            if not speaker.ended:
-                unended += 1
+    for number, speech in zip(log.progress(numbers, "Speaking and transcribing", len(numbers)), spoken):
+        row = corpus[number]
+        text = decode(setup.tokenizer, row["text"])
+        scorer.add(text, generated=speech.tokens, recorded=row["speech"], speaker=speakers[number])
+        if not speech.ended:
+            unended += 1
     return {**scorer.finish(), "unended": unended}
 
 

@@ -22,7 +22,7 @@ from common.io import files
 from common.io.outputs import IsKind, check_output, json_with, overwrite_option
 from speech_llm.compat.config import Backbone, CodecChoice, Config, read_config
 from speech_llm.data.sources import MAX_PATH, Recording, expand, located, recording, with_tokens_of
-from speech_llm.settings import CV_SHARE, INDEX_WORKERS
+from speech_llm.settings import CV_SHARE, INDEX_WORKERS, S3_MODEL
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -47,7 +47,7 @@ class Prepare:
     seed: int = option(1986, "Of that choice.", least=0)
     make_tokens: bool | None = option(None, "Write missing and outdated token files. Default: only for Mimi.")
     token_dir: Path | None = option(None, "Keep the token files here, and not beside the recordings.", value="DIR")
-    s3_model: str = option("speech_tokenizer_v2_25hz", "s3tokenizer's model, or the path of its ONNX file.")
+    s3_model: str = option(S3_MODEL, "s3tokenizer's model, or the path of its ONNX file.")
     batch_size: int = option(16, "Clips that the codec takes at once.", least=1)
     device: str | None = option(None, "Where it runs: cpu, cuda or cuda:N.")
     num_workers: int = option(INDEX_WORKERS, "Processes that read the corpus.", least=1)

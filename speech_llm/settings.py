@@ -23,6 +23,7 @@ from speech_llm.compat.config import Backbone, Batching, CodecChoice, Config, Hy
 
 INDEX_WORKERS = min(16, os.cpu_count() or 1)
 CV_SHARE = 0.02
+S3_MODEL = "speech_tokenizer_v2_25hz"
 SPEECH_MODULES = ("llm_embedding", "speech_embedding", "llm_decoder", "speaker_encoder", "spk_embed_affine_layer")
 
 

@@ -97,6 +97,10 @@ class Utterances:
         return {name: self.table[name][row].as_py() for name in ("wav", "text", "speech", "audio")}
 
     @property
+    def speakers(self) -> list[str]:
+        return self.table["spk"].take(self.rows).to_pylist()
+
+    @property
     def hours(self) -> float:
         return float(self.all_seconds[self.rows].sum()) / 3600
 

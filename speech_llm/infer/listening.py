@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,6 @@ from torch import Tensor
 
 from common.cli import log
 from common.data import audio
-from common.infer.inference import frozen_weights
 from common.io import files
 from common.io.outputs import check_output, starts_with
 from common.models.codec import Codec, open_codec
@@ -26,8 +26,9 @@ from speech_llm.compat.config import Hyperparameters, Sampling
 from speech_llm.data.mels import reference_mels
 from speech_llm.data.selection import Utterances
 from speech_llm.data.sequences import pad_mels
-from speech_llm.infer.decoding import Speaker, rules_of, say_together
+from speech_llm.infer.decoding import Prompt, Speaker, Speech, rules_of
 from speech_llm.infer.loading import Setup, model_with
+from speech_llm.infer.voices import Voices, voiceprint
 from speech_llm.models import whisper
 from speech_llm.models.fused import FusedSpeechModel
 from speech_llm.models.lora import Adaptation
@@ -38,6 +39,20 @@ def spread(corpus: Utterances, count: int) -> list[int]:
     return np.linspace(0, len(corpus), min(count, len(corpus)), endpoint=False).astype(int).tolist()
 
 
+def references(corpus: Utterances, numbers: Sequence[int]) -> list[int]:
+    """For each utterance, the next one of its speaker, or itself if there is no other.
+
+    Its own recording would tell the model what it is to say, which no user's reference does.
+    """
+    by_speaker = defaultdict(list)
+    for number, speaker in enumerate(corpus.speakers):
+        by_speaker[speaker].append(number)
+    following = {}
+    for own in by_speaker.values():
+        following.update(zip(own, own[1:] + own[:1]))
+    return [following[number] for number in numbers]
+
+
 def respeak(
     model: FusedSpeechModel,
     hparams: Hyperparameters,
@@ -45,21 +60,33 @@ def respeak(
     numbers: Sequence[int],
     sampling: Sampling,
     seed: int,
-) -> list[Speaker]:
-    """Generates these utterances from their texts, in one batch. As in validation, each recording gives the voice."""
+    batch_size: int,
+) -> Iterator[Speech]:
+    """Generates these utterances from their texts, each in the voice of its reference."""
     device = model.llm_decoder.weight.device
-    rows = [corpus[number] for number in numbers]
-    speakers = []
-    with frozen_weights():
-        for row in rows:
-            voice = None
-            if model.lm.use_speaker_encoder:
-                with audio.opened(row["wav"], row["audio"]) as sound:
-                    mels, frames = pad_mels([reference_mels(sound, hparams.crop, hparams.mel)])
-                voice = model.voices(mels.to(device), frames.to(device))[0]
-            speakers.append(Speaker(model, voice, sampling, seed, rules=rules_of(hparams)))
-        say_together(speakers, [row["text"] for row in rows])
-    return speakers
+
+    @torch.no_grad()
+    def prompt(reference: int) -> Prompt:
+        if not model.lm.use_speaker_encoder:
+            return Prompt()
+        row = corpus[reference]
+        with audio.opened(row["wav"], row["audio"]) as sound:
+            mels, frames = pad_mels([reference_mels(sound, hparams.crop, hparams.mel)])
+        return Prompt(voice=model.voices(mels.to(device), frames.to(device))[0])
+
+    speaker = Speaker(model, sampling, rules_of(hparams), seed, rows=min(batch_size, len(numbers)))
+    texts = (corpus[number]["text"] for number in numbers)
+    return speaker.say_all(zip(texts, map(prompt, references(corpus, numbers))))
+
+
+def reference_voices(corpus: Utterances, numbers: Sequence[int]) -> Voices | None:
+    """The voices of these utterances' references, if there are several to tell apart."""
+    speakers = corpus.speakers
+    voiceprints = defaultdict(list)
+    for reference in references(corpus, numbers):
+        row = corpus[reference]
+        voiceprints[speakers[reference]].append(voiceprint(row["wav"], row["audio"]))
+    return Voices(voiceprints) if len(voiceprints) > 1 else None
 
 
 class SampleWriter:
@@ -92,10 +119,11 @@ class SampleWriter:
         paths = {}
         with torch.random.fork_rng([]):
             model = model_with(self.adaptation.merged(weights) if self.adaptation else weights, self.setup, Plan())
-            speakers = respeak(model, hparams, self.corpus, self.numbers, hparams.sampling, hparams.train.seed)
-            for number, speaker in enumerate(speakers):
+            seed = hparams.train.seed
+            spoken = respeak(model, hparams, self.corpus, self.numbers, hparams.sampling, seed, len(self.numbers))
+            for number, speech in enumerate(spoken):
                 path = trainer.run.folder / "samples" / f"step_{step}_{number}.wav"
-                audio.write(path, [self.codec.decode(speaker.tokens)], self.codec.sample_rate)
+                audio.write(path, [self.codec.decode(speech.tokens)], self.codec.sample_rate)
                 paths[f"CV/sample_{number}"] = path
         trainer.logger.trackers.audio(step, paths)
 
@@ -119,6 +147,7 @@ class Scorer:
         self.codec = codec
         self.recogniser = recogniser
         self.folder = folder  # gets the sound and transcripts.jsonl
+        self.voices: Voices | None = None  # with them, it also notes whose voice each clip has
         self.rows: list[dict[str, str]] = []
 
     def _heard(self, tokens: Sequence[int], name: str) -> str:
@@ -127,12 +156,30 @@ class Scorer:
         with audio.opened(self.folder / name) as sound:
             return self.recogniser.transcribe(audio.read(sound, whisper.SAMPLE_RATE))
 
-    def add(self, text: str, generated: Sequence[int], recorded: Sequence[int]) -> None:
+    def add(self, text: str, generated: Sequence[int], recorded: Sequence[int], speaker: str = "") -> None:
         stem = f"{len(self.rows) + 1:04}"
         row = {"file": f"{stem}.wav", "text": text}
         row["heard"] = self._heard(generated, f"{stem}.wav")
         row["heard_in_floor"] = self._heard(recorded, f"{stem}_floor.wav")
+        if self.voices:
+            row["speaker"] = speaker
+            row["voice"] = self.voices.nearest(voiceprint(self.folder / f"{stem}.wav"))
+            row["voice_in_floor"] = self.voices.nearest(voiceprint(self.folder / f"{stem}_floor.wav"))
         self.rows.append(row)
+
+    def _voice_scores(self) -> dict[str, Any]:
+        """The share of the clips that are nearer to their reference's voice than to any other."""
+        if not self.voices:
+            return {}
+
+        def accuracy(key: str) -> float:
+            return sum(row[key] == row["speaker"] for row in self.rows) / len(self.rows)
+
+        return {
+            "voice_accuracy": accuracy("voice"),
+            "voice_accuracy_floor": accuracy("voice_in_floor"),
+            "voices": len(self.voices.names),
+        }
 
     def _normalized(self, key: str) -> list[str]:
         return [self.recogniser.normalize(row[key]) for row in self.rows]
@@ -155,4 +202,5 @@ class Scorer:
             "wer_utterances": len(texts),
             "wer_words": sum(len(text.split()) for text in texts),
             "wer_words_right": counts.hits,
+            **self._voice_scores(),
         }

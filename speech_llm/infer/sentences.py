@@ -1,4 +1,4 @@
-"""Splits a long text into pieces of a length that the model was trained on."""
+"""Joins texts, and splits a long one into pieces of a length that the model was trained on."""
 
 from __future__ import annotations
 
@@ -10,6 +10,14 @@ SENTENCE_END = re.compile(r"[.!?…]+[\"'”’)\]]*\s+|[。！？]+[」』”�
 FINER_CUTS = (re.compile(r"[,;:–—]\s+|[，、；：]\s*"), re.compile(r"\s+"), re.compile(r"."))
 # A full stop that ends no sentence: after a title or an initial.
 ABBREVIATION = re.compile(r"\b(?:Mrs?|Ms|Dr|Prof|St|vs|[A-HJ-Z]|e\.g|i\.e)\.\s+$")
+UNSPACED = re.compile(r"[\u3000-\u30ff\u3400-\u9fff\uff00-\uff65]")  # Chinese and Japanese, with their punctuation
+
+
+def separator(before: str, after: str) -> str:
+    """What stands between two texts: a space, except in scripts that have none."""
+    if not before or (UNSPACED.match(before[-1]) and UNSPACED.match(after)):
+        return ""
+    return " "
 
 
 def _cut_after(pattern: re.Pattern[str], text: str) -> list[str]:

@@ -42,7 +42,7 @@ class S3Encoder:
         try:
             self.s3 = importlib.import_module("s3tokenizer")
         except ImportError as error:
-            raise UserError(f"--make_tokens needs s3tokenizer ({error}): pip install s3tokenizer.") from None
+            raise UserError(f"CosyVoice2's tokens need s3tokenizer ({error}): pip install s3tokenizer.") from None
         try:
             self.model = _load_s3(self.s3, name).to(device).eval()
         except Exception as error:  # onnx and protobuf raise types of their own

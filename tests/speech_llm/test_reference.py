@@ -15,7 +15,7 @@ from speech_llm.data.mels import reference_mels
 from speech_llm.data.sequences import Example, collate, pad_mels
 from speech_llm.data.tokenizer import encode, read_tokenizer
 from speech_llm.generate import voice_of
-from speech_llm.infer.decoding import GREEDY, Speaker
+from speech_llm.infer.decoding import GREEDY, Prompt, Speaker
 from speech_llm.recipe import lr_schedule
 from tests.speech_llm.helpers import corpus_of, open_model
 from tests.support import losses, reference, rows, run
@@ -125,6 +125,6 @@ def test_greedy_output(cached):
         model = open_model(CASE / FILES[case["model"]])[0].requires_grad_(False)
         model.llm_decoder.bias[model.lm.speech_token_size] += case["eos_bias"]
         voice = None if case["reference_row"] is None else voice_of(model, HPARAMS, WAVS[case["reference_row"]])
-        speaker = Speaker(model, voice, GREEDY, cached=cached)
-        said = speaker.say(case["text_token"], case["prompt_text_token"], case["prompt_speech_token"])
-        assert (list(said), speaker.ended) == (case["tokens"], case["stopped_by"] == "eos")
+        speaker = Speaker(model, GREEDY, cached=cached)
+        said = speaker.say(case["text_token"], Prompt(voice, case["prompt_text_token"], case["prompt_speech_token"]))
+        assert (list(said), speaker.last.ended) == (case["tokens"], case["stopped_by"] == "eos")

@@ -19,8 +19,9 @@ from common.models.mimi import Mimi
 from scripts.demos.speech_llm_data import sentences, write_hum
 from speech_llm import evaluate, generate, prepare, train
 from speech_llm.data.sources import expand
-from speech_llm.infer.decoding import GREEDY, Speaker, rules_of
-from speech_llm.infer.listening import Scorer
+from speech_llm.data.tokenizer import encode
+from speech_llm.infer.decoding import GREEDY, Prompt, Speaker, rules_of
+from speech_llm.infer.listening import Scorer, reference_voices, references
 from speech_llm.models.whisper import Whisper, basic_normal_form
 from tests.speech_llm.helpers import flags, open_model
 from tests.support import ROOT, losses, run
@@ -179,7 +180,7 @@ def test_the_books_take_turns_and_speech_ends_on_a_whole_frame(spoken, eos_bias)
     model.llm_decoder.bias.data[7] = 40  # unmasked, the first book would speak at every turn
     model.llm_decoder.bias.data[4096] = eos_bias
     for how in (lambda speaker: speaker.say([1, 2, 3]), lambda speaker: speaker.stream([[1], [2, 3]])):
-        tokens = list(how(Speaker(model, None, GREEDY, rules=rules_of(setup.hparams))))
+        tokens = list(how(Speaker(model, GREEDY, rules_of(setup.hparams))))
         assert set(tokens[::2]) == {7} and min(tokens[1::2]) >= 2048 and len(tokens) % 2 == 0
         assert len(tokens) <= 4 if eos_bias > 0 else len(tokens) == 60
 
@@ -202,6 +203,47 @@ def test_a_file_of_texts_becomes_wavs_with_the_tokens_of_one_by_one(corpus, spok
     assert soundfile.info(tmp_path / "c.FLAC").format == "FLAC"
     say("--text", "c", "--output", tmp_path / "c.wav")
     assert (tmp_path / "c.wav").read_bytes() == (tmp_path / "x_0003.wav").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("before", "text", "read", "more"),
+    [("a b ", " c", "a b c", ()), ("a b", "c\nd", "a b c d", ("--stream",)), ("你好。", "再见", "你好。再见", ())],
+)
+def test_a_prompt_is_its_recordings_tokens_and_its_text_with_a_space(corpus, spoken, capfd, before, text, read, more):
+    clip = corpus / "wavs/LJ-2.wav"
+    prompt = ("--prompt_wav", clip, "--prompt_text", before)
+    generate.main(words("--checkpoint", spoken, *prompt, "--text", text, *more))
+    model, setup = open_model(spoken)
+    ids = encode(setup.tokenizer, read)
+    cut = len(encode(setup.tokenizer, before.strip()))
+    voice = generate.voice_of(model, setup.hparams, clip)
+    prompt = Prompt(voice, ids[:cut], torch.load(corpus / "wavs/LJ-2_mimi2.pt").tolist())
+    speaker = Speaker(model, setup.hparams.sampling, rules_of(setup.hparams))
+    expected = speaker.stream([ids[cut:]], prompt) if more else speaker.say(ids[cut:], prompt)
+    assert json.loads(capfd.readouterr().out) == list(expected)
+
+
+def test_the_voice_is_judged_against_other_recordings_of_each_speaker(tmp_path):
+    names = ["low_0", "high_1", "low_2", "low_3", "high_4"]
+    for number, name in enumerate(names):
+        write_hum(tmp_path / f"{name}.wav", name.split("_")[0], 0.5, number)
+
+    class Corpus(list):
+        speakers = [name.split("_")[0] for name in names]
+
+    corpus = Corpus({"wav": tmp_path / f"{name}.wav", "audio": None} for name in names)
+    assert references(corpus, range(5)) == [2, 4, 3, 0, 1]
+
+    def decode(tokens):
+        return torch.from_numpy(soundfile.read(corpus[tokens[0]]["wav"], dtype="float32")[0])
+
+    recogniser = types.SimpleNamespace(transcribe=lambda wave: "a", normalize=str)
+    scorer = Scorer(types.SimpleNamespace(decode=decode, sample_rate=24000), recogniser, tmp_path / "heard")
+    scorer.voices = reference_voices(corpus, range(5))
+    for number, speaker in enumerate(corpus.speakers):
+        scorer.add("a", generated=[0], recorded=[number], speaker=speaker)  # a model with only the low voice
+    result = scorer.finish()
+    assert (result["voice_accuracy"], result["voice_accuracy_floor"], result["voices"]) == (3 / 5, 1, 2)
 
 
 def test_evaluate_speaks_decodes_and_transcribes(corpus, spoken, whisper, tmp_path, capfd):
@@ -240,7 +282,16 @@ def test_mistakes_are_named(data, trained, corpus, mimi, whisper, spoken, tmp_pa
     wav = ("--output", tmp_path / "a.wav")
     score = ("--checkpoint", spoken, "--data", corpus / "cv.list")
     for command, arguments, message in [
-        (generate, (*speak, "--prompt_tokens", tmp_path / "half.pt"), "not the tokens of Mimi with 2"),
+        (
+            generate,
+            (*speak, "--prompt_text=a", "--prompt_tokens", tmp_path / "half.pt"),
+            "not the tokens of Mimi with 2",
+        ),
+        (generate, (*speak, "--prompt_tokens", tmp_path / "half.pt"), "Give its words in --prompt_text"),
+        (generate, (*speak, "--prompt_wav", corpus / "wavs/LJ-0.wav", "--prompt_text= "), "Give its words"),
+        (generate, (*speak, "--prompt_text=a"), "Give that in --prompt_wav"),
+        (generate, (*speak, "--prompt_text=a", "--prompt_tokens=me.wav"), "Give it as --prompt_wav"),
+        (generate, (*speak, "--prompt_text=a", "--prompt_wav", tmp_path / "half.pt"), "cannot be read as audio"),
         (generate, (*speak, *wav, "--codec_model", tmp_path), "cannot be loaded.*--codec_model"),
         (generate, (*speak, "--output", tmp_path / "a.mp3"), "must end in .pt"),
         (generate, (*speak, "--text_file", tmp_path / "half.pt"), "either --text or --text_file"),

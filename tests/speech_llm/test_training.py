@@ -14,7 +14,7 @@ from scripts.demos import speech_llm_data
 from speech_llm.data.sequences import Example, collate
 from speech_llm.data.tokenizer import encode
 from speech_llm.generate import voice_of
-from speech_llm.infer.decoding import GREEDY, Speaker
+from speech_llm.infer.decoding import GREEDY, Prompt, Speaker
 from tests.speech_llm.helpers import flags, open_model
 from tests.support import ROOT, losses, reference, rows, run
 from tests.trackers import StandIns, board_tags
@@ -208,7 +208,7 @@ def test_the_model_learns_from_text_and_voice(tmp_path):
         voice, right = voice_of(model, setup.hparams, tmp_path / f"{name}.wav"), 0
         for text in speech_llm_data.sentences(1600)[1500:]:
             right += list(
-                Speaker(model, voice, GREEDY).say(encode(setup.tokenizer, text))
+                Speaker(model, GREEDY).say(encode(setup.tokenizer, text), Prompt(voice))
             ) == speech_llm_data.tokens_of(text, name)
         print(f"{name}: {right} of 100 unseen sentences are exactly right")
         assert right > 90
