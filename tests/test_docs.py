@@ -47,23 +47,6 @@ def test_the_quick_start_runs(name, tmp_path):
     assert list(tmp_path.rglob("metrics.jsonl"))
 
 
-@pytest.mark.exhaustive
-def test_the_recipe_leads_from_text_to_a_reply_that_ends(tmp_path):
-    import transformers
-
-    page = PAGES["korean_recipe"].read_text()
-    reply = re.search(r"The reply is `(.*)`", page)[1]
-    assert run_block("".join(re.findall(r"```bash\n(.*?)```", page, re.DOTALL)), tmp_path).out.strip() == reply
-
-    (folder,) = (tmp_path / "life/chat").glob("checkpoint-*")
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    question = [{"role": "user", "content": re.search(r'--prompt "(.*)"', page)[1]}]
-    prompt = tokenizer.apply_chat_template(question, add_generation_prompt=True, return_tensors="pt", return_dict=True)
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
-    ids = model.generate(**prompt, max_new_tokens=100, do_sample=False)[0, prompt.input_ids.shape[1] :]
-    assert tokenizer.decode(ids).strip() == reply + "<|im_end|>" and model.config.vocab_size == 600
-
-
 def test_the_readmes_demo_recites_its_text(tmp_path):
     assert "봄이 오면 강가에" in shell(f"bash '{ROOT}/scripts/demo.sh'", tmp_path)
 

@@ -121,6 +121,18 @@ def other_tokenizer(*flags):
     return case
 
 
+def score_plot(folder):
+    flags = ["--models", trained(folder), "--text", text(folder), "--score_limit=1", "--plot"]
+    return Writes("scores.png", lambda path: [*flags, path], [folder / "text.txt"], overwrite=False)
+
+
+def scored_with_another_tokenizer(folder):
+    case = other_tokenizer("--models", "trained", "--text", TEXT, "--score_limit=1", "--tokenizer", "pieces{}")(folder)
+    for carried in folder.glob("trained/*/tokenizer.*"):
+        carried.unlink()
+    return case
+
+
 CASES = {
     "tokenizer": {
         "writes": tokenizer_files,
@@ -159,6 +171,12 @@ CASES = {
         "held_out": NO_VALIDATION,
         "dropped": NO_DATA_SET,
         "derived": other_tokenizer("--checkpoint", "trained", "--prompt", "봄", "--tokenizer", "pieces{}"),
+    },
+    "score": {
+        "writes": score_plot,
+        "held_out": NO_VALIDATION,
+        "dropped": "A bad record is an error, since scores compare only on the same items.",
+        "derived": scored_with_another_tokenizer,
     },
     "export": {
         "writes": exported_model,

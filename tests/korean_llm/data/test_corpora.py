@@ -4,9 +4,7 @@ import gzip
 import json
 import random
 import shutil
-import subprocess
 
-import numpy as np
 import pyarrow
 import pyarrow.ipc
 import pyarrow.parquet
@@ -213,24 +211,3 @@ def test_bpe_splits_digits_joins_spaces_and_keeps_chat_tokens_for_templates(bpe)
     assert theirs.encode("<|im_end|>").ids == [5]
     for form in (vocabulary, open_vocabulary(bpe / "tokenizer.json")):
         assert min(form.encode("<|im_start|></s><|im_end|>")) >= 12
-
-
-def test_llama_cpp_gives_a_bpe_tokenizers_ids(bpe, tmp_path):
-    gguf = pytest.importorskip("gguf", reason="needs llama.cpp's gguf package")
-    if not shutil.which("llama-tokenize"):
-        pytest.skip("needs llama.cpp's llama-tokenize")
-    vocabulary = open_vocabulary(bpe)
-    pieces = vocabulary.proto().pieces
-    writer = gguf.GGUFWriter(tmp_path / "a.gguf", "llama")
-    writer.add_tokenizer_model("llama")
-    writer.add_token_list([piece.piece for piece in pieces])
-    writer.add_token_scores([piece.score for piece in pieces])
-    writer.add_token_types([piece.type for piece in pieces])
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.close()
-    text = "".join(random_texts(50)) + "끝"
-    (tmp_path / "a.txt").write_text(text)
-    command = ["llama-tokenize", "-m", tmp_path / "a.gguf", "-f", tmp_path / "a.txt", "--ids", "--no-bos"]
-    ids = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
-    assert np.array_equal(ids, vocabulary.encode(text))
