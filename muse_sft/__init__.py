@@ -1,4 +1,4 @@
-"""Fine-tuning Qwen3, Qwen2 and Llama on chats and songs, in full or by LoRA."""
+"""Fine-tuning Qwen, Llama, Mistral and SmolLM3 on chats, preferences and songs, in full or by LoRA."""
 
 from __future__ import annotations
 

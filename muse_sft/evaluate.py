@@ -16,12 +16,12 @@ from common.cli.options import device_option, precision_option
 from common.models.hf_folder import ModelFolder
 from common.models.model_folder import open_model, recorded_args
 from muse_sft.data.dataset import Dataset, read_dataset
-from muse_sft.data.tokenizer import open_encoder
+from muse_sft.data.opening import open_encoder
 from muse_sft.settings import DataFlags, data_flags
 
 RECORDED = (
     *("system", "loss_scale", "add_non_thinking_prefix", "control_tokens", "max_length", "truncation_strategy"),
-    *("model_name", "model_author", "agent_template", "chat_layout"),
+    *("model_name", "model_author", "agent_template", "chat_layout", "use_chat_template"),
 )
 
 
@@ -68,6 +68,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     for key in ("model_name", "model_author"):
         if recorded.get(key) == [None, None]:  # as swift 3 records none
             del recorded[key]
+    if "use_chat_template" in given:  # then the rows are of another kind, and so is their default
+        recorded.pop("truncation_strategy", None)
     flags = data_flags(given, recorded)
     adapters = (str(model.adapter),) if model.adapter else ()
     encoder, flags = open_encoder(replace(flags, model=str(model.path), adapters=adapters))

@@ -1,6 +1,7 @@
 """Shows the rows of a data set as training sees them.
 
-It prints `input_ids` and `labels` as JSON lines, or coloured text.
+It prints `input_ids` and `labels` as JSON lines, or coloured text. For a pair, they are those of the chosen side,
+and `rejected_input_ids` and `rejected_labels` follow.
 """
 
 from __future__ import annotations
@@ -15,8 +16,9 @@ from common.cli import log
 from common.cli.errors import run_command
 from common.cli.flags import Parser, build, option
 from muse_sft.data.dataset import read_dataset
-from muse_sft.data.tokenizer import Encoder, Row, open_encoder
-from muse_sft.settings import DataFlags, data_flags
+from muse_sft.data.opening import open_encoder
+from muse_sft.data.tokenizer import Encoder, Row
+from muse_sft.settings import RLHF_TYPES, DataFlags, data_flags, pair_flags
 
 GREEN = "\x1b[32m"
 DIM = "\x1b[2m"
@@ -30,6 +32,7 @@ class ViewFlags:
 
     color: bool = option(False, "Text instead of JSON: green has loss, dim has none.", aliases=["--colour"])
     limit: int | None = option(None, "Show only this many rows.", least=1, value="ROWS")
+    rlhf_type: str | None = option(None, "Read the rows as pairs, as this method does.", choices=RLHF_TYPES)
 
 
 def coloured(row: Row, encoder: Encoder) -> str:
@@ -46,23 +49,24 @@ def coloured(row: Row, encoder: Encoder) -> str:
 
 def main(argv: Sequence[str] | None = None) -> None:
     given = Parser("muse_sft.inspect", __doc__, DataFlags, ViewFlags).read(argv)
-    flags = data_flags(given)
     view = build(ViewFlags, given)
-    encoder, flags = open_encoder(flags)
-    with read_dataset(encoder, flags) as data:
+    encoder, flags = open_encoder(pair_flags(given, view.rlhf_type) if view.rlhf_type else data_flags(given))
+    with read_dataset(encoder.for_pairs() if view.rlhf_type else encoder, flags) as data:
         for index, (file_number, row_number) in enumerate(data.picks[: view.limit].tolist()):
             file = data.files[file_number]
-            row = data[index]
             line = int(file.index["line"][row_number])
-            if view.color:
-                print(f"{file.path}:{line}: {len(row.ids)} tokens, {(row.labels >= 0).sum()} with loss")
-                print(coloured(row, encoder))
-            else:
-                place = {"file": str(file.path), "line": line, "row": row_number}
-                tokens = {"input_ids": row.ids.tolist(), "labels": row.labels.tolist()}
+            sides = dict(zip(("", "rejected_"), data.pair(index) if view.rlhf_type else [data[index]]))
+            shown: dict[str, object] = {"file": str(file.path), "line": line, "row": row_number}
+            for side, row in sides.items():
+                if view.color:
+                    counts = f"{len(row.ids)} tokens, {(row.labels >= 0).sum()} with loss"
+                    print(f"{file.path}:{line}: {'rejected, ' if side else ''}{counts}")
+                    print(coloured(row, encoder))
+                shown |= {f"{side}input_ids": row.ids.tolist(), f"{side}labels": row.labels.tolist()}
                 if row.weighted:
-                    tokens["loss_scale"] = row.loss.tolist()
-                print(json.dumps({**place, **tokens}))
+                    shown["loss_scale"] = row.loss.tolist()
+            if not view.color:
+                print(json.dumps(shown))
     for remark in data.report():
         log.note(remark)
 

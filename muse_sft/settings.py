@@ -1,4 +1,4 @@
-"""The flags of `swift sft`, with its defaults."""
+"""The flags of `swift sft` and `swift rlhf`, with their defaults."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from common.io.files import user_path
 from common.io.text import parse_json
 from muse_sft.compat import flags as refusals
 from muse_sft.compat.flags import IdleFlags
-from muse_sft.data.template import FORMATS, LOSS_SCALES, MODEL_TYPES
+from muse_sft.data.template import AUTO, FORMATS, LOSS_SCALES, MODEL_TYPES
 
 STRATEGIES = ("no", "steps", "epoch")
 SCHEDULES = ("cosine", "cosine_with_min_lr", "linear", "constant", "constant_with_warmup")
@@ -26,6 +26,13 @@ DTYPES = ("bfloat16", "float16", "float32")
 REPORTERS = ("tensorboard", "none", "all", "wandb", "swanlab", "comet_ml", "mlflow", "comet")
 MAX_SEED = 2**32 - 1
 LORA_LEARNING_RATE = 1e-4
+SIMPO_BETA = 2.0
+# Each method, with the flags that only some have.
+RLHF_TYPES = {
+    "dpo": ("label_smoothing", "rpo_alpha"),
+    "orpo": (),
+    "simpo": ("label_smoothing", "simpo_gamma", "cpo_alpha"),
+}
 LORA_FLAGS = (
     *("lora_rank", "lora_alpha", "lora_dropout", "use_rslora"),
     *("target_modules", "target_regex", "modules_to_save", "train_audio_tokens"),
@@ -47,7 +54,11 @@ class DataFlags:
         REQUIRED, "Files, folders, patterns or hub ids. NAME:SUBSET@SPLIT#N takes N rows of that split.", value="DATA"
     )
     model_type: str | None = option(None, "Selects the template. Default: from config.json.", choices=MODEL_TYPES)
-    template: str | None = option(None, "The chat format. Default: the model's.", choices=FORMATS)
+    template: str | None = option(
+        None, "The chat format; auto runs the model's Jinja template. Default: the model's.", choices=(AUTO, *FORMATS)
+    )
+    chat_template: Path | None = option(None, "A Jinja template to use, and to save, in place of the model's own.")
+    use_chat_template: bool = option(True, "false trains on plain documents, as `swift pt` does.")
     system: str | None = option(
         None, "The system text of rows without one, or a .txt file that holds it.", value="TEXT"
     )
@@ -61,7 +72,9 @@ class DataFlags:
     )
     max_length: int | None = option(None, "Tokens in a row. Default: the model's limit.", least=2, value="TOKENS")
     truncation_strategy: str = option(
-        "delete", "A longer row is dropped, or cut on that side.", choices=("delete", "right", "left")
+        "delete",
+        "A longer row is dropped, or cut on that side. Plain documents are by default split into several rows.",
+        choices=("delete", "right", "left", "split"),
     )
     columns: str | None = option(None, 'Renames columns, as JSON: {"old": "new"}.', value="JSON")
     strict: bool = option(False, "A malformed row is an error, instead of being dropped and counted.")
@@ -79,6 +92,10 @@ class DataFlags:
     chat_layout: str = option(
         "swift", "Whose text to follow where swift and Qwen's own chat templates differ.", choices=("swift", "model")
     )
+    rope_scaling: str | None = option(
+        None, "Stretches RoPE for a longer context: yarn, linear, or config.json's object.", value="KIND|JSON"
+    )
+    max_model_len: int | None = option(None, "That longer context.", least=2, value="TOKENS")
 
 
 @dataclass(frozen=True)
@@ -170,11 +187,41 @@ class TrainFlags:
     load_best_model_at_end: bool = option(False, "The run folder stands for its best checkpoint, not its last.")
     run_name: str | None = option(None, "The run's name in W&B and Comet.")
     fsdp: str | None = option(None, "Any value means --engine fsdp. A file's settings are not read.", value="ANY")
+    pretrain_data: tuple[str, ...] = option(
+        (), "Documents or token files (.bin) to mix in, against forgetting. Not with rlhf.", value="DATA"
+    )
+    pretrain_mix_ratio: float = option(0.3, "The share of the rows that come from them.", least=0, most=0.99)
+    pretrain_length: int | None = option(
+        None, "Tokens in such a row. Default: as in the average row of --dataset.", least=2, value="TOKENS"
+    )
+
+
+@dataclass(frozen=True)
+class RlhfFlags:
+    """Preference tuning."""
+
+    rlhf_type: str = option("dpo", "The method.", choices=RLHF_TYPES)
+    beta: float = option(
+        0.1, "Scales the rewards; for orpo, weighs the odds ratio. For simpo the default is 2.", least=0
+    )
+    label_smoothing: float = option(0.0, "dpo, simpo: the chance that a pair is labelled wrongly.", least=0, most=0.5)
+    rpo_alpha: float | None = option(None, "dpo: the weight of the chosen replies' cross-entropy.", least=0)
+    simpo_gamma: float = option(1.0, "simpo: the margin that the rewards should have.", least=0)
+    cpo_alpha: float = option(1.0, "simpo: the weight of the chosen replies' cross-entropy; the paper has 0.", least=0)
+    nll_on_prompt: bool = option(False, "That cross-entropy covers the prompt too, as in TRL's ORPOTrainer.")
+    ref_model: str | None = option(None, "dpo: the reference. Default: --model, without --adapters.", value="MODEL")
+    ref_adapters: str | None = option(None, "dpo: a LoRA checkpoint to put on the reference.", value="DIR")
+    loss_type: str | None = option(None, "Only each method's own is implemented.", choices=("sigmoid", "simpo"))
+
+    @property
+    def nll_weight(self) -> float:
+        """Of the chosen replies' cross-entropy in the loss."""
+        return {"dpo": self.rpo_alpha or 0.0, "orpo": 1.0, "simpo": self.cpo_alpha}[self.rlhf_type]
 
 
 @dataclass(frozen=True)
 class Flags:
-    """A whole `swift sft` command."""
+    """A whole `swift sft` command, or with `rlhf` one of `swift rlhf`."""
 
     data: DataFlags
     train: TrainFlags
@@ -182,16 +229,21 @@ class Flags:
     idle: IdleFlags
     options: RunOptions
     warnings: tuple[str, ...] = ()
+    rlhf: RlhfFlags | None = None
 
     @property
     def values(self) -> dict[str, Any]:
         """The trainer's own flags as JSON."""
-        return as_data(self.data, self.train, self.lora)
+        return as_data(self.data, self.train, self.lora, *([self.rlhf] if self.rlhf else []))
 
     @property
     def output_dir(self) -> Path:
         assert self.train.output_dir
         return self.train.output_dir
+
+    @property
+    def cache_dir(self) -> Path:
+        return self.data.cache_dir or self.output_dir / "cache"
 
     @property
     def pack_length(self) -> int | None:
@@ -253,9 +305,29 @@ def data_flags(given: argparse.Namespace, *sections: Mapping[str, Any]) -> DataF
     adapters = build(DataFlags, given, *sections, refusals.STAND_INS).adapters
     if len(adapters) > 1:
         raise UserError("--adapters takes one adapter. muse_sft.merge folds another into the model first.")
-    flags = build(DataFlags, given, *sections, {"model": adapters[0]} if adapters else {})
+    defaults = {"model": adapters[0]} if adapters else {}
+    if not build(DataFlags, given, *sections, refusals.STAND_INS).use_chat_template:
+        defaults["truncation_strategy"] = "split"
+    flags = build(DataFlags, given, *sections, defaults)
+    if flags.truncation_strategy == "split" and flags.use_chat_template:
+        raise UserError("--truncation_strategy split is for plain documents. It needs --use_chat_template false.")
+    if flags.chat_template and flags.template not in (None, AUTO):
+        raise UserError(f"--chat_template and --template {flags.template} are two formats. Choose one.")
+    if flags.max_model_len and not flags.rope_scaling:
+        raise UserError("--max_model_len needs --rope_scaling. To limit rows, use --max_length.")
     if len(flags.model_name) > 2 or len(flags.model_author) > 2:
         raise UserError("--model_name and --model_author take one or two values. Put a name with spaces in quotes.")
+    return flags
+
+
+def pair_flags(given: argparse.Namespace, rlhf_type: str, *sections: Mapping[str, Any]) -> DataFlags:
+    """The data flags for preference pairs. As in swift, only ORPO has loss on the replies before the last."""
+    defaults = {"loss_scale": "default" if rlhf_type == "orpo" else "last_round", "truncation_strategy": "delete"}
+    flags = data_flags(given, *sections, defaults)
+    if flags.loss_scale == "all" or "hermes" in flags.loss_scale:
+        raise UserError(f"--loss_scale {flags.loss_scale} is not implemented for pairs. Use last_round or default.")
+    if flags.truncation_strategy == "split":
+        raise UserError("--truncation_strategy split is not implemented for pairs. Use delete, left or right.")
     return flags
 
 
@@ -297,6 +369,8 @@ def _problems(data: DataFlags, flags: TrainFlags) -> Iterator[str]:
         yield "--ignore_data_skip is implemented only with --resume_only_model."
     if flags.eval_samples and data.loss_scale == "all":
         yield "--eval_samples finds a prompt's end by its labels, so it cannot run with --loss_scale all."
+    if data.rope_scaling and flags.train_type == "lora":
+        yield "--rope_scaling would be lost, as an adapter has no config.json. Put it into that of a copy of the model."
 
     has_val_data = bool(flags.val_dataset or flags.split_dataset_ratio)
     yield from _interval_problems(flags, has_val_data)
@@ -309,6 +383,30 @@ def _problems(data: DataFlags, flags: TrainFlags) -> Iterator[str]:
                 f"--{name} compares checkpoints, so each must be validated. "
                 "Give --eval_strategy and --save_strategy one value, and make --save_steps a multiple of --eval_steps."
             )
+
+
+def _rlhf_problems(flags: RlhfFlags, train: TrainFlags) -> Iterator[str]:
+    method = flags.rlhf_type
+    if method != "dpo" and (flags.ref_model or flags.ref_adapters):
+        yield f"--rlhf_type {method} has no reference. Leave out --ref_model and --ref_adapters."
+    if flags.loss_type not in (None, {"dpo": "sigmoid", "simpo": "simpo"}.get(method)):
+        yield f"--loss_type {flags.loss_type} is not implemented for --rlhf_type {method}. Leave it out."
+    if not flags.beta and not flags.nll_weight:
+        yield "--beta is 0, so nothing would be learnt."
+    if train.pretrain_data:
+        yield "--pretrain_data is implemented only for muse_sft.train."
+
+
+def _rlhf_warnings(flags: RlhfFlags, data: DataFlags, named: Collection[str]) -> Iterator[str]:
+    for name in dict.fromkeys(name for names in RLHF_TYPES.values() for name in names):
+        if name in named and name not in RLHF_TYPES[flags.rlhf_type]:
+            yield f"--{name} has no effect with --rlhf_type {flags.rlhf_type}."
+    if flags.nll_on_prompt and not flags.nll_weight:
+        yield "--nll_on_prompt has no effect, as the loss has no cross-entropy."
+    if "lora_dropout" in named:
+        yield "--lora_dropout has no effect: as in swift, preference tuning runs without dropout."
+    if flags.rlhf_type == "dpo" and data.adapters and not (flags.ref_model or flags.ref_adapters):
+        yield f"As in swift, the reference has no adapter. --ref_adapters {data.adapters[0]} would give it this one."
 
 
 def _validates_each_checkpoint(flags: TrainFlags) -> bool:
@@ -352,9 +450,11 @@ def _warnings(train: TrainFlags, named: Collection[str]) -> Iterator[str]:
         yield f"--fsdp {train.fsdp} runs as --engine fsdp, unless --engine is given. Nothing is offloaded to the host."
 
 
-def read_flags(description: str | None, argv: Sequence[str] | None) -> Flags:
-    classes = (DataFlags, TrainFlags, LoraOptions, RunOptions, IdleFlags)
-    parser = Parser("muse_sft.train", description, *classes)
+def read_flags(description: str | None, argv: Sequence[str] | None, command: str = "train") -> Flags:
+    """The flags of the command `train` or `rlhf`."""
+    own = (RlhfFlags,) if command == "rlhf" else ()
+    classes = (*own, DataFlags, TrainFlags, LoraOptions, RunOptions, IdleFlags)
+    parser = Parser(f"muse_sft.{command}", description, *classes)
     parser.add_argument("--config", metavar="FILE", help="A YAML file of these flags. The command line wins.")
     given, leftover = parser.parse_known_args(argv)
     section = _read_config_file(user_path(given.config)) if given.config else Section()
@@ -365,13 +465,19 @@ def read_flags(description: str | None, argv: Sequence[str] | None) -> Flags:
     problems = refusals.unknown_flags(refusals.leftover_flags(leftover), section, keys_of(*classes))
     problems += refusals.take_bad_values(classes, given, section)
     named = {*vars(given), *section}
+    rlhf = build(RlhfFlags, given, section) if own else None
+    if rlhf and rlhf.rlhf_type == "simpo" and "beta" not in named:
+        rlhf = replace(rlhf, beta=SIMPO_BETA)
     try:
-        data = data_flags(given, section)
+        data = pair_flags(given, rlhf.rlhf_type, section) if rlhf else data_flags(given, section)
     except UserError as error:
         refusals.refuse([*problems, str(error)])
         raise
     train = _with_defaults(build(TrainFlags, given, section), data, named)
-    refusals.refuse([*problems, *_problems(data, train)])
+    for name in ("pretrain_mix_ratio", "pretrain_length"):
+        if name in named and getattr(train, name) and not train.pretrain_data:
+            problems.append(f"--{name} needs --pretrain_data.")
+    refusals.refuse([*problems, *_problems(data, train), *(_rlhf_problems(rlhf, train) if rlhf else ())])
 
     lr_floor(train)
 
@@ -380,11 +486,13 @@ def read_flags(description: str | None, argv: Sequence[str] | None) -> Flags:
         options = replace(options, recompute=train.gradient_checkpointing)
     if train.fsdp and "engine" not in named:
         options = replace(options, engine="fsdp")
+    lora = build(LoraOptions, given, section)
     return Flags(
         data=data,
         train=train,
-        lora=build(LoraOptions, given, section),
+        lora=replace(lora, lora_dropout=0.0) if rlhf else lora,
         idle=build(IdleFlags, given, section),
         options=options,
-        warnings=tuple(_warnings(train, named)),
+        warnings=(*_warnings(train, named), *(_rlhf_warnings(rlhf, data, named) if rlhf else ())),
+        rlhf=rlhf,
     )

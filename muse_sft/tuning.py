@@ -182,6 +182,7 @@ def _new_lora(encoder: Encoder, config: DecoderConfig, flags: Flags) -> Tuning:
 def choose_tuning(encoder: Encoder, flags: Flags) -> Tuning:
     model = encoder.model
     config = replace(decoder_config(model), neftune_alpha=flags.train.neftune_noise_alpha)
+    hf.require_within_window(model.config, flags.data.max_length or 0, "--max_length", model.path / "config.json")
     if flags.train.train_type == "full":
         remarks = (f"The adapter {model.adapter} is merged into its base, and all of that trains.",)
         frozen = _frozen_tensors(config, flags.train)
@@ -190,8 +191,11 @@ def choose_tuning(encoder: Encoder, flags: Flags) -> Tuning:
         return _new_lora(encoder, config, flags)
 
     spec, _ = peft.read_adapter(model.adapter, config)
+    if flags.rlhf:  # it would be noise in the rewards
+        spec = replace(spec, dropout=0.0)
     is_whole = EMBEDDING in spec.saved
     if not is_whole and not set(_token_ids(encoder, flags.train)) <= set(spec.tokens):
         raise UserError(f"{model.adapter} does not train these tokens' rows. Start anew from its muse_sft.merge.")
-    remarks = (f"The adapter {model.adapter} trains on, with its own rank, scale, dropout and modules.",)
+    own = "rank, scale and modules" if flags.rlhf else "rank, scale, dropout and modules"
+    remarks = (f"The adapter {model.adapter} trains on, with its own {own}.",)
     return Tuning(model, config, flags.train.seed, spec, remarks=remarks)

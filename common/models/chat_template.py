@@ -94,7 +94,7 @@ class ChatTemplate:
             self._templates = {name: _sandbox().from_string(source) for name, source in sources.items()}
         except (jinja2.TemplateSyntaxError, RecursionError, SyntaxError) as error:
             raise UserError(f"the chat template of {model.path} is not valid Jinja: {error}") from None
-        self._variables = model.token_roles()  # bos_token, eos_token and the like
+        self.variables = model.token_roles()  # bos_token, eos_token and the like
 
         # This tokenizer reads special tokens as text. The template's own reach it under names that nobody can guess.
         self._tokenizer = Tokenizer.from_str(tokenizer.to_str()) if tokenizer else model.tokenizer()
@@ -103,7 +103,7 @@ class ChatTemplate:
         self._specials = {token_id: token for token_id, token in added.items() if token.special}
         self.special_ids = {token.content: token_id for token_id, token in self._specials.items()}
         longest_first = sorted(self.special_ids, key=len, reverse=True)
-        self._special = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        self.special_pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
         self._secret = secrets.token_hex(8)
         aliases = {token_id: self._alias(token) for token_id, token in self._specials.items()}
         self._tokenizer.add_tokens(list(aliases.values()))
@@ -119,19 +119,22 @@ class ChatTemplate:
     def escape(self, value: Any) -> Any:
         """Text, or JSON data, with its special tokens' spellings hidden until `encode` reads them as text."""
         if isinstance(value, str):
-            return self._special.sub(lambda match: f"\ud800{self.special_ids[match[0]]}\ud801", value)
+            return self.special_pattern.sub(lambda match: f"\ud800{self.special_ids[match[0]]}\ud801", value)
         if isinstance(value, Mapping):
             return {self.escape(key): self.escape(item) for key, item in value.items()}
         if isinstance(value, (list, tuple)):
             return [self.escape(item) for item in value]
         return value
 
+    def unescape(self, text: str) -> str:
+        return ESCAPED.sub(lambda match: self._specials[int(match[1])].content, text)
+
     def render(
         self, messages: Messages, tools: Messages | None = None, add_generation_prompt: bool = False, **variables: Any
     ) -> str:
         """The text that transformers' `apply_chat_template` gives. Raises TemplateFailed."""
         template = self._templates["tool_use" if tools and "tool_use" in self._templates else "default"]
-        inputs = {"messages": messages, "tools": tools or None, "documents": None, **self._variables, **variables}
+        inputs = {"messages": messages, "tools": tools or None, "documents": None, **self.variables, **variables}
         room = MAX_ADDED_CHARACTERS + 8 * len(str(inputs))
         parts = []
         try:
@@ -147,9 +150,8 @@ class ChatTemplate:
 
     def encode(self, text: str) -> list[int]:
         """The ids of a rendered text. Special tokens are tokens, except those that `escape` has hidden."""
-        text = self._special.sub(lambda match: self._alias_text(match[0]), text)
-        text = ESCAPED.sub(lambda match: self._specials[int(match[1])].content, text)
-        ids = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        text = self.special_pattern.sub(lambda match: self._alias_text(match[0]), text)
+        ids = self._tokenizer.encode_batch_fast([self.unescape(text)], add_special_tokens=False)[0].ids
         return [self._real_ids.get(token_id, token_id) for token_id in ids]
 
     def prompt_ids(self, messages: Messages, tools: Messages | None = None, **variables: Any) -> list[int]:

@@ -120,6 +120,13 @@ def activation_bytes(
     return tokens * saved + max(head, backward)
 
 
+def shared_prefix_bytes(config: DecoderConfig, distinct: int, tokens: int, plan: Plan, checkpointing: bool) -> int:
+    """What `SharedPrefixes` add to the bytes of the `distinct` tokens: attention runs on all `tokens`."""
+    size = torch.finfo(plan.dtype).bits // 8
+    block = size * ((tokens - distinct) * sum(config.qkv_sizes) + tokens * config.qkv_sizes[0])
+    return block if checkpointing else config.layers * block
+
+
 def language_model(
     config: DecoderConfig,
     batch_size: int,

@@ -69,7 +69,7 @@ class Engine:
         self._all_reduces: list[Any] = []
         if self.sharded:
             self._shard(blocks)
-        elif world.size > 1:
+        elif world.size > 1 and any(param.requires_grad for param in model.parameters()):
             self._replicate()
         params = {name: param for name, param in model.named_parameters() if param.requires_grad}
         matrices = hidden_matrices(model, blocks) if muon else {}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import itertools
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -37,11 +37,19 @@ HIGH_LR = 1.0  # Adam moves each weight by about the lr
 LR_SAMPLES = 1000
 
 
-def build_trainer(run: Run, job: Job) -> Trainer:
-    """The trainer, with the weights and the optimizer's state that the run starts from.
+@dataclass(frozen=True)
+class Setup:
+    """How a job will run. It is chosen before any weight is allocated."""
 
-    A dry run raises `DryRunDone` instead, before any weight is allocated or any file written.
-    """
+    plan: Plan
+    choice: EngineChoice
+    meta_model: nn.Module
+    shortages: list[str]  # of memory or disk
+    tries_graphs: bool
+
+
+def plan_training(run: Run, job: Job) -> Setup:
+    """Checks the job, chooses how it runs, and logs the banner."""
     _check_lr(run, job)
     checks.require_same_run(run, job)
 
@@ -53,21 +61,32 @@ def build_trainer(run: Run, job: Job) -> Trainer:
     log_banner(run, job, plan, kernel_choice, choice, meta_model)
     shortages = memory.check_fit(run, job, choice.memory, meta_model)
     tries_graphs = autotune.announce_graphs(run, job.model, plan, choice)
+    return Setup(plan, choice, meta_model, shortages, tries_graphs)
 
+
+def build_trainer(run: Run, job: Job, setup: Setup | None = None) -> Trainer:
+    """The trainer, with the weights and the optimizer's state that the run starts from.
+
+    A dry run raises `DryRunDone` instead, before any weight is allocated or any file written.
+    """
+    setup = setup or plan_training(run, job)
+    plan = setup.plan
+    meta_model = setup.meta_model
     frozen = _read_pretrained(job.model.frozen, meta_model)
     state = _starting_state(run, job, meta_model, frozen)
     progress = _progress(run, job, plan, state)
     if run.options.dry_run:
         job.sampler.load(job.sampler.indices(progress.position).micro_batches[0])
-        verdict = f"the flags and the data are right, but {' and '.join(shortages)}" if shortages else "all is in order"
+        shortages = " and ".join(setup.shortages)
+        verdict = f"the flags and the data are right, but {shortages}" if shortages else "all is in order"
         run.log.info(f"Dry run: {verdict}. Nothing was trained.")
         raise DryRunDone(0)
 
-    engine = _build_engine(run, job, plan, choice, meta_model, frozen, state.weights)
+    engine = _build_engine(run, job, plan, setup.choice, meta_model, frozen, state.weights)
     engine.load_optimizer_state(state)
     if run.group.device.type == "cpu":
         keep_freed_memory()
-    if tries_graphs:
+    if setup.tries_graphs:
         autotune.choose_graphs(run, job, engine, progress.position)
 
     # The output folder changes last, so that a start which fails above leaves it as it was.
@@ -75,6 +94,19 @@ def build_trainer(run: Run, job: Job) -> Trainer:
     mark_started()
     del state, frozen  # a start from a checkpoint saves at once, and the host should not hold two copies
     return Trainer(run, job, engine, progress)
+
+
+def frozen_engine(run: Run, job: Job, setup: Setup) -> Engine:
+    """The job's pretrained model for forward passes only, such as DPO's reference. It is sharded as `setup` says."""
+
+    def build(plan: Plan, activation_checkpointing: bool) -> nn.Module:
+        return job.model.build(plan, activation_checkpointing).requires_grad_(False)
+
+    spec = replace(job.model, build=build)
+    meta_model = _meta_model(spec, setup.plan)
+    frozen = _read_pretrained(spec.frozen, meta_model)
+    weights = _read_pretrained(spec.pretrained, meta_model)
+    return _build_engine(run, replace(job, model=spec), setup.plan, setup.choice, meta_model, frozen, weights)
 
 
 def _check_lr(run: Run, job: Job) -> None:
@@ -184,7 +216,7 @@ def _build_engine(
     is_sharded = choice.engine in sharding.SHARDS_WEIGHTS and run.world.size > 1
     on_meta = is_sharded and sharding.can_start_on_meta(meta_model)
     muon = None
-    if run.options.optimizer == "muon":
+    if run.options.optimizer == "muon" and any(param.requires_grad for param in meta_model.parameters()):
         dtype = torch.bfloat16 if plan.dtype == torch.bfloat16 else torch.float32  # fp16's range is too small
         muon = MuonSettings(run.options.muon_momentum, dtype)
 

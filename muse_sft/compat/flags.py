@@ -1,4 +1,4 @@
-"""The flags of `swift sft` that have no effect here, and those that are refused. One message names all of those."""
+"""The flags of swift that have no effect here, and those that are refused. One message names all of those."""
 
 from __future__ import annotations
 
@@ -84,6 +84,7 @@ ZERO = {
 }
 OFF = ("false", "none")
 USE_LORA = "Plain --train_type lora works."
+PAIRS_ONLY = "muse_sft.rlhf has the methods that learn from pairs: dpo, orpo and simpo."
 MISSING = (
     Missing("use_dora", USE_LORA, OFF),
     Missing("init_weights|init_lora_weights", "Adapters start as in plain LoRA; leave the flag out.", ("true",)),
@@ -93,7 +94,13 @@ MISSING = (
     Missing(r"(lora_ga|adalora|boft|vera|reft|fourier|llamapro)_\w+|adapter_(act|length)|target_parameters", USE_LORA),
     Missing(r"use_galore|galore_\w+|lisa_\w+", "--train_type lora also saves memory.", (*OFF, "0")),
     Missing(r"(quant|bnb|hqq)_\w+", "Without it, LoRA holds the base in 16 bits; --engine fsdp shards that.", OFF),
-    Missing("rlhf_type|ref_model|beta", "Fine-tune on the preferred replies."),
+    Missing("rlhf_type|ref_(model|adapters)|beta|(rpo|cpo)_alpha|simpo_gamma", "It is a flag of muse_sft.rlhf."),
+    Missing(
+        "ld_alpha|discopop_tau|loss_weights|f_divergence_type|reference_free", "Plain DPO and --rpo_alpha work.", OFF
+    ),
+    Missing(r"(un)?desirable_weight|reward_\w+|teacher_\w+|use_vllm|vllm_\w+|num_generations", PAIRS_ONLY, OFF),
+    Missing("ref_model_(type|revision)", "Name the reference's folder by --ref_model."),
+    Missing("disable_dropout|precompute_ref_log_probs", "muse_sft.rlhf always does so.", ("true",)),
     Missing("task_type", "Only causal_lm works.", ("causal_lm",)),
     Missing("sequence_parallel_size", "--gradient_checkpointing true makes long rows fit.", ("1",)),
     Missing("deepspeed_autotp_size|device_map|max_memory", "--engine fsdp spreads a model over GPUs.", ("none",)),
@@ -108,11 +115,9 @@ MISSING = (
     Missing(r"eval_(use_evalscope|dataset\w*|limit|generation_config)", "Run EvalScope on a checkpoint.", OFF),
     Missing("metric_for_best_model", "The best checkpoint has the lowest eval_loss.", ("loss", "eval_loss")),
     Missing("greater_is_better", "The best checkpoint has the lowest eval_loss.", OFF),
-    Missing("template_backend", "--chat_layout model gives the text of Qwen's own templates.", ("swift",)),
-    Missing("use_chat_template", "--loss_scale all trains on every token of a chat.", ("true",)),
+    Missing("template_backend", "--template auto runs the model's Jinja template.", ("swift",)),
     Missing("response_prefix", "--add_non_thinking_prefix decides how replies start.", ("",)),
     Missing("disable_ignore_empty_think", "Use --loss_scale ignore_empty_think.", ("true",)),
-    Missing("rope_scaling|max_model_len", "RoPE is as config.json has it; --max_length limits rows."),
     Missing("group_by_length", "Rows are never padded, so it would save nothing.", OFF),
     Missing("packing_strategy", "Only binpack works.", ("binpack",)),
     Missing("max_epochs", "Use --num_train_epochs."),
@@ -127,7 +132,7 @@ MISSING = (
 )
 # For a value that is no choice of a flag that we have.
 OTHER_VALUES = {
-    "template": "For a base model, chatml with --modules_to_save embed_tokens lm_head works.",
+    "template": "auto runs the model's own. For a base model, use chatml with --modules_to_save embed_tokens lm_head.",
     "optim": "--train_type lora needs less memory for Adam.",
 }
 STAND_INS = {"model": "any", "dataset": "any"}  # for the required flags, while another is checked

@@ -26,15 +26,17 @@ from common.train.loop import Trainer
 from common.train.run import Run
 from common.train.validation import BestScore
 from muse_sft.data.dataset import Dataset
-from muse_sft.data.sampler import RowSampler
+from muse_sft.data.sampler import ReplaySampler, RowSampler
 from muse_sft.data.tokenizer import Encoder
-from muse_sft.settings import DataFlags, TrainFlags
+from muse_sft.settings import DataFlags, RlhfFlags, TrainFlags
 from muse_sft.tuning import Tuning
 
 RECORDS = ("args.json", "settings.json", "metrics.jsonl", "logging.jsonl", "dropped_rows.jsonl")
 SPLIT = "val_dataset.jsonl"
 PROGRESS = "global_step/max_steps"
 EMPTY_WINDOW = {"loss": 0.0, "steps": 0, "right": 0.0, "tokens": 0.0}
+WINDOW_KEYS = {"correct": "right"}  # the model's sums that resume states hold under another name
+METRIC_NAMES = {"correct": "token_acc"}
 
 
 def duration(seconds: float) -> str:
@@ -62,13 +64,20 @@ def banner(flags: TrainFlags, tuning: Tuning, sampler: RowSampler, steps: int) -
     lines = tuning.describe()
     if sampler.packs is not None:
         lines.append(f"Packing: {len(sampler.data):,} samples in {len(sampler.packs):,} rows")
+    if isinstance(sampler, ReplaySampler):
+        replay = sampler.replay
+        passes = steps / sampler.steps_per_epoch * sampler.windows / len(replay)
+        lines.append(
+            f"Replay: {sampler.windows:,} of an epoch's {sampler.row_count:,} rows are windows of {replay.length:,} "
+            f"tokens; the run reads --pretrain_data {passes:.3g} times"
+        )
     advice = "--per_device_train_batch_size {} --gradient_accumulation_steps {}"
     follow_from_others = {"eval_strategy": flags.save_strategy, "eval_steps": flags.save_steps}
     return Banner(
         batch=f"{sampler.step_rows} rows, of {sampler.row_lengths.mean():,.0f} tokens on average",
         epochs=steps / sampler.steps_per_epoch,
         lines=lines,
-        defaults=defaults_of(DataFlags, TrainFlags, LoraOptions) | follow_from_others,
+        defaults=defaults_of(DataFlags, TrainFlags, LoraOptions, RlhfFlags) | follow_from_others,
         smaller_batch=halved_batch(advice, sampler.batch_size, flags.gradient_accumulation_steps or 1),
     )
 
@@ -168,8 +177,9 @@ class Report:
             window = totals["window"]
             window["loss"] += step.loss
             window["steps"] += 1
-            window["right"] += step.sums["correct"]
-            window["tokens"] += step.denominator
+            window["tokens"] += step.denominator  # or pairs
+            for name, value in step.sums.items():
+                window[WINDOW_KEYS.get(name, name)] = window.get(WINDOW_KEYS.get(name, name), 0.0) + value
             totals["loss_sum"] += step.loss
             totals["steps"] += 1
         totals["rows"] += sum(len(micro_batch) for micro_batch in step.indices.micro_batches)
@@ -182,12 +192,15 @@ class Report:
         """Logs the training metrics since the last such line. As in swift, the lr is that of the next step."""
         window = self.totals["window"]
         self.totals["window"] = dict(EMPTY_WINDOW)
+        means = {}
+        for name in step.sums:
+            means[METRIC_NAMES.get(name, name)] = window.get(WINDOW_KEYS.get(name, name), 0) / (window["tokens"] or 1)
         self.line(
             {
                 "loss": window["loss"] / window["steps"] if window["steps"] else math.nan,
                 "grad_norm": step.grad_norm,
                 "learning_rate": self.trainer.job.optimizer.lr_schedule(step.number),
-                "token_acc": window["right"] / (window["tokens"] or 1),
+                **means,
             }
         )
 

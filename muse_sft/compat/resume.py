@@ -13,7 +13,7 @@ from typing import Any
 
 from common.cli.errors import Diverged, UserError
 from common.cli.flags import as_data
-from common.io.text import suffix
+from common.io.text import read_json_object, suffix
 from common.models.model_folder import CHECKPOINT_NAMES
 from common.models.weights import saved_dtype
 from common.resume.checkpoints import CheckpointFolder
@@ -25,6 +25,8 @@ from muse_sft.compat import run_folder
 from muse_sft.compat.checkpoint import read_checkpoint
 from muse_sft.data.cache import listed_tokens, salted_checksum
 from muse_sft.data.dataset import Dataset
+from muse_sft.data.replay import Replay
+from muse_sft.data.template import FORMATS
 from muse_sft.data.tokenizer import Encoder
 from muse_sft.settings import Flags, TrainFlags
 from muse_sft.tuning import Tuning
@@ -43,6 +45,7 @@ EARLIER_KEYS = {
 }
 EARLIER_SPLIT = "earlier_split"  # in the extra state; empty for a run that this release began
 SPLIT_FLAGS = ("dataset", "val_dataset", "split_dataset_ratio")
+FROM_THE_MODEL = ("template", "system", "max_length")
 READING = ("encoder_checksum", "dataset_checksums", "rows")  # the keys that depend on how the data is read
 
 
@@ -76,6 +79,26 @@ def earlier_split(flags: Flags) -> list[str]:
         is_same_data = all(record["run"]["settings"].get(name) == flags.values[name] for name in SPLIT_FLAGS)
         return record["notes"][EARLIER_SPLIT] if is_same_data else []
     return []
+
+
+def earlier_template(flags: Flags) -> str | None:
+    """The template of the run that this command goes on with. An earlier release had no `auto` to take by default."""
+    train = flags.train
+    given = train.resume_from_checkpoint
+    if given and not train.ignore_data_skip and (given / "args.json").exists():
+        template = read_json_object(given / "args.json").get("template")
+    elif given and (given / "state.json").exists():
+        template = newest_record(given.parent.parent, upgrade).get("run", {}).get("settings", {}).get("template")
+    elif flags.options.fresh:
+        return None
+    else:
+        # The flags whose values depend on the model are not known yet.
+        known = {name: value for name, value in run_folder.arguments(flags).items() if name not in FROM_THE_MODEL}
+        folder = (
+            run_folder.choose(flags.output_dir, known, False, quiet=True) if train.add_version else flags.output_dir
+        )
+        template = newest_record(folder, upgrade).get("run", {}).get("settings", {}).get("template")
+    return template if isinstance(template, str) and template in FORMATS else None
 
 
 def _given(folder: Path, flags: TrainFlags) -> Path | None:
@@ -167,7 +190,9 @@ def _adopt_todays_reading(run: Run, today: dict[str, Any], encoder: Encoder, tra
         return
 
 
-def identity(run: Run, flags: Flags, tuning: Tuning, encoder: Encoder, train: Dataset, val: Dataset) -> dict[str, Any]:
+def identity(
+    run: Run, flags: Flags, tuning: Tuning, encoder: Encoder, train: Dataset, val: Dataset, replay: Replay | None
+) -> dict[str, Any]:
     """The facts about model and data that a resumed run must match."""
     values = flags.values
     order = ("data_seed", "dataset_shuffle", "train_dataloader_shuffle", "max_length", "truncation_strategy")
@@ -182,6 +207,9 @@ def identity(run: Run, flags: Flags, tuning: Tuning, encoder: Encoder, train: Da
         "lora_scale": tuning.lora.scale if tuning.lora else None,
         "frozen_tensors": list(tuning.frozen) or None,
         "packing_length": flags.pack_length,
+        "rlhf_type": flags.rlhf.rlhf_type if flags.rlhf else None,
+        "reference_checksum": None,  # DPO's recipe sets it
+        "pretrain_data": replay.identity if replay else None,
     }
     before = run.resumed.identity
     if not before:

@@ -39,6 +39,7 @@ def arguments(flags: Flags) -> dict[str, Any]:
     batch_size = flags.train.per_device_train_batch_size
     accumulation = flags.train.gradient_accumulation_steps
     values[BATCH] = batch_size * accumulation if accumulation else f"{batch_size} x default"
+    values.setdefault("rlhf_type", None)
     return values
 
 
@@ -61,7 +62,9 @@ def _unfinished(folder: Path, template: str) -> dict[str, Any] | None:
     if "text_encoding" not in mark["arguments"] and mark["arguments"].get("template") == "qwen3":
         free += ("template",) if template in QWEN3_KINDS else ()  # an earlier release took it for all of them
     defaults = defaults_of(DataFlags, TrainFlags, LoraOptions)  # for flags that are newer than the run
-    return {name: value for name, value in (defaults | mark["arguments"]).items() if name not in free}
+    return {
+        name: value for name, value in (defaults | {"rlhf_type": None} | mark["arguments"]).items() if name not in free
+    }
 
 
 def _keeps_the_batch(folder: Path, before: object, now: object) -> bool:
@@ -78,7 +81,7 @@ def choose(output: Path, values: Mapping[str, Any], fresh: bool, quiet: bool = F
     # Look for the newest unfinished run with the same arguments.
     near_miss = ""
     for folder in candidates:
-        before = _unfinished(folder, values["template"])
+        before = _unfinished(folder, values.get("template", ""))
         if before is None:
             continue
         changed = [name for name in values if name in before and before[name] != values[name]]

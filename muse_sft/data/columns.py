@@ -27,6 +27,7 @@ REPLY = (
 USER_TURN = ("user", "human")
 ASSISTANT_TURN = ("assistant", "gpt", "bot")
 KNOWN = frozenset([*MESSAGES, *SYSTEM, *QUERY, *REPLY, *USER_TURN, *ASSISTANT_TURN, "history"])
+PAIR = ("chosen", "rejected", "rejected_response", "rejected_messages")
 
 LEFT_OUT = "_"  # `--columns` renames a column to this to say that it is not needed
 PLAIN_TEXT = ("text", "content")  # replies that need no prompt

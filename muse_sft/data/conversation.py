@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -47,6 +47,10 @@ class Conversation:
     system: str | None
     rounds: list[Round]
     tools: tuple[str, ...] = ()  # a line of JSON for each tool that the model may call
+
+    @property
+    def texts(self) -> list[str]:
+        return [self.system or "", *(text for turn in self.rounds for text in (turn.query, turn.reply or ""))]
 
     def as_messages(self) -> list[dict[str, Any]]:
         messages: list[dict[str, Any]] = []
@@ -174,7 +178,7 @@ def _number_as_text(value: Any) -> Any:
     return value
 
 
-def _is_message_list(value: Any) -> bool:
+def is_message_list(value: Any) -> bool:
     if not isinstance(value, list) or not value:
         return False
     return isinstance(value[0], dict) and Fields(value[0]).has("role", "from")
@@ -211,11 +215,13 @@ def _question_and_answer(row: Fields, unused: dict[Any, None]) -> list[Message]:
             query = _number_as_text(row.take(columns.USER_TURN, "the prompt"))
             reply = _number_as_text(row.take(columns.ASSISTANT_TURN, "the reply"))
             return [Message("user", query), Message("assistant", reply)]
+        if row.has("chosen") and row.has("rejected"):
+            raise BadRecord("a pair of replies", "muse_sft.rlhf trains on those; --columns can make one the response")
         names = _names(row.values) or "none"
         raise BadRecord("no column of messages or replies", f"it has {names}; --columns renames them")
     query = _query(row)
     reply = row.take(REPLY, "the reply")
-    if _is_message_list(query) and _is_message_list(reply):  # TRL's prompt and completion
+    if is_message_list(query) and is_message_list(reply):  # TRL's prompt and completion
         return _all_messages(query + reply, unused)
     if isinstance(reply, list) and reply and not isinstance(reply[0], dict):  # several accepted answers
         reply = reply[0]
@@ -307,22 +313,37 @@ def _joined(messages: list[Message]) -> Conversation:
     return Conversation(system, rounds)
 
 
-def read_row(values: Mapping[str, Any]) -> tuple[Conversation, list[str]]:
-    """The row's conversation, and remarks on which columns became what and what was not used. Raises BadRecord."""
+def _through_last_query(messages: list[Message]) -> list[Message]:
+    queries = [at for at, message in enumerate(messages) if ROLES.get(plain_name(message.role)) == "user"]
+    return messages[: max(queries, default=-1) + 1]
+
+
+def read_row(
+    values: Mapping[str, Any], ending: Sequence[Any] = (), replaces_reply: bool = False
+) -> tuple[Conversation, list[str]]:
+    """The row's conversation, and remarks on which columns became what and what was not used. Raises BadRecord.
+
+    The messages of `ending` follow the row's own, or with `replaces_reply` those up to the user's last one.
+    """
     row = Fields(values)
     signatures = tools.signatures(row.take(("tools", "functions"), "the tools"))
     if _truth(row.peek("label")) is False:
         raise BadRecord("label is false, which marks a reply as bad")
+    if row.has("audio_codec"):  # muse_sft.prepare's notes on a song
+        row.take(("audio_codec",), "a note")
+        row.take(("recording",), "a note")
     system = row.take(SYSTEM, "the system text")
     unused_fields: dict[Any, None] = {}
-    talk = _joined(_messages(row, unused_fields))
+    messages = _messages(row, unused_fields)
+    if replaces_reply:
+        messages = _through_last_query(messages)
+    talk = _joined(messages + _all_messages(list(ending), unused_fields))
     if system is not None and talk.system is None:
         talk = Conversation(_checked(Message("system", system)).content, talk.rounds)
     elif system not in (None, talk.system):  # a system message wins over the column
         row.used = {name: use for name, use in row.used.items() if use != "the system text"}
 
-    texts = [talk.system, *signatures, *(text for turn in talk.rounds for text in (turn.query, turn.reply))]
-    if any(LONE_SURROGATE.search(text) for text in texts if text):  # from JSON inside a cell
+    if any(LONE_SURROGATE.search(text) for text in (*talk.texts, *signatures)):  # from JSON inside a cell
         raise BadRecord("a \\u escape is half of a character")
 
     remarks = []

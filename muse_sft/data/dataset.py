@@ -25,8 +25,9 @@ from common.data.dropped import require_enough_kept
 from common.data.held_out import digest, not_held_out, refuse_shared_files, split_by_hash
 from common.data.records import SUFFIXES
 from common.io.files import user_path
-from muse_sft.data.cache import TokenizedFile, checksum_of, earlier_usable, open_file, records_of, token_cache
+from muse_sft.data.cache import PairFile, TokenizedFile, checksum_of, earlier_usable, open_file, records_of, token_cache
 from muse_sft.data.columns import SELF_COGNITION_SUBSETS, variant_of
+from muse_sft.data.pairs import Pair, read_pair
 from muse_sft.data.tokenizer import Encoder, Row
 from muse_sft.settings import DataFlags, Flags
 
@@ -72,7 +73,7 @@ def _source(word: str, flag: str, tell: Callable[[str], object]) -> Source:
     repository = wanted.name.rpartition("::")[2]
     if repository in MIRRORS and not os.path.exists(wanted.name):
         wanted = replace(wanted, name=f"hf::{MIRRORS[repository]}")
-    paths = find_dataset(wanted, SUFFIXES, flag, for_validation=flag != "--dataset", notes=[".txt"], tell=tell)
+    paths = find_dataset(wanted, SUFFIXES, flag, for_validation=flag == "--val_dataset", notes=[".txt"], tell=tell)
     return Source(tuple(paths), take, variant)
 
 
@@ -103,6 +104,17 @@ class Dataset:
     def __getitem__(self, index: int) -> Row:
         file_number, row_number = self.picks[index]
         return self.files[file_number].row(row_number)
+
+    def pair(self, index: int) -> Pair:
+        file_number, row_number = self.picks[index]
+        file = self.files[file_number]
+        assert isinstance(file, PairFile)
+        return file.pair(row_number)
+
+    @cached_property
+    def pairs(self) -> NDArray[np.void]:
+        """The PAIRS record of each row."""
+        return self.gather([file.pairs for file in self.files if isinstance(file, PairFile)])
 
     def gather(self, by_file: Sequence[NDArray[Any]]) -> NDArray[Any]:
         """The chosen rows' values, from an array for each file."""
@@ -139,8 +151,8 @@ class Dataset:
         causes: dict[str, int] = {}
         for file in self.files:
             total += len(file.index)
-            for what, lines, dropped in file.findings():
-                if dropped and (what != file.too_long or file.limit == model_limit):
+            for what, lines, dropped, by_length in file.findings():
+                if dropped and (not by_length or file.limit == model_limit):
                     bad += len(lines)
                     causes[f"{file.path}:{lines[0]}: {what.removeprefix('dropped: ')}"] = len(lines)
         if bad:
@@ -159,7 +171,7 @@ class Dataset:
     def dropped_rows(self) -> Iterator[dict[str, object]]:
         """The file, line and reason of each row that was dropped."""
         for file in self.files:
-            for what, lines, dropped in file.findings():
+            for what, lines, dropped, _ in file.findings():
                 reason = what.removeprefix("dropped: ").partition(" (")[0]
                 for line in lines if dropped else ():
                     yield {"file": str(file.path), "line": int(line), "reason": reason}
@@ -168,11 +180,18 @@ class Dataset:
         """The rows in swift's standard form, read again from their files."""
         for number, file in enumerate(self.files):
             reader = encoder.for_variant(file.variant)
-            wanted = set(self.picks[self.picks[:, 0] == number, 1].tolist())
-            for row_number, record in enumerate(records_of(file.path, encoder, file.flags)):
-                if row_number in wanted:
-                    talk, _ = reader.read(record)
-                    yield {"messages": talk.as_messages(), **({"tools": list(talk.tools)} if talk.tools else {})}
+            rows = self.picks[self.picks[:, 0] == number, 1]
+            wanted = set((rows if file.records is None else file.records[rows]).tolist())
+            for record_number, record in enumerate(records_of(file.path, encoder, file.flags)):
+                if record_number not in wanted:
+                    continue
+                if reader.reads_pairs:
+                    talk, rejected, _ = read_pair(reader, reader.values(record))
+                    more: dict[str, object] = {"rejected_messages": rejected.as_messages()}
+                else:
+                    talk, _ = reader.read(reader.values(record))
+                    more = {}
+                yield {"messages": talk.as_messages(), **more, **({"tools": list(talk.tools)} if talk.tools else {})}
 
 
 def open_files(
@@ -258,10 +277,18 @@ def read_dataset(encoder: Encoder, flags: DataFlags) -> Iterator[Dataset]:
 
 
 @contextmanager
+def run_cache(flags: Flags) -> Iterator[DiskCache]:
+    """A run's cache of tokenised files. A dry run adds nothing to the default one."""
+    with tempfile.TemporaryDirectory() as scratch:
+        is_read_only = flags.options.dry_run and not flags.data.cache_dir
+        yield token_cache(flags.cache_dir, Path(scratch) if is_read_only else None)
+
+
+@contextmanager
 def open_datasets(
     encoder: Encoder, flags: Flags, on_main: OnMain, earlier_split: Sequence[str] = ()
 ) -> Iterator[tuple[Dataset, Dataset]]:
-    """The training and validation rows, none of which is in both. A dry run adds nothing to the default cache.
+    """The training and validation rows, none of which is in both.
 
     A run that an earlier release began keeps its own two sets. `earlier_split` names its files' entries in the cache.
     """
@@ -273,9 +300,7 @@ def open_datasets(
         paths = [[path for source in sources for path in source.paths] for sources in (train_sources, val_sources)]
         on_main(lambda: refuse_shared_files(paths[0], paths[1], "--dataset", "--val_dataset"))
 
-    with tempfile.TemporaryDirectory() as scratch:
-        is_read_only = flags.options.dry_run and not data.cache_dir
-        cache = token_cache(data.cache_dir or flags.output_dir / "cache", Path(scratch) if is_read_only else None)
+    with run_cache(flags) as cache:
         train_files = open_files(train_sources, cache, encoder, data, on_main)
         val_files = open_files(val_sources, cache, encoder, data, on_main)
 

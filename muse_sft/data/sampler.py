@@ -15,6 +15,8 @@ from common.cli.errors import UserError
 from common.data.sampler import Batch, StepIndices, pack, permutation
 from common.train.run import Run
 from muse_sft.data.dataset import Dataset, Numbers
+from muse_sft.data.replay import Replay
+from muse_sft.data.tokenizer import Row
 from muse_sft.settings import Flags
 
 T = TypeVar("T")
@@ -77,10 +79,13 @@ def split_step(rows: Sequence[int], cost: Callable[[int], float], batch_size: in
 
 
 def load_rows(data: Dataset, indices: Sequence[int], sequence_means: bool = False) -> Batch:
+    return pack_rows([data[index] for index in indices], sequence_means)
+
+
+def pack_rows(rows: Sequence[Row], sequence_means: bool = False) -> Batch:
     """Packs these rows into one batch, with the labels shifted to be next-token targets."""
     ids = []
     labels = []
-    rows = [data[index] for index in indices]
     for row in rows:
         ids.append(torch.from_numpy(row.ids))
         labels.append(torch.from_numpy(np.roll(row.labels, -1)))  # the first label, always ignored, comes last
@@ -100,7 +105,7 @@ class RowSampler:
     data: Dataset
     batch_size: int
     step_rows: int
-    epoch_rows: int  # all, unless the last short batch is dropped
+    epoch_multiple: int  # above 1, an epoch's last short batch is dropped
     ranks: int
     seed: int | None  # None keeps the order
     flops: Callable[[float], float]  # for one token in a row of this length
@@ -116,8 +121,17 @@ class RowSampler:
         lengths = self.data.lengths
         return lengths if self.packs is None else np.array([lengths[samples].sum() for samples in self.packs])
 
-    def _samples(self, row: int) -> Sequence[int]:
-        return [row] if self.packs is None else self.packs[row]
+    @property
+    def max_tokens(self) -> int:
+        """In a micro-batch."""
+        return int(np.sort(self.row_lengths)[-self.batch_size :].sum())
+
+    def samples(self, rows: Sequence[int]) -> list[int]:
+        return list(rows) if self.packs is None else [sample for row in rows for sample in self.packs[row]]
+
+    @property
+    def epoch_rows(self) -> int:
+        return self.row_count - self.row_count % self.epoch_multiple
 
     @property
     def steps_per_epoch(self) -> int:
@@ -125,14 +139,15 @@ class RowSampler:
 
     def _order(self, epoch: int) -> Numbers:
         if epoch not in self._orders:
-            count = self.row_count
-            order = np.arange(count) if self.seed is None else permutation(count, self.seed + epoch).numpy()
-            self._orders = {epoch: order}
+            self._orders = {epoch: self._new_order(self.row_count, epoch)}
         return self._orders[epoch]
+
+    def _new_order(self, count: int, epoch: int) -> Numbers:
+        return np.arange(count) if self.seed is None else permutation(count, self.seed + epoch).numpy()
 
     def cost(self, row: int) -> float:
         """The row's FLOPs."""
-        lengths = [int(self.data.lengths[sample]) for sample in self._samples(row)]
+        lengths = [int(self.data.lengths[sample]) for sample in self.samples([row])]
         return sum(length * self.flops(length) for length in lengths)
 
     def indices(self, position: int) -> StepIndices:
@@ -146,7 +161,7 @@ class RowSampler:
         return StepIndices(micro_batches, position=epoch * self.row_count + end, epoch=epoch, ends_epoch=ends_epoch)
 
     def load(self, micro_batch: Sequence[int]) -> Batch:
-        return load_rows(self.data, [sample for row in micro_batch for sample in self._samples(row)])
+        return load_rows(self.data, self.samples(micro_batch))
 
     def epochs_at(self, position: int) -> float:
         """swift's fractional epoch, which counts micro-batches."""
@@ -155,6 +170,48 @@ class RowSampler:
         passes_done = math.ceil(rows_done / rows_per_pass)
         passes_per_epoch = math.ceil(self.epoch_rows / rows_per_pass)
         return epoch + passes_done / passes_per_epoch
+
+
+@dataclass
+class ReplaySampler(RowSampler):
+    """An epoch has each of the data's rows once, and windows of text at even intervals between them.
+
+    The windows are numbered on from the data's last row, and through all epochs.
+    """
+
+    replay: Replay = field(kw_only=True)
+
+    @property
+    def data_rows(self) -> int:
+        return super().row_count
+
+    @property
+    def windows(self) -> int:
+        """In an epoch."""
+        ratio = self.replay.ratio
+        return max(1, round(self.data_rows * ratio / (1 - ratio)))
+
+    @property
+    def row_count(self) -> int:
+        return self.data_rows + self.windows
+
+    @property
+    def row_lengths(self) -> Numbers:
+        return np.append(super().row_lengths, np.full(self.windows, self.replay.length))
+
+    def _new_order(self, count: int, epoch: int) -> Numbers:
+        windows = np.arange(self.windows)
+        places = (2 * windows + 1) * self.data_rows // (2 * self.windows)
+        numbers = self.data_rows + epoch * self.windows + windows
+        return np.insert(super()._new_order(self.data_rows, epoch), places, numbers)
+
+    def cost(self, row: int) -> float:
+        return super().cost(row) if row < self.data_rows else self.replay.length * self.flops(self.replay.length)
+
+    def load(self, micro_batch: Sequence[int]) -> Batch:
+        samples = self.samples([row for row in micro_batch if row < self.data_rows])
+        windows = [self.replay[row - self.data_rows] for row in micro_batch if row >= self.data_rows]
+        return pack_rows([*(self.data[sample] for sample in samples), *windows])
 
 
 def accumulation_steps(run: Run, flags: Flags) -> int:
@@ -169,23 +226,25 @@ def accumulation_steps(run: Run, flags: Flags) -> int:
 
 
 def make_sampler(
-    run: Run, rows: Dataset, flags: Flags, accumulation: int, flops: Callable[[float], float]
+    run: Run, rows: Dataset, replay: Replay | None, flags: Flags, flops: Callable[[float], float]
 ) -> RowSampler:
     train = flags.train
     batch_size = train.per_device_train_batch_size
+    accumulation = accumulation_steps(run, flags)
     step_rows = batch_size * run.micro_batches(batch_size, accumulation)
-    packs = make_packs(rows.lengths.tolist(), flags.pack_length) if flags.pack_length else None
-    count = len(rows if packs is None else packs)
-    multiple = max(1, step_rows // accumulation) if train.dataloader_drop_last else 1  # of which an epoch has its rows
-    if count < multiple:
-        raise UserError(f"--dataloader_drop_last leaves nothing: there are {count} rows, and a batch has {multiple}.")
-    return RowSampler(
+    sampler = RowSampler(
         data=rows,
         batch_size=batch_size,
         step_rows=step_rows,
-        epoch_rows=count - count % multiple,
+        epoch_multiple=max(1, step_rows // accumulation) if train.dataloader_drop_last else 1,
         ranks=run.world.size,
         seed=flags.data.data_seed if train.train_dataloader_shuffle else None,
         flops=flops,
-        packs=packs,
+        packs=make_packs(rows.lengths.tolist(), flags.pack_length) if flags.pack_length else None,
     )
+    if replay:
+        sampler = ReplaySampler(**vars(sampler), replay=replay)
+    if not sampler.epoch_rows:
+        sizes = f"there are {sampler.row_count} rows, and a batch has {sampler.epoch_multiple}"
+        raise UserError(f"--dataloader_drop_last leaves nothing: {sizes}.")
+    return sampler

@@ -68,6 +68,9 @@ FORMATS = {
         start=(Control("<|begin_of_text|>"),),
     ),
 }
+AUTO = "auto"  # the model folder's own Jinja template
+PLAIN = "plain"  # no template at all: --use_chat_template false
+NO_FORMAT = Format(opening=(), colon=(), closing=())  # of those two
 MODEL_TYPES = {  # swift's --model_type, and the format that it implies
     "qwen3": "qwen3",
     "qwen3_nothinking": "qwen3_nothinking",
@@ -91,7 +94,7 @@ class Template:
 
     @property
     def format(self) -> Format:
-        chat_format = FORMATS[self.name]
+        chat_format = FORMATS.get(self.name, NO_FORMAT)
         return replace(chat_format, start=(Control(self.start_token),)) if self.start_token else chat_format
 
     @property
@@ -133,7 +136,7 @@ class Template:
             words += "\n"
         return block + words + call_start + calls
 
-    def _weighted(self, text: str, loss: bool | float | None, last: bool) -> list[Piece]:
+    def weighted(self, text: str, loss: bool | float | None, last: bool) -> list[Piece]:
         """A reply in pieces of one weight each, which may be "". `loss` overrides the loss scale."""
         is_history = "last_round" in self.loss_scale and not last
         if isinstance(loss, float):
@@ -177,7 +180,7 @@ class Template:
                 reply = self._model_reply(reply, last, current=index >= last_users_round)
             else:
                 reply = self._swift_reply(reply, last)
-            yield from self._weighted(reply, loss, last)
+            yield from self.weighted(reply, loss, last)
             for text in chat_format.closing:
                 yield Piece(text, loss=prompt_loss or last, closes=True)
 

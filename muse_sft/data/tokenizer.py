@@ -9,8 +9,9 @@ import json
 import os
 import re
 import shlex
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,20 +19,19 @@ from tokenizers import AddedToken, Tokenizer
 
 from common.cli.errors import UserError
 from common.data.records import BadRecord, Record
-from common.io.files import user_path
-from common.io.text import read_text
+from common.models.chat_template import ESCAPED
 from common.models.hf_folder import ModelFolder
-from common.models.model_folder import NEW_TOKEN_MULTIPLE, open_model, recorded_args
 from muse_sft.data import columns, tools
 from muse_sft.data.conversation import Conversation, Round, read_row
 from muse_sft.data.music import CODE, MARKERS
-from muse_sft.data.template import FORMATS, MODEL_TYPES, Control, Piece, Template, jinja_template
-from muse_sft.settings import DataFlags, json_flag
+from muse_sft.data.serving import served_model
+from muse_sft.data.template import FORMATS, Control, Piece, Template
+from muse_sft.settings import json_flag
 
 IGNORED = -100
-EMPTY_THINK_SOURCE = re.compile(r"<think>(\s|\\+n)*</think>")  # in a Jinja template
 CHUNK = 2**18  # characters tokenised at a time: the library takes about 240 bytes for each
 BOUNDARY = re.compile(r".*\S(?= \S|<AUDIO_)", re.DOTALL)  # the last place in a text that no token spans
+ESCAPE_LENGTH = 16  # no escaped special token has more characters
 STAND_IN = "\U0010fffd"  # for the control token before a piece; a code point for private use
 
 
@@ -63,9 +63,31 @@ def _chunks(text: str) -> Iterator[str]:
     while len(text) - start > CHUNK:
         boundary = BOUNDARY.match(text, start, start + CHUNK)
         end = boundary.end() if boundary else start + CHUNK
+        for escaped in ESCAPED.finditer(text, end - ESCAPE_LENGTH, end + ESCAPE_LENGTH):
+            end = escaped.start() if escaped.start() < end < escaped.end() else end
         yield text[start:end]
         start = end
     yield text[start:]
+
+
+def encode_in_turn(encode: Callable[[str], list[int]], texts: Sequence[str], barrier: str) -> list[NDArray[np.int32]]:
+    """The ids that each of the `texts` has when they are joined, except that no token spans two of them.
+
+    Where one would, the later text is encoded as it would be behind `barrier`, which merges with nothing.
+    """
+    parts = []
+    before = ""
+    for text in texts:
+        ids = []
+        for chunk in _chunks(text):
+            for context in (before, barrier + "\n", barrier, ""):
+                prefix, whole = encode(context), encode(context + chunk)
+                if whole[: len(prefix)] == prefix:
+                    break
+            ids += whole[len(prefix) :]
+            before = chunk
+        parts.append(np.array(ids, np.int32))
+    return parts
 
 
 def _marks_the_start(tokenizer: Tokenizer) -> bool:
@@ -123,8 +145,10 @@ class Encoder:
         self.model = model
         self.template = template
         self.placeholders = dict(placeholders or {})
+        self.agent_template = agent_template
         self.takes_tools = template.name != "llama3" or agent_template == "hermes"
         self.variant = ""
+        self.reads_pairs = False
         self.renames = json_flag("columns", renames)
         if not all(isinstance(name, str) for name in self.renames.values()):
             raise UserError(f"--columns is {renames}, but must map each old name to a new name.")
@@ -148,7 +172,7 @@ class Encoder:
             raise UserError(
                 f"the template {template.name} needs the special token {missing[0]}, which {model.path} lacks. "
                 f"--new_special_tokens {shlex.join(dict.fromkeys(missing))} adds what it needs, "
-                f"or --template can be {', '.join(FORMATS)}."
+                f"or --template can be auto, {', '.join(name for name in FORMATS if name != template.name)}."
             )
         self.known = np.fromiter(tokenizer.get_vocab().values(), np.int64)
         needed = int(self.known.max()) + 1
@@ -162,7 +186,7 @@ class Encoder:
         self.escapes = control_tokens == "text"  # a control token inside a message is tokenised as plain text
         tokenizer.encode_special_tokens = self.escapes
         self._pieces = PieceTokenizer(tokenizer)
-        self._control = re.compile("|".join(map(re.escape, self.controls)))
+        self._control = re.compile("|".join(map(re.escape, self.controls)) or "(?!)")
 
     def for_variant(self, variant: str) -> Encoder:
         """The encoder for a data set whose rows need this rewrite."""
@@ -170,9 +194,20 @@ class Encoder:
         encoder.variant = variant
         return encoder
 
+    def for_pairs(self) -> Encoder:
+        """The encoder for rows that have a chosen and a rejected reply."""
+        encoder = copy.copy(self)
+        encoder.reads_pairs = True
+        return encoder
+
     @property
     def known_columns(self) -> set[str]:
-        return {*columns.KNOWN, *self.renames}
+        return {*columns.KNOWN, *self.renames, *(columns.PAIR if self.reads_pairs else ())}
+
+    @property
+    def template_source(self) -> Any:
+        """What decides a row's text beside the template's name and options, as JSON."""
+        return None
 
     def fingerprint(self) -> str:
         """A hash of everything that decides a row's ids and labels, which runs store."""
@@ -184,6 +219,7 @@ class Encoder:
             "hermes": self.takes_tools and self.template.name == "llama3",
             "placeholders": self.placeholders,
             "variant": self.variant,
+            "source": self.template_source,
         }
         template |= {name: value for name, value in options.items() if value}
         rules = [
@@ -194,12 +230,17 @@ class Encoder:
         ]
         return hashlib.sha256(json.dumps(rules, sort_keys=True).encode()).hexdigest()[:16]
 
-    def read(self, record: Record) -> tuple[Conversation, list[str]]:
-        """The record's conversation, and remarks on its columns."""
+    def values(self, record: Record) -> dict[str, Any]:
+        """The record's columns, after the data set's rewrite and --columns."""
         values = columns.rewritten(record.columns(), self.variant)
         kept = {name: value for name, value in values.items() if name not in self.renames}
-        renamed = {self.renames[name]: value for name, value in values.items() if name in self.renames}
-        talk, remarks = read_row(kept | renamed)
+        return kept | {self.renames[name]: value for name, value in values.items() if name in self.renames}
+
+    def read(
+        self, values: Mapping[str, Any], ending: Sequence[Any] = (), replaces_reply: bool = False
+    ) -> tuple[Conversation, list[str]]:
+        """A row's conversation, and remarks on its columns. The arguments are those of `read_row`."""
+        talk, remarks = read_row(values, ending, replaces_reply)
         if not self.takes_tools and (talk.tools or any(tools.CALL_START in (turn.reply or "") for turn in talk.rounds)):
             raise BadRecord("Llama 3's format for tools is not implemented", "--agent_template hermes uses Qwen's")
         if self.placeholders:
@@ -215,50 +256,121 @@ class Encoder:
         rounds = [Round(filled(query), reply and filled(reply), loss) for query, reply, loss in talk.rounds]
         return Conversation(talk.system and filled(talk.system), rounds, talk.tools)
 
+    def pieces(self, talk: Conversation) -> Iterable[Piece]:
+        """The conversation as text. Raises BadRecord if the template cannot write it."""
+        return self.template.pieces(talk)
+
+    def tokenize(self, texts: Sequence[str]) -> list[NDArray[np.int32]]:
+        """The ids of each of a conversation's texts. No token spans two of them."""
+        parts = []
+        after_control = True
+        for text in texts:
+            if isinstance(text, Control):
+                parts.append(np.array([self.controls[text]], np.int32))
+            else:
+                parts.append(self._pieces.encode(text, after_control))
+            after_control = isinstance(text, Control)
+        return parts
+
     def encode(self, pieces: Iterable[Piece]) -> Row:
         """Tokenises a rendered conversation, and spreads each piece's loss flag over its tokens."""
-        parts = []
+        runs = _joined(pieces)
+        parts = self.tokenize([run.text for run in runs])
         losses: list[bool | float] = []
-        after_control = True
-        for run in _joined(pieces):
-            if isinstance(run.text, Control):
-                parts.append(np.array([self.controls[run.text]], np.int32))
-            else:
-                parts.append(self._pieces.encode(run.text, after_control))
-            after_control = isinstance(run.text, Control)
+        for run in runs:
             losses.append(run.loss or (run.closes and losses[-1] > 0))
         is_mask = all(loss in (0, 1) for loss in losses)
         by_part: NDArray[np.bool_ | np.float32] = np.array(losses, "bool" if is_mask else "float32")
         return Row(ids=np.concatenate(parts), loss=by_part.repeat([len(part) for part in parts]))
 
     @property
+    def end_id(self) -> int:
+        """The token that ends a reply in training."""
+        return self.controls[self.template.format.closing[0]]
+
+    @property
     def stop_ids(self) -> set[int]:
         """The ids that end a reply: the model's own, and the end of a turn."""
-        return {*self.model.stop_ids, self.controls[self.template.format.closing[0]]}
+        return {*self.model.stop_ids, self.end_id}
+
+    @property
+    def reply_start(self) -> str:
+        """The text with which each reply begins, and which its prompt already holds."""
+        return "<think>\n" if self.template.format.always_thinks else ""
+
+    def prompt_ids(self, talk: Conversation, as_trained: bool) -> list[int]:
+        """The ids before the reply that the conversation's last round lacks."""
+        template = self.template
+        pieces = [*self.pieces(talk), Piece(self.reply_start, template.loss_scale != "all")]
+        if not as_trained:  # a Jinja template's text is tokenised in one go
+            pieces = [Piece(piece.text, False) for piece in pieces]
+        elif template.adds_think and template.masks_think:  # the model saw this block, but never learned to write it
+            pieces.append(Piece(columns.EMPTY_THINK, False))
+        return self.encode(pieces).ids.tolist()
 
     def trained_model(self) -> ModelFolder:
         """The model's files as a checkpoint has them: with the stop token that it is taught, and a chat template."""
-        chat_format = self.template.format
-        model = self.model.with_stop_id(self.controls[chat_format.closing[0]])
-        if chat_format.opening[0] in model.chat_template:
-            return model
-        return model.with_chat_template(jinja_template(self.template))
+        return served_model(self.model.with_stop_id(self.end_id), self.template)
 
     def row(self, talk: Conversation) -> Row:
-        return self.encode(self.template.pieces(talk))
+        return self.encode(self.pieces(talk))
 
     def count_stray_tokens(self, talk: Conversation, row: Row) -> tuple[int, int]:
         """The numbers of control tokens inside messages, and of audio codes that the tokenizer does not know."""
-        texts = [talk.system or ""]
-        for query, reply, _ in talk.rounds:
-            texts += [query, reply or ""]
-        controls = sum(len(self._control.findall(text)) for text in texts)
-        written_codes = sum(piece.text.count("<AUDIO_") for piece in self.template.pieces(talk))
+        controls = sum(len(self._control.findall(text)) for text in talk.texts)
+        if not any("<AUDIO_" in text for text in talk.texts):
+            return controls, 0
+        written_codes = sum(piece.text.count("<AUDIO_") for piece in self.pieces(talk))
         known_codes = int(self.is_code[row.ids].sum())
         return controls, written_codes - known_codes
 
     def decode(self, ids: Sequence[int], controls: bool = False) -> str:
         return self.tokenizer.decode(list(ids), skip_special_tokens=not controls)
+
+
+def end_token_id(model: ModelFolder, tokenizer: Tokenizer) -> int:
+    """The id that ends a text: the tokenizer's `eos_token`, or else the first at which generation stops."""
+    named = tokenizer.token_to_id(model.end_token) if model.end_token else None
+    for token_id in (named, *model.stop_ids):
+        if token_id is not None and 0 <= token_id < 2**32 and tokenizer.id_to_token(token_id):
+            return token_id
+    raise UserError(f"{model.path} has no token that ends a text. Set eos_token in its tokenizer_config.json.")
+
+
+class TextEncoder(Encoder):
+    """No chat template, as in `swift pt`: the start token if the model has one, the text, and the end token."""
+
+    @cached_property
+    def end_id(self) -> int:
+        return end_token_id(self.model, self.tokenizer)
+
+    @property
+    def template_source(self) -> Any:
+        return self.end_id
+
+    def pieces(self, talk: Conversation) -> Iterable[Piece]:
+        if len(talk.rounds) > 1 or talk.system or talk.tools:
+            raise BadRecord("several rounds, a system text or tools, which plain text cannot hold")
+        query, reply, loss = talk.rounds[0]
+        if not query and not reply:
+            raise BadRecord("no text")
+        pieces = [Piece(start, loss=False) for start in self.template.format.start]
+        pieces.append(Piece(query, loss=self.template.loss_scale == "all"))
+        if reply is not None:
+            pieces += self.template.weighted(reply, loss, last=True)
+            pieces.append(Piece(Control(self.tokenizer.id_to_token(self.end_id)), loss=loss is not False))
+        return pieces
+
+    def tokenize(self, texts: Sequence[str]) -> list[NDArray[np.int32]]:
+        def encode(text: str) -> list[int]:
+            return self.tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
+
+        words = iter(encode_in_turn(encode, [text for text in texts if not isinstance(text, Control)], barrier=""))
+        token_id = self.tokenizer.token_to_id
+        return [np.array([token_id(text)], np.int32) if isinstance(text, Control) else next(words) for text in texts]
+
+    def trained_model(self) -> ModelFolder:
+        return self.model.with_stop_id(self.end_id)
 
 
 def _can_join(first: Piece, second: Piece) -> bool:
@@ -287,70 +399,3 @@ def _with_ordinary(tokenizer: Tokenizer, ids: set[int]) -> Tokenizer:
         if token["id"] in ids:
             token["special"] = False
     return Tokenizer.from_str(json.dumps(description))
-
-
-def default_template(model: ModelFolder) -> str:
-    """The chat template that the model was trained with, if that is recorded; else the one of its family."""
-    recorded = str(recorded_args(model).get("template"))
-    if recorded in FORMATS:
-        return recorded
-    family = model.config.get("model_type")
-    if family == "qwen2":  # Qwen2.5 has the same config, but another system text
-        chat = model.texts.get("tokenizer_config.json", "") + model.texts.get("chat_template.jinja", "")
-        return "qwen2_5" if FORMATS["qwen2_5"].system in chat else "qwen"
-    if family == "llama":
-        return "llama3" if "<|start_header_id|>" in model.texts.get("tokenizer.json", "") else "chatml"
-    # Qwen3's models that think, that do not, and that can do both share one config.
-    chat = model.chat_template
-    if FORMATS["qwen3"].opening[0] not in chat or "enable_thinking" in chat or EMPTY_THINK_SOURCE.search(chat):
-        return "qwen3"
-    if "<think>" in chat.rpartition("add_generation_prompt")[2]:
-        return "qwen3_thinking"
-    # Instruct-2507's first template writes reasoning that it is given, but has no switch for the model's own.
-    return "qwen3" if "</think>" in chat and "reasoning_content" not in chat else "qwen3_nothinking"
-
-
-def start_token(model: ModelFolder, name: str) -> str | None:
-    """The token before a ChatML conversation: the tokenizer's start token, unless the model's template omits it."""
-    token = None if FORMATS[name].start else model.start_token
-    chat = model.chat_template
-    omits_it = token and FORMATS[name].opening[0] in chat and "bos_token" not in chat and token not in chat
-    return None if omits_it else token
-
-
-def _text_or_file(word: str, flag: str, encoding: str) -> str:
-    """The text of a .txt or .md file, or else the word itself."""
-    path = user_path(word)
-    is_file = os.path.isfile(path)
-    if path.suffix.lower() == ".txt" or (path.suffix.lower() == ".md" and (is_file or " " not in word)):
-        return read_text(path, encoding=encoding)
-    if path.suffix and is_file:
-        raise UserError(f"--{flag}: {path} is a file, but only .txt and .md files are read. Rename it.")
-    return word
-
-
-def open_encoder(flags: DataFlags) -> tuple[Encoder, DataFlags]:
-    """The encoder that the flags describe, and the flags with the defaults that depend on the model filled in."""
-    model = open_model(flags.model, *flags.adapters)
-    if flags.template:
-        name = flags.template
-    elif flags.model_type:
-        name = MODEL_TYPES[flags.model_type]
-    else:
-        name = default_template(model)
-
-    new_tokens = []
-    for word in flags.new_special_tokens:
-        new_tokens += _text_or_file(word, "new_special_tokens", flags.text_encoding).split()
-    if new_tokens:
-        model = model.with_tokens(new_tokens, NEW_TOKEN_MULTIPLE, special=FORMATS[name].controls)
-
-    system = None if flags.system is None else _text_or_file(flags.system, "system", flags.text_encoding)
-    length = flags.max_length or model.size("max_position_embeddings")
-    template = Template(
-        name, system, flags.loss_scale, flags.add_non_thinking_prefix, flags.chat_layout, start_token(model, name)
-    )
-    names = {columns.NAME: flags.model_name, columns.AUTHOR: flags.model_author}
-    placeholders = {placeholder: values for placeholder, values in names.items() if values}
-    encoder = Encoder(model, template, flags.control_tokens, flags.columns, placeholders, flags.agent_template)
-    return encoder, dataclasses.replace(flags, template=name, system=system, max_length=length)

@@ -95,6 +95,22 @@ def is_result(query: str) -> bool:
     return query.startswith(RESULT_START) and query.endswith(RESULT_END)
 
 
+def split_calls(reply: str) -> tuple[str, list[dict[str, Any]]]:
+    """The inverse of `calls_text`: a reply's words, and the calls that end it. What is no such call stays text."""
+    words, start, rest = reply.partition(CALL_START)
+    texts = (start + rest).removeprefix(CALL_START).removesuffix(CALL_END).split(CALL_END + "\n" + CALL_START)
+    with contextlib.suppress(BadRecord, ValueError, RecursionError):
+        calls = [json.loads(text) for text in texts]
+        if calls_text(calls) == start + rest:
+            return words, calls
+    return reply, []
+
+
+def split_results(query: str) -> list[str]:
+    """The results in a user turn that `is_result`."""
+    return query.removeprefix(RESULT_START).removesuffix(RESULT_END).split(RESULT_END + "\n" + RESULT_START)
+
+
 def results_in_call_order(items: Sequence[Any]) -> list[Any]:
     """OpenAI's results name their calls by id, and may come in any order. In the text, only the order pairs them."""
     items = list(items)

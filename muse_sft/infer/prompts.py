@@ -16,10 +16,12 @@ from common.data.records import BadRecord, json_records
 from common.io.text import parse_json, read_lines
 from common.models.hf_folder import ModelFolder
 from common.models.model_folder import recorded_args
-from muse_sft.data.columns import EMPTY_THINK, KNOWN
+from muse_sft.data.columns import KNOWN
 from muse_sft.data.conversation import RESULT_ROLES, ROLES, conversation
-from muse_sft.data.template import Piece, Template
-from muse_sft.data.tokenizer import Encoder, default_template, start_token
+from muse_sft.data.opening import default_template, new_encoder
+from muse_sft.data.serving import start_token
+from muse_sft.data.template import PLAIN, Template
+from muse_sft.data.tokenizer import Encoder
 
 UPSTREAM_FAILURE = "__VLLM_FAIL__"
 Song = dict[str, Any]
@@ -90,7 +92,7 @@ def finished_songs(path: Path, wanted: Sequence[Song], was_begun: bool) -> dict[
 
 @dataclass(frozen=True)
 class Prompter:
-    """Builds prompts: laid out as in training if `trained`, or else as by Qwen3's Jinja template."""
+    """Builds prompts: laid out as in training if `trained`, or else as by the model's Jinja template."""
 
     encoder: Encoder
     trained: bool
@@ -102,24 +104,25 @@ class Prompter:
         def recorded(key: str, kind: Any, default: Any) -> Any:
             return convert(args.get(key, default), kind, f"{(model.adapter or model.path) / 'args.json'}: {key}")
 
-        name = default_template(model)
+        only_continues = not recorded("use_chat_template", bool, True) and not model.chat_template
+        name = PLAIN if only_continues else default_template(model)
         start = start_token(model, name)
         trained = history == "trained" or (history == "auto" and "add_non_thinking_prefix" in args)
         if not trained:
             return Prompter(
-                Encoder(model, Template(name, think=False, layout="model", start_token=start)), trained=False
+                new_encoder(model, Template(name, think=False, layout="model", start_token=start)), trained=False
             )
         system = recorded("system", str | None, None)
         think = recorded("add_non_thinking_prefix", bool, True)
         loss_scale = recorded("loss_scale", str, "default")
         template = Template(name, system, loss_scale, think, recorded("chat_layout", str, "swift"), start)
         control_tokens = recorded("control_tokens", str, "text")
-        return Prompter(Encoder(model, template, control_tokens), trained=True)
+        return Prompter(new_encoder(model, template, control_tokens), trained=True)
 
     @property
     def reply_start(self) -> str:
         """The text with which each reply begins, and which the prompt already holds."""
-        return "<think>\n" if self.encoder.template.format.always_thinks else ""
+        return self.encoder.reply_start
 
     def prompt(self, song: Song, messages: Sequence[dict[str, Any]]) -> list[int]:
         """The ids before the reply that follows `messages`."""
@@ -127,10 +130,7 @@ class Prompter:
         if not opened or opened[-1]["role"] not in RESULT_ROLES:
             opened.append({"role": "user", "content": ""})  # joins a last user message, or else opens a round
         talk = conversation(song | {"messages": opened})
-        template = self.encoder.template
-        pieces = [*template.pieces(talk), Piece(self.reply_start, template.loss_scale != "all")]
-        if not self.trained:  # a Jinja template's text is tokenised in one go
-            pieces = [Piece(piece.text, False) for piece in pieces]
-        elif template.adds_think and template.masks_think:  # the model saw this block, but never learned to write it
-            pieces.append(Piece(EMPTY_THINK, False))
-        return self.encoder.encode(pieces).ids.tolist()
+        try:
+            return self.encoder.prompt_ids(talk, self.trained)
+        except BadRecord as bad:
+            raise UserError(f"{self.encoder.model.path} cannot be given this prompt: {bad}.") from None

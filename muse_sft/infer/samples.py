@@ -26,11 +26,11 @@ class Sample:
     ended: bool = False
 
 
-def _first_turns(rows: Dataset, count: int, max_new_tokens: int | None) -> list[Sample]:
+def _first_turns(rows: Dataset, count: int, max_new_tokens: int | None, has_pairs: bool) -> list[Sample]:
     """The first rows that have a reply, each up to its first labelled token."""
     samples: list[Sample] = []
     for index in range(len(rows)):
-        row = rows[index]
+        row = rows.pair(index).chosen if has_pairs else rows[index]
         labelled = np.append(row.labels >= 0, False)
         if labelled.any():
             start = int(labelled.argmax())
@@ -56,7 +56,7 @@ def log_samples(
     trainer: Trainer, rows: Dataset, encoder: Encoder, count: int, max_new_tokens: int | None
 ) -> dict[str, float]:
     """Logs `count` replies, on all ranks together. For a music model it returns the share that are whole sections."""
-    samples = _first_turns(rows, count, max_new_tokens)
+    samples = _first_turns(rows, count, max_new_tokens, encoder.reads_pairs)
     stop_ids = encoder.stop_ids
     allowed = torch.zeros(len(encoder.is_code), dtype=torch.bool)
     allowed[encoder.known] = True

@@ -16,7 +16,7 @@ from common.models import hf
 from common.models.cost import flops_per_token
 from muse_sft.data.dataset import read_dataset
 from muse_sft.data.music import music_tokens
-from muse_sft.data.tokenizer import open_encoder
+from muse_sft.data.opening import open_encoder
 from muse_sft.recipe import train
 from muse_sft.settings import Flags, read_flags
 from scripts.bench.case import Case, Contender, Stepper, also_with_kept_memory

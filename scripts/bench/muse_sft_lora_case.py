@@ -22,7 +22,7 @@ from common.cli import log
 from common.cli.errors import run_command
 from common.cli.flags import option, parse
 from muse_sft.data.dataset import read_dataset
-from muse_sft.data.tokenizer import open_encoder
+from muse_sft.data.opening import open_encoder
 from muse_sft.recipe import train
 from muse_sft.settings import Flags, read_flags
 from scripts.bench.case import Case, Contender, Stepper

@@ -7,6 +7,7 @@ from common.io.tensors import load_safetensors
 from common.models.model_folder import versions_in
 from common.train.metrics import read_metrics
 from muse_sft import inspect
+from tests.common.models.chat_formats import TEMPLATES, chat_folder
 from tests.support import ROOT, reference, run
 
 CASE = reference("muse_sft")
@@ -57,6 +58,33 @@ def chat(*texts):
 def write_rows(path, rows):
     path.write_text("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows), encoding="utf-8")
     return path
+
+
+def chat_model(folder, template=TEMPLATES["inst"], kind="bytes", seed=0, **changes):
+    """A tiny Llama with random weights, a tokenizer of Korean and English, and a Jinja template."""
+    import torch
+
+    from common.models import hf
+    from common.models.reference import Decoder
+
+    chat_folder(folder, template, kind)
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
+    config = json.loads((folder / "config.json").read_text()) | sizes
+    config |= {"num_key_value_heads": 2, "initializer_range": 0.1, "torch_dtype": "float32"}
+    config |= {"architectures": ["LlamaForCausalLM"], **changes}
+    (folder / "config.json").write_text(json.dumps(config))
+    torch.manual_seed(seed)
+    decoder = hf.decoder_config(config, folder)
+    hf.write_weights(folder, decoder, Decoder(decoder).state_dict())
+    return folder
+
+
+def here(command, output, *flags):
+    """Trains in this process, in order and in `output` itself."""
+    plain = ("--add_version", "false", "--dataset_shuffle", "false", "--train_dataloader_shuffle", "false")
+    quiet = ("--report_to", "none", "--dataloader_num_workers", 0, "--logging_steps", 1)
+    call(command, "--output_dir", output, *plain, *quiet, *flags)
+    return output
 
 
 def edited_model(folder, file, edit):

@@ -8,6 +8,7 @@ from tests.muse_sft.songs import PREPARE_CASES
 from tests.support import Refused, Writes, run
 
 ROWS = [chat(f"q{number}", f"[SOA]<AUDIO_{number}>[EOA]") for number in range(8)]
+PAIRS = [row | {"rejected_response": "[SOA][SOA]"} for row in ROWS]
 STEP = ["--max_steps", 1, "--gradient_accumulation_steps", 1, "--report_to", "none", "--dataloader_num_workers", 0]
 NO_VALIDATION = "It has no training and validation data."
 NO_DATA_SET = "It reads no data set."
@@ -52,9 +53,9 @@ def generated_songs(folder):
     return Writes("sung", lambda path: [*flags, path], [songs], ["generate_multi_model.jsonl"], overwrite=False)
 
 
-def run_folder(folder):
+def run_folder(folder, rows=ROWS):
     model = own_model(folder)
-    rows = data(folder, rows=[*ROWS, {}])
+    rows = data(folder, rows=[*rows, {}])
     flags = ["--model", model, "--dataset", rows, "--split_dataset_ratio", 0.2, "--add_version", "false", *STEP]
     names = ["args.json", "dropped_rows.jsonl", "val_dataset.jsonl", "logging.jsonl"]
     return Writes(
@@ -62,18 +63,31 @@ def run_folder(folder):
     )
 
 
-def copied_validation_file(folder):
-    flags = ["--model", MODEL, "--val_dataset", data(folder, "val.jsonl", ROWS[:2]), *STEP, "--dataset", data(folder)]
-    return Refused([*flags, data(folder, "copy.jsonl", ROWS[:2])], "also in --val_dataset", flags)
+def copied_validation_file(folder, rows=ROWS):
+    flags = ["--model", MODEL, "--val_dataset", data(folder, "val.jsonl", rows[:2]), *STEP]
+    flags += ["--dataset", data(folder, rows=rows)]
+    return Refused([*flags, data(folder, "copy.jsonl", rows[:2])], "also in --val_dataset", flags)
 
 
-def unknown_roles(*more):
+def unknown_roles(*more, rows=ROWS):
     def case(folder):
-        bad = [{"messages": [{"role": "singer", "content": "a"}]}] * 9
-        flags = ["--model", MODEL, "--dataset", data(folder, rows=ROWS + bad), *more]
+        bad = [rows[0] | {"messages": [{"role": "singer", "content": "a"}]}] * 9
+        flags = ["--model", MODEL, "--dataset", data(folder, rows=rows + bad), *more]
         return Refused(flags, "rows.jsonl:9: unknown role", [*flags, "--max_bad_share", 0.53])
 
     return case
+
+
+def run_folder_for_pairs(folder):
+    return run_folder(folder, PAIRS)
+
+
+def copied_file_of_pairs(folder):
+    return copied_validation_file(folder, PAIRS)
+
+
+def other_base_for_pairs(folder):
+    return other_base("--dataset", data(folder, "pairs.jsonl", PAIRS), *STEP)(folder)
 
 
 def other_base(*more):
@@ -102,6 +116,12 @@ CASES = {
         "held_out": copied_validation_file,
         "dropped": unknown_roles(*STEP),
         "derived": other_base("--dataset", "rows.jsonl", *STEP),
+    },
+    "rlhf": {
+        "writes": run_folder_for_pairs,
+        "held_out": copied_file_of_pairs,
+        "dropped": unknown_roles(*STEP, rows=PAIRS),
+        "derived": other_base_for_pairs,
     },
     "evaluate": {
         "writes": PRINTS,

@@ -17,8 +17,8 @@ from common.cli.errors import UserError
 from common.models.hf_folder import ADAPTER_BASE, ModelFolder
 from muse_sft import add_tokens, generate, merge
 from muse_sft.data.dataset import open_datasets
+from muse_sft.data.opening import default_template, open_encoder
 from muse_sft.data.template import Template, jinja_template
-from muse_sft.data.tokenizer import default_template, open_encoder
 from muse_sft.infer.prompts import Prompter
 from muse_sft.settings import read_flags
 from tests.muse_sft.helpers import MODEL, call, chat, edited_model, inspected, newest, write_rows

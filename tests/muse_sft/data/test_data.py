@@ -16,8 +16,8 @@ from muse_sft import inspect
 from muse_sft.data import cache
 from muse_sft.data.conversation import Conversation, Round, conversation
 from muse_sft.data.dataset import find_sources, open_files, select
+from muse_sft.data.opening import open_encoder
 from muse_sft.data.sampler import RowSampler, split_step
-from muse_sft.data.tokenizer import open_encoder
 from muse_sft.settings import DataFlags
 from tests.muse_sft.helpers import MODEL, SAMPLES, call, chat, edited_model, expected, inspected, write_rows
 

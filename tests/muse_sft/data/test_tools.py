@@ -104,8 +104,8 @@ def test_llama_takes_tools_only_in_a_format_that_is_asked_for():
     controls = FORMATS["llama3"].controls
     model = ModelFolder.open(str(MODEL)).with_tokens(controls, special=controls)
     with pytest.raises(BadRecord, match="--agent_template hermes"):
-        Encoder(model, Template("llama3")).read(Record(1, OPENAI_FORM))
-    talk, remarks = Encoder(model, Template("llama3"), agent_template="hermes").read(Record(1, OPENAI_FORM))
+        Encoder(model, Template("llama3")).read(OPENAI_FORM)
+    talk, remarks = Encoder(model, Template("llama3"), agent_template="hermes").read(OPENAI_FORM)
     assert len(talk.tools) == 2 and not remarks
 
 
@@ -145,7 +145,7 @@ def test_any_row_gives_ids_or_a_reason():
     for row in [*ROWS.values(), OPENAI_FORM, REASONED, plain] * 40:
         changed = mutated(row, rng)
         try:
-            talk, _ = encoder.read(Record(1, changed if isinstance(changed, dict) else "[]"))
+            talk, _ = encoder.read(encoder.values(Record(1, changed if isinstance(changed, dict) else "[]")))
             assert len(encoder.row(talk).ids) > 5
         except BadRecord as bad:
             refused += bool(bad.reason)
