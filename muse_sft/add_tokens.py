@@ -15,6 +15,7 @@ from common.cli.flags import REQUIRED, option, parse
 from common.io import files
 from common.io.outputs import check_output, overwrite_option
 from common.models.model_folder import NEW_ROWS, is_plain_model, open_model, untrained_ids
+from muse_sft.compat.korean_run import as_hf_folder
 from muse_sft.data.music import CODEBOOK_SIZE, music_tokens
 
 
@@ -34,7 +35,7 @@ class AddFlags:
 
 def main(argv: Sequence[str] | None = None) -> None:
     flags = parse(AddFlags, "muse_sft.add_tokens", __doc__, argv)
-    stock = open_model(flags.model)
+    stock = open_model(as_hf_folder(flags.model))
     inputs = [stock.path, stock.adapter]
     check_output(flags.output_dir, "--output_dir", is_plain_model, overwrite=flags.overwrite, inputs=inputs)
     tokens = music_tokens(flags.codebook_size)

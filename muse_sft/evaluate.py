@@ -15,6 +15,7 @@ from common.cli.flags import Parser, build, option
 from common.cli.options import device_option, precision_option
 from common.models.hf_folder import ModelFolder
 from common.models.model_folder import open_model, recorded_args
+from muse_sft.compat.korean_run import as_hf_folder
 from muse_sft.data.dataset import Dataset, read_dataset
 from muse_sft.data.opening import open_encoder
 from muse_sft.settings import DataFlags, data_flags
@@ -59,7 +60,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     given = Parser("muse_sft.evaluate", __doc__, DataFlags, DeviceFlags).read(argv)
     flags = data_flags(given)
     device_flags = build(DeviceFlags, given)
-    model = open_model(flags.model, *flags.adapters)
+    model = open_model(as_hf_folder(flags.model), *flags.adapters)
 
     # Read the flags again, with the checkpoint's own as defaults.
     recorded = {key: value for key, value in recorded_args(model).items() if key in RECORDED and value is not None}

@@ -20,6 +20,9 @@ from common.io import hub
 from common.models import lora
 from common.models.cost import flops_per_token, language_model
 from common.models.hf_folder import ModelFolder
+from common.score import scorecard
+from common.score.inputs import ScoreInputs
+from common.score.text_io import TextIO
 from common.train import schedules
 from common.train.job import Job, ModelSpec, Step
 from common.train.loop import Trainer
@@ -30,6 +33,8 @@ from muse_sft.compat import resume
 from muse_sft.compat.checkpoint import CheckpointWriter, read_checkpoint
 from muse_sft.compat.flags import lowest_engine
 from muse_sft.compat.report import Report, banner, refuse_inputs_among_records, write_records
+from muse_sft.data import scored_text
+from muse_sft.data.codec_record import with_codec_of_data
 from muse_sft.data.dataset import Dataset, open_datasets
 from muse_sft.data.opening import open_encoder
 from muse_sft.data.replay import Replay, open_replay
@@ -56,6 +61,8 @@ class Inputs:
     val_rows: Dataset
     replay: Replay | None
     sampler: RowSampler
+    scored: ScoreInputs  # the scorecard's texts, questions and prompts
+    text_io: TextIO | None  # how the scorecard reads and writes, if it has anything to score
 
 
 def model_spec(tuning: Tuning, sampler: RowSampler) -> ModelSpec:
@@ -114,8 +121,12 @@ def validation_scores(trainer: Trainer, rows: Dataset, batch_size: int) -> Score
     return {"loss": sums["mean_loss"] / rows.labelled_rows, "token_acc": sums["correct"] / sums["denominator"]}
 
 
-def validate(trainer: Trainer, report: Report, inputs: Inputs, measure: Callable[[], Scores]) -> float:
-    """Logs what `measure` gives and the samples, and returns the validation loss."""
+def validate(trainer: Trainer, report: Report, inputs: Inputs, measure: Callable[[], Scores]) -> float | None:
+    """Logs the scorecard, what `measure` gives, and samples. Returns the loss, if there are validation rows."""
+    if inputs.text_io:
+        scorecard.log_scores(trainer, inputs.text_io, inputs.scored)
+    if not len(inputs.val_rows):
+        return None
     flags = inputs.flags.train
     rows = inputs.val_rows
     started = time.perf_counter()
@@ -160,11 +171,14 @@ def open_inputs(flags: Flags) -> Iterator[Inputs]:
         flags = replace(flags, data=data_flags)
         tuning = choose_tuning(encoder, flags)
 
+        scored = ScoreInputs.read(flags.scores, flags.data.text_encoding)
+        scorecard.check_task_names(scored)
+
         # The data: each conversation becomes token ids, of which only the replies have labels.
         earlier_split = on_main(lambda: resume.earlier_split(replace(flags, options=launch.options)))
         with (
             open_datasets(encoder, flags, on_main, earlier_split) as (train_rows, val_rows),
-            open_replay(encoder, flags, on_main, train_rows, val_rows) as replay,
+            open_replay(encoder, flags, on_main, train_rows, val_rows, scored.documents) as replay,
             resume.open_run_folder(launch, flags, tuning) as run,
         ):
             for warning in dict.fromkeys(
@@ -172,14 +186,25 @@ def open_inputs(flags: Flags) -> Iterator[Inputs]:
             ):
                 run.log.warn(warning)
             refuse_inputs_among_records(run, train_rows, val_rows)
+            scored_text.refuse_in_rows(scored.documents, train_rows)
+            paths = [file.path for file in (*train_rows.files, *val_rows.files)]
+            trained_model = with_codec_of_data(encoder.trained_model(), paths, flags.data.text_encoding)
 
-            sampler = make_sampler(run, train_rows, replay, flags, partial(flops_per_token, tuning.config))
-            eval_strategy = flags.train.eval_strategy if len(val_rows) else "no"
+            eval_strategy = flags.train.eval_strategy if len(val_rows) or scored else "no"
             accumulation = accumulation_steps(run, flags)
             args = replace(flags.train, gradient_accumulation_steps=accumulation, eval_strategy=eval_strategy)
-            trained_model = encoder.trained_model()
             yield Inputs(
-                run, replace(flags, train=args), tuning, encoder, trained_model, train_rows, val_rows, replay, sampler
+                run=run,
+                flags=replace(flags, train=args),
+                tuning=tuning,
+                encoder=encoder,
+                trained_model=trained_model,
+                train_rows=train_rows,
+                val_rows=val_rows,
+                replay=replay,
+                sampler=make_sampler(run, train_rows, replay, flags, partial(flops_per_token, tuning.config)),
+                scored=scored,
+                text_io=TextIO.of(trained_model) if scored else None,
             )
 
 
@@ -199,7 +224,7 @@ def make_job(inputs: Inputs, sampler: RowSampler, model: ModelSpec) -> Job:
         seed=args.seed,
         identity=resume.identity(run, flags, tuning, inputs.encoder, inputs.train_rows, inputs.val_rows, inputs.replay),
         settings=flags.values,
-        banner=banner(args, tuning, sampler, steps),
+        banner=banner(args, tuning, sampler, steps, inputs.scored),
         read_checkpoint=partial(read_checkpoint, flags=args, tuning=tuning),
         extra_state={resume.EARLIER_SPLIT: list(inputs.train_rows.earlier_split)},
         tracking=Tracking.of(trackers, args.logging_dir or run.folder / "runs", *services),
@@ -231,7 +256,8 @@ def fit(trainer: Trainer, inputs: Inputs, measure: Callable[[], Scores]) -> Iter
         saves = is_due(step, args.save_strategy, args.save_steps, steps)
         if is_due(step, args.eval_strategy, args.eval_steps, steps):
             val_loss = validate(trainer, report, inputs, measure)
-            if saves or args.save_strategy == "no":  # a step that is not saved cannot be the best checkpoint
+            is_candidate = saves or args.save_strategy == "no"  # a step that is not saved cannot be the best
+            if val_loss is not None and is_candidate:
                 report.keep_if_best(val_loss, checkpoints.path(step.number) if saves else None)
         if saves:
             trainer.save(checkpoints)

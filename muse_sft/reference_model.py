@@ -30,13 +30,14 @@ from common.data.sampler import chunks
 from common.models import hf, peft
 from common.models.hf_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ModelFolder, weights_checksum
 from common.models.lora import Lora
+from common.models.model_folder import open_model
+from common.models.weights import decoder_config
 from common.train.engine import Engine
 from common.train.job import Job
 from common.train.run import Run
 from common.train.setup import Setup, frozen_engine
 from common.train.validation import forward_passes
-from common.models.model_folder import open_model
-from common.models.weights import decoder_config
+from muse_sft.compat.korean_run import as_hf_folder
 from muse_sft.data.pair_sampler import Pairs, Replies
 from muse_sft.data.sampler import make_packs
 from muse_sft.settings import Flags
@@ -61,7 +62,7 @@ def _reference_folder(policy: ModelFolder, flags: Flags) -> ModelFolder:
     assert flags.rlhf
     if not (flags.rlhf.ref_model or flags.rlhf.ref_adapters or flags.data.adapters):
         return policy
-    reference = open_model(flags.rlhf.ref_model or str(policy.path), flags.rlhf.ref_adapters)
+    reference = open_model(as_hf_folder(flags.rlhf.ref_model or str(policy.path)), flags.rlhf.ref_adapters)
     _require_same_tokens(reference, policy)
     assert flags.data.max_length
     hf.require_within_window(reference.config, flags.data.max_length, "--max_length", reference.path)

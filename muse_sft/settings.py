@@ -16,6 +16,7 @@ from common.cli.yaml_file import Section, read_yaml
 from common.data.dropped import max_bad_share_option
 from common.io.files import user_path
 from common.io.text import parse_json
+from common.score.inputs import ScoreFlags
 from muse_sft.compat import flags as refusals
 from muse_sft.compat.flags import IdleFlags
 from muse_sft.data.template import AUTO, FORMATS, LOSS_SCALES, MODEL_TYPES
@@ -176,7 +177,7 @@ class TrainFlags:
     trainable_parameters_regex: str | None = option(None, "So do those whose names hold this pattern.")
     packing_length: int | None = option(None, "Tokens in a packed row. Default: --max_length.", least=2, value="TOKENS")
     neftune_noise_alpha: float = option(0.0, "NEFTune: the size of the noise on the embeddings; 0 is off.", least=0)
-    eval_on_start: bool = option(False, "Validate before the first step too.")
+    eval_on_start: bool = option(False, "Validate and score before the first step too.")
     eval_samples: int = option(
         0, "Log greedy replies to this many rows at each validation.", least=0, most=1024, value="ROWS"
     )
@@ -230,11 +231,12 @@ class Flags:
     options: RunOptions
     warnings: tuple[str, ...] = ()
     rlhf: RlhfFlags | None = None
+    scores: ScoreFlags = ScoreFlags()
 
     @property
     def values(self) -> dict[str, Any]:
         """The trainer's own flags as JSON."""
-        return as_data(self.data, self.train, self.lora, *([self.rlhf] if self.rlhf else []))
+        return as_data(self.data, self.train, self.lora, self.scores, *([self.rlhf] if self.rlhf else []))
 
     @property
     def output_dir(self) -> Path:
@@ -353,7 +355,7 @@ def _interval_problems(flags: TrainFlags, validates: bool) -> Iterator[str]:
             yield f"--{name} is {value:g}, but must be a whole number of steps, or a share between 0 and 1."
 
 
-def _problems(data: DataFlags, flags: TrainFlags) -> Iterator[str]:
+def _problems(data: DataFlags, flags: TrainFlags, scores: ScoreFlags) -> Iterator[str]:
     """Values that are not implemented, and flags that contradict each other."""
     if flags.train_type not in ("full", "lora"):
         yield f"--train_type {flags.train_type} is not implemented. Use --train_type lora or full."
@@ -373,8 +375,13 @@ def _problems(data: DataFlags, flags: TrainFlags) -> Iterator[str]:
         yield "--rope_scaling would be lost, as an adapter has no config.json. Put it into that of a copy of the model."
 
     has_val_data = bool(flags.val_dataset or flags.split_dataset_ratio)
-    yield from _interval_problems(flags, has_val_data)
-    for name in ("eval_on_start", "eval_samples", "early_stop_interval", "load_best_model_at_end"):
+    has_scores = bool(scores.text or scores.tasks or scores.prompts)
+    yield from _interval_problems(flags, has_val_data or has_scores)
+    if flags.eval_on_start and not (has_val_data or has_scores):
+        yield "--eval_on_start needs --val_dataset or --split_dataset_ratio, or else --text, --tasks or --prompts."
+    if has_scores and flags.eval_strategy == "no" and not flags.eval_on_start:
+        yield "--text, --tasks and --prompts are scored at each validation, and there is none. Set --eval_strategy."
+    for name in ("eval_samples", "early_stop_interval", "load_best_model_at_end"):
         if getattr(flags, name) and not has_val_data:
             yield f"--{name} needs --val_dataset or --split_dataset_ratio."
     for name in ("early_stop_interval", "load_best_model_at_end"):
@@ -453,7 +460,7 @@ def _warnings(train: TrainFlags, named: Collection[str]) -> Iterator[str]:
 def read_flags(description: str | None, argv: Sequence[str] | None, command: str = "train") -> Flags:
     """The flags of the command `train` or `rlhf`."""
     own = (RlhfFlags,) if command == "rlhf" else ()
-    classes = (*own, DataFlags, TrainFlags, LoraOptions, RunOptions, IdleFlags)
+    classes = (*own, DataFlags, TrainFlags, LoraOptions, ScoreFlags, RunOptions, IdleFlags)
     parser = Parser(f"muse_sft.{command}", description, *classes)
     parser.add_argument("--config", metavar="FILE", help="A YAML file of these flags. The command line wins.")
     given, leftover = parser.parse_known_args(argv)
@@ -474,10 +481,11 @@ def read_flags(description: str | None, argv: Sequence[str] | None, command: str
         refusals.refuse([*problems, str(error)])
         raise
     train = _with_defaults(build(TrainFlags, given, section), data, named)
+    scores = build(ScoreFlags, given, section)
     for name in ("pretrain_mix_ratio", "pretrain_length"):
         if name in named and getattr(train, name) and not train.pretrain_data:
             problems.append(f"--{name} needs --pretrain_data.")
-    refusals.refuse([*problems, *_problems(data, train), *(_rlhf_problems(rlhf, train) if rlhf else ())])
+    refusals.refuse([*problems, *_problems(data, train, scores), *(_rlhf_problems(rlhf, train) if rlhf else ())])
 
     lr_floor(train)
 
@@ -495,4 +503,5 @@ def read_flags(description: str | None, argv: Sequence[str] | None, command: str
         options=options,
         warnings=(*_warnings(train, named), *(_rlhf_warnings(rlhf, data, named) if rlhf else ())),
         rlhf=rlhf,
+        scores=scores,
     )

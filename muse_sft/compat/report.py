@@ -20,6 +20,7 @@ from common.cluster.hardware import GIB
 from common.io import files
 from common.io.outputs import is_png, json_with
 from common.models.model_folder import checkpoints_in
+from common.score.inputs import ScoreFlags, ScoreInputs
 from common.train import metrics
 from common.train.job import Banner, Step, halved_batch
 from common.train.loop import Trainer
@@ -60,8 +61,8 @@ def tag(key: str) -> str:
     return f"train/{key}"
 
 
-def banner(flags: TrainFlags, tuning: Tuning, sampler: RowSampler, steps: int) -> Banner:
-    lines = tuning.describe()
+def banner(flags: TrainFlags, tuning: Tuning, sampler: RowSampler, steps: int, scored: ScoreInputs) -> Banner:
+    lines = [*tuning.describe(), *scored.banner()]
     if sampler.packs is not None:
         lines.append(f"Packing: {len(sampler.data):,} samples in {len(sampler.packs):,} rows")
     if isinstance(sampler, ReplaySampler):
@@ -77,7 +78,7 @@ def banner(flags: TrainFlags, tuning: Tuning, sampler: RowSampler, steps: int) -
         batch=f"{sampler.step_rows} rows, of {sampler.row_lengths.mean():,.0f} tokens on average",
         epochs=steps / sampler.steps_per_epoch,
         lines=lines,
-        defaults=defaults_of(DataFlags, TrainFlags, LoraOptions, RlhfFlags) | follow_from_others,
+        defaults=defaults_of(DataFlags, TrainFlags, LoraOptions, RlhfFlags, ScoreFlags) | follow_from_others,
         smaller_batch=halved_batch(advice, sampler.batch_size, flags.gradient_accumulation_steps or 1),
     )
 

@@ -9,13 +9,14 @@ from typing import Any
 
 from common.cli import log
 from common.cli.errors import UserError
-from common.cli.flags import defaults_of
+from common.cli.flags import defaults_of, keys_of
 from common.cli.options import LoraOptions, RunOptions
 from common.io import files
 from common.io.text import read_json_object
 from common.models.model_folder import versions_in
 from common.resume.search import newest_record
 from common.resume.state import saved_states
+from common.score.inputs import ScoreFlags
 from muse_sft.settings import DataFlags, Flags, TrainFlags
 
 FORMAT = 1
@@ -23,7 +24,7 @@ MARK = "run.json"
 # These may change between two starts of one run: they decide how it is computed, not what.
 FREE = (
     *("output_dir", "cache_dir", "dataset_num_proc", "dataloader_num_workers", "report_to", "run_name"),
-    "max_bad_share",
+    *("max_bad_share", *keys_of(ScoreFlags)),
     *("deepspeed", "fsdp", "gradient_checkpointing", "use_cpu", "eval_samples", "max_new_tokens"),
     *("per_device_eval_batch_size", "per_device_train_batch_size", "gradient_accumulation_steps"),
 )

@@ -69,6 +69,10 @@ def _content(talk: Conversation) -> str:
     return json.dumps([talk.system or "", talk.tools, [turn[:2] for turn in talk.rounds]])
 
 
+def conversation_digest(talk: Conversation) -> int:
+    return digest(_content(talk).encode())
+
+
 def _encode_row(encoder: Encoder, record: Record) -> Outcome:
     conversation, remarks = encoder.read(encoder.values(record))
     row = encoder.row(conversation)
@@ -77,7 +81,7 @@ def _encode_row(encoder: Encoder, record: Record) -> Outcome:
     last = int(labelled[-1]) if len(labelled) else 0
     entry = (record.line, len(row.ids), first, last, *encoder.count_stray_tokens(conversation, row))
     weights = row.loss.astype("<f4").tobytes() if row.weighted else b""
-    row_digest = digest(_content(conversation).encode())
+    row_digest = conversation_digest(conversation)
     return Outcome(entry, _stored(row), remarks=tuple(remarks), weights=weights, digest=row_digest)
 
 

@@ -6,14 +6,17 @@ import dataclasses
 import math
 import os
 import re
+from collections.abc import Sequence
 from typing import Any
 
+from common.cli import log
 from common.cli.errors import UserError
 from common.cli.flags import convert
 from common.io.files import user_path
 from common.io.text import read_text
 from common.models.hf_folder import ModelFolder
 from common.models.model_folder import NEW_TOKEN_MULTIPLE, open_model, recorded_args
+from muse_sft.compat.korean_run import as_hf_folder
 from muse_sft.data import columns
 from muse_sft.data.auto_template import AutoEncoder
 from muse_sft.data.serving import is_qwen_chat, is_served, start_token
@@ -116,12 +119,21 @@ def _template_name(model: ModelFolder, flags: DataFlags, instead_of_auto: str | 
     return instead_of_auto if instead_of_auto and name == AUTO else name
 
 
+def _missing_controls(model: ModelFolder, name: str, new_tokens: Sequence[str]) -> list[str]:
+    """A base model gets the special tokens of the template that it is to learn."""
+    known = {token.content for token in model.tokenizer().get_added_tokens_decoder().values()}
+    missing = [token for token in FORMATS[name].controls if token not in (*known, *new_tokens)]
+    if missing:
+        log.note(f"{model.path} has no chat template, and gets the special tokens of {name}: {' '.join(missing)}")
+    return missing
+
+
 def open_encoder(flags: DataFlags, instead_of_auto: str | None = None) -> tuple[Encoder, DataFlags]:
     """The encoder that the flags describe, and the flags with the defaults that depend on the model filled in.
 
     `instead_of_auto` is the template of a run that goes on, which may be older than that default.
     """
-    model = _with_context(open_model(flags.model, *flags.adapters), flags)
+    model = _with_context(open_model(as_hf_folder(flags.model), *flags.adapters), flags)
     if flags.chat_template:
         model = model.with_chat_template(read_text(flags.chat_template))
     name = _template_name(model, flags, instead_of_auto)
@@ -129,6 +141,8 @@ def open_encoder(flags: DataFlags, instead_of_auto: str | None = None) -> tuple[
     new_tokens = []
     for word in flags.new_special_tokens:
         new_tokens += _text_or_file(word, "new_special_tokens", flags.text_encoding).split()
+    if name in FORMATS and not model.chat_template:
+        new_tokens += _missing_controls(model, name, new_tokens)
     if new_tokens:
         in_template = [token for token in new_tokens if token in model.chat_template]
         special = FORMATS[name].controls if name in FORMATS else in_template

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Protocol
 
@@ -17,6 +17,7 @@ from common.cli.errors import UserError
 from common.data import token_file
 from common.data.held_out import not_held_out, refuse_shared_files
 from common.io.files import user_path
+from muse_sft.data import scored_text
 from muse_sft.data.dataset import Dataset, Numbers, OnMain, find_sources, open_files, run_cache, select
 from muse_sft.data.opening import text_encoder
 from muse_sft.data.tokenizer import Encoder, Row
@@ -145,15 +146,18 @@ def _open_tokens(path: Path, encoder: Encoder, remarks: list[str]) -> Tokens:
 
 @contextmanager
 def open_replay(
-    encoder: Encoder, flags: Flags, on_main: OnMain, train: Dataset, val: Dataset, scored: Sequence[Path] = ()
+    encoder: Encoder, flags: Flags, on_main: OnMain, train: Dataset, val: Dataset, scored: Sequence[str]
 ) -> Iterator[Replay | None]:
-    """The windows of --pretrain_data, if there is any. They hold no document of `val`, or of the `scored` files."""
+    """The windows of --pretrain_data, if there is any. They hold no document of `val`, and none that is `scored`."""
     words = flags.train.pretrain_data
     if not words or not flags.train.pretrain_mix_ratio:
         yield None
         return
     remarks: list[str] = []
     token_files = [_open_tokens(user_path(word), encoder, remarks) for word in words if _is_token_file(word)]
+    reader = text_encoder(encoder.model, flags.data.control_tokens)
+    for tokens in token_files:
+        on_main(partial(scored_text.refuse_in_tokens, scored, tokens.file, reader))
     streams: list[Stream] = list(token_files)
     checksums = [token_file.fingerprint(tokens.file) for tokens in token_files]
 
@@ -163,12 +167,12 @@ def open_replay(
             paths = [path for source in sources for path in source.paths]
             val_paths = [file.path for file in val.files] if flags.train.val_dataset else []
             on_main(lambda: refuse_shared_files(paths, val_paths, FLAG, "--val_dataset"))
-            reader = text_encoder(encoder.model, flags.data.control_tokens)
             whole = replace(flags.data, max_length=NO_LIMIT, truncation_strategy="delete")
             documents, _ = select(sources, open_files(sources, cache, reader, whole, on_main), flags.data.data_seed)
             documents.require_enough_kept(FLAG, NO_LIMIT)
             remarks += documents.report()
             documents = documents.where(not_held_out(documents.digests, val.digests, "documents", remarks.append))
+            scored_text.refuse_in_rows(scored, documents)
             streams.append(Documents(documents))
             checksums += [file.checksum for file in documents.files]
 

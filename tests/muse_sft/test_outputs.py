@@ -2,7 +2,6 @@
 
 import json
 import re
-import shlex
 import shutil
 import sys
 
@@ -10,7 +9,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer, GenerationConfig
 
-from common.cli.errors import Halt, UserError
+from common.cli.errors import Halt
 from common.models.fused_decoder import FusedDecoder
 from common.models.model_folder import versions_in
 from muse_sft import generate, recipe
@@ -58,10 +57,8 @@ def test_a_base_model_becomes_a_chat_model_that_stops_and_keeps_its_tokenizers_f
     data = write_rows(tmp_path / "a.jsonl", [TALK])
     flags = ["--model", base, "--dataset", data, "--output_dir", tmp_path / "out", "--template", "chatml"]
 
-    with pytest.raises(UserError) as refusal:
-        train(*flags)
-    advice = shlex.split(re.search(r"(--new_special_tokens .*) adds", str(refusal.value))[1])
-    train(*flags, *advice, "--max_steps", 1)
+    train(*flags, "--max_steps", 1)
+    assert "gets the special tokens of chatml: <|im_start|> <|im_end|>" in capsys.readouterr().err
     checkpoint = newest(tmp_path / "out") / "checkpoint-1"
     assert {name: (checkpoint / name).read_bytes() for name in others} == others
     served = AutoTokenizer.from_pretrained(checkpoint)

@@ -19,7 +19,7 @@ from common.models.shared_prefixes import SharedPrefixes
 from muse_sft import preference, reference_model, rlhf, train
 from muse_sft.data.pair_sampler import Replies
 from muse_sft.settings import RlhfFlags, read_flags
-from tests.muse_sft.helpers import MODEL, chat_model, here, inspected, logged, newest, weights, write_rows
+from tests.muse_sft.helpers import MODEL, call, chat_model, here, inspected, logged, newest, weights, write_rows
 from tests.support import losses, run, start
 
 WORDS = ["봄은", "삼월에", "옵니다", "오늘", "날씨는", "맑습니다", "Hello", "there", "be", "brief"]
@@ -244,6 +244,26 @@ def test_two_ranks_give_one_ranks_steps_and_a_killed_run_resumes_exactly(files, 
     assert margins[0] == margins[1]
     name = "model.safetensors" if tuning == "full" else "adapter_model.safetensors"
     assert (resumed / "checkpoint-4" / name).read_bytes() == (unbroken / "checkpoint-4" / name).read_bytes()
+
+
+@pytest.mark.parametrize("command", [train, rlhf])
+def test_the_scorecard_is_the_checkpoints_and_changes_no_step(files, tmp_path, capsys, command):
+    from korean_llm import score
+
+    rows = [{"query": pair["prompt"], "response": pair["chosen"], "rejected_response": "be be"} for pair in PAIRS]
+    (tmp_path / "held.txt").write_text("봄은 언제 오나요?\n\nFine.", encoding="utf-8")
+    (tmp_path / "ask.txt").write_text("Hello\n봄은", encoding="utf-8")
+    scoring = ["--text", tmp_path / "held.txt", "--prompts", tmp_path / "ask.txt", "--reply_tokens", 4]
+    flags = ["--model", files / "model", "--dataset", write_rows(tmp_path / "rows.jsonl", rows), "--max_steps", 2]
+    flags += ["--learning_rate", 0.01, "--eval_steps", 1]
+    scored = here(command, tmp_path / "a", *flags, *scoring, "--eval_on_start")
+    assert losses(scored) == losses(here(command, tmp_path / "b", *flags))
+
+    capsys.readouterr()
+    call(score, "--models", files / "model", scored / "checkpoint-2", *scoring)
+    expected = list(json.loads(capsys.readouterr().out).values())
+    for key in ("text/held/bits_per_byte", "prompts/greedy/characters"):
+        assert losses(scored, key)[::2] == pytest.approx([scores[key] for scores in expected], rel=1e-5)
 
 
 def test_an_unfinished_run_of_the_other_command_is_left_alone(files, tmp_path):
