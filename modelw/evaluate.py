@@ -1,14 +1,19 @@
-"""Prints a checkpoint's validation loss, or the quality scores of MIDI files, as JSON."""
+"""Prints a checkpoint's validation loss, or the quality scores of MIDI files, as JSON.
+
+It also compares the distributions of generated notes with those of the training set: for a checkpoint it samples
+songs, and for a folder it needs --data_dir.
+"""
 
 from __future__ import annotations
 
 import json
 import math
+import random
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from common.cli import log
 from common.cli.errors import UserError, run_command
@@ -19,10 +24,21 @@ from common.io import files
 from common.io.outputs import check_output, json_with
 from common.io.text import read_json_object
 from modelw.data.cache import SongCache, Tokenising, cached, find_files
+from modelw.data.encoding import UNPITCHED
+from modelw.data.encoding_multitrack import Multitrack
 from modelw.data.midi_read import SUFFIXES, read_midi
-from modelw.data.song import Unusable
+from modelw.data.song import Song, Unusable
+from modelw.infer.distributions import Distributions, compare
 from modelw.infer.quality import WEIGHTS, Limits, score
 
+if TYPE_CHECKING:
+    from modelw.data.sampler import Source
+    from modelw.infer.decoding import Composer
+
+# The most of the training set that is read for its distributions. They are evenly spread over it.
+COMPARED_WINDOWS = 2000
+COMPARED_FILES = 500
+SAMPLE_TOKENS = 512
 DATA_KEYS = (
     "data_dir",
     "session_dir",
@@ -51,7 +67,7 @@ class Scoring:
 class HeldOut:
     """For a checkpoint. The defaults are those in the settings.json beside it, else the trainer's."""
 
-    data_dir: Path | None = option(None, "MIDI files.")
+    data_dir: Path | None = option(None, "MIDI files. A folder of songs is compared with these too.")
     session_dir: Path | None = option(None, "Session JSON files.")
     session_blend_ratio: float | None = option(None, "0 leaves sessions out, and 1 MIDI files.", least=0, most=1)
     cache_dir: Path | None = option(None, "Where tokenised files are kept.")
@@ -65,7 +81,9 @@ class HeldOut:
     )
     max_bad_share: float | None = max_bad_share_option()
     text_encoding: str | None = option(None, "The encoding of the session files, such as cp949.", check=" ".encode)
-    batch_size: int = option(8, "Windows at a time.", least=1)
+    batch_size: int = option(8, "Windows or songs at a time.", least=1)
+    num_samples: int = option(16, "Songs to generate and compare with the training set; 0 is none.", least=0)
+    seed: int = option(0, "Of those songs.", least=0)
     tokenizer_path: Path | None = option(None, "A tokenizer folder. Default: the checkpoint's own.", value="DIR")
     device: str | None = device_option()
     precision: str = precision_option()
@@ -124,8 +142,21 @@ def _record(path: Path, prompt: dict[str, Any] | None, limits: Limits) -> dict[s
     return {**record, "accepted": False, "hard_failures": [record["error"]]}
 
 
-def folder_scores(folder: Path, scoring: Scoring, limits: Limits) -> dict[str, Any]:
-    """The quality scores of each MIDI file in a folder, and their summary."""
+def _songs_in(folder: Path, flag: str, most: int | None = None) -> Iterator[Song]:
+    names = find_files(folder, SUFFIXES, flag)
+    names = names[:: math.ceil(len(names) / (most or len(names)))]
+    for name in log.progress(names, f"Reading {folder}", len(names)):
+        try:
+            song = read_midi(folder / name)
+            Multitrack().bars(song)
+        except Unusable as reason:
+            log.note(f"{folder / name} is not compared: {reason}")
+        else:
+            yield song
+
+
+def folder_scores(folder: Path, scoring: Scoring, limits: Limits, data_dir: Path | None = None) -> dict[str, Any]:
+    """The quality scores of each MIDI file in a folder, their summary, and how the folder differs from `data_dir`."""
     names = find_files(folder, SUFFIXES, "the folder")
     prompts = _listed_prompts(folder, scoring.metadata)
     records = []
@@ -147,11 +178,44 @@ def folder_scores(folder: Path, scoring: Scoring, limits: Limits) -> dict[str, A
     for name in ("composite_score", *list(WEIGHTS)[1:]):
         values = [record[name] for record in valid if record[name] is not None]
         summary[f"mean_{name}"] = round(sum(values) / len(values), 4) if values else None
-    return {"config": {"midi_dir": str(folder), **as_data(scoring, limits)}, "summary": summary, "files": records}
+    result = {"config": {"midi_dir": str(folder), **as_data(scoring, limits)}, "summary": summary, "files": records}
+    if data_dir:
+        training = Distributions.of(_songs_in(data_dir, "--data_dir", COMPARED_FILES))
+        result["distributions"] = compare(Distributions.of(_songs_in(folder, "the folder")), training)
+    else:
+        log.note("Give --data_dir to compare these songs' distributions with the training set's.")
+    return result
+
+
+def sampled_distributions(composer: Composer, sources: Sequence[Source], options: HeldOut) -> dict[str, Any]:
+    """Generates songs from the headers of training windows, and compares them with such windows.
+
+    Under --train_split 0 no song trains, and all are compared.
+    """
+    from modelw.infer.decoding import Request
+
+    encoding = composer.encoding
+    windows = []
+    for source in sources:
+        numbers = source.train if len(source.train) else source.held_out
+        numbers = numbers[:: max(1, math.ceil(len(numbers) / COMPARED_WINDOWS))]
+        windows += [(source.songs.window(number) & ~UNPITCHED).tolist() for number in numbers]
+    rng = random.Random(options.seed)
+    requests = [
+        Request(encoding.header_labels(rng.choice(windows)), seed=rng.getrandbits(64))
+        for _ in range(options.num_samples)
+    ]
+    songs = []
+    pieces = composer.stream(requests, min(options.batch_size, len(requests)))
+    for piece in log.progress(pieces, "Generating", len(requests)):
+        bar_lines = [index for index, token in enumerate(piece.ids) if token == encoding.bar]
+        end = bar_lines[-1] if len(bar_lines) > 1 else None  # the last bar may be cut short
+        songs.append(encoding.decode(piece.ids[:end]))
+    return compare(Distributions.of(songs), Distributions.of(map(encoding.decode, windows)))
 
 
 def held_out_loss(path: Path, options: HeldOut) -> dict[str, Any]:
-    """A checkpoint's loss on the validation windows."""
+    """A checkpoint's loss on the validation windows, and how its songs differ from the training windows."""
     import numpy as np
     import torch
 
@@ -160,6 +224,8 @@ def held_out_loss(path: Path, options: HeldOut) -> dict[str, Any]:
     from modelw.compat.checkpoint import Checkpoint
     from modelw.data.opening import was_trained_on
     from modelw.data.sampler import Pick, Source, load_plain, validation_batches
+    from modelw.infer.decoding import Composer
+    from modelw.infer.prompts import Decoding
     from modelw.settings import Data
 
     saved = Checkpoint(path, options.tokenizer_path)
@@ -210,7 +276,7 @@ def held_out_loss(path: Path, options: HeldOut) -> dict[str, Any]:
     totals = sum_losses(model, map(load_and_count, micro_batches), len(micro_batches), "Evaluating")
     loss = totals["loss"]
     tokens = totals["denominator"]
-    return {
+    result = {
         "checkpoint": str(saved.path),
         "encoding": saved.encoding.name,
         "windows": sum(map(len, micro_batches)),
@@ -220,6 +286,10 @@ def held_out_loss(path: Path, options: HeldOut) -> dict[str, Any]:
         "accuracy": totals["correct"] / tokens,
         "unigram_entropy": float(torch.special.entr(counts / tokens).sum()),  # the best loss without any context
     }
+    if options.num_samples and math.isfinite(loss):
+        composer = Composer.of(saved, model, Decoding(max_length=SAMPLE_TOKENS))
+        result["distributions"] = sampled_distributions(composer, sources, options)
+    return result
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -236,8 +306,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     options = build(HeldOut, flags)
     scoring = build(Scoring, flags)
     limits = build(Limits, flags)
-    inapplicable = as_data(scoring, limits) if is_model else as_data(options)
-    for name in inapplicable:
+    inapplicable = as_data(scoring, limits) if is_model else as_data(options).keys() - {"data_dir"}
+    for name in sorted(inapplicable):
         if name in flags:
             raise UserError(f"--{name} has no meaning for {path}, a {'checkpoint' if is_model else 'MIDI folder'}.")
     if is_model:
@@ -246,7 +316,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         check_output(
             scoring.output, "--output", json_with("summary", "files"), overwrite=True, inputs=[scoring.metadata]
         )
-        result = folder_scores(path, scoring, limits)
+        result = folder_scores(path, scoring, limits, options.data_dir)
         files.write_json(scoring.output, result)
     print(json.dumps(result, indent=2))
 

@@ -23,8 +23,14 @@ from common.io import files
 from common.io.outputs import check_output, json_with
 from common.io.text import read_json_object
 from modelw.data.labels import Labels
-from modelw.infer.prompts import Decoding, Prompt, read_with_model
-from modelw.infer.rendering import SILENT, Sound, draw_piano_roll, render
+from modelw.data.midi_read import read_midi
+from modelw.data.song import Song
+from modelw.infer.controls import Controls
+from modelw.infer.form import Form
+from modelw.infer.piano_roll import draw_piano_roll
+from modelw.infer.prompts import NO_CONTROLS, Decoding, Prompt, read_with_model
+from modelw.infer.rendering import SILENT, Sound, render
+from modelw.infer.saving import write_song
 
 if TYPE_CHECKING:
     from modelw.data.encoding import Encoding
@@ -78,43 +84,48 @@ def _existing_songs(folder: Path) -> tuple[int, list[dict[str, Any]]]:
     return next_number, entries
 
 
-def _attempts(composer: Composer, prompt: Prompt, bulk: Bulk, rng: random.Random) -> Iterator[tuple[Labels, Piece]]:
-    """Samples songs a batch at a time, until the attempts are used up."""
+def _attempts(
+    composer: Composer, prompt: Prompt, opening: tuple[Song, Labels] | None, form: Form, bulk: Bulk, rng: random.Random
+) -> Iterator[Piece]:
+    """Samples songs in a batch that is kept full, until the attempts are used up."""
     from modelw.infer.decoding import Request
 
-    opening, opening_labels = prompt.opening(composer.encoding) or (None, None)
-    form = prompt.form(composer.encoding, opening)
-    attempts_left = bulk.max_attempts or ATTEMPTS_A_SONG * bulk.num_samples
-    while count := min(bulk.batch_size, bulk.num_samples, attempts_left):
-        requests = []
-        for _ in range(count):
+    piece, piece_labels = opening or (None, None)
+
+    def requests() -> Iterator[Request]:
+        for _ in range(bulk.max_attempts or ATTEMPTS_A_SONG * bulk.num_samples):
             random_labels = Labels(rng.randint(*TEMPOS), rng.choice(INSTRUMENTS), rng.choice(MOODS))
-            labels = prompt.over(composer.trained_only(opening_labels or random_labels))
-            requests.append(Request(labels, seed=rng.getrandbits(64), opening=opening, form=form))
-        for request, piece in zip(requests, composer.compose(requests)):
-            yield request.labels, piece
-        attempts_left -= count
+            labels = prompt.over(composer.trained_only(piece_labels or random_labels))
+            yield Request(labels, seed=rng.getrandbits(64), opening=piece, form=form)
+
+    return composer.stream(requests(), min(bulk.batch_size, bulk.num_samples))
 
 
 def _save(
-    folder: Path, number: int, labels: Labels, piece: Piece, composer: Composer, asked: Prompt, sound: Sound
+    folder: Path, number: int, piece: Piece, composer: Composer, form: Form, source: Path | None, sound: Sound
 ) -> dict[str, Any]:
     """Writes a song's files, and returns its entry for metadata.json."""
     name = f"gen_{number:08}"
-    song = composer.encoding.decode(piece.ids)
-    prompt = {kind: value for kind, value in dataclasses.asdict(labels).items() if value is not None}
+    prompt = {kind: value for kind, value in dataclasses.asdict(piece.labels).items() if value is not None}
     midi = folder / "midi" / f"{name}.mid"
-    asked.write(song, composer.encoding, midi)
+    new = write_song(piece, composer.encoding, form, source, midi)
     files.write_json(folder / "tokens" / f"{name}.json", {"id": number, "tokens": piece.ids, "prompt": prompt})
     if sound.wav:
         render(midi, folder / "wav" / f"{name}.wav", sound.soundfont)
     if composer.decoding.piano_roll:
-        draw_piano_roll(asked.whole(song, composer.encoding), folder / "piano_roll" / f"{name}.png")
+        draw_piano_roll(read_midi(midi), folder / "piano_roll" / f"{name}.png", new)
     return {"id": number, "prompt": prompt, "length": len(piece.ids)}
 
 
-def generate(composer: Composer, prompt: Prompt, bulk: Bulk, sound: Sound = SILENT) -> None:
+def generate(
+    composer: Composer, prompt: Prompt, bulk: Bulk, sound: Sound = SILENT, controls: Controls = NO_CONTROLS
+) -> None:
     """Adds songs to the output folder until `bulk.num_samples` have passed the filter."""
+    opening = prompt.opening(composer.encoding)
+    form = prompt.form(composer.encoding, opening[0] if opening else None, controls)
+    prompt.tell_untrained_players(form, composer.trained_programs)
+    if form.rewrites:  # the piece has its bars already
+        bulk = dataclasses.replace(bulk, min_bars=0)
     folder = bulk.output_dir
     seed = composer.decoding.seed
     if seed is None:
@@ -127,14 +138,15 @@ def generate(composer: Composer, prompt: Prompt, bulk: Bulk, sound: Sound = SILE
     start_time = datetime.now().isoformat()
 
     def kept() -> Iterator[dict[str, Any]]:
-        for labels, piece in _attempts(composer, prompt, bulk, rng):
+        for piece in _attempts(composer, prompt, opening, form, bulk, rng):
             stats["total_generated"] += 1
             failed_flag = bulk.fault(composer.encoding, piece)
             if failed_flag:
                 stats["failed_quality"] += 1
                 rejected[failed_flag] = rejected.get(failed_flag, 0) + 1
                 continue
-            yield _save(folder, first_number + stats["passed_quality"], labels, piece, composer, prompt, sound)
+            number = first_number + stats["passed_quality"]
+            yield _save(folder, number, piece, composer, form, prompt.continue_from, sound)
             stats["passed_quality"] += 1
             if stats["passed_quality"] == bulk.num_samples:
                 return
@@ -160,9 +172,11 @@ def generate(composer: Composer, prompt: Prompt, bulk: Bulk, sound: Sound = SILE
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    checkpoint, flags = read_with_model(Parser("modelw.generate", __doc__, Bulk, Prompt, Decoding, Sound), argv)
+    parser = Parser("modelw.generate", __doc__, Bulk, Prompt, Controls, Decoding, Sound)
+    checkpoint, flags = read_with_model(parser, argv)
     bulk = build(Bulk, flags)
     prompt = build(Prompt, flags)
+    controls = build(Controls, flags)
     decoding = build(Decoding, flags)
     sound = build(Sound, flags)
     sound.check(renders=sound.wav)
@@ -177,7 +191,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     prompt.tell_limits(composer.encoding)
     prompt.tell_untrained(composer.trained_labels)
     with files.locked(bulk.output_dir):
-        generate(composer, prompt, bulk, sound)
+        generate(composer, prompt, bulk, sound, controls)
 
 
 if __name__ == "__main__":

@@ -83,6 +83,7 @@ def train(settings: Settings) -> Generator[Step, None, None]:
             seed=train.seed,
             batch_size=train.batch_size,
             micro_batches=run.micro_batches(train.batch_size, train.gradient_accumulation_steps),
+            max_seq_len=data.max_seq_len,
             start=blend_start,
         )
 

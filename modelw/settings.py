@@ -64,7 +64,11 @@ class Data:
     session_dir: Path | None = option(None, "Session JSON files, at any depth.")
     session_blend_ratio: float = option(0.5, "The share of training samples from sessions.", least=0, most=1)
     cache_dir: Path = option(Path("cache"), "Where tokenised files are kept.")
-    encoding: str = option("multitrack-v1", "original is MODEL-W's 434 tokens.", choices=("multitrack-v1", "original"))
+    encoding: str = option(
+        "multitrack-v1",
+        "multitrack-v2 also learns to rewrite bars from what follows them; original is MODEL-W's 434 tokens.",
+        choices=("multitrack-v1", "multitrack-v2", "original"),
+    )
     max_seq_len: int = option(
         2048, "Tokens in a window; songs are cut at bars to fit.", least=32, most=2**17, value="TOKENS"
     )
@@ -103,6 +107,9 @@ class Augmentation:
     tempo_range: tuple[float, float] = option((0.8, 1.2), "The lowest and highest factor.", least=0.01, most=100)
     label_dropout: float = option(
         0.2, "How often each optional label is hidden, so that prompts may omit it (multitrack).", least=0, most=1
+    )
+    infill_share: float = option(
+        0.5, "The share of windows whose last bars are moved to the front (multitrack-v2).", least=0, most=1
     )
 
     def __post_init__(self) -> None:

@@ -121,6 +121,7 @@ class Checkpoint:
         self.extra_state = EARLIER_EXTRA_STATE | saved.get("notes", {})
         self.midi_reading = self.extra_state["midi_reading"]
         self.labels = self.extra_state.get("labels")  # the words that it trained on, by kind, if they are known
+        self.programs = self.extra_state.get("programs")  # likewise its instruments, the most used first
         self.encoding = with_reading(self._encoding(tokenizer), self.midi_reading)
         vocab_size = saved["config"].get("vocab_size")
         if vocab_size != len(self.encoding):

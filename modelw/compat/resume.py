@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
+
+import numpy as np
 
 from common.cli.errors import UserError
 from common.cli.flags import as_data
@@ -21,6 +24,7 @@ from modelw.data.encoding_multitrack import Multitrack
 from modelw.data.labels import CHOICES
 from modelw.data.opening import fingerprint
 from modelw.data.sampler import Source, WindowSampler, samples_before
+from modelw.data.song import DRUMS
 from modelw.data.tokenizer import ENCODINGS, from_config, read_tokenizer, with_reading, write_tokenizer
 from modelw.settings import WIDTHS, Data, Settings, Train
 
@@ -131,6 +135,23 @@ def _trained_labels(run: Run, sampler: WindowSampler) -> dict[str, list[str]] | 
     return labels
 
 
+def _trained_programs(run: Run, sampler: WindowSampler) -> list[int] | None:
+    """The programs in all data so far, the most used first. None if they are unknown, or the encoding has none."""
+    encoding = sampler.encoding
+    same_data = _has_same_data(run, sampler.sources)
+    earlier = run.resumed.extra_state.get("programs")
+    if same_data and "programs" in run.resumed.extra_state:
+        return earlier
+    if not isinstance(encoding, Multitrack) or (run.resumed.path and not same_data and earlier is None):
+        return None
+
+    counts = np.sum([source.songs.token_counts(source.train, len(encoding)) for source in sampler.sources], axis=0)
+    uses = Counter(dict(enumerate(counts[encoding.block("PROGRAM")].tolist())))
+    uses[DRUMS] = int(counts[encoding.block("DRUM")].sum())
+    programs = [program for program, count in uses.most_common() if count]
+    return list(dict.fromkeys([*programs, *(earlier or ())]))
+
+
 def extra_state(run: Run, data: Data, sampler: WindowSampler) -> dict[str, Any]:
     """The JSON that a rerun, and the commands that open a checkpoint, need about the data."""
     bounds = {source.kind: source.held_out_up_to for source in sampler.sources}
@@ -141,6 +162,7 @@ def extra_state(run: Run, data: Data, sampler: WindowSampler) -> dict[str, Any]:
         "midi_reading": data.midi_reading,
         "blend": {"ratio": str(sampler.ratio), "start": list(sampler.start)},
         "labels": run.group.on_main(lambda: _trained_labels(run, sampler)),
+        "programs": run.group.on_main(lambda: _trained_programs(run, sampler)),
     }
 
 

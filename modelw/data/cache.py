@@ -224,6 +224,13 @@ class SongCache:
             found.update(np.unique(self.ids[places] & (UNPITCHED - 1)).tolist())
         return found
 
+    def token_counts(self, windows: np.ndarray, vocab_size: int) -> np.ndarray:
+        """How often each id stands in these windows."""
+        counts = np.zeros(vocab_size, np.int64)
+        for number in windows:
+            counts += np.bincount(self.window(number) & (UNPITCHED - 1), minlength=vocab_size)
+        return counts
+
     def require_enough_usable(self, folder: Path, max_bad_share: float | None, may_be_short: bool) -> None:
         """Raises if too many files are skipped. Those under --min_seq_len may be half, or with `may_be_short` all."""
         index = self.index

@@ -55,6 +55,7 @@ class Encoding(ABC):
     name: str
     slots: int  # time steps to a quarter note
     pitches: range
+    durations: Sequence[int]  # of each DUR token, in slots
     as_played = False  # how its MIDI files are read: see `parse_midi`
 
     def __init__(self, blocks: dict[str, Sequence[Any]]) -> None:
@@ -129,10 +130,27 @@ class Encoding(ABC):
         ids.append(SEP)
         return ids
 
+    def header_labels(self, ids: Sequence[int]) -> Labels:
+        """The labels in a sequence's header."""
+        header = {self.meanings[token_id][0]: token_id for token_id in ids[: ids.index(SEP)]}
+        words = {
+            kind: self.meanings[header[prefix]][1].lower() for kind, prefix in PREFIXES.items() if prefix in header
+        }
+        return Labels(tempo=self.bpm(header["TEMPO"]) if "TEMPO" in header else None, **words)
+
     def bar_start(self, metre: Metre, previous_metre: Metre) -> list[int]:
         if metre == previous_metre:
             return [self.bar]
         return [self.bar, self.ids["METRE", metre]]
+
+    def spell_bars(self, bars: Sequence[Bar]) -> list[int]:
+        """The ids of bars that follow a header."""
+        ids = []
+        previous_metre = COMMON_TIME
+        for bar in bars:
+            ids += self.bar_start(bar.metre, previous_metre) + self.spell(bar.events)
+            previous_metre = bar.metre
+        return ids
 
     def _sequence(self, song: Song, labels: Labels, bars: Sequence[Bar], bodies: Sequence[list[int]]) -> list[int]:
         """A header for these bars, then the bars, without an EOS."""

@@ -71,10 +71,14 @@ class Multitrack(Encoding):
     name = "multitrack-v1"
     slots = SLOTS
     pitches = range(128)
+    durations = DURATIONS
 
     def __init__(self, as_played: bool = True) -> None:
         self.as_played = as_played
-        blocks: dict[str, Sequence[Any]] = {
+        super().__init__(self.token_blocks())
+
+    def token_blocks(self) -> dict[str, Sequence[Any]]:
+        return {
             "TEMPO": BPMS,
             **label_blocks(),
             "BAR": [None],
@@ -86,7 +90,6 @@ class Multitrack(Encoding):
             "VEL": range(32),
             "DUR": DURATIONS,
         }
-        super().__init__(blocks)
 
     @property
     def config(self) -> dict[str, Any]:

@@ -32,6 +32,7 @@ class Original(Encoding):
     name = "original"
     slots = 32
     pitches = range(21, 109)
+    durations = range(2, 256, 4)  # the middles of the bins
 
     def __init__(self, off: Collection[str] = ()) -> None:
         """`off` are the keys of SWITCHES whose blocks the vocabulary lacks."""

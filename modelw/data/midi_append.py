@@ -1,4 +1,4 @@
-"""Adds a model's new bars, or a new part, to the user's own MIDI file, whose events all stay as they are."""
+"""Adds a model's new bars, or new parts, to the user's own MIDI file, whose events all stay as they are."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def open_to_append(path: Path) -> mido.MidiFile:
     return midi
 
 
-def _timed(track: mido.MidiTrack) -> Iterator[tuple[int, Any]]:
+def timed(track: mido.MidiTrack) -> Iterator[tuple[int, Any]]:
     """Each message with its tick."""
     tick = 0
     for message in track:
@@ -48,11 +48,11 @@ def _timed(track: mido.MidiTrack) -> Iterator[tuple[int, Any]]:
         yield tick, message
 
 
-def _is_strike(message: Any) -> bool:
+def is_strike(message: Any) -> bool:
     return message.type == "note_on" and message.velocity > 0
 
 
-def _quarters(bars: Sequence[Bar]) -> float:
+def quarters_of(bars: Sequence[Bar]) -> float:
     return sum(4 * bar.metre[0] / bar.metre[1] for bar in bars)
 
 
@@ -61,11 +61,11 @@ def _cut(track: mido.MidiTrack, end: int) -> mido.MidiTrack:
     kept: list[Timed] = []
     keys: Counter[tuple[int, int]] = Counter()  # by channel and pitch
     pedals: dict[int, int] = {}
-    for tick, message in _timed(track):
+    for tick, message in timed(track):
         if tick >= end or message.type == "end_of_track":
             break
         kept.append((tick, OFF, message.copy()))  # all of one order, so that they keep their own
-        if _is_strike(message):
+        if is_strike(message):
             keys[message.channel, message.note] += 1
         elif message.type in ("note_on", "note_off") and keys[message.channel, message.note]:
             keys[message.channel, message.note] -= 1
@@ -89,10 +89,10 @@ def _level_set_by(message: Any) -> tuple[Level, int] | None:
 def _faded_on_one_port(tracks: Sequence[mido.MidiTrack]) -> dict[Level, int]:
     levels: dict[Level, int] = {}
     at_notes: dict[Level, list[int]] = defaultdict(list)
-    for _, message in sorted((pair for track in tracks for pair in _timed(track)), key=lambda pair: pair[0]):
+    for _, message in sorted((pair for track in tracks for pair in timed(track)), key=lambda pair: pair[0]):
         if change := _level_set_by(message):
             levels[change[0]] = change[1]
-        elif _is_strike(message):
+        elif is_strike(message):
             at_notes[None, None].append(levels.get((None, None), 127))
             for control, default in DEFAULT_LEVELS.items():
                 at_notes[message.channel, control].append(levels.get((message.channel, control), default))
@@ -134,7 +134,7 @@ def _save(tracks: list[mido.MidiTrack], ticks_per_beat: int, path: Path) -> None
         mido.MidiFile(type=1, ticks_per_beat=ticks_per_beat, tracks=tracks).save(temporary)
 
 
-def _own_program(opening: Song, program: int) -> int:
+def own_program(opening: Song, program: int) -> int:
     """The piece's most played program of the same family. The original encoding knows only families."""
     counts = Counter(note.program for note in opening.notes if family(note.program) == family(program))
     return max(counts, key=lambda candidate: counts[candidate], default=program)
@@ -144,7 +144,7 @@ def _last_effect(tracks: Sequence[mido.MidiTrack], division: float) -> float:
     """The last tick at which the piece changes a sound: by a note's end, a controller, a bend or a tempo."""
     ticks = [0.0]
     for track in tracks:
-        for tick, message in _timed(track):
+        for tick, message in timed(track):
             if message.type in ("note_on", "note_off"):
                 ticks.append(tick - OVERHANG_QUARTERS * division)
             elif not message.is_meta or message.type in ("set_tempo", "time_signature"):
@@ -172,14 +172,14 @@ def _new_bars(opening: Song, whole: Song, encoding: Encoding, from_bar: int | No
     They wait for the tick `end`, up to which the piece's own events would act on them.
     """
     bars = encoding.bars(opening)
-    quarters = _quarters(bars[: from_bar - 1] if from_bar else bars)
+    quarters = quarters_of(bars[: from_bar - 1] if from_bar else bars)
     first_tick = round(quarters * DIVISION)
     join = quarters * opening.division
     notes = [note for note in whole.notes if note.start >= first_tick]
     tempos = [change for change in whole.tempos if change[0] >= first_tick]
     metres = [change for change in whole.metres if change[0] >= first_tick]
     if isinstance(encoding, Original):
-        programs = {program: _own_program(opening, program) for program in {note.program for note in notes}}
+        programs = {program: own_program(opening, program) for program in {note.program for note in notes}}
         notes = [note._replace(program=programs[note.program]) for note in notes]
         if not from_bar:  # its bars are of equal duration, so tempo changes move them
             bar_ticks = 4 * opening.division
@@ -216,10 +216,10 @@ def _new_bars(opening: Song, whole: Song, encoding: Encoding, from_bar: int | No
 
 def write_appended(
     midi: mido.MidiFile, opening: Song, whole: Song, encoding: Encoding, path: Path, from_bar: int | None = None
-) -> None:
+) -> list[Note]:
     """Writes `midi`, which was read as `opening`, with a new track for each program of the bars that `whole` adds.
 
-    With `from_bar` they take the place of that bar and all later ones.
+    With `from_bar` they take the place of that bar and all later ones. Returns the new notes, in the piece's ticks.
     """
     new, join = _new_bars(opening, whole, encoding, from_bar, _last_effect(midi.tracks, opening.division))
     tracks = [_cut(track, join) if from_bar else track for track in midi.tracks]
@@ -230,28 +230,35 @@ def write_appended(
     parts = parts_of(new.notes, opening.channels)
     tracks += [_new_track(program, parts[program], faded) for program in sorted(parts)]
     _save(tracks, midi.ticks_per_beat, path)
+    return new.notes
 
 
 def free_channels(piece: Song) -> list[int]:
     return [channel for channel in CHANNELS if channel not in piece.channels]
 
 
-def in_ticks_of(piece: Song, part: Song) -> list[Note]:
-    scale = piece.division / part.division
-    return [note._replace(start=round(note.start * scale), end=round(note.end * scale)) for note in part.notes]
+def in_ticks_of(piece: Song, notes: Sequence[Note]) -> list[Note]:
+    """Decoded notes, moved to the piece's time division."""
+    scale = piece.division / DIVISION
+    return [note._replace(start=round(note.start * scale), end=round(note.end * scale)) for note in notes]
 
 
-def write_with_part(midi: mido.MidiFile, piece: Song, part: Song, path: Path) -> None:
-    """Writes `midi`, which was read as `piece`, with a track for `part`. Only drums share a channel with the piece."""
+def write_with_parts(midi: mido.MidiFile, piece: Song, notes: list[Note], path: Path) -> None:
+    """Writes `midi`, which was read as `piece`, with a track for each program of `notes`.
+
+    Only drums share a channel with the piece.
+    """
     last_used: dict[int, int] = defaultdict(lambda: -1)  # even a channel without notes may have been set up
     for track in midi.tracks:
-        for tick, message in _timed(track):
+        for tick, message in timed(track):
             if not message.is_meta and hasattr(message, "channel"):
                 last_used[message.channel] = max(last_used[message.channel], tick)
 
     tracks = list(midi.tracks)
-    for program, messages in parts_of(in_ticks_of(piece, part), piece.channels).items():
-        channel = DRUM_CHANNEL if program == DRUMS else min(free_channels(piece), key=lambda free: last_used[free])
+    free = sorted(free_channels(piece), key=lambda channel: last_used[channel])
+    for program in sorted({note.program for note in notes}):
+        channel = DRUM_CHANNEL if program == DRUMS else free.pop(0)
+        messages = parts_of([note for note in notes if note.program == program], piece.channels)[program]
         messages = [(tick, order, message.copy(channel=channel)) for tick, order, message in messages]
         faded = {} if channel in piece.channels else _faded_levels(midi.tracks)
         faded.pop((None, None), None)  # the part fades with its piece

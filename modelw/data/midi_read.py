@@ -19,6 +19,7 @@ from modelw.data.song import (
     MAX_QUARTERS,
     Metre,
     Note,
+    Origin,
     Song,
     Unusable,
 )
@@ -254,9 +255,10 @@ def _smpte_ticks_per_quarter(division: int, bpm: float) -> float:
     return frames_per_second * ticks_per_frame * 60 / bpm
 
 
-def _notes(found: _Events, division: float) -> list[tuple[Note, Part]]:
-    """Each note with its program, now that all tracks' changes are known, and with the part that plays it."""
+def _notes(found: _Events, division: float) -> tuple[list[tuple[Note, Part]], list[Origin]]:
+    """Each note with its program, now that all tracks' changes are known, and its part; and each note's origin."""
     notes = []
+    origins = []
     for track in found.tracks:
         if found.as_played:
             pairs = track.keyboard.played_pairs(track.last_tick, division)
@@ -270,7 +272,8 @@ def _notes(found: _Events, division: float) -> list[tuple[Note, Part]]:
             elif program is None:
                 program = found.program_at(part, start, track.number)
             notes.append((Note(start, end, pitch, velocity, program), part))
-    return notes
+            origins.append(Origin(track.number, channel, end))
+    return notes, origins
 
 
 def _sustained(notes: list[tuple[Note, Part]], found: _Events) -> list[Note]:
@@ -322,7 +325,7 @@ def parse_midi(data: bytes, as_played: bool = True) -> Song:
 
     # The notes.
     found.route()
-    placed = _notes(found, division)
+    placed, origins = _notes(found, division)
     notes = _sustained(placed, found) if as_played else [note for note, _ in placed]
     max_tick = int(MAX_QUARTERS * division)
     if any(note.start > max_tick for note in notes):
@@ -335,6 +338,8 @@ def parse_midi(data: bytes, as_played: bool = True) -> Song:
         division=division,
         warnings=list(dict.fromkeys(found.warnings))[:5],
         channels={channel: note.program for note, (_, channel) in placed},
+        origins=origins,
+        ports=[track.port for track in found.tracks],
         has_ports=any(track.port != FIRST_PORT for track in found.tracks),
     )
 

@@ -15,6 +15,7 @@ import torch
 from common.data.sampler import Batch, StepIndices, chunks, pack, permutation, seed_of
 from modelw.data.cache import SongCache
 from modelw.data.encoding import UNPITCHED, Encoding
+from modelw.data.encoding_infill import Infill
 from modelw.data.encoding_original import Original
 from modelw.settings import Augmentation
 
@@ -121,6 +122,7 @@ class WindowSampler:
     seed: int
     batch_size: int
     micro_batches: int
+    max_seq_len: int
     start: tuple[int, int] = (0, 0)  # the samples that each source had given when the ratio last changed
 
     def _pick(self, position: int) -> Pick:
@@ -158,5 +160,8 @@ class WindowSampler:
             order = _order(len(source.train), seed_of(self.seed, number, epoch))
             window = source.songs.window(source.train[order[index]])
             rng = random.Random(seed_of(self.seed, "augment", number, count))
-            windows.append(augmented(window, self.encoding, self.augmentation, rng))
+            window = augmented(window, self.encoding, self.augmentation, rng)
+            if isinstance(self.encoding, Infill) and rng.random() < self.augmentation.infill_share:
+                window = np.array(self.encoding.reordered(window.tolist(), self.max_seq_len, rng))
+            windows.append(window)
         return as_batch(windows)

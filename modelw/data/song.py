@@ -35,6 +35,14 @@ class Note(NamedTuple):
     program: int
 
 
+class Origin(NamedTuple):
+    """Where a note stands in its file."""
+
+    track: int
+    channel: int
+    released: int  # the tick of its note-off; the pedal may hold it longer
+
+
 @dataclass
 class Song:
     """`tempos` (in BPM) and `metres` are sorted, start at tick 0, and have one entry a tick."""
@@ -46,6 +54,8 @@ class Song:
     on_grid: bool = False  # its ticks are already an encoding's slots
     warnings: list[str] = field(default_factory=list)  # what had to be mended or left out
     channels: dict[int, int] = field(default_factory=dict, compare=False)  # of a file: each one's last program
+    origins: list[Origin] = field(default_factory=list, compare=False)  # of a file: each note's
+    ports: list[bytes] = field(default_factory=list, compare=False)  # of a file: each track's
     has_ports: bool = field(default=False, compare=False)  # its file has tracks beyond the first MIDI port
 
     def onsets(self) -> bytes:

@@ -11,10 +11,11 @@ from common.cli.flags import convert
 from common.io.files import write_json
 from common.io.text import read_json_object
 from modelw.data.encoding import Encoding
+from modelw.data.encoding_infill import Infill
 from modelw.data.encoding_multitrack import Multitrack
 from modelw.data.encoding_original import BINS, CUTS, SWITCHES, Original
 
-ENCODINGS: dict[str, type[Multitrack | Original]] = {kind.name: kind for kind in (Multitrack, Original)}
+ENCODINGS: dict[str, type[Multitrack | Original]] = {kind.name: kind for kind in (Multitrack, Infill, Original)}
 MAX_JSON = 2**20
 
 
@@ -38,7 +39,7 @@ def from_config(config: Mapping[str, Any], source: object) -> Encoding:
 def with_reading(encoding: Encoding, midi_reading: str) -> Encoding:
     """The encoding under a value of --midi_reading. The original always reads as MODEL-W does."""
     if isinstance(encoding, Multitrack):
-        return Multitrack(as_played=midi_reading == "played")
+        return type(encoding)(as_played=midi_reading == "played")
     return encoding
 
 

@@ -1,229 +1,390 @@
-"""Constrained decoding: a mask of the tokens that may come next, so that any sample is a well-formed song."""
+"""Constrained decoding: which tokens may come next, so that any sample is a well-formed song that keeps to its form.
+
+A mask alone would bend the model. If it wishes to move on to a position that is forbidden, that probability would be
+shared among all that is allowed, which is mostly more notes at this onset. So a forbidden token's probability goes to
+the allowed tokens that mean the most alike: see `Grammar.weights`.
+"""
 
 from __future__ import annotations
 
 import bisect
-import re
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from common.cli.errors import UserError
-from modelw.data.encoding import EOS, Encoding
-from modelw.data.encoding_multitrack import DURATIONS, METRES, SLOTS, bar_slots
+from modelw.data.encoding import EOS, TEMPO_CHANGE, Bar, Encoding, Event
+from modelw.data.encoding_multitrack import SLOTS, bar_slots
 from modelw.data.encoding_original import Original
-from modelw.data.labels import family, programs_named
-from modelw.data.song import COMMON_TIME, DRUMS, Metre
+from modelw.data.song import DRUMS, Metre
+from modelw.infer.form import Form
+from modelw.infer.harmony import PitchClasses
+from modelw.infer.part import Part
 
 MAX_EMPTY_BARS = 4  # in a row
-MAX_CHORD = 32  # notes that start at once
-COMPLETE = ("SEP", "BAR", "METRE", "DUR", "TEMPO")  # the kinds that leave nothing unfinished
-
-Player = frozenset[int]  # the programs that one member of a band may choose from; it keeps the first that it plays
+PASS = 0  # the id of PAD, which no song has. Here it means that the piece's own notes come next, and no new one
+IN_A_NOTE = ("PROGRAM", "PITCH", "VEL")  # the kinds of token after which a note is unfinished
 
 
 @dataclass(frozen=True)
-class Form:
-    """The band, length and metre that a musician fixes, and the grammar enforces. None leaves one to the model."""
+class Lead:
+    """With `lead`, the programs play the first new note and never fewer notes than the other pitched ones together.
 
-    band: tuple[Player, ...] | None = None
-    bars: int | None = None  # new ones
-    metre: Metre | None = None
-    from_bar: int | None = None  # of the given piece, from 1
-    added: Player | None = None  # plays a new part against the given piece, which is then not continued
+    With `solo` they play all notes, and `free` leaves it to the model. A note that is due is played in any case.
+    """
 
-
-FREE = Form()
+    programs: Collection[int] = ()
+    mode: str = "free"
 
 
-def read_band(text: str) -> tuple[Player, ...] | None:
-    if text.strip().lower() == "any":
-        return None
-    return tuple(programs_named(name, "--band") for name in text.split(","))
+NO_LEAD = Lead()
 
 
-def read_metre(text: str) -> Metre:
-    match = re.fullmatch(r"\s*([0-9]{1,3})\s*/\s*([0-9]{1,3})\s*", text)
-    if not match or (int(match[1]), int(match[2])) not in METRES:
-        raise UserError(
-            f"--metre {text} must be such as 3/4 or 6/8: up to 32 beats of 1, 2, 4, 8, 16 or 32, and up to 12 quarters."
-        )
-    return int(match[1]), int(match[2])
+def bar_length(encoding: Encoding, metre: Metre) -> int:
+    """In the encoding's own slots."""
+    return bar_slots(metre) * encoding.slots // SLOTS
 
 
-def family_of(player: Player) -> str:
-    return family(min(player))
-
-
-def leader(band: tuple[Player, ...]) -> str:
-    """The header's instrument: the family of the first pitched player."""
-    families = [family_of(player) for player in band]
-    return next((name for name in families if name != "drums"), "drums")
+def _slice(ids: range) -> slice:
+    return slice(ids.start, ids.stop)
 
 
 class Grammar:
-    """The state of one sequence being sampled. Time only moves on, each note is whole, and none is doubled.
+    """The state of the new bars. Time only moves on, each note is whole, and none is doubled.
 
-    `instruments` says how strictly `instrument` is enforced in the multitrack encoding. With `lead` it plays the first
-    new note and never fewer notes than the other pitched instruments together; with `solo` it plays all; `free` leaves
-    it to the model. The original encoding has one instrument anyway. The band of `form` must include `instrument`.
+    At one onset the programs come in rising order, as in training. `parts` has each program that may play.
+    `given` are the piece's own bars, if the new notes go into those. Their events are put in as time reaches them.
     """
 
     def __init__(
         self,
         encoding: Encoding,
-        prompt: Sequence[int],
-        instrument: str | None = None,
-        instruments: str = "lead",
-        form: Form = FREE,
+        form: Form,
+        parts: Mapping[int, Part],
+        metre: Metre,
+        *,
+        lead: Lead = NO_LEAD,
+        given: Sequence[Bar] = (),
+        opens_song: bool = True,
     ) -> None:
         self.encoding = encoding
         self.single = isinstance(encoding, Original)  # a single instrument, and a POS before every note
-        self.instruments = instruments if instrument else "free"
-        self.wanted = {program for program in range(DRUMS, 128) if family(program) == instrument}
-        self.last = "SEP"  # the kind of the latest token
-        self.metre = COMMON_TIME
-        self.slot = -1  # until the bar's first POS
-        self.program: int | None = None
-        self.chord: set[tuple[int | None, int]] = set()  # the program and token of each note at this slot
         self.form = form
-        self.players: list[set[int]] = []
-        self._reset_counts()
-        for token_id in prompt:
-            self.advance(token_id)
-        self._reset_counts()  # only what is new counts
-        self.players = [set(player) for player in form.band or ()]
-
-    def _reset_counts(self) -> None:
+        self.parts = dict(sorted(parts.items()))
+        self.lead = lead
+        self.given = given
+        self.opens_song = opens_song
+        playing = {TEMPO_CHANGE, *parts}
+        others = {event.program for bar in given for event in bar.events} - playing
+        self.accompanies = form.adds or bool(others)
+        programs = enumerate(encoding.block("PROGRAM"))
+        self.outsiders = [token for program, token in programs if program not in playing and program not in others]
+        self.done = False
+        self.may_end = True  # the caller turns it off for a song that is still too short
         self.notes = 0
-        self.bars = 0
+        self.margin = 0  # the lead's notes, less those of the other pitched instruments
         self.empty_bars = 0  # since the last note
-        self.margin = 0  # the wanted instrument's notes, less those of the other pitched instruments
+        self.metres: list[Metre] = []  # of each new bar so far
+        self.bars: list[list[Event]] = []  # their events as the model reads them, the piece's own among them
+        self.tempos: list[Event] = []  # new changes; their slots count from the start of the first new bar
+        self.bar_start = 0
+        self._start_bar(metre)
 
-    def advance(self, number: int) -> None:
-        """Takes in the token with this id."""
-        kind, value = self.encoding.meanings[number]
-        if kind == "BAR":
-            self.slot = -1
-            self.program = None
-            self.bars += 1
-            self.empty_bars += 1
-        elif kind == "METRE":
-            self.metre = value
-        elif kind == "POS" and value != self.slot:
-            self.slot = value
-            self.chord = set()
-        elif kind == "PROGRAM":
-            self.program = value
-            self._settle_player(value)
-        elif kind in ("PITCH", "DRUM"):
-            program = DRUMS if kind == "DRUM" else self.program
-            self.chord.add((program, number))
-            if program in self.wanted:
-                self.margin += 1
-            elif program != DRUMS:
-                self.margin -= 1
-        elif kind == "DUR":
-            self.notes += 1
-            self.empty_bars = 0
-        self.last = kind
+    # The state.
 
-    def _settle_player(self, program: int) -> None:
-        """A player who was named by a family keeps the first program of it that is played."""
-        player = next((player for player in self.players if program in player), None)
-        if player and {program} not in self.players:
-            player.intersection_update({program})
+    def _start_bar(self, metre: Metre) -> None:
+        self.waiting: list[Event] = []  # the piece's events that are still to come in this bar
+        if self.given:
+            metre = self.given[len(self.bars)].metre
+            self.waiting = list(self.given[len(self.bars)].events)
+        self.events: list[Event] = []
+        self.bars.append(self.events)
+        self.metres.append(metre)
+        self._set_metre(metre)
+        self.last = "BAR"  # the kind of the latest token, or PASS once no more notes may start at this slot
+        self.slot = -1  # until the bar's first POS
+        self.note: list[int] = []  # an unfinished note's ids, from its pitch on
+        self.program = DRUMS  # of that note
+        self.starters: list[int] = []  # the programs that may start a note now
+
+    def _set_metre(self, metre: Metre) -> None:
+        self.metres[-1] = metre
+        self.length = bar_length(self.encoding, metre)
+        for part in self.parts.values():
+            part.start_bar(self.bar_start, metre, self.length, self.opens_song and len(self.bars) == 1)
 
     @property
     def is_last_bar(self) -> bool:
-        return self.bars + 1 == self.form.bars  # the prompt has the first bar's BAR
+        return len(self.bars) == self.form.bars
 
-    def allowed(self) -> np.ndarray:
-        """A boolean mask over the vocabulary; at least one id is allowed."""
-        mask = np.zeros(len(self.encoding), bool)
+    def _waiting_here(self) -> list[Event]:
+        return [event for event in self.waiting if event.slot == self.slot]
 
-        # A note that has begun must be finished.
-        if self.last in ("PITCH", "DRUM"):
-            self._allow(mask, "VEL")
-            return mask
-        if self.last == "VEL":
-            self._allow(mask, "DUR", stop=self._durations_that_fit())
-            return mask
+    @staticmethod
+    def _in_force(events: Sequence[Event]) -> int | None:
+        """The program that a PITCH has after these events."""
+        return next((event.program for event in reversed(events) if event.program >= 0), None)
 
-        chord_has_room = self.slot >= 0 and len(self.chord) < MAX_CHORD
-        if self.last in COMPLETE:
-            self._allow_moving_on(mask, same_slot=self.single and chord_has_room)
-        if self.last == "PROGRAM" or (self.single and self.last == "POS"):
-            self._allow(mask, "PITCH")
-        elif chord_has_room and not self.single:
-            self._allow_events(mask)
+    def bar_ids(self) -> list[int]:
+        """This bar so far, as the model reads it.
 
-        # No note is struck twice at once.
-        for program, token_id in self.chord:
-            if program in (DRUMS, self.program):
-                mask[token_id] = False
-        return mask
+        A note that has begun stands after all the piece's notes of its onset, so that the model knows their chord.
+        """
+        in_a_note = self.last in IN_A_NOTE
+        events = self.events + self._waiting_here() if in_a_note else self.events
+        ids = self.encoding.spell(events)
+        has_position = events and events[-1].slot == self.slot and not self.single
+        if (in_a_note or self.last == "POS") and not has_position:
+            ids.append(self.encoding.ids["POS", self.slot])
+        if in_a_note and not self.single and self.program not in (DRUMS, self._in_force(events)):
+            ids.append(self.encoding.ids["PROGRAM", self.program])
+        return ids + self.note
 
-    def _allow(self, mask: np.ndarray, kind: str, start: int = 0, stop: int | None = None) -> None:
-        ids = self.encoding.block(kind)[start:stop]
-        mask[ids.start : ids.stop] = True
+    def advance(self, token: int) -> None:
+        """Takes in a token whose weight is above 0."""
+        kind, value = self.encoding.meanings[token]
+        if kind == "EOS" or (kind == "BAR" and self.is_last_bar):
+            self.done = True
+            return
+        if kind == "BAR":
+            self.empty_bars += 1
+            self.bar_start += self.length
+            self._start_bar(self.metres[-1])
+        elif kind == "METRE":
+            self._set_metre(value)
+        elif kind == "POS":
+            self.slot = value
+        elif kind == "TEMPO":
+            self.events.append(Event(self.slot, TEMPO_CHANGE, value))
+            self.tempos.append(Event(self.bar_start + self.slot, TEMPO_CHANGE, value))
+        elif kind == "PROGRAM":
+            self.program = value
+        elif kind in ("PITCH", "DRUM"):
+            kind = self._begin_note(token, kind)
+        elif kind == "VEL":
+            self.note.append(token)
+        elif kind == "DUR":
+            self._finish_note(token)
+        elif self._waiting_here():
+            self.events.append(self.waiting.pop(0))
+            kind = "DUR"
+        else:
+            kind = "PASS"
+        self.last = kind
+        if kind in ("POS", "TEMPO", "DUR"):
+            self._find_starters()
+        else:
+            self.starters = []
 
-    def _durations_that_fit(self) -> int | None:
-        """The number of durations that end within the song's fixed length, if it has one."""
-        if not self.form.bars or self.single:
-            return None
-        slots_left = (self.form.bars - self.bars) * bar_slots(self.metre) - self.slot
-        return bisect.bisect_right(DURATIONS, slots_left)
+    def _begin_note(self, token: int, kind: str) -> str:
+        """Returns the kind of token that the note has come to."""
+        if self.single:
+            [self.program] = self.parts
+        elif kind == "DRUM":
+            self.program = DRUMS
+        elif self.last != "PROGRAM":
+            self.program = self._in_force(self.events) or 0
+            if self._waiting_here():  # the pitch is drawn again, once the model has read the rest of the chord
+                return "PROGRAM"
+        self.note = [token]
+        return "PITCH"
 
-    def _allow_moving_on(self, mask: np.ndarray, same_slot: bool) -> None:
-        """A later position in the bar, or with `same_slot` this one again; a new bar; or the end."""
-        first_slot = self.slot if same_slot else self.slot + 1
-        bar_length = bar_slots(self.metre) * self.encoding.slots // SLOTS
-        self._allow(mask, "POS", start=first_slot, stop=bar_length)
-        may_rest = self.empty_bars < MAX_EMPTY_BARS and not self.is_last_bar
-        if self.slot >= 0 or may_rest:
-            self._allow(mask, "BAR")
-        if self.last == "BAR" and not self.form.metre:
-            self._allow(mask, "METRE")
-        mask[EOS] = self.notes > 0
-        if self.form.bars:
-            mask[EOS] = self.is_last_bar and self.slot >= 0
+    def _finish_note(self, duration_id: int) -> None:
+        pitch, velocity = (self.encoding.meanings[token][1] for token in self.note)
+        note = Event(self.slot, self.program, pitch, velocity, self.encoding.block("DUR").index(duration_id))
+        self.note = []
+        self.events.append(note)
+        self.parts[note.program].play(note)
+        self.notes += 1
+        self.empty_bars = 0
+        if note.program in self.lead.programs:
+            self.margin += 1
+        elif note.program != DRUMS:
+            self.margin -= 1
 
-    def _allow_events(self, mask: np.ndarray) -> None:
-        """The start of a drum hit, a pitched note or a tempo change at this slot, in the multitrack encoding."""
-        leads = self.instruments == "lead"
-        only_wanted = self.instruments == "solo" or (leads and self.margin <= 0)
-        if not only_wanted or DRUMS in self.wanted or (leads and self.notes):
-            self._allow(mask, "DRUM")
-        if not only_wanted:
-            self._allow(mask, "PROGRAM")
-        elif DRUMS not in self.wanted:
-            self._allow(mask, "PROGRAM", start=min(self.wanted), stop=max(self.wanted) + 1)
-        if self.program is not None:
-            mask[self.encoding.block("PROGRAM")[self.program]] = False  # it is in force already
-            if not only_wanted or self.program in self.wanted:
-                self._allow(mask, "PITCH")
-        # The prompt's tempo holds for the first bar at least. In a last bar, each onset is a note's.
-        if self.last == "POS" and self.notes and self.bars and not self.is_last_bar:
-            self._allow(mask, "TEMPO")
-        if self.players:
-            self._keep_to_band(mask)
+    # Who may play.
 
-    def _keep_to_band(self, mask: np.ndarray) -> None:
-        band = set().union(*self.players)
-        program_ids = self.encoding.block("PROGRAM")
-        in_band = np.zeros(len(program_ids), bool)
-        in_band[list(band - {DRUMS})] = True
-        mask[program_ids.start : program_ids.stop] &= in_band
-        if DRUMS not in band:
-            drum_ids = self.encoding.block("DRUM")
-            mask[drum_ids.start : drum_ids.stop] = False
+    def _harmony(self, slot: int) -> tuple[PitchClasses, int | None]:
+        return self.form.rules.harmony_at(len(self.bars) - 1, slot, self.length)
 
+    def _pitches(self, part: Part, slot: int) -> frozenset[int]:
+        classes, _ = self._harmony(slot)
+        given = self.given[len(self.bars) - 1].events if self.given else ()
+        struck = [event.pitch for event in given if (event.slot, event.program) == (slot, part.program)]
+        return part.pitches(slot, classes).difference(struck)
 
-def finished(encoding: Encoding, ids: Sequence[int]) -> list[int]:
-    """A sequence that was cut off, up to its last whole note, with an EOS."""
-    for end in range(len(ids), 0, -1):
-        if ids[end - 1] in encoding.block("DUR"):
-            return [*ids[:end], EOS]
-    return [*ids, EOS]
+    def _durations_that_fit(self, program: int, slot: int) -> int:
+        """The number of durations that end with their chord, and within the new bars if their number is fixed."""
+        ends = []
+        _, chord_end = self._harmony(slot)
+        if chord_end and program != DRUMS:
+            ends.append(chord_end)
+        if self.given:
+            ends.append(sum(bar_length(self.encoding, bar.metre) for bar in self.given[len(self.bars) - 1 :]))
+        elif self.form.bars:
+            ends.append((self.form.bars - len(self.bars) + 1) * self.length)
+        durations = self.encoding.durations
+        return bisect.bisect_right(durations, min(ends) - slot) if ends else len(durations)
+
+    def _can_play(self, part: Part, slot: int) -> bool:
+        if not part.has_room(slot):
+            return False
+        if not (part.notes or self.given or self.single):  # `require_playable` has seen to the rest
+            return True
+        return bool(self._pitches(part, slot)) and self._durations_that_fit(part.program, slot) > 0
+
+    def _lead_allows(self, program: int) -> bool:
+        if self.lead.mode == "free" or program in self.lead.programs:
+            return True
+        if self.lead.mode == "solo":
+            return False
+        return self.notes > 0 if program == DRUMS else self.margin > 0
+
+    def _find_starters(self) -> None:
+        """Finds the programs that may start a note, and moves past the piece's events that none can come before."""
+        while True:
+            has_events = self.events and self.events[-1].slot == self.slot
+            lowest = self.events[-1].program if has_events else DRUMS
+            waiting = self._waiting_here()
+            stop = waiting[0].program if waiting else 128
+            self.starters = []
+            for program, part in self.parts.items():
+                is_due = part.is_due(self.slot)
+                may_start = lowest <= program < stop and (is_due or self._lead_allows(program))
+                if may_start and self._can_play(part, self.slot):
+                    self.starters.append(program)
+                    if is_due:  # no later program may come first
+                        break
+            if self.starters or not waiting:
+                break
+            self.events.append(self.waiting.pop(0))
+            self.last = "DUR"
+        if not self.starters:
+            self.last = "PASS"
+
+    def _next_stop(self) -> int | None:
+        """The next slot that time cannot skip, as the piece has an event there or a part is due."""
+        stops = [self.waiting[0].slot] if self.waiting else []
+        for part in self.parts.values():
+            if part.deadline is not None:
+                slots = range(max(part.deadline, self.slot + 1), self.length)
+                first = next((slot for slot in slots if self._can_play(part, slot)), None)
+                stops += [] if first is None else [first]
+        if self.slot < 0 and not self.notes and any(part.density.least for part in self.parts.values()):
+            stops.append(0)  # a part with a least density can enter only there
+        return min(stops, default=None)
+
+    # The weights.
+
+    def weights(self, probabilities: np.ndarray) -> np.ndarray:
+        """The model's `probabilities` [V] of the next token under the grammar, not normalised. Forbidden ones are 0.
+
+        | Forbidden                                          | Its probability goes to                           |
+        |----------------------------------------------------|---------------------------------------------------|
+        | A position past the bar's end; an early EOS        | BAR                                               |
+        | Moving past an event of the piece, or a due note   | That position, or that note                       |
+        | An earlier position                                | The allowed ways of moving on, in proportion      |
+        | A pitch out of range                               | Its nearest octave in range                       |
+        | A pitch outside the scale or chord                 | The allowed pitches, in proportion                |
+        | A program that is not in the band                  | The players who have no note at this onset yet    |
+        | A duration that is too long                        | The longest that fits                             |
+        | A note for an instrument of the piece that is kept | PASS                                              |
+        """
+        probabilities = probabilities + np.finfo(np.float32).tiny  # so that no allowed token is at 0
+        weights = np.zeros_like(probabilities)
+        if self.last == "PROGRAM":
+            pitches, wished = self._pitch_weights(probabilities, self.parts[self.program])
+            weights[pitches] = wished
+        elif self.last == "PITCH":
+            velocities = _slice(self.encoding.block("VEL"))
+            weights[velocities] = probabilities[velocities]
+        elif self.last == "VEL":
+            ids = self.encoding.block("DUR")
+            fitting = ids[: self._durations_that_fit(self.program, self.slot)]
+            weights[_slice(fitting)] = probabilities[_slice(fitting)]
+            weights[fitting[-1]] = probabilities[fitting[-1] : ids.stop].sum()
+        elif self.starters:
+            self._weigh_onset(weights, probabilities)
+        else:
+            self._weigh_moving_on(weights, probabilities)
+        return weights
+
+    def _pitch_weights(self, probabilities: np.ndarray, part: Part) -> tuple[np.ndarray, np.ndarray]:
+        """The ids of the pitches that the part may play, and their weights."""
+        ids = _slice(self.encoding.block("DRUM" if part.program == DRUMS and not self.single else "PITCH"))
+        pitches = np.array(self.encoding.pitches)
+        wished = probabilities[ids].copy()
+        wished[[pitch - pitches[0] for pitch in part.struck_at(self.slot)]] = 0  # a doubled note is no further one
+        total = wished.sum()
+        if part.program != DRUMS:
+            octaves_up = np.ceil((part.range[0] - pitches) / 12).clip(min=0)
+            octaves_down = np.ceil((pitches - part.range[-1]) / 12).clip(min=0)
+            moved = pitches + 12 * (octaves_up - octaves_down).astype(int) - pitches[0]
+            exists = (moved >= 0) & (moved < len(pitches))
+            wished = np.bincount(moved[exists], wished[exists], minlength=len(pitches))
+        allowed = np.array(list(self._pitches(part, self.slot))) - pitches[0]
+        return ids.start + allowed, wished[allowed] * total / wished[allowed].sum()
+
+    def _start_weights(self, probabilities: np.ndarray, program: int) -> tuple[np.ndarray, np.ndarray]:
+        """The ids with which a note of this program begins, and their weights."""
+        if self.single and self.last != "POS":
+            token = self.encoding.ids["POS", self.slot]
+        elif self.single or program in (DRUMS, self._in_force(self.events)):
+            return self._pitch_weights(probabilities, self.parts[program])
+        else:
+            token = self.encoding.ids["PROGRAM", program]
+        return np.array([token]), probabilities[[token]]
+
+    def _weigh_onset(self, weights: np.ndarray, probabilities: np.ndarray) -> None:
+        """Another note at this slot, or else what comes after its notes."""
+        latest = self.starters[-1]
+        silent = [one for one in self.starters if one != DRUMS and not self.parts[one].struck_at(self.slot)]
+        for_outsiders = probabilities[self.outsiders].sum()
+        for program in self.starters:
+            ids, wished = self._start_weights(probabilities, program)
+            if program == latest and self.parts[latest].is_due(self.slot):
+                weights[ids] = wished * max(1, (1 - weights.sum()) / wished.sum())
+                return
+            if for_outsiders and program in silent:
+                wished *= 1 + for_outsiders / len(silent) / wished.sum()
+            weights[ids] = wished
+
+        if self.accompanies or self._waiting_here():
+            weights[PASS] = max(0, 1 - weights.sum())
+        elif self.last != "POS":
+            self._weigh_moving_on(weights, probabilities)
+        elif self.notes and len(self.bars) > 1 and not self.is_last_bar and not self.given:
+            # The prompt's tempo holds for the first bar at least. In a last bar, each onset is a note's.
+            tempos = _slice(self.encoding.block("TEMPO"))
+            weights[tempos] = 0 if self.single else probabilities[tempos]
+
+    def _weigh_moving_on(self, weights: np.ndarray, probabilities: np.ndarray) -> None:
+        """A later position in the bar, a new bar, or the end. Together they keep the probability of all such tokens."""
+        encoding = self.encoding
+        positions = encoding.block("POS")
+        stop = self._next_stop()
+        may_rest = self.empty_bars < MAX_EMPTY_BARS and not self.is_last_bar and not self.form.rewrites
+        may_leave = self.slot >= 0 or may_rest or self.accompanies
+
+        moves = np.zeros_like(weights)
+        free = positions[self.slot + 1 : self.length if stop is None else stop]
+        moves[_slice(free)] = probabilities[_slice(free)]
+        beyond = probabilities[free.stop : positions.stop].sum() + probabilities[encoding.bar]
+        if stop is None and may_leave and self.may_end and self.notes and not self.form.bars:
+            moves[EOS] = probabilities[EOS]
+        else:
+            beyond += probabilities[EOS]
+        if stop is not None:
+            moves[positions[stop]] = beyond
+        elif may_leave:
+            moves[encoding.bar] = beyond
+
+        total = probabilities[_slice(positions)].sum() + probabilities[encoding.bar] + probabilities[EOS]
+        if self.single and self.slot >= 0:  # there the same position again is another note
+            total -= probabilities[positions[self.slot]] * (1 - 1e-9)
+        weights += moves * total / moves.sum()
+
+        if self.last == "BAR" and not (self.form.metre or self.given or self.single):
+            metres = _slice(encoding.block("METRE"))
+            weights[metres] = probabilities[metres]
+            weights[encoding.ids["METRE", self.metres[-1]]] = 0

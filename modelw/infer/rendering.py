@@ -1,4 +1,4 @@
-"""Rendering a song: as sound with the program fluidsynth, or as a piano roll."""
+"""Rendering a song as sound, with the program fluidsynth."""
 
 from __future__ import annotations
 
@@ -14,9 +14,7 @@ from common.cli.errors import UserError
 from common.cli.flags import option
 from common.io.files import atomic
 from common.io.outputs import starts_with
-from modelw.data.labels import FAMILIES, family
 from modelw.data.midi_read import read_midi
-from modelw.data.song import Song
 
 SUFFIXES = (".wav", ".flac")
 SAMPLE_RATE = 44100
@@ -84,28 +82,3 @@ def render(midi: Path, output: Path, soundfont: Path | None = None) -> None:
         raise UserError(f"{output} is not written ({cause}). Name a General MIDI soundfont with --soundfont.")
     with atomic(output) as temporary, open(temporary, "wb") as file:
         soundfile.write(file, samples * (PEAK / peak), SAMPLE_RATE, "PCM_16", format=output.suffix[1:].upper())
-
-
-def draw_piano_roll(song: Song, path: Path) -> None:
-    """Writes a PNG with time across, pitch up, and a colour for each instrument family."""
-    import matplotlib
-    from matplotlib.figure import Figure
-
-    seconds = song.clock()
-    figure = Figure(figsize=(12, 5), layout="constrained")
-    axes = figure.subplots()
-    for number, name in enumerate(FAMILIES):
-        notes = [note for note in song.notes if family(note.program) == name]
-        if not notes:
-            continue
-        pitches = [note.pitch for note in notes]
-        starts = [seconds(note.start) for note in notes]
-        ends = [seconds(note.end) for note in notes]
-        shade, hue = divmod(number, 10)  # tab20 has ten hues, each dark and then light
-        colour = "black" if name == "drums" else matplotlib.colormaps["tab20"](2 * hue + shade)
-        axes.hlines(pitches, starts, ends, colors=[colour], linewidth=3, label=name)
-    axes.set(xlabel="seconds", ylabel="MIDI pitch", title=f"{len(song.notes)} notes at {song.bpm:.0f} BPM")
-    if song.notes:
-        figure.legend(loc="outside right upper")
-    with atomic(path) as temporary:
-        figure.savefig(temporary, format="png", dpi=120)

@@ -26,8 +26,9 @@ from modelw.data.labels import family
 from modelw.data.midi_read import read_midi
 from modelw.data.song import Song
 from modelw.infer.decoding import Composer, Request
-from modelw.infer.grammar import Form
+from modelw.infer.form import Form
 from modelw.infer.prompts import Decoding, Prompt
+from modelw.infer.saving import write_song
 
 BASS = frozenset(range(32, 40))
 BASS_BARS = 12  # in the middle of the song
@@ -51,8 +52,9 @@ def answer(composer: Composer, prompt: Prompt, output: Path) -> Counter[str]:
     opening = prompt.opening(composer.encoding)
     assert opening and prompt.continue_from
     song, labels = opening
-    [piece] = composer.compose([Request(labels, 0, song, prompt.form(composer.encoding, song))])
-    prompt.write(composer.encoding.decode(piece.ids), composer.encoding, output)
+    form = prompt.form(composer.encoding, song)
+    [piece] = composer.compose([Request(labels, 0, song, form)])
+    write_song(piece, composer.encoding, form, prompt.continue_from, output)
 
     # A new note may end a held one of its pitch, so notes are compared by their starts.
     before = Counter(note._replace(end=0) for note in song.notes)
@@ -103,7 +105,7 @@ def bass_fits(composer: Composer, song: Song, name: str) -> dict[str, tuple[floa
     labels = replace(encoding.labels(rest, name), tempo=rest.bpm, instrument=encoding.instrument(rest, bars))
     first = max(0, len(bars) - BASS_BARS) // 2
     playing = range(first, first + BASS_BARS)
-    form = Form(bars=BASS_BARS, from_bar=first + 1, added=BASS)
+    form = Form((BASS,), all_play=True, bars=min(BASS_BARS, len(bars)), from_bar=first + 1, adds=True)
     [piece] = composer.compose([Request(composer.trained_only(labels), 0, rest, form)])
     chords = [chord_of(bar) if number in playing else set() for number, bar in enumerate(bars)]
     return {"added": fit(chords, encoding.bars(encoding.decode(piece.ids))), "own": fit(chords, encoding.bars(song))}

@@ -129,7 +129,7 @@ def test_the_blend_has_its_ratio_and_an_epoch_has_each_window_once(songs, tmp_pa
         Source("midi", corpus, *corpus.windows_of(corpus.split_by_hash(0.5), print)),
         Augmentation(False, tempo_augment=False, label_dropout=0),
     )
-    sampler = WindowSampler([source, source], Fraction(3, 10), ENCODING, plain, 1, 5, 20)
+    sampler = WindowSampler([source, source], Fraction(3, 10), ENCODING, plain, 1, 5, 20, 96)
     picks = [pick for part in sampler.indices(0).micro_batches for pick in part]
     assert sorted(picks) == [(0, n) for n in range(70)] + [(1, n) for n in range(30)]
     count, wanted = len(source.train), sorted(corpus.window(number)[:-1].tolist() for number in source.train)

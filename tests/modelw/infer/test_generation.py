@@ -1,7 +1,6 @@
-"""The grammar, batched sampling, and the commands that write and score songs."""
+"""Batched sampling, and the commands that write and score songs."""
 
 import json
-import random
 import re
 import shutil
 
@@ -11,21 +10,23 @@ import torch
 from PIL import Image
 
 from common.cli.errors import UserError
-from common.infer import generation
 from common.models.fused_decoder import FusedDecoder
 from modelw.compat.checkpoint import Checkpoint, decoder_config
-from modelw.data.encoding import EOS, SEP
+from modelw.data.encoding import EOS
+from modelw.data.encoding_infill import Infill
 from modelw.data.encoding_multitrack import Multitrack
 from modelw.data.encoding_original import Original
-from modelw.data.labels import FAMILIES, Labels, family
+from modelw.data.labels import Labels, family
 from modelw.data.midi_read import read_midi
 from modelw.data.song import DRUMS, Note, Song
 from modelw.data.tokenizer import read_tokenizer, write_tokenizer
 from modelw.infer.decoding import Composer, Request
-from modelw.infer.grammar import Grammar, finished
+from modelw.infer.form import Form
 from modelw.infer.prompts import Decoding, Prompt
 from modelw.infer.quality import Limits, score
+from modelw.infer.writer import Writer
 from modelw.settings import Shape
+from tests.modelw.infer.walks import walk
 from tests.support import reference, run
 
 both = pytest.mark.parametrize("encoding", [Multitrack(), Original()], ids=lambda encoding: encoding.name)
@@ -38,40 +39,6 @@ def composer(encoding, window=256, **how):
 
 
 @both
-@pytest.mark.parametrize("mode", ["lead", "solo"])
-def test_every_walk_through_the_grammar_is_a_valid_song(encoding, mode):
-    rng = random.Random(0)
-    for instrument in FAMILIES:
-        ids = [*encoding.header(Labels(100, instrument)), encoding.bar]
-        grammar, taste = Grammar(encoding, ids, instrument, mode), {}
-        for _ in range(300):  # each walk has its own liking for each kind of token, so some crowd or rush
-            choices = [number for number in grammar.allowed().nonzero()[0].tolist() if number != EOS]
-            weights = [taste.setdefault(encoding.meanings[number][0], 10 ** rng.uniform(-3, 3)) for number in choices]
-            ids += rng.choices(choices, weights)
-            grammar.advance(ids[-1])
-        song = encoding.decode(finished(encoding, ids))
-        assert len(song.notes) == grammar.notes > 0 and song.bpm == encoding.bpm(encoding.tempo_id(100))
-        assert [note.start for note in song.notes] == sorted(note.start for note in song.notes)
-        assert len({(note.start, note.pitch, note.program) for note in song.notes}) == len(song.notes)
-        assert {family(note.program) for note in song.notes[: 1 if mode == "lead" else None]} == {instrument}
-        families = [family(note.program) for note in song.notes]
-        assert families.count(instrument) >= sum(name not in (instrument, "drums") for name in families)
-
-
-@both
-def test_the_grammar_allows_real_songs(encoding, songs):
-    for path in sorted(songs.iterdir())[:3]:
-        song = read_midi(path)
-        song.notes = [note for note in song.notes if note.program != 33]  # the original would merge bass and kick
-        ids = encoding.encode(song, Labels())
-        given = ids.index(SEP) + 2
-        grammar = Grammar(encoding, ids[:given])
-        for number in ids[given:]:
-            assert grammar.allowed()[number], encoding.meanings[number]
-            grammar.advance(number)
-
-
-@both
 def test_a_song_does_not_depend_on_its_batch(encoding):
     opening = Song([Note(0, 480, 60, 64, 0), Note(2000, 2400, 64, 64, 0)])
     requests = [Request(Labels(90, "bass"), 1), Request(Labels(140, "piano", "sad", "pop"), 2, opening)]
@@ -79,26 +46,34 @@ def test_a_song_does_not_depend_on_its_batch(encoding):
     assert sampler.compose(requests) == [sampler.compose([request])[0] for request in requests]
 
 
+def assert_logits_of_whole_passes(sampler, request, logits):
+    """Replays the `logits` that the engine gave, to learn what the model was to read before each."""
+    given, contexts = list(logits), []
+    walk(sampler.encoding, request, iter(given).__next__, sampler.window, contexts, **vars(sampler.decoding))
+    for context, row in zip(contexts, given, strict=True):
+        torch.testing.assert_close(row, sampler.model(torch.tensor([context]))[0, -1], atol=1e-4, rtol=0)
+
+
 @both
 def test_the_cache_gives_the_logits_of_a_whole_pass_past_the_window_too(encoding, monkeypatch):
-    sampler, context, checked = composer(encoding, window=48, max_length=150, min_length=150), [], []
-    fill, sample = sampler._fill, generation.sample
+    sampler = composer(encoding, window=48, max_length=150, min_length=150)
+    choose, logits = Writer.choose, []
+    monkeypatch.setattr(Writer, "choose", lambda writer, row: choose(writer, logits.append(row.clone()) or row))
+    request = Request(Labels(120, "piano"), 0)
+    [piece] = sampler.compose([request])
+    assert 120 < len(piece.ids) <= 150 and piece.ids.count(EOS) == 1
+    assert_logits_of_whole_passes(sampler, request, logits)
 
-    def filling(cache, number, ids):
-        context[:] = ids
-        fill(cache, number, ids)
 
-    def sampling(logits, *rest):
-        allowed, whole = logits[0].isfinite(), sampler.model(torch.tensor([context]))[0, -1]
-        torch.testing.assert_close(logits[0][allowed], whole[allowed], atol=1e-4, rtol=0)
-        checked.append(len(context))
-        context.append(int(choice := sample(logits, *rest)))
-        return choice
-
-    monkeypatch.setattr(sampler, "_fill", filling)
-    monkeypatch.setattr(generation, "sample", sampling)
-    [piece] = sampler.compose([Request(Labels(120, "piano"), 0)])
-    assert 120 < len(piece.ids) <= 150 and max(checked) == 47 and piece.ids.count(EOS) == 1
+def test_so_it_does_where_the_pieces_notes_are_put_in(monkeypatch):
+    sampler = composer(Infill(), window=64)
+    choose, logits = Writer.choose, []
+    monkeypatch.setattr(Writer, "choose", lambda writer, row: choose(writer, logits.append(row.clone()) or row))
+    song = Song([Note(480 * beat, 480 * beat + 480, 60, 64, one) for beat in range(16) for one in (0, 33, 48)])
+    form = Form((frozenset({33}),), all_play=True, bars=2, from_bar=2, rewrites=True)
+    request = Request(Labels(120, "piano"), 0, song, form)
+    sampler.compose([request])
+    assert_logits_of_whole_passes(sampler, request, logits)
 
 
 def test_generate_then_score(trained, tmp_path):

@@ -1,6 +1,5 @@
 """A band, a length and a metre; continuing and adding to the user's own piece; and sound."""
 
-import random
 import shutil
 from collections import Counter
 
@@ -8,20 +7,17 @@ import mido
 import numpy as np
 import pytest
 import soundfile
-import torch
 
 from common.cli.errors import UserError
 from modelw import api, generate
-from modelw.data.encoding import EOS
 from modelw.data.encoding_multitrack import Multitrack
 from modelw.data.labels import NAMES, Labels, programs_named
 from modelw.data.midi_append import open_to_append, write_appended
 from modelw.data.midi_read import read_midi
 from modelw.data.midi_write import write_midi
 from modelw.data.song import DRUMS, Note, Song
-from modelw.infer.added_part import _Predictor
 from modelw.infer.decoding import Request
-from modelw.infer.grammar import Form, Grammar, leader, read_band
+from modelw.infer.form import Form, read_band
 from modelw.infer.rendering import render
 from tests.modelw.infer.test_generation import composer
 from tests.modelw.tiny import midi_bytes
@@ -74,38 +70,14 @@ def test_instruments_by_name_number_and_family():
             programs_named(text, "--band")
 
 
-@pytest.mark.parametrize("mode", ["lead", "solo", "free"])
-@pytest.mark.parametrize("band", ["violin,cello,drums", "drums", "flute", "drums,bass,piano"])
-def test_every_walk_keeps_to_the_band_the_bars_and_the_metre(band, mode):
-    encoding = Multitrack()
-    players = read_band(band)
-    rng = random.Random(0)
-    for _ in range(4):
-        ids = [*encoding.header(Labels(100, leader(players))), *encoding.bar_start((3, 8), (4, 4))]
-        grammar = Grammar(encoding, ids, leader(players), mode, Form(players, bars=3, metre=(3, 8)))
-        taste = {kind: 10 ** rng.uniform(-2, 2) for kind, _ in encoding.meanings}
-        while True:
-            choices = grammar.allowed().nonzero()[0].tolist()
-            [token] = rng.choices(choices, [taste[encoding.meanings[choice][0]] for choice in choices])
-            if token == EOS or (token == encoding.bar and grammar.is_last_bar):
-                break
-            ids.append(token)
-            grammar.advance(token)
-        song = encoding.decode(ids)
-        programs = {note.program for note in song.notes}
-        assert programs <= set().union(*players) and all(len(programs & player) <= 1 for player in players)
-        assert [bar.metre for bar in encoding.bars(song)] == [(3, 8)] * 3
-        assert max(note.end for note in song.notes) <= 3 * 720
-
-
 def test_a_song_has_the_band_bars_and_metre_of_its_flags(trained, tmp_path, capfd):
     song = read_midi(write(trained, tmp_path / "a.mid", "--band=violin,42,drums", "--bars=5", "--metre=6/8"))
     assert [bar.metre for bar in Multitrack().bars(song)] == [(6, 8)] * 5
-    assert {note.program for note in song.notes} <= {40, 42, DRUMS}
-    assert "The new notes are for" in capfd.readouterr().err
+    assert {note.program for note in song.notes} == {40, 42, DRUMS}
+    assert "cello: the model never trained on this instrument" in capfd.readouterr().err
     write(trained, tmp_path / "b.mid", "--band=tuba,flute", "--bars=1", "--instruments=solo")
     err = capfd.readouterr().err
-    assert "--band is led by brass: the model never trained" in err and "--band flute: the model gave it no note" in err
+    assert "--band is led by brass: the model never trained" in err and "--band flute got no note" in err
 
 
 def test_a_continuation_keeps_the_piece_and_its_band_and_undoes_a_fade(trained, piece, tmp_path):
@@ -155,22 +127,29 @@ def test_an_added_part_depends_on_the_pieces_notes_and_the_seed():
 
     def part(shift, seed):
         song = Song([Note(480 * beat, 480 * beat + 480, 50 + shift + beat, 64, 48) for beat in range(24)])
-        [piece] = sampler.compose([Request(Labels(120, "ensemble"), seed, song, Form(added=frozenset({33})))])
+        [piece] = sampler.compose(
+            [
+                Request(
+                    Labels(120, "ensemble"),
+                    seed,
+                    song,
+                    Form((frozenset({33}),), all_play=True, bars=6, from_bar=1, adds=True),
+                )
+            ]
+        )
         return sampler.encoding.decode(piece.ids).notes
 
     assert part(5, 0) != part(0, 0) == part(0, 0) != part(0, 1)
     bars = {note.start // 1920 for note in part(0, 0)}
-    assert all(bar in bars or bar + 1 in bars for bar in range(5))
+    assert bars == set(range(6))
 
 
-def test_the_predictors_cache_changes_no_logit(songs):
-    sampler = composer(Multitrack(), window=48)
-    ids = sampler.encoding.encode(read_midi(songs / "sad_001.mid"), Labels())
-    predict = _Predictor(sampler.model, sampler.encoding, 48)
-    for end in (20, 30, 25, 25, 70, 72):
-        logits = predict(ids[:end])
-        assert len(predict.cached) <= 47 and predict.cached[-1] == ids[end - 1]
-        torch.testing.assert_close(logits, sampler.model(torch.tensor([predict.cached]))[0, -1], atol=1e-4, rtol=0)
+def test_several_added_parts_each_get_a_track_and_a_channel(trained, piece, tmp_path):
+    output = write(trained, tmp_path / "a.mid", "--piece", piece, "--add_track=33,drums,violin", "--density=2")
+    assert events(piece) <= events(output)
+    assert Counter(note.program for note in new_notes(output, piece)) == {33: 8, 40: 8, DRUMS: 8}
+    tracks = mido.MidiFile(output).tracks[3:]
+    assert [{message.channel for message in track if not message.is_meta} for track in tracks] == [{9}, {0}, {1}]
 
 
 def test_mistakes_are_named_before_anything_is_written(trained, piece, tmp_path, monkeypatch):
