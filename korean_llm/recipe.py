@@ -22,6 +22,7 @@ from common.train.run import launched, open_run
 from common.train.setup import build_trainer
 from common.train.validation import BestScore
 from korean_llm.compat import report, resume
+from korean_llm.compat.grown import TABLES
 from korean_llm.data.opening import open_data, refuse_scored_text
 from korean_llm.data.windows import Windows
 from korean_llm.infer.decoding import text_io_of
@@ -64,6 +65,23 @@ def adamw(train: Train) -> AdamW:
         eps=1e-8,
         max_grad_norm=train.max_grad_norm,
         own_lr_schedule=lambda name: embedding_lr if name == "embedding.weight" else None,
+    )
+
+
+def new_rows_first(optimizer: AdamW, train: Train, first_new_id: int) -> AdamW:
+    """Under an extended tokenizer, the first steps train only the new pieces' rows of the embedding and the head."""
+    steps = train.new_rows_steps
+
+    def after(first_lr: float, later: LrSchedule) -> LrSchedule:
+        return lambda step: first_lr if step < steps else later(step)
+
+    table_lr = {name: after(train.new_rows_lr, optimizer.schedule_of(name)) for name in TABLES}
+    others_lr = after(0.0, optimizer.lr_schedule)
+    return replace(
+        optimizer,
+        lr_schedule=after(train.new_rows_lr, optimizer.lr_schedule),
+        own_lr_schedule=lambda name: table_lr.get(name, others_lr),
+        frozen_rows=lambda name, step: first_new_id if name in TABLES and step < steps else 0,
     )
 
 
@@ -114,10 +132,13 @@ def train(settings: PretrainSettings) -> Iterator[Step]:
             wants_fp8=start.model.use_fp8,
             wants_mxfp8=train.fp8_format == "MXFP8",
         )
+        optimizer = adamw(train)
+        if start.base and train.new_rows_steps:
+            optimizer = new_rows_first(optimizer, train, start.base.first_new_id)
         job = Job(
             model=model,
             sampler=data.sampler,
-            optimizer=adamw(train),
+            optimizer=optimizer,
             steps=train.max_steps,
             seed=train.seed,
             identity={**start.model.shape, "train_data": data.fingerprint, "seed": train.seed},

@@ -123,6 +123,10 @@ class Train:
     document_mask: bool = option(False, "Keep attention inside documents.")
     eos_id: int | None = option(None, "The id that ends a document. Default: the sidecar's, else 2.", least=0)
     embedding_lr_scale: float = option(1.0, "The embedding's learning rate, as a multiple of the others'.", least=0)
+    new_rows_steps: int = option(
+        0, "Under an extended tokenizer: the first steps, in which only the new pieces' rows train.", least=0
+    )
+    new_rows_lr: float = option(1e-3, "The learning rate of those steps.", least=0)
     init_std: float = option(0.02, "The standard deviation of new weights.", least=0)
 
     def with_length(self, tokens_per_step: int) -> Train:

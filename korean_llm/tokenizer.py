@@ -1,4 +1,4 @@
-"""Trains a SentencePiece tokenizer that keeps newlines, indents, jamo and emoji."""
+"""Trains a SentencePiece tokenizer that keeps newlines, indents, jamo and emoji, or extends another model's."""
 
 from __future__ import annotations
 
@@ -17,7 +17,9 @@ from common.cli.errors import UserError, run_command
 from common.cli.flags import Parser, build, option
 from common.io.files import atomic, write_text
 from common.io.outputs import check_output, json_with, starts_with
+from common.models.hf_folder import TEXT_FILES, TOKENIZER_FILES, ModelFolder
 from korean_llm.compat.hf_tokenizer import tokenizer_json
+from korean_llm.data.extension import extended
 from korean_llm.data.sources import Corpus
 from korean_llm.data.tokenizer import BOS, CHAT_TOKENS, EOS, PAD, UNK, Pieces
 
@@ -45,6 +47,14 @@ class TokenizerSettings:
         "llama.cpp gives bpe's very ids, and it splits digits and reserves chat tokens. unigram is the original's.",
         choices=("unigram", "bpe"),
     )
+
+
+@dataclass(frozen=True)
+class ExtendSettings:
+    """More pieces for another model, in place of a new tokenizer."""
+
+    extend: str | None = option(None, "A Hugging Face folder or hub id with a byte-level BPE.", value="MODEL")
+    add_pieces: int = option(8000, "How many pieces it gains.", least=1, most=MAX_PIECES)
 
 
 def sentences(documents: Iterable[str], faults: list[UserError]) -> Iterator[str]:
@@ -108,10 +118,39 @@ def _is_tokenizer_model(path: Path) -> bool:
         return False
 
 
+def _is_extended_tokenizer(folder: Path) -> bool:
+    patterns = (*TOKENIZER_FILES, *TEXT_FILES, "additional_chat_templates")
+    is_tokenizer = json_with("model")(folder / "tokenizer.json") and not (folder / "config.json").exists()
+    return is_tokenizer and all(any(map(path.match, patterns)) for path in folder.iterdir())
+
+
+def extend(corpus: Corpus, name: str, pieces: int, settings: TokenizerSettings) -> None:
+    """Writes the whole of the model's tokenizer, with its special tokens and chat template, and the new pieces."""
+    model = ModelFolder.open(name, weights=False)
+    inputs = corpus.files()
+    output = settings.output_dir
+    check_output(
+        output, "--output_dir", _is_extended_tokenizer, overwrite=settings.overwrite, inputs=[*inputs, model.path]
+    )
+    longer = extended(model, sentences(corpus.read(inputs), []), pieces, settings.input_sentence_size)
+    with atomic(output.absolute(), folder=True) as folder:
+        longer.write_tokenizer(folder)
+    log.say(f"Wrote {output}, with {model.tokenizer().get_vocab_size():,} old pieces and {pieces:,} new ones.")
+
+
 def main(argv: Sequence[str] | None = None) -> None:
-    flags = Parser("korean_llm.tokenizer", __doc__, Corpus, TokenizerSettings).read(argv)
+    flags = Parser("korean_llm.tokenizer", __doc__, Corpus, TokenizerSettings, ExtendSettings).read(argv)
     corpus = build(Corpus, flags)
     settings = build(TokenizerSettings, flags)
+    extension = build(ExtendSettings, flags)
+    if extension.extend:
+        if "vocab_size" in flags or "model_type" in flags:
+            raise UserError("--extend takes --add_pieces, and no --vocab_size or --model_type.")
+        extend(corpus, extension.extend, extension.add_pieces, settings)
+        return
+    if "add_pieces" in flags:
+        raise UserError("--add_pieces needs --extend MODEL.")
+
     path = settings.output_dir / "tokenizer.model"
     json_path = path.with_suffix(".json")  # the only form that the original's tools read
     vocab_path = path.with_suffix(".vocab")

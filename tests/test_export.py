@@ -78,7 +78,7 @@ def assert_llama_cpp_agrees(folder, kind, texts=(), conversations=ROWS):
             ids = their_tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True).input_ids
             assert server.chat_ids(messages) == ids
             reply = model.generate(torch.tensor([ids]), max_new_tokens=20, do_sample=False)[0, len(ids) :].tolist()
-            assert server.greedy(ids, 20) == reply
+            assert server.greedy(ids, 20, ModelFolder.open(folder).stop_ids) == reply
             replies.append(their_tokenizer.decode(reply).strip())
     return replies
 
@@ -90,6 +90,11 @@ def test_the_default_chain_arrives_intact(default_chat, tmp_path, capsys, kind):
     assert "llama.cpp's ids are those of training" in capsys.readouterr().err
     replies = assert_llama_cpp_agrees(tmp_path, kind, random_texts(30))
     assert replies == ["1. 봄\n2. 여름<|im_end|>", "벚꽃 🙂<|im_end|>"]
+    with llama_cpp.serving(tmp_path / f"model-{kind}.gguf", 256) as server:
+        (choice,) = server.ask("/v1/chat/completions", {"messages": ROWS[0]["messages"][:1], "temperature": 0})[
+            "choices"
+        ]
+    assert (choice["message"]["content"].strip(), choice["finish_reason"]) == ("1. 봄\n2. 여름", "stop")
     types = {
         tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(tmp_path / f"model-{kind}.gguf").tensors
     }
@@ -122,7 +127,7 @@ def test_the_originals_tokenizer_is_taught_newlines_and_chat_tokens(tmp_path):
     with llama_cpp.serving(tmp_path / "final/model-f16.gguf", 256) as server:
         prompt = server.chat_ids(ROWS[0]["messages"][:1])
         assert [token for token in prompt if token >= 300] == [556, 310, 557, 310, 556, 310]  # 310 is the newline
-        assert final.tokenizer().decode(server.greedy(prompt, 20)).strip() == "1. 봄\n2. 여름"
+        assert final.tokenizer().decode(server.greedy(prompt, 20, final.stop_ids)).strip() == "1. 봄\n2. 여름"
 
 
 @needs_llama_cpp
@@ -176,9 +181,8 @@ def test_each_option_of_the_decoder_reaches_llama_cpp(tmp_path, name):
     prompt = torch.randint(400, (100,))
     expected = transformers.AutoModelForCausalLM.from_pretrained(model)(prompt[None]).logits[0, -1].log_softmax(0)
     with llama_cpp.serving(tmp_path / "final/model-f16.gguf", 256) as server:
-        answer = server.ask("/completion", {"prompt": prompt.tolist(), "n_predict": 8, "n_probs": 10, "temperature": 0})
-    best = answer["completion_probabilities"][0]["top_logprobs"]
-    assert [one["logprob"] for one in best] == pytest.approx(expected[[one["id"] for one in best]].tolist(), abs=0.1)
+        best = server.log_probabilities(prompt.tolist(), 10)
+    assert list(best.values()) == pytest.approx(expected[list(best)].tolist(), abs=0.1)
 
 
 @needs_llama_cpp

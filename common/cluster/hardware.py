@@ -12,7 +12,7 @@ import torch
 from common.cli import log
 from common.cli.errors import UserError, nearest
 from quintet_kernels import AttentionShape, Hardware, LinearShape, Plan, Shapes, choose_plan, toolchain
-from quintet_kernels.autotune import cache, tuner
+from quintet_kernels.autotune import cache, cpu_matmuls, tuner
 
 GIB = 2**30
 KNOWN = {
@@ -126,6 +126,8 @@ def inference_device(name: str | None) -> torch.device:
 
 def inference_plan(device: torch.device, precision: str = "auto", shapes: Shapes | None = None) -> Plan:
     plan = checked_plan(Hardware.of(device), device, precision, shapes=shapes)
+    if device.type == "cpu" and shapes and cpu_matmuls.is_needed(plan, shapes):
+        plan = cpu_matmuls.apply(cpu_matmuls.recall_or_autotune(shapes), plan)
     for notice in plan.notices:
         log.note(notice)
     return plan

@@ -9,7 +9,7 @@ import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -59,9 +59,20 @@ class Server:
     def chat_ids(self, messages: list[dict[str, str]]) -> list[int]:
         return self.ids(self.ask("/apply-template", {"messages": messages})["prompt"])
 
-    def greedy(self, prompt: list[int], count: int) -> list[int]:
-        request = {"prompt": prompt, "n_predict": count, "temperature": 0, "repeat_penalty": 1, "return_tokens": True}
-        return self.ask("/completion", request)["tokens"]
+    def log_probabilities(self, ids: list[int], count: int) -> dict[int, float]:
+        """Of the `count` likeliest next tokens, the best first.
+
+        The server fails on a reply that is not UTF-8, such as half a character. So its own token is forced to be `a`.
+        """
+        request = {"prompt": ids, "n_predict": 1, "n_probs": count, "temperature": 0, "logit_bias": [["a", 1000]]}
+        (step,) = self.ask("/completion", request)["completion_probabilities"]
+        return {token["id"]: token["logprob"] for token in step["top_logprobs"]}
+
+    def greedy(self, prompt: list[int], count: int, stop_ids: Collection[int]) -> list[int]:
+        reply: list[int] = []
+        while len(reply) < count and not (reply and reply[-1] in stop_ids):
+            reply += self.log_probabilities(prompt + reply, 1)
+        return reply
 
 
 @contextmanager
@@ -114,7 +125,7 @@ def check(gguf_path: Path, kind: str, model: ModelFolder, decoder: Decoder) -> N
     try:
         with serving(gguf_path, len(prompt) + count + 1) as server:
             id_faults = _id_faults(server, text_io)
-            reply = server.greedy(prompt, count)
+            reply = server.greedy(prompt, count, text_io.stop_ids)
     except OSError as error:
         raise Halt(f"{gguf_path} was written, but {SERVER} could not run it: {error}") from None
 

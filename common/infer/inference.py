@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from common.cli import log
 from common.cluster.hardware import inference_device, inference_plan
+from common.cluster.host import keep_freed_memory
 from common.data.sampler import Batch, to_device
 from common.models.config import DecoderConfig
 from common.models.cost import kernel_shapes
@@ -37,6 +38,8 @@ def open_for_inference(
     On a GPU the kernels are first checked at the model's `shapes`.
     """
     chosen = inference_device(device)
+    if chosen.type == "cpu":
+        keep_freed_memory()
     plan = inference_plan(chosen, precision, shapes)
     return OpenModel(load(chosen, plan).eval(), chosen, plan)
 

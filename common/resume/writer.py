@@ -20,8 +20,8 @@ from common.io.tensors import first_not_finite
 from common.resume.state import MILESTONE, MILESTONE_STATE, State, new_state, piece_key, write_index, write_pieces
 from common.train import divergence, sharding
 from common.train.engine import Engine
-from common.train.optim import local
 from common.train.run import Run
+from common.train.sharding import local
 
 WriteCheckpoint = Callable[[State], None]
 

@@ -9,6 +9,7 @@ import statistics
 import time
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,8 +24,8 @@ from common.train.job import Job, ModelSpec
 from common.train.loop import accumulate_gradients
 from common.train.memory import EngineChoice
 from common.train.run import Run
-from quintet_kernels import Plan, accumulate_in_place, cached_weights
-from quintet_kernels.autotune import cache, tuner
+from quintet_kernels import Plan, Shapes, accumulate_in_place, cached_weights
+from quintet_kernels.autotune import cache, cpu_matmuls, tuner
 from quintet_kernels.autotune.candidates import LIMIT
 from quintet_kernels.autotune.report import NEAR_TIE, Report
 from quintet_kernels.autotune.trials import SAMPLES, describe_failure
@@ -50,6 +51,8 @@ def choose_kernels(run: Run, spec: ModelSpec) -> tuple[Plan, str]:
     """The plan with a checked kernel for each op, and the banner's line on that. Rank 0 decides for all."""
     plan = _default_plan(run, spec)
     timed = run.options.kernels == "auto" and spec.shapes is not None
+    if timed and spec.shapes and run.launch.hardware.kind == "cpu" and cpu_matmuls.is_needed(plan, spec.shapes):
+        return _choose_cpu_matmuls(run, spec.shapes, plan)
     if not tuner.is_needed(plan, run.launch.hardware):
         return plan, ""
     if run.options.dry_run:
@@ -60,6 +63,21 @@ def choose_kernels(run: Run, spec: ModelSpec) -> tuple[Plan, str]:
     report, source = run.group.on_main(lambda: _kernel_report(run, spec, plan, timed))
     run.kernel_choice = report.as_json()
     return report.apply(plan), f"{report.summary()} ({source}; see kernels.json)"
+
+
+def _choose_cpu_matmuls(run: Run, shapes: Shapes, plan: Plan) -> tuple[Plan, str]:
+    if run.options.dry_run:
+        return plan, "the first start times torch's two matmul libraries at this model's shapes, in two seconds"
+    saved = run.resumed.saved("race")
+    if run.resumed.state and not saved:
+        return plan, ""  # it began on the default library, whose last bits differ from oneDNN's
+
+    def choose() -> dict[str, Any]:
+        is_same_machine = saved and saved["key"] == cpu_matmuls.cache_key(shapes)
+        return saved if is_same_machine else cpu_matmuls.recall_or_autotune(shapes)
+
+    report = run.kernel_choice = run.group.on_main(choose)
+    return cpu_matmuls.apply(report, plan), cpu_matmuls.summary(report)
 
 
 def _default_plan(run: Run, spec: ModelSpec) -> Plan:

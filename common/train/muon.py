@@ -12,8 +12,8 @@ import torch
 import torch.distributed as td
 from torch import Tensor, nn
 
-from common.train.optim import AdamW, local
-from common.train.sharding import own_rows
+from common.train.optim import AdamW
+from common.train.sharding import local, own_rows
 
 COEFFICIENTS = (3.4445, -4.7750, 2.0315)  # of a quintic that lifts small singular values as fast as it can
 ITERATIONS = 5

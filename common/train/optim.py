@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from common.train.sharding import is_sharded, local, own_rows
 from quintet_kernels.old_torch import torch_release
 
 LrSchedule = Callable[[int], float]  # from the number of steps done to the learning rate
@@ -26,6 +27,8 @@ class AdamW:
     decoupled: bool = True  # False is plain Adam, which adds the decay to the gradient
     # A parameter's own schedule, by its name, or None. Those that get the same object share a parameter group.
     own_lr_schedule: Callable[[str], LrSchedule | None] = lambda name: None
+    # How many of a parameter's first rows get no gradient, by its name and the number of steps done.
+    frozen_rows: Callable[[str, int], int] | None = None
 
     def schedule_of(self, name: str) -> LrSchedule:
         return self.own_lr_schedule(name) or self.lr_schedule
@@ -58,11 +61,6 @@ class LossScale:
             return False
         self.value = max(self.value / 2, self.least)
         return True
-
-
-def local(x: Any) -> Tensor:
-    """This rank's part of a tensor that FSDP2 may have sharded."""
-    return x.to_local() if hasattr(x, "to_local") else x
 
 
 def _grads(params: Mapping[str, nn.Parameter]) -> list[Tensor]:
@@ -119,6 +117,8 @@ class Optimizer:
         grads = _grads(self.updated)
         if not grads:
             return
+        if self.adamw.frozen_rows:
+            self._zero_frozen_rows(self.adamw.frozen_rows, step)
         divisor = self.divisor(grad_norm, loss_scale)
         if self.folds_clip:  # the fused kernel divides as it reads, which saves a pass over the gradients
             self.inner.grad_scale = torch.full((), divisor, device=self.device) if divisor != 1 else None
@@ -127,6 +127,13 @@ class Optimizer:
         for group, schedule in zip(self.inner.param_groups, self.schedules):
             group["lr"] = schedule(step)
         self.inner.step()
+
+    def _zero_frozen_rows(self, frozen_rows: Callable[[str, int], int], step: int) -> None:
+        for name, param in self.updated.items():
+            count = frozen_rows(name, step)
+            if count and param.grad is not None:
+                first_own = own_rows(param).start if is_sharded(param) else 0
+                local(param.grad)[: max(0, count - first_own)] = 0
 
     def zero_grad(self) -> None:
         """Zeroes the gradients in place: the matmuls accumulate into them, and under DDP they are its buckets."""

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from common.resume.state import rows_of
-from common.train.optim import local
 
 SHARDS_WEIGHTS = ("fsdp", "hsdp")
 
@@ -38,6 +37,11 @@ def update_owners(params: Mapping[str, Tensor], matrices: Collection[str], engin
         return {}
     sizes = optimizer_state_bytes(params, matrices)
     return assign(sizes if engine == "zero1" else {name: sizes[name] for name in matrices}, ranks)
+
+
+def local(x: Any) -> Tensor:
+    """This rank's part of a tensor that FSDP2 may have sharded."""
+    return x.to_local() if hasattr(x, "to_local") else x
 
 
 def own_rows(tensor: Any) -> slice:

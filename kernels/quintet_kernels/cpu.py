@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 FEW_ROWS = 64  # up to here, a matmul's time goes to reading the weight
+THINNEST = 64  # a matmul with a shorter side, such as an adapter's, stays with the default library
 
 
 def has_onednn() -> bool:
@@ -15,7 +16,7 @@ def has_onednn() -> bool:
 
 
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """x @ weight.T + bias. On AMD's AVX-512 cores this is two to three times as fast as torch's default, MKL."""
+    """x @ weight.T + bias."""
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 

@@ -47,21 +47,21 @@ def fp8_matmul(plan: Plan, role: str, outputs: int, inputs: int) -> Callable[...
     return functools.partial(ours, tile=kernel.tiles[0]) if kernel.tiles else ours
 
 
-def takes_onednn(plan: Plan, role: str, outputs: int, inputs: int) -> bool:
-    """Whether the plan sends this matmul of a weight [outputs, inputs] to oneDNN."""
-    return bool(plan.choices) and plan.chosen(matmul_op(role, outputs, inputs)) == ONEDNN
+def takes_onednn(plan: Plan, role: str, a: Tensor, b: Tensor) -> bool:
+    """Whether the plan sends the matmul of these two matrices to oneDNN."""
+    return plan.choices.get(role) == ONEDNN and min(*a.shape, *b.shape) >= cpu.THINNEST
 
 
 def output_matmul(plan: Plan, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """x @ weight.T + bias, of plain matrices."""
-    if takes_onednn(plan, OUTPUT, *weight.shape) and len(x):
+    if takes_onednn(plan, OUTPUT, x, weight):
         return cpu.onednn_linear(x, weight, bias)
     return F.linear(x, weight, bias)
 
 
 def input_grad_matmul(plan: Plan, dy: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
     """dy @ weight, of plain matrices."""
-    if takes_onednn(plan, INPUT_GRAD, *weight.shape) and len(dy):
+    if takes_onednn(plan, INPUT_GRAD, dy, weight):
         dx = cpu.onednn_linear(dy, weight.T)
         return dx if out is None else out.copy_(dx)
     return torch.mm(dy, weight, out=out)
@@ -71,8 +71,8 @@ def add_matmul(plan: Plan, a: Tensor, b: Tensor, into: Tensor | None) -> Tensor:
     """a @ b of plain matrices in fp32, or added into the fp32 `into`."""
     if plan.chosen(ADD_MATMUL) == ADDMM:
         return vendor.add_matmul(a, b, into)
-    if takes_onednn(plan, WEIGHT_GRAD, len(a), b.shape[1]) and len(b):
-        product = cpu.onednn_linear(a, b.T).float()
+    if takes_onednn(plan, WEIGHT_GRAD, a, b):
+        product = cpu.onednn_linear(a, b.T)
         return product if into is None else into.add_(product)
     return reference.add_matmul(a, b, into)
 

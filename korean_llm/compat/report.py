@@ -54,6 +54,9 @@ def banner(run: Run, settings: PretrainSettings, train: Train, start: StartingMo
         is_hf = names.needs_hf_folder(start.model, start.base.hf_config)
         saved_as = "Hugging Face folders" if is_hf else "the original's"
         lines.append(f"First weights: {start.base.folder}; checkpoints are {saved_as}")
+    if start.base and start.base.extension:
+        alone = f", which train alone for {train.new_rows_steps:,} steps" if train.new_rows_steps else ""
+        lines.append(f"Vocabulary: {start.base.extension} has new pieces from id {start.base.first_new_id:,} on{alone}")
     lines.append(f"Tokens: {tokens:,} in all, {tokens / parameters:,.1f} a parameter")
     lines += data.banner(end)
     if data.sampler.eos is not None:

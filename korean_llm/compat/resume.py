@@ -23,7 +23,7 @@ from common.resume.search import Record, Resume
 from common.resume.state import MILESTONE, MILESTONE_STATE, State, open_state, read_record
 from common.train.job import Job
 from common.train.run import Run
-from korean_llm.compat import checkpoint, names
+from korean_llm.compat import checkpoint, grown, names
 from korean_llm.data.fingerprint import Fingerprint, require_same
 from korean_llm.data.opening import TrainingData
 from korean_llm.data.tokenizer import USUAL_PLACES, Vocabulary, files_of, open_vocabulary, read_vocabulary, tokenizer_in
@@ -66,6 +66,12 @@ class Base:
     model: Model  # with this run's context
     te: bool  # it has TransformerEngine's layout
     hf_config: dict[str, Any] | None  # its config.json, if it came from Hugging Face
+    extension: str | None = None  # the tokenizer.json with which the run extends its vocabulary
+    first_new_id: int = 0
+
+    @property
+    def tokenizer_folder(self) -> Path:
+        return Path(self.extension).parent if self.extension else Path(self.folder)
 
 
 @dataclass(frozen=True)
@@ -80,7 +86,11 @@ class StartingModel:
 
     def read_weights(self) -> Mapping[str, Tensor]:
         """The first weights of a new run. Without a base there are none, and all are random."""
-        return checkpoint.read_model(Path(self.base.folder))[1] if self.base else {}
+        if not self.base:
+            return {}
+        folder = Path(self.base.folder)
+        _, weights, _ = checkpoint.read_model(folder)
+        return grown.with_new_rows(weights, folder, Path(self.base.extension)) if self.base.extension else weights
 
 
 def _full_name(init_from: str) -> str:
@@ -94,6 +104,22 @@ def _find_base(init_from: str) -> Base:
         raise UserError(f"--init_from {init_from} has no config.json, config.yaml or checkpoint-N folder.")
     model, te, hf_config = checkpoint.describe(folder)
     return Base(name=name, folder=str(folder), model=model, te=te, hf_config=hf_config)
+
+
+def _with_extension(base: Base, settings: PretrainSettings) -> Base:
+    """The base with room for the new pieces, if the token files were made with an extension of its tokenizer."""
+    found = grown.find_extension(Path(base.folder), settings)
+    if not found:
+        return base
+    vocabulary, first_new_id = found
+    rows = max(base.model.vocab_size, vocabulary.size)
+    return replace(
+        base,
+        model=replace(base.model, vocab_size=rows),
+        hf_config=base.hf_config and {**base.hf_config, "vocab_size": rows},
+        extension=str(vocabulary.path.absolute()),
+        first_new_id=first_new_id,
+    )
 
 
 def _with_settings(base: Base, settings: PretrainSettings, log: Log) -> Base:
@@ -135,12 +161,14 @@ def starting_model(run: Run, settings: PretrainSettings) -> StartingModel:
     if saved:
         base = Base(**{**saved, "model": Model(**saved["model"])})
     elif init_from and not resumed.path:
-        base = _find_base(init_from)
+        base = _with_extension(_find_base(init_from), settings)
     if init_from and (base is None or base.name != _full_name(init_from)):
         raise UserError(
             f"--init_from {init_from} starts a new run, but {resumed.path} is of one that began with "
             f"{base.name if base else 'random weights'}. Choose another --checkpoint_dir, or go on without the flag."
         )
+    if settings.train.new_rows_steps and not (base and base.extension):
+        raise UserError("--new_rows_steps needs --init_from, and token files of `tokenizer --extend` for that model.")
     if base:
         base = _with_settings(base, settings, run.log)
         return StartingModel(base.model, base.te, base)
@@ -151,7 +179,9 @@ def starting_model(run: Run, settings: PretrainSettings) -> StartingModel:
 def _tokenizer_record(run: Run, settings: PretrainSettings, base: Base | None) -> dict[str, str]:
     """Checks that the token files and the model share a tokenizer, and returns its fingerprint's record."""
     resumed = run.resumed
-    if base and not resumed.path:
+    if base and base.extension and not resumed.path:
+        of_model = Fingerprint.of_tokenizer(read_vocabulary(Path(base.extension)))
+    elif base and not resumed.path:
         of_model = checkpoint.tokenizer_of(Path(base.folder))
     else:
         of_model = Fingerprint.of_record(resumed.extra_state, resumed.path)
@@ -219,7 +249,7 @@ def _base_tokenizer_files(run: Run, base: Base | None) -> dict[str, bytes]:
         return {}
     source_folder = run.resumed.source_folder
     own = list(checkpoint.folder_of(source_folder).numbered()) if source_folder else []
-    for folder in filter(None, (run.resumed.checkpoint, *reversed(own), Path(base.folder))):
+    for folder in filter(None, (run.resumed.checkpoint, *reversed(own), base.tokenizer_folder)):
         files = checkpoint.with_context(folder, base.model.max_seq_len).tokenizer_files() if folder.is_dir() else {}
         if files:
             return {name: content for name, content in files.items() if "/" not in name}  # a checkpoint is flat
@@ -239,7 +269,7 @@ def own_tokenizer(run: Run, settings: PretrainSettings, start: StartingModel) ->
 
     source_folder = run.resumed.source_folder
     folders = [run.resumed.checkpoint, checkpoint.folder_of(source_folder).newest() if source_folder else None]
-    folders += [Path(start.base.folder) if start.base else None, *USUAL_PLACES]
+    folders += [start.base.tokenizer_folder if start.base else None, *USUAL_PLACES]
     paths = [*(tokenizer_in(folder) for folder in folders if folder), *map(tokenizer_path, settings.train_paths)]
     for path in dict.fromkeys(path for path in paths if path and path.is_file()):
         with contextlib.suppress(UserError):  # it was not asked for, so a damaged one is only passed over

@@ -8,6 +8,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+from quintet_kernels.autotune import cpu_matmuls
 from quintet_kernels.autotune.report import Report
 
 SHOWN_KERNELS = 8
@@ -61,8 +62,12 @@ def table(results: Mapping[str, Any]) -> str:
             rows = [_row(contender, one, ours) for contender, one in case["contenders"].items()]
         kernels = [f"{key[:40]} {ms:.1f}" for key, ms in ours.get("kernel_ms", {}).items()][:SHOWN_KERNELS]
         parts += [f"### {name}\n", f"{case['what']}. {ours.get('machine', '')}\n", markdown(header, rows)]
-        if ours.get("kernel_choice"):
-            parts.append(f"Our kernels: {Report.from_json(ours['kernel_choice']).summary()}\n")
+        choice = ours.get("kernel_choice")
+        if choice:
+            is_cpus = choice["key"].startswith("cpu-")
+            parts.append(
+                f"Our kernels: {cpu_matmuls.summary(choice) if is_cpus else Report.from_json(choice).summary()}\n"
+            )
         if kernels:
             parts.append(f"Our milliseconds a step: {'; '.join(kernels)}\n")
     return "\n".join(parts)

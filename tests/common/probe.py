@@ -5,7 +5,7 @@ import json
 import torch.distributed as td
 
 from common.cli.errors import run_command
-from common.train.optim import local
+from common.train.sharding import local
 from tests.common import toy
 
 

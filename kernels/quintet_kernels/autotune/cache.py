@@ -28,7 +28,7 @@ def cache_key(plan: Plan, shapes: Shapes, hardware: Hardware, timed: bool) -> st
     return digest.hexdigest()[:24]
 
 
-def _path(key: str) -> Path:
+def cache_file(key: str) -> Path:
     folder = os.environ.get("TRITON_CACHE_DIR") or Path(os.environ.get("TRITON_HOME") or Path.home(), ".triton/cache")
     return Path(folder, "quintet-races", f"{key}.json")
 
@@ -36,7 +36,7 @@ def _path(key: str) -> Path:
 def recall(key: str) -> Report | None:
     """A file that is missing or cut short only costs another autotuning."""
     try:
-        return Report.from_json(json.loads(_path(key).read_bytes()))
+        return Report.from_json(json.loads(cache_file(key).read_bytes()))
     except (OSError, ValueError):
         return None
 
@@ -45,7 +45,7 @@ def remember(report: Report) -> None:
     """So does a cache that cannot be written. A report that the next start may better is not kept."""
     if not report.repeatable:
         return
-    path = _path(report.key)
+    path = cache_file(report.key)
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(report.as_json(), indent=1), encoding="utf-8")
