@@ -119,14 +119,14 @@ def test_the_originals_tokenizer_is_taught_newlines_and_chat_tokens(tmp_path):
     lines = iter([*TEXT.read_text().splitlines(), "1. 2. ? 계절은 user assistant"])
     ids = {"pad_id": 0, "bos_id": 1, "eos_id": 2, "unk_id": 3, "normalization_rule_name": "nfkc"}
     with open(tmp_path / "tokenizer.model", "wb") as file:
-        sentencepiece.SentencePieceTrainer.train(sentence_iterator=lines, model_writer=file, vocab_size=300, **ids)
+        sentencepiece.SentencePieceTrainer.train(sentence_iterator=lines, model_writer=file, vocab_size=270, **ids)
     call(muse_sft.export, "--model", chain(tmp_path), "--output_dir", tmp_path / "final", "--gguf", "f16")
     final = ModelFolder.open(tmp_path / "final")
     added = final.json("added_tokens.json")  # which llama.cpp's own converter reads
-    assert added == {"<|im_start|>": 556, "<|im_end|>": 557}
+    assert added == {"<|im_start|>": 526, "<|im_end|>": 527}
     with llama_cpp.serving(tmp_path / "final/model-f16.gguf", 256) as server:
         prompt = server.chat_ids(ROWS[0]["messages"][:1])
-        assert [token for token in prompt if token >= 300] == [556, 310, 557, 310, 556, 310]  # 310 is the newline
+        assert [token for token in prompt if token >= 270] == [526, 280, 527, 280, 526, 280]  # 280 is the newline
         assert final.tokenizer().decode(server.greedy(prompt, 20, final.stop_ids)).strip() == "1. 봄\n2. 여름"
 
 
