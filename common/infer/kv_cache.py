@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from common.infer import cpu_step
 from common.models.fused_decoder import Attend, FusedDecoder
 from quintet_kernels import cached_weights, sdpa
 
@@ -133,26 +136,31 @@ class KVCache:
                 self._graphs[key] = _graphed(lambda x, positions: self._step(x, positions, span), x, positions)
             return self._graphs[key](x, positions)
 
+    @functools.cached_property
+    def run_step(self) -> Callable[[Tensor, Tensor, Attend], Tensor]:
+        return cpu_step.CpuStep(self.decoder) if cpu_step.can_run(self.decoder) else self.decoder.run_blocks
+
     def _attention(self, positions: Tensor, span: int) -> Attend:
         """Stores each row's new key and value, and attends to the row's tokens among the first `span`."""
         is_later = positions[:, None, None, None] < torch.arange(span, device=self.device)
         mask = self.store.new_zeros(is_later.shape).masked_fill_(is_later, -torch.inf)
         config = self.decoder.config
         query_width = config.heads * config.head_size
+        batch = len(positions)
+        attention = F.scaled_dot_product_attention if self.device.type == "cpu" else sdpa
+        stores = self.store.unbind()  # each [2, B, G, positions, K]
+        keys, values = (part.unbind() for part in self.store[..., :span, :].unbind(1))
 
         def attend(layer: int, qkv: Tensor) -> Tensor:
-            # [B, G, H / G, K]: a group's heads are the queries of its key head
-            q = qkv[:, :query_width].unflatten(1, (config.kv_heads, -1, config.head_size))
-            kv = qkv[:, query_width:].unflatten(1, (2, config.kv_heads, -1))  # [B, 2, G, K]
-            store = self.store[layer]  # [2, B, G, positions, K]
-            store[:, self._rows, :, positions] = kv
-            keys, values = store[..., :span, :]
-            return sdpa(q, keys, values, mask).flatten(1)
+            q, kv = qkv.tensor_split([query_width], dim=1)
+            stores[layer][:, self._rows, :, positions] = kv.view(batch, 2, config.kv_heads, -1)
+            q = q.view(batch, config.kv_heads, -1, config.head_size)  # a group's heads are the queries of its key head
+            return attention(q, keys[layer], values[layer], mask).reshape(batch, -1)
 
         return attend
 
     def _step(self, x: Tensor, positions: Tensor, span: int) -> Tensor:
-        return self.decoder.run_blocks(x, positions, self._attention(positions, span))
+        return self.run_step(x, positions, self._attention(positions, span))
 
     def _step_of_some(self, x: Tensor, positions: Tensor, span: int, rows: list[int]) -> Tensor:
         """On a CPU each row costs time, so only the active ones go through the matmuls."""
@@ -165,7 +173,7 @@ class KVCache:
         def attend(layer: int, qkv: Tensor) -> Tensor:
             return attend_all(layer, to_all_rows(qkv))[index]
 
-        return to_all_rows(self.decoder.run_blocks(x[index], positions[index], attend))
+        return to_all_rows(self.run_step(x[index], positions[index], attend))
 
     def weight_cache(self) -> Any:
         """The weight cache, as a context: in it the caller's own ops, such as the head, also cast weights once."""

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+
+from quintet_kernels.weights import converted
 
 FEW_ROWS = 64  # up to here, a matmul's time goes to reading the weight
 THINNEST = 64  # a matmul with a shorter side, such as an adapter's, stays with the default library
@@ -33,7 +37,10 @@ def packed_in_16_bits(weight: Tensor) -> Any:
     return torch.ops.quantized.linear_prepack_fp16(weight, None)
 
 
-def packed_linear(x: Tensor, packed: Any, bias: Tensor | None) -> Tensor:
-    """x @ weight.T + bias. The products and their sums are in fp32."""
-    y = torch.ops.quantized.linear_dynamic_fp16(x, packed)
-    return y if bias is None else y.add_(bias)
+def decoding_linear(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+    """The function x @ weight.T + bias, for an fp32 x of few rows. Its products and sums are in fp32."""
+    packed = converted(weight, "packed", packed_in_16_bits)
+    if packed is None:
+        return lambda x: F.linear(x, weight, bias)
+    multiply = torch.ops.quantized.linear_dynamic_fp16.default
+    return (lambda x: multiply(x, packed)) if bias is None else (lambda x: multiply(x, packed).add_(bias))

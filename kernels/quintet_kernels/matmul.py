@@ -87,9 +87,7 @@ class Plain:
 
     def output(self, x: Operand, weight: Tensor, bias: Tensor | None) -> Tensor:
         if is_decoding() and self.dtype == torch.float32 and not weight.is_cuda and len(x.data) <= cpu.FEW_ROWS:
-            packed = converted(weight, "packed", cpu.packed_in_16_bits)
-            if packed is not None:
-                return cpu.packed_linear(x.data, packed, bias)
+            return cpu.decoding_linear(weight, bias)(x.data)
         return output_matmul(self.plan, x.data, self._cast(weight), None if bias is None else self._cast(bias))
 
     def input_grad(self, dy: Operand, weight: Tensor) -> Tensor:

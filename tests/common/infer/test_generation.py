@@ -1,14 +1,17 @@
 """The generation engine, against whole passes of the plain model."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import torch
 
 from common.cli.errors import UserError
+from common.infer.cpu_step import CpuStep
 from common.infer.generation import Engine, Request
+from common.infer.kv_cache import KVCache
 from common.infer.sampling import Automaton, Sampling, sample
-from common.models.config import DecoderConfig
+from common.models.config import DecoderConfig, Yarn
 from common.models.fused_decoder import FP32, load_decoder
 from common.models.reference import Decoder
 from quintet_kernels import cpu
@@ -109,4 +112,25 @@ def test_only_a_weight_that_loses_nothing_is_packed():
     assert cpu.packed_in_16_bits(weight) is None
     weight = weight.bfloat16().float()
     assert cpu.packed_in_16_bits(weight * 2**30) is None
-    torch.testing.assert_close(cpu.packed_linear(x, cpu.packed_in_16_bits(weight), None), x @ weight.T)
+    assert cpu.packed_in_16_bits(weight) is not None
+    torch.testing.assert_close(cpu.decoding_linear(weight, None)(x), x @ weight.T)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"qk_norm": True},
+        {"out_bias": True, "ffn_bias": True, "ffn_eps": 0.1},
+        {"layers_without_rope": (1,), "yarn": Yarn(4, 8, 1.2)},
+    ],
+    ids=["qk norm", "biases", "rope"],
+)
+def test_the_cpus_own_step_is_the_plain_model(options):
+    config = replace(CONFIG, **options)
+    weights = {name: torch.randn_like(weight) * 0.3 for name, weight in Decoder(config).state_dict().items()}
+    fused, ids = load_decoder(config, weights, plan=FP32), torch.randint(31, (2, 9))
+    cache = KVCache(fused, 2, 9)
+    stepped = torch.stack([cache.step(column) for column in ids.T], dim=1)
+    assert isinstance(cache.run_step, CpuStep)
+    with torch.no_grad():
+        torch.testing.assert_close(fused.logits(stepped), load_decoder(config, weights)(ids))
