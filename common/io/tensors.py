@@ -15,7 +15,6 @@ import torch
 from torch import Tensor
 
 from common.cli.errors import UserError
-from quintet_kernels import old_torch
 
 SAFE_TORCH = "2.6"  # before it, a crafted file could run code despite weights_only
 WRAPPERS = ("module.", "_orig_mod.")
@@ -59,9 +58,11 @@ def load_safetensors(path: Path) -> dict[str, Tensor]:
 def save_safetensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
     """Writes in place; wrap it in `atomic`. Views, such as the q of a packed qkv, are saved as their own values."""
     standalone = {}
+    starts = set()
     for name, tensor in tensors.items():
-        owns_storage = tensor.is_contiguous() and old_torch.storage_bytes(tensor) == byte_size(tensor)
-        standalone[name] = tensor if owns_storage else tensor.contiguous().clone()
+        is_repeated = tensor.data_ptr() in starts  # the library refuses tensors that overlap, such as tied ones
+        starts.add(tensor.data_ptr())
+        standalone[name] = tensor.contiguous().clone() if is_repeated else tensor.contiguous()
     safetensors.torch.save_file(standalone, path, metadata={"format": "pt"})
     with contextlib.suppress(OSError):  # a mounted bucket has no modes
         path.chmod(path.parent.stat().st_mode & 0o666)  # the library's file is private, whatever the umask

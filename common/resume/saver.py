@@ -142,15 +142,15 @@ class Saver:
         """
         return self._copy(weights=True, optimizer=self.engine.muon is None)
 
-    def _copy(self, weights: bool, optimizer: bool) -> State:
+    def _copy(self, weights: bool, optimizer: bool, is_final: bool = False) -> State:
         """The run's progress, with the weights or the optimizer's state gathered on rank 0 if they are asked for."""
         engine = self.engine
         progress = self.progress
         gathered: dict[str, Any] = {
-            kind: engine.optimizer_state_on_host(kind) for kind in OPTIMIZER_STATES if optimizer
+            kind: engine.optimizer_state_on_host(kind, copy=not is_final) for kind in OPTIMIZER_STATES if optimizer
         }
         return State(
-            weights=engine.on_host(engine.trained_weights()) if weights else {},
+            weights=engine.on_host(engine.trained_weights(), copy=not is_final) if weights else {},
             step=progress.step,
             updates=progress.updates,
             position=progress.position,
@@ -163,7 +163,8 @@ class Saver:
         if self._writer.on_all_ranks:
             state = self.snapshot() if self._checkpoints else self._copy(weights=False, optimizer=False)
             return state, writer.own_pieces(self.engine)
-        whole = self._copy(weights=True, optimizer=True)
+        # After the last step nothing changes any more, so a CPU need not hold its state twice.
+        whole = self._copy(weights=True, optimizer=True, is_final=self.progress.step >= self.job.steps)
         without_optimizer: dict[str, Any] = {kind: {} for kind in OPTIMIZER_STATES if self.engine.muon}
         return dataclasses.replace(whole, **without_optimizer), as_pieces(whole)
 

@@ -244,26 +244,29 @@ class Engine:
             if name in state.momentum:
                 sharding.fill(momentum, state.momentum, name)
 
-    def on_host(self, tensors: Mapping[str, Any]) -> dict[str, Tensor]:
-        """Whole copies in rank 0's host memory, gathered one at a time; nothing on the other ranks. All must call."""
+    def on_host(self, tensors: Mapping[str, Any], copy: bool = True) -> dict[str, Tensor]:
+        """Whole copies in rank 0's host memory, gathered one at a time; nothing on the other ranks. All must call.
+
+        Without `copy`, a tensor that is on the host already is given as it is.
+        """
         copies = {}
         for name, tensor in tensors.items():
             whole = tensor.detach()
             if hasattr(whole, "full_tensor"):  # a DTensor
                 whole = whole.full_tensor()
             if self.group.world.main:
-                copies[name] = whole.to("cpu", copy=True)
+                copies[name] = whole.to("cpu", copy=copy)
         return copies
 
-    def optimizer_state_on_host(self, kind: str) -> dict[str, Tensor]:
+    def optimizer_state_on_host(self, kind: str, copy: bool = True) -> dict[str, Tensor]:
         """`on_host` for one kind of `optimizer_state`, some of whose tensors only their owners may have."""
         held = self.optimizer_state()[kind]
-        copies = self.on_host({name: tensor for name, tensor in held.items() if name not in self.owners})
+        copies = self.on_host({name: tensor for name, tensor in held.items() if name not in self.owners}, copy)
         if not self.owners:
             return copies
         for owner, names in enumerate(self.group.gather([name for name in held if name in self.owners])):
             for name in names:
                 tensor = held[name] if name in held else torch.empty_like(self.optimizer.params[name])
                 td.broadcast(tensor, owner)
-                copies.update(self.on_host({name: tensor}))
+                copies.update(self.on_host({name: tensor}, copy))
         return copies

@@ -10,10 +10,10 @@ from common.models.hf_folder import ModelFolder
 from muse_sft.data.conversation import conversation
 from muse_sft.data.template import AUTO, FORMATS, PLAIN, Template, jinja_template
 
-# Templates differ in their default system prompt, in trimming, and in how they write history and tools.
+# Templates differ in their default system prompt, in trimming, and in how they write earlier reasoning and tools.
 CHAT = [
     {"role": "user", "content": " One \n"},
-    {"role": "assistant", "content": " Two \n"},
+    {"role": "assistant", "content": "<think>\nHm.\n</think>\n\nTwo\n\n& <more> \n"},
     {"role": "user", "content": "Three"},
 ]
 SAMPLES: list[dict[str, Any]] = [
