@@ -7,7 +7,7 @@ from tests.nullgpu.inputs import COMMANDS
 from tests.support import ROOT, run
 
 TOKENS = 40
-SYNCS_A_TOKEN = {"korean_llm": 5.5, "muse_sft": 5.5, "modelw": 4, "speech_llm": 2.5}  # with loading the model
+SYNCS_A_TOKEN = {"korean_llm": 1 / 8, "muse_sft": 1 / 8, "modelw": 1, "speech_llm": 1 / 8}
 # What makes the usual command small, with a place for its last step. Then the commands that open the run.
 RUNS = {
     "korean_llm": (
@@ -48,7 +48,7 @@ PAIRS = [
 
 def write_korean_files(folder):
     run("korean_llm.tokenizer", "--input", ROOT / "scripts/demos/korean_llm.txt", "--vocab_size", 520, cwd=folder)
-    sizes = "vocab_size: 520, d_model: 128, n_layers: 2, n_heads: 2, n_kv_heads: 1, d_ffn: 256, max_seq_len: 64"
+    sizes = "vocab_size: 520, d_model: 128, n_layers: 2, n_heads: 2, n_kv_heads: 1, d_ffn: 256, max_seq_len: 128"
     (folder / "small.yaml").write_text(f"{{{sizes}, use_fp8: true}}")
     (folder / "few.bin").write_bytes((folder.parent / "data" / "tokens.bin").read_bytes()[:1000])
 
@@ -76,6 +76,11 @@ def test_a_run_resumes_and_its_model_is_used(null, tmp_path, name, gpu):
         (totals,) = null(f"{in_process} {generate}", gpu).of("exit")
         tokens = totals["graph_launches"]  # each is one replay of a CUDA graph
         assert tokens >= 30 and totals["graph_captures"] == 1
-        assert totals["syncs"] <= SYNCS_A_TOKEN[name] * tokens
         assert totals["triton_compiles"] <= 4
         assert_no_slow_attention(totals)
+        # A longer run tells what a token costs, without loading the model.
+        longer = generate.replace(str(TOKENS), "104").replace("faced", "facedfaced").replace("sung", "long")
+        (more,) = null(f"{in_process} {longer.replace('song.mid', 'long.mid')}", gpu).of("exit")
+        more_tokens = more["graph_launches"] - tokens
+        print(f"{name}: {more['syncs'] - totals['syncs']} syncs in {more_tokens} more tokens")
+        assert more_tokens >= 30 and more["syncs"] - totals["syncs"] <= SYNCS_A_TOKEN[name] * more_tokens
