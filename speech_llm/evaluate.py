@@ -43,6 +43,7 @@ class Listening:
 
     wer: bool = option(False, "Speak the transcripts, and score what Whisper hears. It needs a model of Mimi's tokens.")
     wer_utterances: int = option(200, "At most so many, evenly spaced in the data.", least=1)
+    floor: bool = option(True, "Also score the recordings' own tokens. That takes as long again, whatever the model.")
     whisper: str = option("openai/whisper-base", "The recogniser's hub id or folder.")
     language: str = option("en", "Whisper's code for the language of the speech.")
     output_dir: Path | None = option(None, "Keep the sound and transcripts.jsonl here.")
@@ -67,7 +68,8 @@ def _word_errors(
     for number, speech in zip(log.progress(numbers, "Speaking and transcribing", len(numbers)), spoken):
         row = corpus[number]
         text = decode(setup.tokenizer, row["text"])
-        scorer.add(text, generated=speech.tokens, recorded=row["speech"], speaker=speakers[number])
+        recorded = row["speech"] if listening.floor else None
+        scorer.add(text, generated=speech.tokens, recorded=recorded, speaker=speakers[number])
         if not speech.ended:
             unended += 1
     return {**scorer.finish(), "unended": unended}

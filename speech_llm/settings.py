@@ -31,7 +31,7 @@ SPEECH_MODULES = ("llm_embedding", "speech_embedding", "llm_decoder", "speaker_e
 class Flags:
     """Model, data and output."""
 
-    config: str = option(REQUIRED, "A HyperPyYAML file, or a preset: config, config_hf, mimi, tiny.")
+    config: str = option(REQUIRED, "A HyperPyYAML file, or a preset: config, config_hf, mimi, mimi_voices, tiny.")
     train_data: Path = option(REQUIRED, "A list of folders, recordings, .txt lists, JSON indexes or Parquet shards.")
     cv_data: Path = option(REQUIRED, "The same, for validation. Its recordings are left out of training.")
     model_dir: Path = option(REQUIRED, "The output folder. A run that it holds goes on.")

@@ -84,6 +84,9 @@ class Codec(Encoder, Protocol):
     def decode(self, tokens: Sequence[int]) -> Tensor:
         """The mono wave [samples], on the CPU."""
 
+    def code_vectors(self) -> Tensor:
+        """What each code stands for [books, codes, width], on the CPU. Like sounds have like vectors."""
+
 
 def absolute_model(model: str | None) -> str | None:
     """A hub id as it is, or a folder's absolute path, so that a record of it holds in any working directory."""

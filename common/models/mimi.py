@@ -164,6 +164,12 @@ class Mimi:
         tokens = codes.cpu().transpose(1, 2) + self.offsets  # [B, F, K]
         return [row[:count].flatten().int() for row, count in zip(tokens, frames)]
 
+    def code_vectors(self) -> Tensor:
+        quantizer = self.model.quantizer
+        semantic = quantizer.semantic_residual_vector_quantizer.layers
+        books = [*semantic, *quantizer.acoustic_residual_vector_quantizer.layers]
+        return torch.stack([book.codebook.embed for book in books[: self.books]]).cpu()
+
     @torch.no_grad()
     def decode(self, tokens: Sequence[int]) -> Tensor:
         codes = torch.tensor(tokens).view(-1, self.books) - self.offsets  # [F, K]

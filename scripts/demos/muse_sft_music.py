@@ -90,7 +90,7 @@ def write(folder: Path) -> None:
         messages = []
         for request in section_requests(style, [Section("Intro"), *sections], phonemes=False, source="the demo"):
             messages += [{"role": "user", "content": request}, {"role": "assistant", "content": ""}]
-        rows.append({"style": style, "messages": messages})
+        rows.append({"messages": messages})
     write_songs(folder / "requests.jsonl", rows)
     files.write_text(folder / "lyrics.txt", "[Verse]\ndo re mi\n\n[Chorus]\nla so mi\n")
     words = [*map(OPENING.format, STYLES), *lines, *LOUDNESS, "[Intro][desc:][lyrics:\n"]
@@ -118,8 +118,7 @@ def measure(songs_path: Path, wavs: Path) -> dict[str, float]:
 
     right: dict[str, list[bool]] = {"style": [], "loud_chorus": [], "notes": []}
     for index, line in enumerate(songs_path.read_text(encoding="utf-8").splitlines()):
-        song = json.loads(line)
-        texts = [message["content"] for message in song["messages"]]
+        texts = [message["content"] for message in json.loads(line)["messages"]]
         wave, _ = soundfile.read(wavs / f"{songs_path.stem}_{index:06}.wav")
         lengths = [len(codes_in(reply)) * round(RATE / MIMI_FRAMES_PER_SECOND) // MIMI_BOOKS for reply in texts[1::2]]
         _, *parts, _ = np.split(wave, np.cumsum(lengths))  # without the intro
@@ -132,7 +131,7 @@ def measure(songs_path: Path, wavs: Path) -> dict[str, float]:
                 instrument, heard = hear(third)
                 instruments.append(instrument)
                 right["notes"].append(heard == note)
-        right["style"].append(max(STYLES, key=instruments.count) == song["style"])
+        right["style"].append(f"style:{max(STYLES, key=instruments.count)}." in texts[0])
         right["loud_chorus"].append(loudness["Chorus"] > loudness["Verse"])
     return {"songs": len(right["style"])} | {name: round(float(np.mean(hits)), 3) for name, hits in right.items()}
 

@@ -1,13 +1,14 @@
-# Sourced by demo.sh. Recordings of digits -> Mimi's tokens -> a tiny model -> a wav, which Whisper checks.
+# Sourced by demo.sh. Whole recordings of digit strings in two voices -> Mimi's tokens -> a tiny model -> wavs, which
+# Whisper checks.
 export PYTHONPATH="$ROOT:$ROOT/kernels${PYTHONPATH:+:$PYTHONPATH}"
 TAKE=$(mktemp -d "$OUT/take-XXXX") # each run of the demo has a folder of its own
 
 make_tokens() {
     [[ -n ${QUINTET_NO_VENV:-} ]] || "$PYTHON" -m pip --quiet install --editable "$ROOT[sound]" || return
-    "$PYTHON" -m scripts.demos.speech_llm_digits --output_dir "$TAKE/digits" || return
-    local prepare=("$PYTHON" -m speech_llm.prepare --config mimi --batch_size 2)
-    "${prepare[@]}" --data "$TAKE/digits/metadata.csv" --output_dir "$TAKE/lists" || return
-    "${prepare[@]}" --data "$TAKE/digits/unseen.csv" --output_dir "$TAKE/unseen" >/dev/null
+    "$PYTHON" -m scripts.demos.speech_llm_digits --output_dir "$TAKE/digits" --minutes 40 || return
+    local prepare=("$PYTHON" -m speech_llm.prepare --config mimi_voices)
+    "${prepare[@]}" --data "$TAKE/digits/corpus" --output_dir "$TAKE/lists" || return
+    "${prepare[@]}" --data "$TAKE/digits/unseen" --output_dir "$TAKE/unseen" >/dev/null
 }
 
 if ! make_tokens; then
@@ -16,14 +17,18 @@ if ! make_tokens; then
     exit
 fi
 
-"$PYTHON" -m speech_llm.train --config mimi --model_size tiny --model_dir "$TAKE/run" --comet_disabled \
+"$PYTHON" -m speech_llm.train --config mimi_voices --model_size tiny --model_dir "$TAKE/run" --comet_disabled \
     --train_data "$TAKE/lists/train.list" --cv_data "$TAKE/lists/cv.list" \
-    --max_epoch 16 --lr 2e-3 --warmup_steps 40 --max_frames_in_batch 1200
+    --max_epoch 14 --lr 2e-3 --warmup_steps 40 --max_frames_in_batch 1200
 "$PYTHON" -m speech_llm.export --checkpoint "$TAKE/run" --output "$TAKE/export" --average 3
 
-text=$(head -n 1 "$TAKE/digits/unseen.csv" | cut -d '|' -f 2)
-"$PYTHON" -m speech_llm.generate --checkpoint "$TAKE/export" --text "$text" --greedy --output "$TAKE/speech.wav"
+text="two zero two six"
+for voice in man woman; do
+    clips=("$TAKE/digits/unseen/$voice"_*.wav)
+    "$PYTHON" -m speech_llm.generate --checkpoint "$TAKE/export" --text "$text" --reference "${clips[0]}" --greedy \
+        --output "$TAKE/$voice.wav"
+done
 echo "Whisper listens to strings that were not in training. wer_floor is its error on their recordings' own tokens."
-"$PYTHON" -m speech_llm.evaluate --checkpoint "$TAKE/export" --data "$TAKE/digits/unseen.csv" --wer --greedy \
+"$PYTHON" -m speech_llm.evaluate --checkpoint "$TAKE/export" --data "$TAKE/digits/unseen" --wer --greedy \
     --output_dir "$TAKE/heard" || echo "For the reason above the speech is not scored."
-echo "Listen to $TAKE/speech.wav, which says \"$text\"."
+echo "Listen to man.wav and woman.wav in $TAKE, which are asked to say \"$text\"."

@@ -1,7 +1,4 @@
-"""Writes recordings of digit strings in LJSpeech's layout, with the voice of flite or espeak-ng.
-
-As in a telephone announcement, each digit is recorded once and the strings are joined from those clips.
-"""
+"""Writes recordings of digit strings in two voices of flite or espeak-ng. Each string is synthesised in one piece."""
 
 from __future__ import annotations
 
@@ -9,67 +6,70 @@ import itertools
 import random
 import shutil
 import subprocess
-import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
 import soundfile
 
 from common.cli.errors import UserError, run_command
 from common.cli.flags import REQUIRED, option, parse
 from common.io import files
-from speech_llm.compat.config import MIMI_FRAMES_PER_SECOND
 
 DIGITS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
-SILENCE = 0.02  # of the peak
+FLITE_VOICES = {"man": "rms", "woman": "slt"}
+ESPEAK_VOICES = {"man": "en-us", "woman": "en-us+f3"}
 
 
 @dataclass(frozen=True)
 class Flags:
     """The output."""
 
-    output_dir: Path = option(REQUIRED, "Gets wavs/, metadata.csv, and unseen.csv with strings that are not in it.")
-    utterances: int = option(500, "Strings of three digits in metadata.csv.", least=1, most=900)
-    unseen: int = option(30, "Those in unseen.csv.", least=1, most=100)
+    output_dir: Path = option(REQUIRED, "Gets corpus/, and unseen/ with strings that neither voice says in corpus/.")
+    minutes: float = option(40, "Of speech in corpus/. A longer corpus starts with a shorter one.", least=0, most=600)
+    unseen: int = option(40, "Recordings in unseen/.", least=1, most=1000)
+    list: Path | None = option(None, "Gets the paths of those minutes' recordings, for --train_data.")
 
 
-def record(word: str, path: Path) -> tuple[np.ndarray, int]:
-    """A pause and the word, which together fill a whole number of Mimi's frames; and the sample rate."""
+def strings() -> Iterator[str]:
+    """Different strings of three to five digits."""
+    rng = random.Random(0)
+    seen = set()
+    while True:
+        digits = "".join(rng.choices("0123456789", k=rng.randint(3, 5)))
+        if digits not in seen:
+            seen.add(digits)
+            yield digits
+
+
+def record(folder: Path, voice: str, digits: str) -> Path:
+    """Writes VOICE_DIGITS.wav and its transcript, unless they are there."""
+    text = " ".join(DIGITS[int(digit)] for digit in digits)
+    path = folder / f"{voice}_{digits}.wav"
+    if path.exists():
+        return path
+    files.write_text(path.with_suffix(".txt"), f"{text}\n")
     if shutil.which("flite"):
-        subprocess.run(["flite", "-voice", "rms", "-t", word, "-o", path], check=True)
+        subprocess.run(["flite", "-voice", FLITE_VOICES[voice], "-t", text, "-o", path], check=True)
     elif shutil.which("espeak-ng"):
-        subprocess.run(["espeak-ng", "-v", "en-us", "-w", path, word], check=True)
+        subprocess.run(["espeak-ng", "-v", ESPEAK_VOICES[voice], "-w", path, text], check=True)
     else:
         raise UserError("the recordings are made with flite or espeak-ng. Install one, as by `apt install flite`.")
-    wave, sample_rate = soundfile.read(path)
-    loud = np.flatnonzero(np.abs(wave) > SILENCE * np.abs(wave).max())
-    wave = wave[loud[0] : loud[-1]]
-    frame = round(sample_rate / MIMI_FRAMES_PER_SECOND)
-    return np.pad(wave, (frame, -len(wave) % frame)), sample_rate
+    return path
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     flags = parse(Flags, "scripts.demos.speech_llm_digits", __doc__, argv)
-    clips = {}
-    with tempfile.TemporaryDirectory() as scratch:
-        for word in DIGITS:
-            clips[word], sample_rate = record(word, Path(scratch, "word.wav"))
-    pause = np.zeros(round(sample_rate / MIMI_FRAMES_PER_SECOND))
-
-    strings = list(itertools.product(DIGITS, repeat=3))
-    random.Random(0).shuffle(strings)
-    tables = {"unseen.csv": strings[: flags.unseen], "metadata.csv": strings[-flags.utterances :]}
-    (flags.output_dir / "wavs").mkdir(parents=True, exist_ok=True)
-    for table, chosen in tables.items():
-        lines = []
-        for words in chosen:
-            utt = "".join(str(DIGITS.index(word)) for word in words)
-            wave = np.concatenate([*(clips[word] for word in words), pause])
-            soundfile.write(flags.output_dir / "wavs" / f"{utt}.wav", wave, sample_rate)
-            lines.append(f"{utt}|{' '.join(words)}\n")
-        files.write_text(flags.output_dir / table, "".join(lines))
+    utterances = zip(itertools.cycle(FLITE_VOICES), strings())
+    for voice, digits in itertools.islice(utterances, flags.unseen):
+        record(flags.output_dir / "unseen", voice, digits)
+    paths = []
+    seconds = 0.0
+    while seconds < 60 * flags.minutes:
+        paths.append(record(flags.output_dir / "corpus", *next(utterances)))
+        seconds += soundfile.info(paths[-1]).duration
+    if flags.list:
+        files.write_text(flags.list, "".join(f"{path.absolute()}\n" for path in paths))
 
 
 if __name__ == "__main__":

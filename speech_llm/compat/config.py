@@ -74,11 +74,12 @@ class CodecChoice:
 
 @dataclass(frozen=True)
 class Backbone:
-    """A start without Qwen's weights; model_size under the config's llm comes before this default."""
+    """The first weights of a new model; the values under the config's llm come before these defaults."""
 
     model_size: str | None = option(
         None, "Random weights of this size. Text is read as bytes, unless a Qwen folder is named.", choices=tuple(SIZES)
     )
+    codec_embeddings: bool = option(False, "Start the speech embedding from Mimi's codebook vectors, not at random.")
 
 
 def preset_json(model_size: str, vocab_size: int) -> dict[str, Any]:
@@ -115,8 +116,13 @@ class Lm:
 
     @property
     def classes(self) -> int:
-        """The speech codes, then EOS, an unused token, and FILL."""
+        """The speech codes, then EOS, MASK and FILL."""
         return self.speech_token_size + 3
+
+    @property
+    def mask_token(self) -> int:
+        """The input in place of a dropped token. CosyVoice2 has this token and never uses it."""
+        return self.speech_token_size + 1
 
 
 @dataclass(frozen=True)
@@ -199,11 +205,14 @@ class Train:
     max_epoch: int = option(2000, "Epochs.", least=1)
     grad_clip: float = option(1.0, "Limit of the gradient's norm; 0 is off.", least=0, value="NORM")
     accum_grad: int = option(1, "Batches of each rank in an update.", least=1, most=2**20, value="BATCHES")
+    token_dropout: float = option(
+        0.0, "Share of the speech inputs that are hidden, so that the model must read the text.", least=0, most=0.99
+    )
     log_interval: int = option(5, "Batches between log lines.", least=1, value="BATCHES")
     save_per_step: int = option(
         2000, "Updates between checkpoints, beside those of epochs; 0 or less is never.", value="STEPS"
     )
-    seed: int = option(1986, "Of new weights, data order, crops and layouts.", least=0, most=2**63 - 1)
+    seed: int = option(1986, "Of new weights, data order, crops, layouts and token dropout.", least=0, most=2**63 - 1)
 
 
 @dataclass(frozen=True)
@@ -293,6 +302,8 @@ def _check(hparams: Hyperparameters, path: Path) -> None:
     mel = hparams.mel
     sample_rate = hparams.limits.resample_rate
     scheduler = hparams.train.scheduler
+    if hparams.backbone.codec_embeddings and not hparams.codec.is_mimi:
+        raise UserError(f"{path}: codec_embeddings needs --codec mimi. Add that, or pass --codec_embeddings false.")
     if lm.speaker_width % SPEAKER_GROUPS:
         raise UserError(f"{path}: speaker_width must be a multiple of {SPEAKER_GROUPS}.")
     if hparams.crop.min_length > hparams.crop.max_length:

@@ -7,12 +7,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from common.cli.errors import UserError
 from common.cli.flags import as_data
 from common.io import files
 from common.models import hf
+from common.models.codec import open_codec
 from common.resume.search import Record, Resume
 from common.resume.state import State
 from common.train.loop import Trainer
@@ -27,6 +29,7 @@ from speech_llm.data.tokenizer import keeps_ids
 from speech_llm.infer import loading
 from speech_llm.infer.loading import Setup
 from speech_llm.models.lora import Adaptation
+from speech_llm.models.model import embedding_from_codec
 from speech_llm.settings import Flags, Settings
 
 # The fields of the decoder's config, and of the config's llm, that a resumed run must match.
@@ -112,10 +115,15 @@ def first_weights(run: Run, settings: Settings, setup: Setup) -> dict[str, Tenso
     if path:
         tensors, _, _ = checkpoint.read_file(path)
         return checkpoint.to_ours(tensors, setup.qwen, setup.hparams, path, run.log.warn)
+    speech = {}
+    if setup.hparams.backbone.codec_embeddings:
+        vectors = open_codec(setup.codec, torch.device("cpu"), "codec_embeddings").code_vectors()
+        shape = (setup.hparams.lm.classes, setup.qwen.hidden_size)
+        speech["speech_embedding.weight"] = embedding_from_codec(vectors, shape, setup.hparams.train.seed)
     if setup.hparams.backbone.model_size:
-        return {}
+        return speech
     qwen = hf.read_weights(settings.config.needs_qwen(), setup.qwen)
-    return {f"llm.{name}": tensor for name, tensor in qwen.items() if name != "head.weight"}
+    return speech | {f"llm.{name}": tensor for name, tensor in qwen.items() if name != "head.weight"}
 
 
 def adaptation(run: Run, settings: Settings, setup: Setup) -> Adaptation | None:
@@ -133,6 +141,8 @@ def adaptation(run: Run, settings: Settings, setup: Setup) -> Adaptation | None:
         stored, _, _ = checkpoint.read_file(flags.pretrained_model)
         if not any(name.startswith(checkpoint.ENCODER) for name in stored):  # stock CosyVoice has none
             trained_whole |= {"speaker_encoder", "spk_embed_affine_layer"}
+    elif setup.hparams.backbone.codec_embeddings:
+        trained_whole.add("speech_embedding")
     base = first_weights(run, settings, setup)
     return Adaptation.of(settings.lora, setup.qwen, setup.hparams.lm, base, trained_whole)
 

@@ -50,7 +50,10 @@ def load_micro_batch(corpus: Utterances, hparams: Hyperparameters, micro_batch: 
         if hparams.lm.use_speaker_encoder:
             with audio.opened(row["wav"], row["audio"]) as sound:
                 mels = reference_mels(sound, hparams.crop, hparams.mel, rng)
-        examples.append(Example(text=row["text"], speech=row["speech"], mels=mels, bistream=bistream))
+        dropped = set()
+        if rng and hparams.train.token_dropout:
+            dropped = {index for index in range(len(row["speech"])) if rng.random() < hparams.train.token_dropout}
+        examples.append(Example(row["text"], row["speech"], mels, bistream, dropped))
     return collate(examples, hparams.lm)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import torch
@@ -24,6 +24,7 @@ class Example(NamedTuple):
     speech: Sequence[int]
     mels: Sequence[Tensor] = ()  # [bands, frames] for each crop; all examples of a batch have as many
     bistream: bool = False  # interleave text and speech, if there is enough speech for the text
+    dropped: Collection[int] = ()  # the speech tokens at these indices are MASK as inputs, and stay as targets
 
 
 def arrange(example: Example, lm: Lm, text_at: int, speech_at: int) -> tuple[list[int], list[int]]:
@@ -66,7 +67,9 @@ def collate(examples: Sequence[Example], lm: Lm) -> Batch:
     The table that `order` indexes is SOS, TASK, each sequence's speaker vector (SPK) if any, all text, then all speech.
     """
     text = [token for example in examples for token in example.text]
-    speech = [token for example in examples for token in example.speech]
+    speech = []
+    for example in examples:
+        speech += [lm.mask_token if index in example.dropped else token for index, token in enumerate(example.speech)]
     speakers_at = TASK + 1
     speakers = len(examples) if lm.use_speaker_encoder else 0
     text_at = speakers_at + speakers

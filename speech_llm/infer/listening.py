@@ -150,57 +150,50 @@ class Scorer:
         self.voices: Voices | None = None  # with them, it also notes whose voice each clip has
         self.rows: list[dict[str, str]] = []
 
-    def _heard(self, tokens: Sequence[int], name: str) -> str:
-        """Whisper hears the very file that a listener would."""
-        audio.write(self.folder / name, [self.codec.decode(tokens)], self.codec.sample_rate)
-        with audio.opened(self.folder / name) as sound:
-            return self.recogniser.transcribe(audio.read(sound, whisper.SAMPLE_RATE))
-
-    def add(self, text: str, generated: Sequence[int], recorded: Sequence[int], speaker: str = "") -> None:
-        stem = f"{len(self.rows) + 1:04}"
-        row = {"file": f"{stem}.wav", "text": text}
-        row["heard"] = self._heard(generated, f"{stem}.wav")
-        row["heard_in_floor"] = self._heard(recorded, f"{stem}_floor.wav")
+    def _listen(self, tokens: Sequence[int], name: str, suffix: str) -> dict[str, str]:
+        """The words and the voice in the very file that a listener would hear. `suffix` goes after each key."""
+        path = self.folder / name
+        audio.write(path, [self.codec.decode(tokens)], self.codec.sample_rate)
+        with audio.opened(path) as sound:
+            found = {f"heard{suffix}": self.recogniser.transcribe(audio.read(sound, whisper.SAMPLE_RATE))}
         if self.voices:
-            row["speaker"] = speaker
-            row["voice"] = self.voices.nearest(voiceprint(self.folder / f"{stem}.wav"))
-            row["voice_in_floor"] = self.voices.nearest(voiceprint(self.folder / f"{stem}_floor.wav"))
+            found[f"voice{suffix}"] = self.voices.nearest(voiceprint(path))
+        return found
+
+    def add(self, text: str, generated: Sequence[int], recorded: Sequence[int] | None, speaker: str = "") -> None:
+        stem = f"{len(self.rows) + 1:04}"
+        row = {"file": f"{stem}.wav", "text": text, "speaker": speaker}
+        row |= self._listen(generated, f"{stem}.wav", "")
+        if recorded:
+            row |= self._listen(recorded, f"{stem}_floor.wav", "_in_floor")
         self.rows.append(row)
-
-    def _voice_scores(self) -> dict[str, Any]:
-        """The share of the clips that are nearer to their reference's voice than to any other."""
-        if not self.voices:
-            return {}
-
-        def accuracy(key: str) -> float:
-            return sum(row[key] == row["speaker"] for row in self.rows) / len(self.rows)
-
-        return {
-            "voice_accuracy": accuracy("voice"),
-            "voice_accuracy_floor": accuracy("voice_in_floor"),
-            "voices": len(self.voices.names),
-        }
 
     def _normalized(self, key: str) -> list[str]:
         return [self.recogniser.normalize(row[key]) for row in self.rows]
 
+    def _rates(self, texts: list[str], suffix: str) -> dict[str, float]:
+        """The error rates over all words together, and the share of the clips that have their reference's voice."""
+        heard = self._normalized(f"heard{suffix}")
+        rates = {"wer": self.jiwer.wer(texts, heard), "cer": self.jiwer.cer(texts, heard)}
+        if self.voices:
+            rates["voice_accuracy"] = sum(row[f"voice{suffix}"] == row["speaker"] for row in self.rows) / len(texts)
+        return rates
+
     def finish(self) -> dict[str, Any]:
-        """The error rates over all words together. Insertions count, so one can pass 1."""
+        """Writes transcripts.jsonl, and returns the scores. Inserted words count, so an error rate can pass 1."""
         lines = [json.dumps(row, ensure_ascii=False) + "\n" for row in self.rows]
         files.write_text(self.folder / "transcripts.jsonl", "".join(lines))
         texts = self._normalized("text")
-        heard = self._normalized("heard")
-        floor = self._normalized("heard_in_floor")
         if not all(texts):
             log.note(f"{texts.count('')} transcripts have no words; what is heard there counts as inserted.")
-        counts = self.jiwer.process_words(texts, heard)
+        scores = self._rates(texts, "")
+        if "heard_in_floor" in self.rows[0]:
+            scores |= {f"{name}_floor": rate for name, rate in self._rates(texts, "_in_floor").items()}
+        if self.voices:
+            scores["voices"] = len(self.voices.names)
         return {
-            "wer": counts.wer,
-            "wer_floor": self.jiwer.wer(texts, floor),
-            "cer": self.jiwer.cer(texts, heard),
-            "cer_floor": self.jiwer.cer(texts, floor),
+            **scores,
             "wer_utterances": len(texts),
             "wer_words": sum(len(text.split()) for text in texts),
-            "wer_words_right": counts.hits,
-            **self._voice_scores(),
+            "wer_words_right": self.jiwer.process_words(texts, self._normalized("heard")).hits,
         }

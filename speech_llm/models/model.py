@@ -22,6 +22,20 @@ from speech_llm.compat.config import Lm
 from speech_llm.models.speaker import SpeakerEncoder
 
 
+def embedding_from_codec(vectors: Tensor, shape: tuple[int, int], seed: int) -> Tensor:
+    """A first speech embedding [S + 3, D], from a codec's vectors [books, codes, width], with unit variance.
+
+    A random projection keeps their distances. So codes that sound alike start alike, and what the model learns of one
+    holds for its neighbours, which a small corpus may never show.
+    """
+    rng = torch.Generator().manual_seed(seed)
+    books, _, width = vectors.shape
+    centred = vectors - vectors.mean(1, keepdim=True)
+    projections = torch.randn(books, width, shape[1], generator=rng) / width**0.5
+    codes = (centred / centred.std((1, 2), keepdim=True) @ projections).flatten(0, 1)  # [S, D]
+    return torch.cat([codes, torch.randn(shape[0] - len(codes), shape[1], generator=rng)])
+
+
 class SpeechModel(nn.Module):
     """The text-to-speech-token model. Outside `llm`, the parameters have the original's names."""
 

@@ -1,7 +1,10 @@
 """From recordings to rows, and from a model to a wav, with a tiny random Mimi."""
 
+import itertools
 import json
+import os
 import shutil
+import subprocess
 import sys
 
 import pytest
@@ -10,18 +13,23 @@ import torch
 
 from common.cli.errors import UserError
 from common.data.token_files import Origin, read_wave, save_tokens
+from common.infer.sampling import Sampler, Sampling
 from common.models.mimi import Mimi
-from muse_sft import codes, prepare
-from muse_sft.data.music import codes_in
+from common.models.model_folder import open_model
+from muse_sft import add_tokens, codes, generate, merge, prepare, train
+from muse_sft.data.codec_record import CodecRecord, record_of_model
+from muse_sft.data.lyrics import read_lyrics
+from muse_sft.data.music import codes_in, section_faults, section_requests
+from muse_sft.infer.prompts import Prompter
+from muse_sft.infer.singing import SectionForm
+from scripts.demos.muse_sft_data import write_stock_model
+from tests.muse_sft.helpers import MODEL, call
 from tests.muse_sft.songs import with_mucodec_codes, write_recording
+from tests.support import ROOT
 from tests.tiny_mimi import write_mimi
 
 FRAME = 1920  # samples
 BOOKS = 2
-
-
-def call(command, *flags):
-    command.main([str(flag) for flag in flags])
 
 
 def read_rows(*paths):
@@ -86,12 +94,12 @@ def test_takes_and_copies_of_a_song_stay_on_one_side(tmp_path):
             shutil.copy(tmp_path / f"songs/{number}{suffix}", tmp_path / f"songs/{number + 24}{suffix}")
         (tmp_path / f"songs/{number + 24}.lrc").write_text(f"[00:00.40]other words {number}")
     call(prepare, *flags, tmp_path, "--val_share", 0.3)
-    train, val = (
+    trained, val = (
         {int(row["recording"][:-4]) for row in read_rows(tmp_path / name)} for name in ("train.jsonl", "val.jsonl")
     )
-    assert train and val
-    assert not {(number + 12) % 24 for number in val if number < 24} & train
-    assert not {number % 24 for number in val} & {number % 24 for number in train}
+    assert trained and val
+    assert not {(number + 12) % 24 for number in val if number < 24} & trained
+    assert not {number % 24 for number in val} & {number % 24 for number in trained}
 
 
 def test_mucodecs_codes_are_cut_at_25_a_second(tmp_path):
@@ -112,6 +120,99 @@ def test_codes_writes_a_rows_sound_and_knows_its_seconds(prepared, codec, tmp_pa
     call(prepare, *with_mucodec_codes(tmp_path), tmp_path)
     with pytest.raises(UserError, match="scripts/mucodec_wavs.py"):
         call(codes, "--input_path", tmp_path / "train.jsonl", "--output_dir", tmp_path, "--format", "wav")
+
+
+def training(model, rows, output):
+    flags = ("--max_steps", 1, "--gradient_accumulation_steps", 1, "--report_to", "none", "--dataloader_num_workers", 0)
+    return ("--model", model, "--dataset", rows, "--output_dir", output, *flags)
+
+
+@pytest.fixture(scope="module")
+def singer(prepared):
+    """A run of one step, whose model is still all but random."""
+    write_stock_model(prepared / "stock")
+    call(add_tokens, "--model", prepared / "stock", "--output_dir", prepared / "music", "--codebook_size", 2048 * BOOKS)
+    call(train, *training(prepared / "music", prepared / "rows/train.jsonl", prepared / "run"))
+    return prepared / "run"
+
+
+def test_a_model_records_its_codec_and_refuses_another(prepared, singer, mimi, codec, tmp_path):
+    record = CodecRecord("mimi", BOOKS, str(mimi), codec.checksum, phonemes=False)
+    assert record_of_model(open_model(str(singer))) == record
+    rows = prepared / "rows/train.jsonl"
+    call(train, *training(prepared / "music", rows, tmp_path / "lora"), "--train_type", "lora")
+    call(merge, "--adapters", tmp_path / "lora", "--output_dir", tmp_path / "merged")
+    assert record_of_model(open_model(str(tmp_path / "merged"))) == record
+
+    call(prepare, *with_mucodec_codes(tmp_path), tmp_path)
+    with pytest.raises(UserError, match="has the codes of mucodec.*those of mimi2"):
+        call(train, *training(singer, tmp_path / "train.jsonl", tmp_path / "other"), "--dry_run")
+    with pytest.raises(UserError, match="add_tokens --codebook_size 4096"):
+        call(train, *training(prepared / "stock", rows, tmp_path / "other"), "--dry_run")
+
+
+def test_lyrics_become_a_wav_of_well_formed_sections(singer, codec, tmp_path, capfd):
+    (tmp_path / "a.txt").write_text("[Verse]\nla la\n[Outro]\n")
+    song = ("--model", singer, "--lyrics", tmp_path / "a.txt", "--style", "pop", "--max_new_tokens", 12)
+    call(generate, *song, "--output", tmp_path / "a.pt")
+    capfd.readouterr()
+    call(generate, *song, "--output", tmp_path / "a.wav")
+    out, err = capfd.readouterr()
+    tokens = torch.load(tmp_path / "a.pt")[0, 0].tolist()
+    assert tokens and [token // 2048 for token in tokens] == [0, 1] * (len(tokens) // 2)
+    wave = torch.from_numpy(soundfile.read(tmp_path / "a.wav", dtype="float32")[0])
+    torch.testing.assert_close(wave, codec.decode(tokens).clamp(-1, 1), atol=2**-14, rtol=0)
+    assert json.loads(out)["seconds"] == len(wave) / 24000 and "was closed at --max_new_tokens" in err
+
+    # The same requests in a file give the same song.
+    requests = section_requests("pop", read_lyrics(tmp_path / "a.txt"), False, "a")
+    messages = [{"role": role, "content": text} for text in requests for role in ("user", "assistant")]
+    (tmp_path / "a.jsonl").write_text(json.dumps({"messages": messages}))
+    places = ("--input_path", tmp_path / "a.jsonl", "--output_dir", tmp_path, "--log_path", tmp_path / "a.log")
+    call(generate, "--model", singer, *places, "--max_new_tokens", 12)
+    [row] = read_rows(tmp_path / "generate_multi_run.jsonl")
+    assert sum(replies(row), []) == tokens
+    assert not any(section_faults(message["content"]) for message in row["messages"][1::2])
+    with pytest.raises(UserError, match="--well_formed was True"):
+        call(generate, "--model", singer, *places, "--max_new_tokens", 12, "--well_formed", "false")
+
+    for flags, message in [
+        ((*song, "--output", tmp_path / "a.wav"), "add --overwrite"),
+        ((*song, "--output", tmp_path / "a.mp3"), "must end in .wav"),
+        ((*song, "--output", tmp_path / "b.wav", "--prompt", "a"), "--prompt does not go with --lyrics"),
+        ((*song, "--output", tmp_path / "b.wav", "--model", MODEL, "--phonemes=false"), "scripts/mucodec_wavs.py"),
+        (("--model", singer, *places, "--style", "pop"), "--style needs --lyrics"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            call(generate, *flags)
+
+
+@pytest.mark.parametrize("ending", ["[EOA]", "<|im_end|>"])
+def test_the_form_leaves_the_model_its_chance_to_end(singer, ending):
+    """A model that ends at each token with a chance of a fifth, in either way, gets the expected length."""
+    model = open_model(str(singer))
+    form = SectionForm(Prompter.of(model), record_of_model(model))
+    token = model.tokenizer().token_to_id
+    rows = 400
+    logits = torch.full((rows, form.vocab_size), -50.0)
+    logits[:, [token("[SOA]"), token("<AUDIO_0>"), token("<AUDIO_2048>")]] = torch.tensor(0.8).log()
+    logits[:, token(ending)] = torch.tensor(0.2).log()
+    sampler = Sampler(Sampling(top_k=4), rows, form.stop_ids, form.automaton(), torch.device("cpu"))
+    steps = [sampler(torch.arange(rows), logits, torch.rand(rows, 1), None) for _ in range(30)]
+    frames = []
+    for ids in torch.stack(steps, 1).tolist():
+        reply = form.reply(list(itertools.takewhile(lambda one: one not in form.stop_ids, ids)))
+        assert not section_faults(reply)
+        frames.append(len(codes_in(reply)) / BOOKS)
+    assert sum(frames) / rows == pytest.approx(0.8**2 / (1 - 0.8**2), abs=0.35)  # 1.8; 4 if masked inside a frame
+
+
+@pytest.mark.slow
+def test_the_demos_songs_have_the_style_that_was_asked_for(tmp_path):
+    env = {**os.environ, "PYTHON": sys.executable, "QUINTET_NO_VENV": "1"}
+    out = subprocess.check_output(["bash", ROOT / "scripts/demo.sh", "muse_sft", tmp_path], env=env, text=True)
+    [result] = [json.loads(line) for line in out.splitlines() if '"loud_chorus"' in line]
+    assert result["style"] >= 0.8 and list(tmp_path.glob("*/song.wav"))
 
 
 MUCODEC = """

@@ -16,6 +16,7 @@ from tests.speech_llm.helpers import flags
 from tests.support import losses
 
 TINY = Path(speech_llm.__file__).parent / "presets/tiny.yaml"
+MASK = 64 + 1
 FILL = 64 + 2  # the target that ends a bistream block
 TEXTS = ("abcd", "bcde", "cdef", "defg")
 EPOCHS = 6
@@ -96,6 +97,18 @@ def test_an_utterance_gets_a_new_layout_and_crop_in_each_epoch_of_training(input
     assert 2 in variants(inputs.training, is_bistream)
     assert variants(inputs.training, crop_of) == [EPOCHS] * 4
     assert variants(inputs.validation, crop_of) == [1] * 4
+
+
+def test_token_dropout_hides_its_share_of_the_inputs_and_no_target(few, inputs, tmp_path):
+    hidden = single_utterances(few, tmp_path, "--max_epoch", EPOCHS, "--token_dropout", 0.25)
+    masks = []
+    for batch, whole in zip(hidden.training, inputs.training, strict=True):
+        is_mask = batch["speech"] == MASK
+        assert batch["speech"][~is_mask].equal(whole["speech"][~is_mask]) and batch["targets"].equal(whole["targets"])
+        masks += is_mask.tolist()
+    assert sum(masks) / len(masks) == pytest.approx(0.25, abs=0.07)
+    assert min(variants(hidden.training, lambda batch: tuple(batch["speech"].tolist()))) > EPOCHS / 2
+    assert not any(MASK in batch["speech"] for batch in (*hidden.validation, *inputs.training))
 
 
 def test_each_epoch_and_seed_has_its_own_order(few, inputs, tmp_path):
