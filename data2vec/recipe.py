@@ -42,7 +42,6 @@ from data2vec.settings import (
     Optimization,
     Output,
     Unlabelled,
-    Views,
 )
 from quintet_kernels import old_torch
 
@@ -125,7 +124,7 @@ def train(config: Config, outputs: Outputs, launch: Launch) -> Iterator[Step]:
         images = opening.open_unlabelled(run, config)
         resume.adopt_corrected_reading(run, config, images)
         probe_images = opening.open_probe_images(run, config, images.train)
-        batches = Batches(images.train, images.reader, net, config[Views], data.seed)
+        batches = Batches(images.train, images.reader, net, resume.views(run, config), data.seed)
         load = functools.partial(batches.masked, masking=masking, task=task)
         sampler = opening.shuffled_epochs(run, config, images.train, load)
         steps, schedule_steps = run_length(run, config[Optimization], sampler)
@@ -138,7 +137,12 @@ def train(config: Config, outputs: Outputs, launch: Launch) -> Iterator[Step]:
         optimizer = adamw(config[Optimization], schedule_steps)
 
         # Checkpoints have fairseq's layout, and both they and the resume states record the values in force.
-        settings = {**config.values, **values_of(objective), "task.image_bits": images.reader.bits}
+        settings = {
+            **config.values,
+            **values_of(objective),
+            **values_of(batches.views),
+            "task.image_bits": images.reader.bits,
+        }
         resolved = {**values_of(objective), "optimization.max_update": schedule_steps}
         extra_state = {"cls_rows": objective.cls_rows}
         checkpoints = Checkpoints(run, config, net, None, model, optimizer, images, resolved, extra_state)

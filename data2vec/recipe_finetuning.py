@@ -36,7 +36,7 @@ from data2vec.models.encoder import (
     encoder_shapes,
 )
 from data2vec.recipe import lr_schedule
-from data2vec.settings import Classifying, Data, Dropouts, Network, Optimization, Output, Views
+from data2vec.settings import Classifying, Data, Dropouts, Network, Optimization, Output
 from quintet_kernels import Plan
 
 
@@ -102,13 +102,18 @@ def train(config: Config, outputs: Outputs, launch: Launch) -> Iterator[Step]:
         model = classifier(config, net, head)
 
         # The data: a random crop, RandAugment and random erasing, and then mixup or CutMix with smoothed labels.
-        batches = Batches(images.train, images.reader, net, config[Views], data.seed)
+        batches = Batches(images.train, images.reader, net, resume.views(run, config), data.seed)
         sampler = opening.shuffled_epochs(run, config, images.train, functools.partial(batches.mixed, head=head))
         steps, schedule_steps = run_length(run, config[Optimization], sampler)
         optimizer = adamw(config[Optimization], schedule_steps, net, head)
 
         # Checkpoints have fairseq's layout, and both they and the resume states record the values in force.
-        settings = {**config.values, **values_of(head), "task.image_bits": images.reader.bits}
+        settings = {
+            **config.values,
+            **values_of(head),
+            **values_of(batches.views),
+            "task.image_bits": images.reader.bits,
+        }
         resolved = {
             **values_of(head),
             "optimization.max_update": schedule_steps,

@@ -22,6 +22,7 @@ MAX_BATCH = 2**16
 MIN_EPSILON = 1e-30  # a much smaller one is 0 in fp32
 MAX_SIDE = 4096
 BAD_SHARE_KEY = "task.max_bad_share"
+RESAMPLING_KEY = "augment.resampling"
 FAIRSEQ_IMAGES_HELP = "Ignore EXIF rotation and transparency, as fairseq does."
 IMAGE_COLUMN_HELP = "In shards with several images a sample, the Parquet column or the tar files' extension to use."
 LABEL_COLUMN_HELP = "In shards, the labels' Parquet column, extension or field of the .json. Default: cls or label."
@@ -151,6 +152,13 @@ class Views:
         "The side of validation's centre crop. Default: 0.875 up to 224 px.",
         least=0.1,
         most=1,
+    )
+    resampling: str | None = key(
+        RESAMPLING_KEY,
+        None,
+        "Of training crops. fast is pillow up to rounding; draft also decodes large JPEGs at a smaller size. "
+        "Default: as the run began; fast in a new one, or pillow with task.fairseq_images.",
+        choices=("pillow", "fast", "draft"),
     )
 
 

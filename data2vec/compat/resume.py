@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -17,8 +18,9 @@ from data2vec.compat.checkpoint_read import CheckpointFile
 from data2vec.compat.config import LOG_FILE, Config, Outputs
 from data2vec.compat.hydra import flatten, nest
 from data2vec.data.opening import ImageSets
+from data2vec.data.resampling import RESIZES_BYTES
 from data2vec.data.sources import Shards
-from data2vec.settings import IMAGE, Classifying, Data, Masking, Network, Objective, Output
+from data2vec.settings import IMAGE, RESAMPLING_KEY, Classifying, Data, Masking, Network, Objective, Output, Views
 
 SIZES = ("size", "patch", "hidden_size", "heads", "prenet_depth", "depth", "intermediate_size")
 EARLIER_KEYS = {
@@ -44,6 +46,7 @@ def upgrade(record: Record) -> None:
     run["identity"] = {"first_weights": None, "linear_classifier": False, **_renamed(run["identity"])}
     run["settings"].setdefault("task.image_bits", 16)  # the first release took all 16 bits to be in use
     run["settings"].setdefault("task.fairseq_images", None)  # None marks a run of before that key
+    run["settings"].setdefault(RESAMPLING_KEY, "pillow")
     if "network" in extra_state:
         extra_state["network"] = _renamed(extra_state["network"])
 
@@ -101,6 +104,16 @@ def identity(
         "linear_classifier": head is not None and head.frozen,
         "sweep_job": outputs.sweep,
     }
+
+
+def views(run: Run, config: Config) -> Views:
+    """The crops' settings. A run keeps the resampling that it began with, so that it resumes exactly."""
+    earlier = run.resumed.settings.get(RESAMPLING_KEY) if run.resumed.continues else None
+    default = "pillow" if config[Data].fairseq_images else "fast"
+    resampling = config[Views].resampling or earlier or default
+    if resampling != "pillow" and RESIZES_BYTES and not importlib.util.find_spec("simplejpeg"):
+        raise UserError(f"{RESAMPLING_KEY}={resampling} needs `pip install simplejpeg`. Or set it to pillow.")
+    return replace(config[Views], resampling=resampling)
 
 
 def cls_rows(run: Run, config: Config) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from random import Random
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,6 +13,9 @@ import torch.nn.functional as F
 from PIL import Image, ImageEnhance, ImageOps
 from torch import Tensor
 
+from data2vec.data import resampling
+from data2vec.data.images import Box, Picture
+from data2vec.data.resampling import as_image, size_of
 from data2vec.models.reference import MEAN, STD
 from data2vec.settings import Classifying
 
@@ -31,23 +35,29 @@ def _random_shape(rng: Random, area: float, scale: tuple[float, float], max_aspe
     return width, height
 
 
-def random_crop(image: Image.Image, size: int, min_area: float, flip: float, rng: Random) -> Image.Image:
-    """RandomResizedCrop, then a horizontal flip with the probability `flip`."""
+def random_box(size: tuple[int, int], min_area: float, rng: Random) -> Box:
+    """RandomResizedCrop's box in an image of this width and height."""
+    full_width, full_height = size
     for _ in range(TRIES):
-        width, height = _random_shape(rng, image.width * image.height, scale=(min_area, 1), max_aspect=4 / 3)
-        if 0 < width <= image.width and 0 < height <= image.height:
-            left = rng.randint(0, image.width - width)
-            top = rng.randint(0, image.height - height)
+        width, height = _random_shape(rng, full_width * full_height, scale=(min_area, 1), max_aspect=4 / 3)
+        if 0 < width <= full_width and 0 < height <= full_height:
+            left = rng.randint(0, full_width - width)
+            top = rng.randint(0, full_height - height)
             break
     else:  # no shape fitted, so take the largest centre crop of an allowed aspect ratio
-        width = min(image.width, round(image.height * 4 / 3))
-        height = min(image.height, round(image.width * 4 / 3))
-        left = (image.width - width) // 2
-        top = (image.height - height) // 2
-    image = image.crop((left, top, left + width, top + height)).resize((size, size), BICUBIC)
-    if rng.random() < flip:
-        image = ImageOps.mirror(image)
-    return image
+        width = min(full_width, round(full_height * 4 / 3))
+        height = min(full_height, round(full_width * 4 / 3))
+        left = (full_width - width) // 2
+        top = (full_height - height) // 2
+    return (left, top, left + width, top + height)
+
+
+def resize(picture: Picture, side: int, fast: bool) -> Picture:
+    return resampling.resize(picture, side) if fast else as_image(picture).resize((side, side), BICUBIC)
+
+
+def random_flip(picture: Picture, probability: float, rng: Random) -> Picture:
+    return resampling.mirror(picture) if rng.random() < probability else picture
 
 
 def default_crop_share(side: int) -> float:
@@ -79,52 +89,70 @@ def _middle(image: Image.Image, width: int, height: int) -> Image.Image:
     return image.crop((left, top, left + width, top + height))
 
 
-def jitter(image: Image.Image, rng: Random) -> Image.Image:
+def jitter(picture: Picture, rng: Random) -> Image.Image:
     """Colour jitter: brightness, contrast and saturation, in a random order."""
+    image = as_image(picture)
     for enhancer in rng.sample([ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color], 3):
         image = enhancer(image).enhance(rng.uniform(1 - JITTER, 1 + JITTER))
     return image
 
 
-def _affine(image: Image.Image, *matrix: float) -> Image.Image:
+def _affine(image: Picture, *matrix: float) -> Image.Image:
+    image = as_image(image)
     return image.transform(image.size, Image.Transform.AFFINE, matrix, BICUBIC, fillcolor=FILL)
 
 
-def _posterize(image: Image.Image, bits: int) -> Image.Image:
-    """Keeps the upper `bits` of each channel. `ImageOps.posterize` refuses 0 bits, which full strength asks for."""
-    dropped = 8 - bits
-    table = [(value >> dropped) << dropped for value in range(256)]
-    return image.point(table * 3)
+def _enhance(enhancer: Callable[[Image.Image], Any], image: Picture, magnitude: float) -> Image.Image:
+    return enhancer(as_image(image)).enhance(max(0.1, 1 + 0.9 * magnitude))
 
 
-def _solarize_add(image: Image.Image, added: int) -> Image.Image:
-    table = [value + added if value < 128 else value for value in range(256)]
-    return image.point(table * 3)
+def _posterize(image: Picture, bits: int) -> np.ndarray:
+    """Keeps the upper `bits` of each channel."""
+    return np.asarray(image) & np.uint8(256 - 2 ** (8 - bits))
+
+
+def _solarize(image: Picture, threshold: int) -> np.ndarray:
+    """Inverts the values from `threshold` up."""
+    values = np.asarray(image)
+    return values ^ ((values >= threshold) * np.uint8(255))
+
+
+def _solarize_add(image: Picture, added: int) -> np.ndarray:
+    values = np.asarray(image)
+    return values + (values < 128) * np.uint8(added)
 
 
 # RandAugment's operations. Each takes a signed magnitude m from -1 to 1; those without a direction use its size.
-OPERATIONS: dict[str, Callable[[Image.Image, float], Image.Image]] = {
-    "AutoContrast": lambda image, m: ImageOps.autocontrast(image),
-    "Equalize": lambda image, m: ImageOps.equalize(image),
-    "Invert": lambda image, m: ImageOps.invert(image),
-    "Rotate": lambda image, m: image.rotate(30 * m, BICUBIC, fillcolor=FILL),
+OPERATIONS: dict[str, Callable[[Picture, float], Picture]] = {
+    "AutoContrast": lambda image, m: ImageOps.autocontrast(as_image(image)),
+    "Equalize": lambda image, m: ImageOps.equalize(as_image(image)),
+    "Invert": lambda image, m: ~np.asarray(image),
+    "Rotate": lambda image, m: as_image(image).rotate(30 * m, BICUBIC, fillcolor=FILL),
     "Posterize": lambda image, m: _posterize(image, 4 - int(4 * abs(m))),
-    "Solarize": lambda image, m: ImageOps.solarize(image, 256 - int(256 * abs(m))),
+    "Solarize": lambda image, m: _solarize(image, 256 - int(256 * abs(m))),
     "SolarizeAdd": lambda image, m: _solarize_add(image, int(110 * abs(m))),
-    "Color": lambda image, m: ImageEnhance.Color(image).enhance(max(0.1, 1 + 0.9 * m)),
-    "Contrast": lambda image, m: ImageEnhance.Contrast(image).enhance(max(0.1, 1 + 0.9 * m)),
-    "Brightness": lambda image, m: ImageEnhance.Brightness(image).enhance(max(0.1, 1 + 0.9 * m)),
-    "Sharpness": lambda image, m: ImageEnhance.Sharpness(image).enhance(max(0.1, 1 + 0.9 * m)),
+    "Color": lambda image, m: _enhance(ImageEnhance.Color, image, m),
+    "Contrast": lambda image, m: _enhance(ImageEnhance.Contrast, image, m),
+    "Brightness": lambda image, m: _enhance(ImageEnhance.Brightness, image, m),
+    "Sharpness": lambda image, m: _enhance(ImageEnhance.Sharpness, image, m),
     "ShearX": lambda image, m: _affine(image, 1, 0.3 * m, 0, 0, 1, 0),
     "ShearY": lambda image, m: _affine(image, 1, 0, 0, 0.3 * m, 1, 0),
-    "TranslateX": lambda image, m: _affine(image, 1, 0, 0.45 * m * image.width, 0, 1, 0),
-    "TranslateY": lambda image, m: _affine(image, 1, 0, 0, 0, 1, 0.45 * m * image.height),
+    "TranslateX": lambda image, m: _affine(image, 1, 0, 0.45 * m * size_of(image)[0], 0, 1, 0),
+    "TranslateY": lambda image, m: _affine(image, 1, 0, 0, 0, 1, 0.45 * m * size_of(image)[1]),
+}
+FAST_OPERATIONS: dict[str, Callable[[Picture, float], Picture]] = {
+    **OPERATIONS,
+    "ShearX": lambda image, m: resampling.shift_rows(image, 0.3 * m, 0, FILL),
+    "ShearY": lambda image, m: resampling.shift_columns(image, 0.3 * m, 0, FILL),
+    "TranslateX": lambda image, m: resampling.shift_rows(image, 0, 0.45 * m * size_of(image)[0], FILL),
+    "TranslateY": lambda image, m: resampling.shift_columns(image, 0, 0.45 * m * size_of(image)[1], FILL),
 }
 
 
-def rand_augment(image: Image.Image, count: int, magnitude: float, rng: Random) -> Image.Image:
+def rand_augment(image: Picture, count: int, magnitude: float, rng: Random, fast: bool = False) -> Picture:
     """Draws `count` operations, and applies each with probability 0.5, at about `magnitude` on a scale up to 10."""
-    for operation in rng.choices(list(OPERATIONS.values()), k=count):
+    operations = FAST_OPERATIONS if fast and not resampling.is_small(image) else OPERATIONS
+    for operation in rng.choices(list(operations.values()), k=count):
         if rng.random() < 0.5:
             sign = rng.choice((-1, 1))
             level = min(max(rng.gauss(magnitude, 0.5), 0), 10)
@@ -132,15 +160,23 @@ def rand_augment(image: Image.Image, count: int, magnitude: float, rng: Random) 
     return image
 
 
-def pixels(images: Sequence[Image.Image]) -> Tensor:
+def pixels(images: Sequence[Picture]) -> Tensor:
     """uint8 [B, 3, side, side]: a quarter of the bytes of floats. The encoder normalises them on its device."""
     return torch.from_numpy(np.stack([np.asarray(image) for image in images])).permute(0, 3, 1, 2)
 
 
 def normalise(images: Tensor) -> Tensor:
-    mean = torch.tensor(MEAN).view(3, 1, 1)
-    std = torch.tensor(STD).view(3, 1, 1)
-    return images.contiguous().float().div_(255).sub_(mean).div_(std)
+    """Floats from `pixels`, with the channels last in memory as they are there.
+
+    It goes by flat rows, which vectorise, and by single images, which stay in the CPU's cache through all four passes.
+    """
+    count, _, height, width = images.shape
+    mean = torch.tensor(MEAN).repeat(width)
+    std = torch.tensor(STD).repeat(width)
+    normalised = torch.empty(count, height, 3 * width)
+    for result, image in zip(normalised, images.permute(0, 2, 3, 1).flatten(2)):
+        result.copy_(image).div_(255).sub_(mean).div_(std)
+    return normalised.view(count, height, width, 3).permute(0, 3, 1, 2)
 
 
 def erase(image: Tensor, rng: Random) -> None:
@@ -156,6 +192,16 @@ def erase(image: Tensor, rng: Random) -> None:
             return
 
 
+def _blend_partners(images: Tensor, share: float) -> None:
+    """Each image takes this share from its partner, in place. Going by pairs spares a copy of the whole batch."""
+    for index in range(len(images) // 2):
+        first = images[index]
+        second = images[-1 - index]
+        original = first.clone()
+        first.lerp_(second, share)
+        second.lerp_(original, share)
+
+
 def _cutmix(images: Tensor, alpha: float, rng: Random) -> float:
     """Swaps one square between partners. Returns the share of each image that is still its own."""
     side = images.shape[-1]
@@ -165,7 +211,7 @@ def _cutmix(images: Tensor, alpha: float, rng: Random) -> float:
     rows = slice(max(0, centre_y - half), centre_y + half)
     columns = slice(max(0, centre_x - half), centre_x + half)
     box = images[:, :, rows, columns]
-    box.copy_(box.flip(0))
+    _blend_partners(box, 1)
     box_area = box.shape[2] * box.shape[3]  # the image's edge may have clipped it
     return 1 - box_area / side**2
 
@@ -173,7 +219,7 @@ def _cutmix(images: Tensor, alpha: float, rng: Random) -> float:
 def _mixup(images: Tensor, alpha: float, rng: Random) -> float:
     """Blends partners. Returns the share of each image that is still its own."""
     kept = rng.betavariate(alpha, alpha)
-    images.lerp_(images.flip(0), 1 - kept)
+    _blend_partners(images, 1 - kept)
     return kept
 
 

@@ -9,10 +9,10 @@ import stat
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple, TypeVar, Union
 
 import numpy as np
 from PIL import Image, ImageFile
@@ -37,8 +37,27 @@ UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+SIDEWAYS = [UPRIGHT[orientation] for orientation in (5, 6, 7, 8)]
+JPEG_START = b"\xff\xd8\xff"
+START_OF_SCAN = b"\xff\xda"
+# Frame headers, tables, the restart interval, comments, and every application segment but APP1.
+PLAIN_SEGMENTS = {bytes([0xFF, kind]) for kind in (0xC0, 0xC1, 0xC2, 0xC4, 0xDB, 0xDD, 0xFE, 0xE0, *range(0xE2, 0xF0))}
+JPEG_FORMATS = ("JPEG", "MPO")  # MPO is a JPEG with further pictures, as many cameras write it
 NATIVE_ORDER = "L" if sys.byteorder == "little" else "B"
 WIDE_COLOUR = ("RGB;16", "RGBA;16", "RGBX;16")  # Pillow's raw modes, which end in the byte order: B, L or N
+
+
+T = TypeVar("T")
+Picture = Union[Image.Image, np.ndarray]  # RGB; an array is uint8 [height, width, 3]
+Box = tuple[int, int, int, int]  # left, top, right, bottom
+
+
+class Crop(NamedTuple):
+    """The part of an image that is wanted."""
+
+    box_of: Callable[[tuple[int, int]], Box]  # from the upright image's width and height
+    least_side: int | None = None  # lets a JPEG be decoded at 1/2, 1/4 or 1/8 of its size, if the box keeps this side
+    as_array: bool = False  # lets a JPEG be decoded straight to an array, which spares Pillow's copies
 
 
 class Unreadable(UserError):
@@ -106,7 +125,7 @@ def _on_background(image: Image.Image) -> Image.Image:
 
 
 def _exif_transpose(image: Image.Image) -> Image.Transpose | None:
-    """The turn that puts a loaded image upright. `ImageOps.exif_transpose` would fail on other tags' faults."""
+    """The turn that puts a JPEG, or a loaded image, upright. `ImageOps.exif_transpose` fails on other tags' faults."""
     try:
         return UPRIGHT.get(image.getexif().get(ORIENTATION_TAG, 1))
     except Exception:  # broken EXIF surfaces as nearly any type, and leaves the pixels whole
@@ -152,20 +171,83 @@ def _opened(path: Path | BinaryIO) -> Iterator[ImageFile.ImageFile]:
         raise Unreadable(getattr(error, "strerror", None) or str(error) or type(error).__name__) from None
 
 
+def _upright(original: ImageFile.ImageFile, path: Path | BinaryIO, bits: int | None, as_fairseq: bool) -> Image.Image:
+    image = _narrowed(original, path, bits or 16) if is_wide(original) else original
+    image.load()
+    if not as_fairseq:
+        transpose = _exif_transpose(original)
+        image = _on_background(image)
+        if transpose is not None:
+            image = image.transpose(transpose)
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
 def decode(path: Path | BinaryIO, bits: int | None = None, as_fairseq: bool = False) -> Image.Image:
     """The upright RGB image. `bits` are those in use in a 16-bit file, by default all.
 
     `as_fairseq` ignores EXIF rotation and transparency.
     """
     with _opened(path) as original:
-        image = _narrowed(original, path, bits or 16) if is_wide(original) else original
-        image.load()
-        if not as_fairseq:
-            transpose = _exif_transpose(original)
-            image = _on_background(image)
-            if transpose is not None:
-                image = image.transpose(transpose)
-        return image if image.mode == "RGB" else image.convert("RGB")
+        return _upright(original, path, bits, as_fairseq)
+
+
+def _reduction(box: Box, least_side: int | None) -> int:
+    left, top, right, bottom = box
+    shorter = min(right - left, bottom - top)
+    return next((scale for scale in (8, 4, 2) if least_side and shorter >= scale * least_side), 1)
+
+
+def _may_have_orientation(jpeg: bytes) -> bool:
+    """False if the segments lead straight to the pixels, with none for EXIF or XMP."""
+    offset = 2
+    while (marker := jpeg[offset : offset + 2]) in PLAIN_SEGMENTS:
+        offset += 2 + int.from_bytes(jpeg[offset + 2 : offset + 4], "big")
+    return marker != START_OF_SCAN
+
+
+def _crop_as_array(data: bytes, crop: Crop) -> np.ndarray | None:
+    """Of an upright colour JPEG at its full size. None leaves the file to Pillow, which also judges a damaged one."""
+    import simplejpeg  # only a torch that resizes bytes asks for arrays, so an older DTK does without it
+
+    with suppress(ValueError, Unreadable):
+        height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
+        if colours != "YCbCr" or height * width > MAX_PIXELS:
+            return None
+        if _may_have_orientation(data):  # Pillow's parse of a header costs a tenth of the decoding
+            with _opened(io.BytesIO(data)) as image:
+                if _exif_transpose(image) is not None:
+                    return None
+        left, top, right, bottom = box = crop.box_of((width, height))
+        if _reduction(box, crop.least_side) == 1:
+            return simplejpeg.decode_jpeg(data)[top:bottom, left:right]
+    return None
+
+
+def _jpeg_bytes(path: Path | BinaryIO) -> bytes | None:
+    with suppress(OSError), open(path, "rb") if isinstance(path, Path) else nullcontext(path) as file:
+        if file.read(len(JPEG_START)) == JPEG_START:
+            file.seek(0)
+            return file.read()
+    return None
+
+
+def decode_crop(path: Path | BinaryIO, crop: Crop, bits: int | None = None, as_fairseq: bool = False) -> Picture:
+    """A part of what `decode` gives."""
+    data = _jpeg_bytes(path) if crop.as_array else None
+    array = _crop_as_array(data, crop) if data else None
+    if array is not None:
+        return array
+
+    with _opened(io.BytesIO(data) if data else path) as original:
+        if original.format not in JPEG_FORMATS:
+            image = _upright(original, path, bits, as_fairseq)
+            return image.crop(crop.box_of(image.size))
+        is_sideways = not as_fairseq and _exif_transpose(original) in SIDEWAYS
+        box = crop.box_of((original.height, original.width) if is_sideways else original.size)
+        scale = _reduction(box, crop.least_side)
+        original.draft(None, (original.width // scale, original.height // scale))
+        left, top, right, bottom = (round(edge / scale) for edge in box)
+        return _upright(original, path, bits, as_fairseq).crop((left, top, right, bottom))
 
 
 def bits_needed(source: Path | Packed) -> int:
@@ -207,21 +289,25 @@ class Reader:
     bits: int | None = None  # task.image_bits
     as_fairseq: bool = False  # task.fairseq_images
 
-    def read(self, path: Path | Packed) -> Image.Image:
-        """Raises Unreadable. A copy that cannot be read is made again; the third try reads the original."""
+    def _decoded(self, path: Path | Packed, decoder: Callable[[Path | BinaryIO], T]) -> T:
+        """A copy that cannot be read is made again; the third try reads the original."""
         if isinstance(path, Packed):
-            return decode(_unpacked(path), self.bits, self.as_fairseq)
+            return decoder(_unpacked(path))
         status = _checked_stat(path)
         if self.cache:
             for refresh in (False, True):
-                try:
-                    return decode(self._copy(path, status, refresh), self.bits, self.as_fairseq)
-                except Unreadable:
-                    pass
-        return decode(path, self.bits, self.as_fairseq)
+                with suppress(Unreadable):
+                    return decoder(self._copy(path, status, refresh))
+        return decoder(path)
 
-    def read_or_skip(self, path: Path | Packed) -> Image.Image | None:
+    def read(self, path: Path | Packed) -> Image.Image:
+        """Raises Unreadable."""
+        return self._decoded(path, lambda file: decode(file, self.bits, self.as_fairseq))
+
+    def read_or_skip(self, path: Path | Packed, crop: Crop | None = None) -> Picture | None:
         try:
+            if crop:
+                return self._decoded(path, lambda file: decode_crop(file, crop, self.bits, self.as_fairseq))
             return self.read(path)
         except Unreadable as error:
             self.warn(f"Skipping the unreadable {path}: {error}.")

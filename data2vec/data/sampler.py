@@ -15,8 +15,9 @@ from PIL import Image
 from common.data.sampler import Batch, StepIndices, chunks, permutation, seed_of
 from data2vec.data import augment
 from data2vec.data.folder import Folder
-from data2vec.data.images import Reader
+from data2vec.data.images import Crop, Picture, Reader
 from data2vec.data.masking import draw_cells
+from data2vec.data.resampling import RESIZES_BYTES, as_image
 from data2vec.settings import Classifying, Masking, Network, Unlabelled, Views
 
 _epoch_order = functools.lru_cache(maxsize=2)(permutation)
@@ -32,7 +33,7 @@ class MicroBatch(NamedTuple):
 class Sample(NamedTuple):
     """A cropped image, its index in the folder, and the rng for all its further augmentation."""
 
-    image: Image.Image
+    image: Picture
     number: int
     rng: Random
 
@@ -88,26 +89,45 @@ class Batches:
     crop: tuple[int, int] | None = None  # the height and width of centre crops; by default the network's
 
     def _read(
-        self, micro_batch: MicroBatch, transform: Callable[[Image.Image, Random], Image.Image]
+        self,
+        micro_batch: MicroBatch,
+        transform: Callable[[Picture, Random], Picture],
+        min_area: float | None = None,
     ) -> tuple[list[Sample], int]:
-        """The readable images, transformed, and their count. If there are none, a blank one with a count of 0."""
+        """The readable images, transformed, and their count. If there are none, a blank one with a count of 0.
+
+        With `min_area`, `transform` gets a random crop of at least that share of the image.
+        """
         samples = []
         for index in micro_batch.indices:
-            image = self.reader.read_or_skip(self.folder.source(index))
+            rng = Random(seed_of(self.seed, micro_batch.epoch, index))
+            crop = None if min_area is None else self._random_crop(min_area, rng)
+            image = self.reader.read_or_skip(self.folder.source(index), crop)
             if image is not None:
-                rng = Random(seed_of(self.seed, micro_batch.epoch, index))
                 samples.append(Sample(transform(image, rng), index, rng))
         if samples:
             return samples, len(samples)
         blank = Image.new("RGB", (self.net.size, self.net.size))
         return [Sample(blank, micro_batch.indices[0], Random(0))], 0
 
-    def _centre(self, image: Image.Image, _: Random) -> Image.Image:
-        return augment.centre_crop(image, self.crop or self.net.size, self.views.val_crop)
+    def _centre(self, image: Picture, _: Random) -> Picture:
+        return augment.centre_crop(as_image(image), self.crop or self.net.size, self.views.val_crop)
 
-    def _crop(self, image: Image.Image, rng: Random, default_min_area: float) -> Image.Image:
-        min_area = default_min_area if self.views.min_area is None else self.views.min_area
-        return augment.random_crop(image, self.net.size, min_area, self.views.flip, rng)
+    @property
+    def _is_fast(self) -> bool:
+        return self.views.resampling != "pillow"
+
+    def _min_area(self, default: float) -> float:
+        return default if self.views.min_area is None else self.views.min_area
+
+    def _random_crop(self, min_area: float, rng: Random) -> Crop:
+        """The box is drawn once, even if the reader has to try a file again."""
+        box_of = functools.cache(lambda size: augment.random_box(size, min_area, rng))
+        least_side = self.net.size if self.views.resampling == "draft" else None
+        return Crop(box_of, least_side, as_array=self._is_fast and RESIZES_BYTES)
+
+    def _resize_and_flip(self, crop: Picture, rng: Random) -> Picture:
+        return augment.random_flip(augment.resize(crop, self.net.size, self._is_fast), self.views.flip, rng)
 
     def _labels(self, samples: list[Sample]) -> torch.Tensor:
         return torch.from_numpy(self.folder.labels[[sample.number for sample in samples]])
@@ -126,15 +146,22 @@ class Batches:
 
     def masked(self, micro_batch: MicroBatch, masking: Masking, task: Unlabelled, training: bool = True) -> Batch:
         """A pretraining batch: crops with their masks. The loss is a sum over the masked patches."""
+        min_area = self._min_area(0.08 if task.beit else 0.2)
 
-        def transform(image: Image.Image, rng: Random) -> Image.Image:
-            if task.plain:
-                return image.resize((self.net.size, self.net.size), augment.BICUBIC)
-            if task.beit and not task.teacher_jitter:
-                image = augment.jitter(image, rng)
-            return self._crop(image, rng, default_min_area=0.08 if task.beit else 0.2)
+        def jitter_and_crop(image: Picture, rng: Random) -> Picture:
+            jittered = augment.jitter(image, rng)
+            return self._resize_and_flip(jittered.crop(augment.random_box(jittered.size, min_area, rng)), rng)
 
-        samples, count = self._read(micro_batch, transform if training else self._centre)
+        if not training:
+            samples, count = self._read(micro_batch, self._centre)
+        elif task.plain:
+            samples, count = self._read(
+                micro_batch, lambda image, _: augment.resize(image, self.net.size, self._is_fast)
+            )
+        elif task.beit and not task.teacher_jitter:
+            samples, count = self._read(micro_batch, jitter_and_crop)
+        else:
+            samples, count = self._read(micro_batch, self._resize_and_flip, min_area)
         inputs: dict[str, Any] = {}
         if training and task.teacher_jitter:  # the student and the teacher see one crop in different colours
             for name in ("images", "teacher_images"):
@@ -151,11 +178,11 @@ class Batches:
     def mixed(self, micro_batch: MicroBatch, head: Classifying) -> Batch:
         """A fine-tuning batch: crop, RandAugment, random erasing, then mixup or CutMix, with soft targets."""
 
-        def transform(image: Image.Image, rng: Random) -> Image.Image:
-            image = self._crop(image, rng, default_min_area=0.08)
-            return augment.rand_augment(image, head.operations, head.magnitude, rng)
+        def transform(image: Picture, rng: Random) -> Picture:
+            image = self._resize_and_flip(image, rng)
+            return augment.rand_augment(image, head.operations, head.magnitude, rng, self._is_fast)
 
-        samples, count = self._read(micro_batch, transform)
+        samples, count = self._read(micro_batch, transform, self._min_area(0.08))
         images = augment.normalise(augment.pixels([sample.image for sample in samples]))
         for image, sample in zip(images, samples):
             if sample.rng.random() < head.erase:

@@ -36,13 +36,14 @@ from scripts.bench.case import Case, Contender, Stepper, also_with_kept_memory
 LOSS_SCALE = 2.0**-3  # of the summed loss; low enough that no step overflows
 
 
-def write_photos(folder: Path, count: int) -> Path:
-    """JPEGs of ImageNet's usual size, 500 x 375 in about 110 kB."""
+def write_photos(folder: Path, count: int, large: bool = False) -> Path:
+    """JPEGs of ImageNet's usual size, 500 x 375 in about 110 kB; or `large` ones, 2048 x 1536 in about 900 kB."""
+    size, detail, quality = ((2048, 1536), (192, 256), 88) if large else ((500, 375), (94, 125), 91)
     (folder / "train").mkdir(parents=True, exist_ok=True)
     rng = np.random.default_rng(0)
     for number in range(count):
-        coarse = Image.fromarray(rng.integers(0, 256, (94, 125, 3), np.uint8))
-        coarse.resize((500, 375), Image.Resampling.BICUBIC).save(folder / "train" / f"{number}.jpg", quality=91)
+        coarse = Image.fromarray(rng.integers(0, 256, (*detail, 3), np.uint8))
+        coarse.resize(size, Image.Resampling.BICUBIC).save(folder / "train" / f"{number}.jpg", quality=quality)
     return folder
 
 

@@ -191,8 +191,11 @@ def test_the_squares_are_the_visible_or_the_hidden_part(inverse):
 @pytest.mark.parametrize("size", [(1, 1), (5000, 1), (3, 40), (500, 375)])
 def test_views_of_any_shape_are_square(size):
     image = Image.new("RGB", size, (9, 9, 9))
-    for view in (augment.centre_crop(image, 32), augment.random_crop(image, 32, 0.2, 0.5, Random(0))):
-        assert view.size == (32, 32) and (np.asarray(view) == 9).all()
+    for view in (
+        augment.centre_crop(image, 32),
+        augment.resize(image.crop(augment.random_box(size, 0.2, Random(0))), 32, fast=True),
+    ):
+        assert np.asarray(view).shape == (32, 32, 3) and (np.asarray(view) == 9).all()
 
 
 @pytest.mark.parametrize(
@@ -215,7 +218,7 @@ def test_rand_augment_moves_and_fills():
     moved = np.asarray(augment.OPERATIONS["TranslateX"](image, 1))
     assert (moved[:, :11] == np.asarray(image)[:, 9:]).all() and (moved[:, 11:] == augment.FILL).all()
     for operation in augment.OPERATIONS.values():
-        assert {operation(image, strength).size for strength in (-1, 0, 1)} == {image.size}
+        assert {np.asarray(operation(image, strength)).shape for strength in (-1, 0, 1)} == {(20, 20, 3)}
     untouched = sum(augment.rand_augment(image, 2, 10, Random(seed)) is image for seed in range(400))
     assert len(augment.OPERATIONS) == 15 and 70 < untouched < 130
 
