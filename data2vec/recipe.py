@@ -18,10 +18,11 @@ from torch import Tensor
 from common.cli.errors import Diverged
 from common.train.job import Job, ModelSpec, Step
 from common.train.loop import Trainer
-from common.train.optim import AdamW, LrSchedule, local
+from common.train.optim import AdamW, LrSchedule
 from common.train.run import Launch
 from common.train.schedules import warmup_cosine
 from common.train.setup import build_trainer
+from common.train.sharding import local
 from data2vec.compat import resume
 from data2vec.compat.checkpoint import Checkpoints
 from data2vec.compat.config import Config, Outputs, values_of

@@ -14,8 +14,8 @@ from common.cli.flags import build
 from common.cli.options import Service, Tracking, chosen_trackers
 from common.train.job import Banner, Step, halved_batch
 from common.train.loop import Trainer
-from common.train.optim import local
 from common.train.run import Run
+from common.train.sharding import local
 from data2vec.compat.config import Config
 from data2vec.compat.hydra import Keys
 from data2vec.compat.schedule import Due, fairseq_loss_scale
