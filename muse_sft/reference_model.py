@@ -27,6 +27,7 @@ from common.cluster.signals import requeue
 from common.data.cache import DiskCache
 from common.data.held_out import file_digest
 from common.data.sampler import chunks
+from common.io import files
 from common.models import hf, peft
 from common.models.hf_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ModelFolder, weights_checksum
 from common.models.lora import Lora
@@ -150,8 +151,8 @@ class ReferencePass:
         on_main = self.run.group.on_main
 
         def write(values: NDArray[np.float32]) -> None:
-            with cache.locked():
-                cache.fill(key, lambda path: path.write_bytes(_sealed(values.tobytes())), is_folder=False)
+            with cache.locked(), files.atomic(cache.path(key)) as temporary:
+                temporary.write_bytes(_sealed(values.tobytes()))
 
         if not on_main(lambda: _is_whole(cache.path(key))):
             self._stop_if_asked()

@@ -110,6 +110,8 @@ def _positive(rope: Mapping[str, Any], key: str, default: Any, source: object) -
 
 def _yarn(raw: Mapping[str, Any], rope: Mapping[str, Any], context: int, source: object) -> Yarn:
     """YaRN's settings, with transformers' defaults."""
+    if _positive(rope, "rope_theta", _outer_theta(raw), source) <= 1:
+        raise UserError(f"{source}: YaRN needs a rope_theta above 1.")
     key = "original_max_position_embeddings"
     original_length = int(_positive(raw, key, rope.get(key, context), source)) or 1
     factor = _positive(rope, "factor", context / original_length if "factor" in rope else None, source)

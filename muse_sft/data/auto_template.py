@@ -200,7 +200,7 @@ class AutoEncoder(Encoder):
             raise BadRecord("the chat template leaves out a part of the last reply")
         if self.jinja.special_pattern.search(self._frame.closing):
             return reply
-        return reply + self.tokenizer.id_to_token(self.end_id)
+        return reply + self.end_token
 
     def pieces(self, talk: Conversation) -> Iterable[Piece]:
         chat = self._chat(talk)
@@ -229,7 +229,7 @@ class AutoEncoder(Encoder):
 
     def tokenize(self, texts: Sequence[str]) -> list[NDArray[np.int32]]:
         texts = texts if self.escapes else [self.jinja.unescape(text) for text in texts]
-        return encode_in_turn(self.jinja.encode, texts, barrier=self.tokenizer.id_to_token(self.end_id))
+        return encode_in_turn(self.jinja.encode, texts, barrier=self.end_token)
 
     def prompt_ids(self, talk: Conversation, as_trained: bool) -> list[int]:
         chat = self._chat(talk)

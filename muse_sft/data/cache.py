@@ -90,7 +90,9 @@ def _encode_pair(encoder: Encoder, record: Record, flags: DataFlags) -> Outcome:
     assert flags.max_length
     chosen, rejected, remarks = read_pair(encoder, encoder.values(record))
     whole = encode_pair(encoder, chosen, rejected)
-    strays = np.add(*map(encoder.count_stray_tokens, (chosen, rejected), whole))
+    strays = np.add(
+        encoder.count_stray_tokens(chosen, whole.chosen), encoder.count_stray_tokens(rejected, whole.rejected)
+    )
     pair = whole.cut(flags.max_length, flags.truncation_strategy)
     tokens = b"".join(map(_stored, pair or ()))
     sizes = (len(pair.chosen.ids), pair.shared, int((pair.chosen.labels >= 0).sum())) if pair else (0, 0, 0)

@@ -62,9 +62,11 @@ def new_encoder(model: ModelFolder, template: Template, *options: Any) -> Encode
     return kinds.get(template.name, Encoder)(model, template, *options)
 
 
-def text_encoder(model: ModelFolder, control_tokens: str) -> Encoder:
+def text_encoder(model: ModelFolder, flags: DataFlags) -> Encoder:
     """The encoder of plain documents."""
-    return new_encoder(model, Template(PLAIN, start_token=start_token(model, PLAIN)), control_tokens)
+    return new_encoder(
+        model, Template(PLAIN, start_token=start_token(model, PLAIN)), flags.control_tokens, flags.columns
+    )
 
 
 def _text_or_file(word: str, flag: str, encoding: str) -> str:
@@ -83,7 +85,7 @@ def _with_context(model: ModelFolder, flags: DataFlags) -> ModelFolder:
     if not flags.rope_scaling:
         return model
     is_json = flags.rope_scaling.lstrip().startswith("{")
-    rope = json_flag("rope_scaling", flags.rope_scaling) if is_json else {"type": flags.rope_scaling}
+    rope: dict[str, Any] = json_flag("rope_scaling", flags.rope_scaling) if is_json else {"type": flags.rope_scaling}
     rope["rope_type"] = rope.pop("type", rope.get("rope_type"))
     if rope["rope_type"] not in ("yarn", "linear"):
         raise UserError(f"--rope_scaling {flags.rope_scaling} is not implemented. Use yarn or linear.")

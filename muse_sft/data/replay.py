@@ -119,7 +119,8 @@ class Replay:
 
 
 def _is_token_file(word: str) -> bool:
-    return user_path(word).suffix.lower() == ".bin" or os.path.isfile(f"{user_path(word)}.json")
+    path = user_path(word)
+    return path.suffix.lower() == ".bin" or (os.path.isfile(path) and token_file.sidecar(path).exists())
 
 
 def _open_tokens(path: Path, encoder: Encoder, remarks: list[str]) -> Tokens:
@@ -155,7 +156,7 @@ def open_replay(
         return
     remarks: list[str] = []
     token_files = [_open_tokens(user_path(word), encoder, remarks) for word in words if _is_token_file(word)]
-    reader = text_encoder(encoder.model, flags.data.control_tokens)
+    reader = text_encoder(encoder.model, flags.data)
     for tokens in token_files:
         on_main(partial(scored_text.refuse_in_tokens, scored, tokens.file, reader))
     streams: list[Stream] = list(token_files)

@@ -289,6 +289,10 @@ class Encoder:
         return self.controls[self.template.format.closing[0]]
 
     @property
+    def end_token(self) -> str:
+        return str(self.tokenizer.id_to_token(self.end_id))
+
+    @property
     def stop_ids(self) -> set[int]:
         """The ids that end a reply: the model's own, and the end of a turn."""
         return {*self.model.stop_ids, self.end_id}
@@ -358,7 +362,7 @@ class TextEncoder(Encoder):
         pieces.append(Piece(query, loss=self.template.loss_scale == "all"))
         if reply is not None:
             pieces += self.template.weighted(reply, loss, last=True)
-            pieces.append(Piece(Control(self.tokenizer.id_to_token(self.end_id)), loss=loss is not False))
+            pieces.append(Piece(Control(self.end_token), loss=loss is not False))
         return pieces
 
     def tokenize(self, texts: Sequence[str]) -> list[NDArray[np.int32]]:

@@ -142,6 +142,12 @@ CASES = {
         "derived": other_base("--prompt", "q", "--max_new_tokens", 1),
     },
     "merge": {"writes": merged_model, "held_out": NO_VALIDATION, "dropped": NO_DATA_SET, "derived": other_base()},
+    "export": {
+        "writes": merged_model,
+        "held_out": NO_VALIDATION,
+        "dropped": NO_DATA_SET,
+        "derived": other_base("--output_dir", "final"),
+    },
     "add_tokens": {"writes": new_model, "held_out": NO_VALIDATION, "dropped": NO_DATA_SET, "derived": replaced_base},
     "codes": {
         "writes": code_files,

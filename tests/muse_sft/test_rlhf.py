@@ -117,6 +117,26 @@ def test_the_fused_model_gives_the_plain_ones_steps_however_they_are_split(files
     assert_close(here(rlhf, tmp_path, *flags_for(files, *batch, "--gradient_checkpointing", "true")), plain_run)
 
 
+@pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 0.02), ("fp16", 0.003)])
+def test_in_16_bits_the_steps_are_nearly_the_same(files, plain_run, tmp_path, precision, tolerance):
+    folder = here(rlhf, tmp_path, *flags_for(files, "--precision", precision, "--max_steps", 1))
+    for key in ("loss", "grad_norm"):
+        assert losses(folder, key) == pytest.approx(losses(plain_run, key)[:1], rel=tolerance)
+
+
+@pytest.mark.exhaustive
+def test_the_triton_kernels_give_those_steps_under_yarn_and_without_rope_too(files, tmp_path):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
+    model = chat_model(tmp_path / "model", model_type="smollm3", no_rope_layers=[1, 0], rope_scaling=yarn, head_dim=16)
+    flags = ["--model", model, "--dataset", f"{files / 'pairs.jsonl'}#2", "--max_steps", 2, "--learning_rate", 1e-3]
+    flags += ["--per_device_train_batch_size", 2, "--gradient_accumulation_steps", 1, "--rpo_alpha", 0.2]
+    plain = here(rlhf, tmp_path / "a", *flags, "--kernels", "plain")
+    flags += ["--kernels", "triton", "--precision", "fp16", "--add_version", "false", "--report_to", "none"]
+    assert "Triton" in run("tests.kernels.interpreter", "muse_sft.rlhf", *flags, "--output_dir", tmp_path / "b").out
+    for key in ("loss", "grad_norm"):
+        assert losses(tmp_path / "b", key) == pytest.approx(losses(plain, key), rel=5e-3)
+
+
 def test_a_shared_prompt_is_computed_once():
     firsts = [torch.tensor([1, 2, 3, 4]), torch.tensor([5, 6])]
     seconds = [torch.tensor([1, 2, 9]), torch.tensor([7, 6, 8])]
@@ -230,7 +250,7 @@ def test_two_ranks_give_one_ranks_steps_and_a_killed_run_resumes_exactly(files, 
     unbroken = newest(tmp_path / "unbroken")
     assert_close(unbroken, alone)
 
-    # The save of step 1 is whole once that of step 2 has begun. The cache goes too, so the reference runs again.
+    # Each step is saved, and waits for the save before it. The cache goes too, so the reference runs again.
     killed = start(
         "tests.muse_sft.interrupted", 3, int(signal.SIGKILL), *flags, tmp_path / "b", "--state_minutes", 1e-9, ranks=2
     )
