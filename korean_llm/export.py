@@ -99,15 +99,15 @@ def export_tokenizer(vocabulary: Vocabulary, folder: Path, length: int) -> int:
 
 
 def _with_byte_rows(table: Tensor, first: int) -> Tensor:
-    """The table with rows for the byte pieces, from row `first` on. Each is the mean row, which is never likely.
+    """The table with rows for the byte pieces, whose ids start at `first`, as far as it has none to spare.
 
-    Nearly every <unk> of training was a newline. So the newline gets that row, and reads as it did in training.
+    A new row is the mean row. But nearly every <unk> of training was a newline, so the newline gets that row.
     """
     import torch
 
     rows = table.mean(0).repeat(BYTES, 1)
     rows[ord("\n")] = table[UNK]
-    return torch.cat([table[:first], rows, table[first + BYTES :]])
+    return torch.cat([table, rows[len(table) - first :]])
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -224,7 +224,7 @@ def test_the_advice_after_running_out_of_memory_gives_the_same_run(trained, flag
 
 
 def test_a_model_that_no_gpu_could_build_whole_is_planned_in_shards(flags, tmp_path):
-    (tmp_path / "a.yaml").write_text("{d_model: 16384, n_layers: 8, n_heads: 128, max_seq_len: 16}")
+    (tmp_path / "a.yaml").write_text("{vocab_size: 32000, d_model: 16384, n_layers: 8, n_heads: 128, max_seq_len: 16}")
     plan = ["--dry_run", "--plan_for", "64xH100", "--config", tmp_path / "a.yaml"]
     out = run(PRETRAIN, *flags, *plan, cwd=tmp_path).out
     assert "Parameters: 26," in out and "engine fsdp" in out and "may not fit in memory" not in out

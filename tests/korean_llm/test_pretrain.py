@@ -80,7 +80,7 @@ def test_log_line_validation_board_and_pruning(flags, corpus, tmp_path):
     assert len(re.findall(line, (out / "train.log").read_text())) == 1
     names = ["checkpoint-0000001_BACKUP", "checkpoint-0000003", "checkpoint-0000004", "checkpoint-best"]
     assert sorted(path.name for path in out.glob("checkpoint-*")) == names
-    tags = {"train/loss", "train/lr", "train/grad_norm", "train/tokens_per_sec", "val/loss"}
+    tags = {"train/loss", "train/lr", "train/grad_norm", "train/tokens_per_sec", "val/loss", "val/bits_per_byte"}
     assert set(EventAccumulator(str(out / "tensorboard")).Reload().Tags()["scalars"]) == tags
 
     data = Windows(np.fromfile(corpus / "val.bin", "<u2"), 16, 1)

@@ -183,10 +183,11 @@ def test_transformers_reproduces_an_export(trained, tmp_path, tmp_path_factory, 
     )
     assert torch.equal(korean_llm.load(tmp_path)(ids), logits)
     theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
-    for text in [*AWKWARD, TEXT.read_text(), unicodedata.normalize("NFD", "봄이 오면")]:
-        assert theirs(text).input_ids == vocabulary.encode(text), text
-    assert kind == "legacy" or [theirs.decode(theirs(text).input_ids) for text in AWKWARD] == AWKWARD
     pieces = sentencepiece.SentencePieceProcessor(str(tmp_path / "tokenizer.model"))
+    for text in [*AWKWARD, TEXT.read_text(), unicodedata.normalize("NFD", "봄이 오면")]:
+        trained_ids = vocabulary.encode(text)  # what was <unk> there is now spelt in bytes
+        assert theirs(text).input_ids == (pieces.encode(text) if UNK in trained_ids else trained_ids), text
+    assert kind == "legacy" or [theirs.decode(theirs(text).input_ids) for text in AWKWARD] == AWKWARD
     assert pieces.id_to_piece(pieces.encode("\n")[-1]) == "<0x0A>"
     assert EOS not in open_vocabulary(tmp_path / "tokenizer.json").encode("글 </s>")
 
@@ -202,5 +203,6 @@ def test_export_adds_rows_for_bytes_and_reports_a_lost_epsilon(case, legacy, tmp
     (source / "config.yaml").write_text(text.replace(f"vocab_size: {rows}", "vocab_size: 260"))
     call(export, "--checkpoint", source, "--output", tmp_path / "out", "--tokenizer", legacy)
     notes = capsys.readouterr().err
-    assert "epsilon 1e-05" in notes and "256 untrained rows" in notes
-    assert korean_llm.load(tmp_path / "out").config.vocab_size == 516
+    assert "epsilon 1e-05" in notes and "256 byte pieces" in notes
+    grown = korean_llm.load(tmp_path / "out").embedding.weight
+    assert len(grown) == 516 and torch.equal(grown[:260], table) and torch.equal(grown[260 + ord("\n")], table[UNK])
