@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -16,9 +16,10 @@ from common.cluster.hardware import inference_device, inference_plan
 from common.cluster.host import keep_freed_memory
 from common.data.sampler import Batch, to_device
 from common.models.config import DecoderConfig
-from common.models.cost import kernel_shapes
-from common.models.fused_decoder import FusedDecoder, load_decoder
 from quintet_kernels import Plan, Shapes, cached_weights
+
+if TYPE_CHECKING:  # the decoder needs torch 2, and the rest of this file runs on 1.13 too
+    from common.models.fused_decoder import FusedDecoder
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -46,6 +47,8 @@ def open_for_inference(
 
 def inference_shapes(config: DecoderConfig, classes: int | None = None) -> Shapes:
     """The shapes at which a decoder's kernels are checked. Their binaries do not depend on the batch."""
+    from common.models.cost import kernel_shapes
+
     return kernel_shapes(config, batch_size=2, length=200, classes=classes, training=False)
 
 
@@ -53,6 +56,7 @@ def open_decoder(
     config: DecoderConfig, weights: Mapping[str, Tensor], device: str | None, precision: str
 ) -> FusedDecoder:
     """The fused decoder for generation and evaluation, as the flags --device and --precision ask."""
+    from common.models.fused_decoder import load_decoder
 
     def load(chosen: torch.device, plan: Plan) -> FusedDecoder:
         return load_decoder(config, weights, chosen, plan)
