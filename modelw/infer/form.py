@@ -22,7 +22,7 @@ class Form:
     """What the grammar enforces. None leaves it to the model."""
 
     band: tuple[Player, ...] | None = None  # who may get new notes
-    all_play: bool = False  # the user named them, so each must
+    all_play: bool = False  # each must, as the user named them or they played in the rewritten bars
     bars: int | None = None  # new ones
     metre: Metre | None = None
     from_bar: int | None = None  # of the given piece, from 1

@@ -10,6 +10,7 @@ from __future__ import annotations
 import bisect
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -282,8 +283,9 @@ class Grammar:
         | Forbidden                                          | Its probability goes to                           |
         |----------------------------------------------------|---------------------------------------------------|
         | A position past the bar's end; an early EOS        | BAR                                               |
+        | An earlier position, in the bar's last eighth note | BAR, as that position comes next in the next bar  |
         | Moving past an event of the piece, or a due note   | That position, or that note                       |
-        | An earlier position                                | The allowed ways of moving on, in proportion      |
+        | Any other earlier position                         | The allowed ways of moving on, in proportion      |
         | A pitch out of range                               | Its nearest octave in range                       |
         | A pitch outside the scale or chord                 | The allowed pitches, in proportion                |
         | A program that is not in the band                  | The players who have no note at this onset yet    |
@@ -325,31 +327,33 @@ class Grammar:
         allowed = np.array(list(self._pitches(part, self.slot))) - pitches[0]
         return ids.start + allowed, wished[allowed] * total / wished[allowed].sum()
 
-    def _start_weights(self, probabilities: np.ndarray, program: int) -> tuple[np.ndarray, np.ndarray]:
-        """The ids with which a note of this program begins, and their weights."""
-        if self.single and self.last != "POS":
-            token = self.encoding.ids["POS", self.slot]
-        elif self.single or program in (DRUMS, self._in_force(self.events)):
-            return self._pitch_weights(probabilities, self.parts[program])
-        else:
-            token = self.encoding.ids["PROGRAM", program]
-        return np.array([token]), probabilities[[token]]
+    def _weigh_starts(self, weights: np.ndarray, probabilities: np.ndarray) -> dict[int, Any]:
+        """Weighs the tokens with which a note may begin. Returns each starter's id, or its array of ids."""
+        in_force = self._in_force(self.events)
+        starts: dict[int, Any] = {}
+        for program in self.starters:
+            is_by_pitch = self.last == "POS" if self.single else program in (DRUMS, in_force)
+            if is_by_pitch:
+                starts[program], wished = self._pitch_weights(probabilities, self.parts[program])
+                weights[starts[program]] = wished
+            else:
+                starts[program] = self.encoding.ids[("POS", self.slot) if self.single else ("PROGRAM", program)]
+                weights[starts[program]] = probabilities[starts[program]]
+        return starts
 
     def _weigh_onset(self, weights: np.ndarray, probabilities: np.ndarray) -> None:
         """Another note at this slot, or else what comes after its notes."""
-        latest = self.starters[-1]
-        silent = [one for one in self.starters if one != DRUMS and not self.parts[one].struck_at(self.slot)]
-        for_outsiders = probabilities[self.outsiders].sum()
-        for program in self.starters:
-            ids, wished = self._start_weights(probabilities, program)
-            if program == latest and self.parts[latest].is_due(self.slot):
-                weights[ids] = wished * max(1, (1 - weights.sum()) / wished.sum())
-                return
-            if for_outsiders and program in silent:
-                wished *= 1 + for_outsiders / len(silent) / wished.sum()
-            weights[ids] = wished
+        starts = self._weigh_starts(weights, probabilities)
+        if self.outsiders:
+            silent = [one for one in starts if one != DRUMS and not self.parts[one].struck_at(self.slot)]
+            for program in silent:
+                share = probabilities[self.outsiders].sum() / len(silent)
+                weights[starts[program]] *= 1 + share / weights[starts[program]].sum()
 
-        if self.accompanies or self._waiting_here():
+        latest = self.starters[-1]
+        if self.parts[latest].is_due(self.slot):
+            weights[starts[latest]] *= 1 + max(0, 1 - weights.sum()) / weights[starts[latest]].sum()
+        elif self.accompanies or self._waiting_here():
             weights[PASS] = max(0, 1 - weights.sum())
         elif self.last != "POS":
             self._weigh_moving_on(weights, probabilities)
@@ -370,6 +374,8 @@ class Grammar:
         free = positions[self.slot + 1 : self.length if stop is None else stop]
         moves[_slice(free)] = probabilities[_slice(free)]
         beyond = probabilities[free.stop : positions.stop].sum() + probabilities[encoding.bar]
+        if self.slot >= max(1, self.length - encoding.slots // 2):
+            beyond += probabilities[_slice(positions[: self.slot])].sum()
         if stop is None and may_leave and self.may_end and self.notes and not self.form.bars:
             moves[EOS] = probabilities[EOS]
         else:

@@ -114,6 +114,8 @@ class Part:
         """Whether the polyphony and the density allow a note."""
         if not self.has_entered and self.deadlines and slot:  # it could no longer spread its notes over the bar
             return False
+        if not self.notes and not self.held:  # as most of the 129 parts of a song without a band
+            return True
         if len(self._held_at(slot)) + len(self.struck_at(slot)) >= self.limits.polyphony:
             return False
         if self.notes and 0 < self.bar_start + slot - self.notes[-1].slot < self.encoding.durations[0]:

@@ -204,7 +204,7 @@ class Prompt:
                 f"A model of the encoding {encoding.name} does not see what follows bar {last}, so it rewrites from "
                 "the earlier bars alone. One that is trained with --encoding multitrack-v2 sees both sides."
             )
-        all_play = self.tracks is not None
+        all_play = self.tracks is not None or bool(in_gap)
         return Form(_each_alone(programs), all_play, bars=last - first + 1, from_bar=first, rewrites=True)
 
     def over(self, labels: Labels) -> Labels:

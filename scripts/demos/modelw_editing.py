@@ -125,8 +125,11 @@ def _changes(source: Path, output: Path, song: Song, ticks: tuple[float, float],
     differing = (own - written) + (written - own)
     ends = [origin.released for note, origin in zip(song.notes, song.origins) if is_rewritten(note)]
     last_tick = max([ticks[1] + 1, *ends])
-    others = [(tick, data) for _, tick, data in differing.elements()]
-    others = [tick for tick, data in others if data[0] >> 4 not in (8, 9) or not ticks[0] <= tick <= last_tick]
+    others = [
+        tick
+        for _, tick, data in differing.elements()
+        if data[0] >> 4 not in (8, 9) or not ticks[0] <= tick <= last_tick
+    ]
     kept = note_events(song, False)
     kept_after = note_events(after, False)
     return Counter(

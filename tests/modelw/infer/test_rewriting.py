@@ -121,7 +121,7 @@ def test_an_older_model_rewrites_from_the_left_and_says_so(trained, songs, tmp_p
     changed = (events(source) - events(output)) + (events(output) - events(source))
     assert all(2 * 1920 <= tick <= 3 * 1920 for _, tick, _ in changed)
     new = Counter(note.program for note in read_midi(output).notes if note.start // 1920 == 2)
-    assert set(new.values()) == {2} and set(new) <= {note.program for note in read_midi(source).notes}
+    assert set(new.values()) == {2} and set(new) == {note.program for note in read_midi(source).notes}
 
 
 def rewritten(tmp_path, track, new, programs=(0,), form=1):
