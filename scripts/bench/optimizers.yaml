@@ -1,6 +1,5 @@
-# For `python -m scripts.bench.convergence --runs`. `tiny_fast` differs from the original's recipe in Muon, and in its
-# warm-up, its decay and its embedding's lr. AdamW with those three shows what is Muon's own.
-The original's recipe: --config tiny --max_steps 600
-AdamW 3e-3: --config tiny_fast --optimizer adamw --max_steps 600 --lr 3e-3
-AdamW 6e-3: --config tiny_fast --optimizer adamw --max_steps 600
-Muon: --config tiny_fast --max_steps 600
+# For `python -m scripts.bench.convergence --runs`: the original's recipe at three rates, and Muon on half its tokens.
+AdamW 2e-3: --config tiny --precision bf16 --max_steps 1200 --lr 2e-3
+AdamW 4e-3: --config tiny --precision bf16 --max_steps 1200 --lr 4e-3
+AdamW 8e-3: --config tiny --precision bf16 --max_steps 1200 --lr 8e-3
+tiny_fast: --config tiny_fast --precision bf16 --max_steps 600
