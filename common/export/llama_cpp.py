@@ -136,6 +136,6 @@ def check(gguf_path: Path, kind: str, model: ModelFolder, decoder: Decoder) -> N
         wrong = int(shortfalls.argmax()) + 1
         raise Halt(f"{gguf_path} was written, but token {wrong} of llama.cpp's greedy reply is not the model's choice.")
     ties = int((shortfalls > 0).sum())
-    sameness = f"but for {ties} near ties " if ties else ""
-    log.note(f"llama.cpp's greedy reply is {sameness}the model's own: {text_io.decode(reply)!r}")
+    near_ties = f", except at near ties ({ties} of {len(reply)} tokens)" if ties else ""
+    log.note(f"llama.cpp's greedy reply is the model's own{near_ties}: {text_io.decode(reply)!r}")
     log.note(f"llama.cpp's ids differ: {id_faults[0]}." if id_faults else "llama.cpp's ids are those of training.")

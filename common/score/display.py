@@ -14,7 +14,7 @@ from common.plot import fonts_for, label
 
 Scores = Mapping[str, Mapping[str, Any]]  # by model, and then by key
 ERROR = "_stderr"
-COLUMNS = 4
+COLUMNS = 3
 
 
 def _keys(scores: Scores) -> list[str]:
