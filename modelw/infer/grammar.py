@@ -283,7 +283,7 @@ class Grammar:
         | Forbidden                                          | Its probability goes to                           |
         |----------------------------------------------------|---------------------------------------------------|
         | A position past the bar's end; an early EOS        | BAR                                               |
-        | An earlier position, in the bar's last eighth note | BAR, as that position comes next in the next bar  |
+        | An earlier position, in the bar's last sixteenth   | BAR, as that position comes next in the next bar  |
         | Moving past an event of the piece, or a due note   | That position, or that note                       |
         | Any other earlier position                         | The allowed ways of moving on, in proportion      |
         | A pitch out of range                               | Its nearest octave in range                       |
@@ -374,7 +374,7 @@ class Grammar:
         free = positions[self.slot + 1 : self.length if stop is None else stop]
         moves[_slice(free)] = probabilities[_slice(free)]
         beyond = probabilities[free.stop : positions.stop].sum() + probabilities[encoding.bar]
-        if self.slot >= max(1, self.length - encoding.slots // 2):
+        if self.slot >= max(1, self.length - encoding.slots // 4):
             beyond += probabilities[_slice(positions[: self.slot])].sum()
         if stop is None and may_leave and self.may_end and self.notes and not self.form.bars:
             moves[EOS] = probabilities[EOS]

@@ -54,8 +54,8 @@ BAR = ("BAR", None)
 
 def test_a_forbidden_way_of_moving_on_gives_no_more_notes():
     wishes = {("POS", 12): 0.6, ("POS", 93): 0.1, BAR: 0.2, ("PITCH", 64): 0.1}
-    assert weights(grammar_after(*note_at(72)), wishes) == {("POS", 93): 0.3, BAR: 0.6, ("PITCH", 64): 0.1}
-    assert weights(grammar_after(*note_at(84)), wishes) == {("POS", 93): 0.1, BAR: 0.8, ("PITCH", 64): 0.1}
+    assert weights(grammar_after(*note_at(84)), wishes) == {("POS", 93): 0.3, BAR: 0.6, ("PITCH", 64): 0.1}
+    assert weights(grammar_after(*note_at(90)), wishes) == {("POS", 93): 0.1, BAR: 0.8, ("PITCH", 64): 0.1}
 
 
 def test_the_same_holds_in_the_original_encoding_where_a_position_may_repeat():
