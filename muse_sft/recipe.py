@@ -1,6 +1,7 @@
 """How a chat or song model is fine-tuned: a pretrained decoder learns the next token of each reply.
 
-The model is `common/models/reference.py`, and the step is `common/train/loop.py`. `preference.py` goes on from here.
+The model is `common/models/reference.py`, and the step is `common/train/loop.py`.
+`recipe_preferences.py` trains on pairs of replies, with the same inputs, job and loop.
 """
 
 from __future__ import annotations

@@ -20,7 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if status is not None:
         return status
 
-    from muse_sft.preference import train
+    from muse_sft.recipe_preferences import train
 
     for _ in train(flags):
         pass

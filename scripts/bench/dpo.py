@@ -72,7 +72,7 @@ def write_pairs(settings: Settings, path: Path) -> None:
 
 
 def _ours(settings: Settings, data: Path, folder: Path, checkpointing: bool, precomputes: bool) -> Epoch:
-    from muse_sft.preference import train
+    from muse_sft.recipe_preferences import train
     from muse_sft.settings import read_flags
 
     values = {

@@ -16,7 +16,7 @@ from common.models import fused_decoder
 from common.models.config import DecoderConfig
 from common.models.reference import Decoder
 from common.models.shared_prefixes import SharedPrefixes
-from muse_sft import preference, reference_model, rlhf, train
+from muse_sft import recipe_preferences, reference_model, rlhf, train
 from muse_sft.data.pair_sampler import Replies
 from muse_sft.settings import RlhfFlags, read_flags
 from tests.muse_sft.helpers import MODEL, call, chat_model, here, inspected, logged, newest, weights, write_rows
@@ -98,14 +98,14 @@ def test_the_losses_by_hand_and_at_their_extremes():
         replies = Replies(
             values[:, None], torch.tensor([[2.0], [4.0]]), torch.tensor([[-5.0], [-6.0]]), torch.zeros(())
         )
-        total, _ = preference.preference_loss(replies, RlhfFlags(**flags))
+        total, _ = recipe_preferences.preference_loss(replies, RlhfFlags(**flags))
         assert torch.autograd.grad(total, values)[0].isfinite().all()
         return total.item()
 
     margin = 0.5 * ((-3 + 5) - (-8 + 6))
     smoothed = 0.9 * math.log1p(math.exp(-margin)) + 0.1 * math.log1p(math.exp(margin))
     assert loss([-3.0, -8.0], beta=0.5, label_smoothing=0.1) == pytest.approx(smoothed)
-    for method in preference.METHODS:
+    for method in recipe_preferences.METHODS:
         for extreme in ([0.0, 0.0], [0.0, -1e4], [-1e4, 0.0]):
             assert math.isfinite(loss(extreme, rlhf_type=method))
 
