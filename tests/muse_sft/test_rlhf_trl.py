@@ -81,9 +81,12 @@ def their_logs(name, folder, adapter):
     return trainer.state.log_history[:5]
 
 
-@pytest.mark.parametrize("tuning", ["full", "lora"])
+QUICK = [("dpo", "lora"), ("orpo", "full"), ("simpo", "full")]
+CASES = [(name, tuning) for name in METHODS for tuning in ("full", "lora")]
+
+
 @pytest.mark.parametrize(
-    "name", [name if " " not in name else pytest.param(name, marks=pytest.mark.exhaustive) for name in METHODS]
+    ("name", "tuning"), [case if case in QUICK else pytest.param(*case, marks=pytest.mark.exhaustive) for case in CASES]
 )
 def test_five_steps_are_trls(tmp_path, name, tuning):
     model = chat_model(tmp_path / "model")

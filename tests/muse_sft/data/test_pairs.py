@@ -8,8 +8,9 @@ import pytest
 
 from common.models.hf_folder import ModelFolder
 from muse_sft import rlhf
+from scripts import looping_pairs
 from tests.common.models.chat_formats import KINDS, TEMPLATES, chat_folder
-from tests.muse_sft.helpers import MODEL, chat, chat_model, here, inspected, write_rows
+from tests.muse_sft.helpers import MODEL, call, chat, chat_model, here, inspected, write_rows
 from tests.support import losses
 
 ASK, GOOD = chat("Hello", "Fine.")["messages"]
@@ -138,3 +139,13 @@ def test_a_held_out_pair_is_not_trained_on_even_swapped_and_the_split_can_be_rea
     held_out = list(map(sides, inspected(capsys, folder / "val_dataset.jsonl", *DPO)[0]))
     everything = list(map(sides, inspected(capsys, data, *DPO)[0]))
     assert 0 < len(held_out) < 12 and all(pair in everything and pair[::-1] in held_out for pair in held_out)
+
+
+def test_the_recipes_pairs_reject_only_replies_that_loop(tmp_path):
+    replies = {"a": "봄은 삼월에 옵니다.", "b": "축구 국가 대표 축구 국가 대표", "c": "바르바르바르드"}
+    chats = write_rows(tmp_path / "chats.jsonl", [chat(prompt, "Fine.") for prompt in replies])
+    samples = [{"prompt": prompt, "greedy": reply} for prompt, reply in replies.items()]
+    (tmp_path / "scores.json").write_text(json.dumps({"model": {"prompts/samples": samples}}))
+    call(looping_pairs, "--chats", chats, "--scores", tmp_path / "scores.json", "--output", tmp_path / "pairs.jsonl")
+    pairs = [json.loads(line) for line in (tmp_path / "pairs.jsonl").read_text(encoding="utf-8").splitlines()]
+    assert pairs == [chat(prompt, "Fine.") | {"rejected_response": replies[prompt]} for prompt in "bc"]
