@@ -232,14 +232,10 @@ def test_a_dry_run_names_the_method_and_writes_nothing(files, tmp_path, capsys):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("engine", "tuning"),
-    [
-        ("fsdp", "full"),
-        *(pytest.param(*case, marks=pytest.mark.exhaustive) for case in [("ddp", "full"), ("zero1", "full")]),
-        *(pytest.param(*case, marks=pytest.mark.exhaustive) for case in [("hsdp", "full"), ("fsdp", "lora")]),
-        pytest.param("ddp", "lora", marks=pytest.mark.exhaustive),
-    ],
+    [*((engine, "full") for engine in ("ddp", "zero1", "fsdp", "hsdp")), ("ddp", "lora"), ("fsdp", "lora")],
 )
 def test_two_ranks_give_one_ranks_steps_and_a_killed_run_resumes_exactly(files, tmp_path, engine, tuning):
     flags = flags_for(files, "--train_type", tuning, "--save_steps", 2, "--report_to", "none", "--logging_steps", 1)
