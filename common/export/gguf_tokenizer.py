@@ -110,9 +110,9 @@ class GgufTokenizer:
 
     def _write_special_tokens(self, writer: GGUFWriter) -> None:
         model = self.model
-        ids = {role: self.tokenizer.token_to_id(token) for role, token in model.token_roles().items()}
+        ids = model.role_ids(self.tokenizer)
         if model.start_token:
-            ids["bos_token"] = self.tokenizer.token_to_id(model.start_token)
+            ids["bos_token"] = self.tokenizer.encode("a").ids[0]
         stop_ids = list(dict.fromkeys([*model.stop_ids, *([ids["eos_token"]] if "eos_token" in ids else [])]))
         if not stop_ids:
             raise UserError(f"--gguf: {model.path} names no eos_token, so generation would never end.")

@@ -249,6 +249,11 @@ class ModelFolder:
             settings |= self.json("special_tokens_map.json")
         return {role: _content(settings[role]) for role in TOKEN_ROLES if settings.get(role)}
 
+    def role_ids(self, tokenizer: Tokenizer) -> dict[str, int]:
+        """The ids of `token_roles` in the folder's `tokenizer()`."""
+        ids = {role: tokenizer.token_to_id(token) for role, token in self.token_roles().items()}
+        return {role: token_id for role, token_id in ids.items() if token_id is not None}
+
     @property
     def end_token(self) -> str | None:
         """The tokenizer's `eos_token`, if it names one."""

@@ -29,7 +29,6 @@ class TextIO:
         """As transformers and lm-eval would use this folder."""
         tokenizer = model.tokenizer()
         tokenizer.encode_special_tokens = True
-        role_ids = {role: tokenizer.token_to_id(token) for role, token in model.token_roles().items()}
         end_id = tokenizer.token_to_id(model.end_token) if model.end_token else None
         stop_ids = [*model.stop_ids, *([] if end_id is None else [end_id])]
         if not stop_ids:
@@ -39,7 +38,7 @@ class TextIO:
             decode=lambda ids: tokenizer.decode(list(ids)),
             known_ids=[token for token in tokenizer.get_vocab().values() if token < model.size("vocab_size")],
             start_id=tokenizer.token_to_id(model.start_token) if model.start_token else None,
-            prefix_id=role_ids.get("bos_token", stop_ids[-1]),
+            prefix_id=model.role_ids(tokenizer).get("bos_token", stop_ids[-1]),
             stop_ids=stop_ids,
             context=model.size("max_position_embeddings"),
             sampling=model.sampling,

@@ -49,10 +49,6 @@ def on_new_parameter(hook: Callable[..., None]) -> AbstractContextManager[Any]:
     return nullcontext() if IS_OLD else torch.nn.modules.module.register_module_parameter_registration_hook(hook)
 
 
-def storage_bytes(tensor: Tensor) -> int:
-    return tensor.storage().nbytes() if IS_OLD else tensor.untyped_storage().nbytes()
-
-
 def foreach_lerp_(tensors: Sequence[Tensor], ends: Sequence[Tensor], weight: float) -> None:
     if IS_OLD:
         for tensor, end in zip(tensors, ends):

@@ -59,7 +59,7 @@ def _learnt_merges(tokenizer: Tokenizer, lines: Iterable[str], count: int) -> It
     learner.train_from_iterator(words, trainer)
 
     def piece(symbols: str) -> str:
-        return "".join(tokenizer.id_to_token(ord(symbol) - FIRST_SYMBOL) for symbol in symbols)
+        return "".join(str(tokenizer.id_to_token(ord(symbol) - FIRST_SYMBOL)) for symbol in symbols)
 
     for first, second in json.loads(learner.to_str())["model"]["merges"]:
         yield piece(first), piece(second)
