@@ -19,7 +19,8 @@ fi
 
 "$PYTHON" -m speech_llm.train --config mimi_voices --model_size tiny --model_dir "$TAKE/run" --comet_disabled \
     --train_data "$TAKE/lists/train.list" --cv_data "$TAKE/lists/cv.list" \
-    --max_epoch 14 --lr 2e-3 --warmup_steps 40 --max_frames_in_batch 1200
+    --qwen_pretrain_path "$TAKE/digits/tokenizer" \
+    --max_epoch 12 --lr 2e-3 --warmup_steps 40 --max_frames_in_batch 2400
 "$PYTHON" -m speech_llm.export --checkpoint "$TAKE/run" --output "$TAKE/export" --average 3
 
 text="two zero two six"

@@ -11,10 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import soundfile
+from tokenizers import pre_tokenizers, trainers
 
 from common.cli.errors import UserError, run_command
 from common.cli.flags import REQUIRED, option, parse
 from common.io import files
+from common.models.hf_folder import qwen2_bpe
 
 DIGITS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 FLITE_VOICES = {"man": "rms", "woman": "slt"}
@@ -25,7 +27,7 @@ ESPEAK_VOICES = {"man": "en-us", "woman": "en-us+f3"}
 class Flags:
     """The output."""
 
-    output_dir: Path = option(REQUIRED, "Gets corpus/, and unseen/ with strings that neither voice says in corpus/.")
+    output_dir: Path = option(REQUIRED, "Gets corpus/, unseen/ with strings that are not in it, and tokenizer/.")
     minutes: float = option(40, "Of speech in corpus/. A longer corpus starts with a shorter one.", least=0, most=600)
     unseen: int = option(40, "Recordings in unseen/.", least=1, most=1000)
     list: Path | None = option(None, "Gets the paths of those minutes' recordings, for --train_data.")
@@ -58,8 +60,17 @@ def record(folder: Path, voice: str, digits: str) -> Path:
     return path
 
 
+def write_tokenizer(folder: Path) -> None:
+    """A byte-level BPE in which each digit's word is one token, as it is in Qwen's."""
+    tokenizer = qwen2_bpe({}, [])
+    trainer = trainers.BpeTrainer(initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False)
+    tokenizer.train_from_iterator([f"{word} {word}" for word in DIGITS], trainer)
+    files.write_text(folder / "tokenizer.json", tokenizer.to_str())
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     flags = parse(Flags, "scripts.demos.speech_llm_digits", __doc__, argv)
+    write_tokenizer(flags.output_dir / "tokenizer")
     utterances = zip(itertools.cycle(FLITE_VOICES), strings())
     for voice, digits in itertools.islice(utterances, flags.unseen):
         record(flags.output_dir / "unseen", voice, digits)

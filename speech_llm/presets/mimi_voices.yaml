@@ -5,10 +5,10 @@ sample_rate: 24000
 
 llm: !new:cosyvoice.llm.llm.Qwen2LM
     codec: mimi
-    codebooks: 2
+    codebooks: 4 # with 2, Whisper mishears many words even in the recordings' own tokens
     codec_embeddings: True
     model_size: small
-    mix_ratio: [10, 10]
+    mix_ratio: [10, 20]
     use_speaker_encoder: True
     spk_embed_dim: 32
     speaker_width: 64
@@ -44,7 +44,7 @@ data_pipeline:
         sort_size: 500
     - !name:cosyvoice.dataset.processor.batch
         batch_type: dynamic
-        max_frames_in_batch: 12000
+        max_frames_in_batch: 24000
 
 train_conf:
     optim: adamw

@@ -171,7 +171,8 @@ def test_samples_reach_the_tracker_and_leave_training_and_resuming_alone(corpus,
 def test_the_preset_for_voices_starts_from_mimis_vectors_and_resumes_exactly(corpus, mimi, tmp_path):
     for folder, stops in (("whole", [2]), ("stopped", [1, 2])):
         for epochs in stops:
-            train.main([*training(corpus, mimi, tmp_path / folder), "--config=mimi_voices", f"--max_epoch={epochs}"])
+            preset = ["--config=mimi_voices", "--codebooks=2"]
+            train.main([*training(corpus, mimi, tmp_path / folder), *preset, f"--max_epoch={epochs}"])
     assert losses(tmp_path / "stopped") == losses(tmp_path / "whole")
     embedding = torch.load(tmp_path / "whole/init.pt")["speech_embedding.weight"]
     assert embedding.std().item() == pytest.approx(1, abs=0.1)
@@ -364,7 +365,11 @@ def demo(folder, **env):
 @pytest.mark.skipif(not shutil.which("flite"), reason="needs the program flite")
 def test_whisper_understands_the_demos_model(tmp_path):
     [result] = [json.loads(line) for line in demo(tmp_path).splitlines() if '"wer_floor"' in line]
-    assert result["wer"] <= 0.15 and result["voice_accuracy"] >= 0.9 and list(tmp_path.glob("*/woman.wav"))
+    assert (
+        result["wer"] <= result["wer_floor"] + 0.15
+        and result["voice_accuracy"] >= 0.9
+        and list(tmp_path.glob("*/woman.wav"))
+    )
 
 
 @pytest.mark.slow
