@@ -47,7 +47,7 @@ def references(corpus: Utterances, numbers: Sequence[int]) -> list[int]:
     by_speaker = defaultdict(list)
     for number, speaker in enumerate(corpus.speakers):
         by_speaker[speaker].append(number)
-    following = {}
+    following: dict[int, int] = {}
     for own in by_speaker.values():
         following.update(zip(own, own[1:] + own[:1]))
     return [following[number] for number in numbers]
