@@ -55,8 +55,11 @@ class CpuStep:
         )
         return _Block(block.attn_norm.weight, qkv, qk_gains, out, block.ffn_norm.weight, gate_up, down)
 
-    @torch.inference_mode()
     def __call__(self, x: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        return self._run(x, positions, attend).clone()  # an ordinary tensor, which autograd can take
+
+    @torch.inference_mode()
+    def _run(self, x: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         decoder = self.decoder
         config = decoder.config
         width = [config.hidden_size]
