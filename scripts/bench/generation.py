@@ -32,7 +32,7 @@ class Flags:
 
     model: str = option("HuggingFaceTB/SmolLM2-135M", "A Hugging Face folder or hub id.")
     prompts: tuple[int, ...] = option((1, 16), "The numbers of prompts, each at most 16.", value="COUNT")
-    new_tokens: int = option(64, "Of each reply.", least=1)
+    new_tokens: int = option(32, "Of each reply.", least=1)
     rounds: int = option(3, "Turns of each contender, of which the median counts.", least=1)
 
 
@@ -96,10 +96,10 @@ def main(argv: Sequence[str] | None = None) -> None:
                     begun = time.perf_counter()
                     replies[name] = generate(flags.new_tokens)
                     speeds.setdefault(name, []).append(len(prompts) * flags.new_tokens / (time.perf_counter() - begun))
-                if gguf.exists():
-                    length = round(statistics.fmean(map(len, prompts)))
-                    speed = llama_cpp_speed(gguf, len(prompts), length, flags.new_tokens, torch.get_num_threads())
-                    speeds.setdefault("llama.cpp, f16", []).append(speed)
+            if gguf.exists():
+                length = round(statistics.fmean(map(len, prompts)))
+                speed = llama_cpp_speed(gguf, len(prompts), length, flags.new_tokens, torch.get_num_threads())
+                speeds["llama.cpp, f16"] = [speed]
             medians = {name: statistics.median(values) for name, values in speeds.items()}
             results[f"{len(prompts)} prompts"] = {
                 **medians,

@@ -8,7 +8,7 @@ from __future__ import annotations
 import json
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,7 @@ class Flags:
     """Flags."""
 
     text: Path = option(REQUIRED, "JSON lines with a `text`.", value="FILE")
-    tasks: Path = option(REQUIRED, "JSON lines of question, choices and answer.", value="FILE")
+    tasks: tuple[Path, ...] = option(REQUIRED, "JSON lines of question, choices and answer.", value="FILE")
     model: str = option("HuggingFaceTB/SmolLM2-135M", "A Hugging Face folder or hub id.")
     length: int = option(1024, "The window.", least=2, value="TOKENS")
     batch_sizes: tuple[int, ...] = option((1, 8), "lm-eval's, of which the fastest counts.", value="SIZE")
@@ -74,20 +74,20 @@ def main(argv: Sequence[str] | None = None) -> None:
     runner = WholeModel(open_decoder(decoder_config(folder), read_weights(folder), "cpu", "fp32"), Group())
     peer = HFLM(pretrained=str(folder.path), device="cpu", dtype="float32", max_length=flags.length)
     evaluate = partial(lm_eval.simple_evaluate, peer, task_manager=TaskManager(include_defaults=False))
-    parts = {
-        "text": ScoreFlags(text=(flags.text,), score_length=flags.length),
-        "choices": ScoreFlags(tasks=(str(flags.tasks),), score_length=flags.length),
-    }
+    parts = {"text": (ScoreFlags(text=(flags.text,)), lm_eval_tasks(flags.text, flags.tasks[0])["text"])}
+    for path in flags.tasks:
+        parts[path.stem] = (ScoreFlags(tasks=(str(path),)), lm_eval_tasks(flags.text, path)["choices"])
     results = {}
-    for name, task in lm_eval_tasks(flags.text, flags.tasks).items():
+    for name, (score_flags, task) in parts.items():
+        inputs = ScoreInputs.read(replace(score_flags, score_length=flags.length))
         with frozen_weights():
-            seconds, ours = timed(partial(score, runner, TextIO.of(folder), ScoreInputs.read(parts[name])))
+            seconds, ours = timed(partial(score, runner, TextIO.of(folder), inputs))
         peer_seconds = {}
         for peer.batch_size_per_gpu in flags.batch_sizes:
             peer_seconds[peer.batch_size], theirs = timed(partial(evaluate, tasks=[dict(task)], bootstrap_iters=10))
         results[name] = {
             "quintet": {"seconds": seconds, **ours},
-            "lm-eval": {"seconds by batch size": peer_seconds, **theirs["results"][name]},
+            "lm-eval": {"seconds by batch size": peer_seconds, **theirs["results"][task["task"]]},
             "ratio of times": seconds / min(peer_seconds.values()),
         }
     log.say(json.dumps(results, indent=2))
