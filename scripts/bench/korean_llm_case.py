@@ -136,7 +136,7 @@ def cases(tiny: bool) -> dict[str, Case]:
 
 
 def _cpu_case(size: Size, flags: tuple[str, ...], peers: Sequence[str]) -> Case:
-    ours = {"quintet, --kernels compile": (*flags, "--kernels=compile"), "quintet": flags}
+    ours = {"quintet": flags, "quintet, --kernels compile": (*flags, "--kernels=compile")}
     case = _contest(size, ours, peers, on_cpu=True)
     return also_with_kept_memory(case, *(f"transformers, {parts}" for parts in peers if "compile" in parts))
 

@@ -163,5 +163,5 @@ def cpu_cases() -> dict[str, Case]:
     size = Size(QWEN3_TINY, 2048, 4096)
     case = _case(size, tiny=True)
     compiled = Contender(partial(_ours, size, ("--kernels", "compile")))
-    case = replace(case, contenders={"quintet, --kernels compile": compiled, **case.contenders})
+    case = replace(case, contenders={**case.contenders, "quintet, --kernels compile": compiled})
     return {"muse_sft_tiny": also_with_kept_memory(case, "transformers + compile")}
