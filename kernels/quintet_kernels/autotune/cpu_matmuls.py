@@ -31,9 +31,9 @@ LEAST_FLOPS = 2 * 10**8  # of a block's matmuls in one pass. Below it the librar
 TRIAL_FLOPS = 6 * 10**8  # for each thread: a larger matmul is timed on fewer tokens and outputs, in about 10 ms
 LEAST_TOKENS = 256
 MOST_OUTPUTS = 4096
-SAMPLES = 2
+SAMPLES = 3
 SECONDS = 1.5  # after which no further shape is begun
-GAIN = 1.15  # that oneDNN needs, so that noise does not decide
+GAIN = 1.3  # that oneDNN needs. Noise reaches 1.2, and where oneDNN is the faster, it is so by far more
 LIMIT = 1e-4  # of the relative difference between the two results
 
 
@@ -57,9 +57,10 @@ def cache_key(shapes: Shapes) -> str:
 
 
 def _seconds(multiply: Callable[[], Tensor]) -> float:
-    begun = time.perf_counter()
+    """CPU time, to which the machine's other processes add little."""
+    begun = time.process_time()
     multiply()
-    return time.perf_counter() - begun
+    return max(time.process_time() - begun, 1e-9)
 
 
 def _trial(a: Tensor, b: Tensor) -> dict[str, float]:
