@@ -16,11 +16,9 @@ from tests.support import ROOT, Result, torchrun_envs
 
 ARCHITECTURES = {"T4": 75, "A100": 80, "L40S": 89, "H100": 90, "B200": 100}
 SCRIPT = ROOT / "scripts" / "nullgpu.sh"
-
-
-def installation():
-    caches = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(os.environ.get("NULLGPU_CACHE") or Path(caches, "quintet-nullgpu"))
+# Read on import, since data2vec's tests point XDG_CACHE_HOME elsewhere for the rest of their process.
+CACHES = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+INSTALLATION = Path(os.environ.get("NULLGPU_CACHE") or Path(CACHES, "quintet-nullgpu"))
 
 
 @dataclass
@@ -52,9 +50,10 @@ class Counted(Result):
 @pytest.fixture(scope="session")
 def null_env(tmp_path_factory):
     """Reports are cached for this run of the tests alone, so that no test leans on one that older code ran."""
-    if not (installation() / "packages").is_dir():
+    if not (INSTALLATION / "packages").is_dir():
         pytest.skip("the null GPU is not installed: run `bash scripts/nullgpu.sh install`")
-    return {**os.environ, "PYTHON": sys.executable, "TRITON_CACHE_DIR": str(tmp_path_factory.mktemp("triton"))}
+    caches = {"NULLGPU_CACHE": str(INSTALLATION), "TRITON_CACHE_DIR": str(tmp_path_factory.mktemp("triton"))}
+    return {**os.environ, "PYTHON": sys.executable, **caches}
 
 
 @pytest.fixture(scope="session")
