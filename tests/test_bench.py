@@ -60,6 +60,7 @@ def test_a_case_needs_no_other_trainers_readers(tmp_path):
     assert list(json.loads((tmp_path / "step.json").read_text())) == ["korean_llm", "data2vec"]
 
 
+@pytest.mark.exhaustive
 def test_the_step_benchmark_writes_json_a_table_and_a_chart(tmp_path):
     step.main(["korean_llm", "--tiny", "--only", "eager", "--steps=2", "--seconds=0", f"--output={tmp_path}"])
     ours, peer = json.loads((tmp_path / "step.json").read_text())["korean_llm eager"]["contenders"].values()
@@ -128,6 +129,7 @@ def test_the_dry_runs_estimate_follows_the_traced_allocations():
     assert float(words[-1]) == pytest.approx(float(words[2]), rel=0.1)
 
 
+@pytest.mark.exhaustive
 def test_on_a_cpu_the_contenders_take_turns_and_one_that_fails_stops_no_other(tmp_path, monkeypatch):
     monkeypatch.setenv("TURNS", str(tmp_path / "turns"))
     settings = step.Settings(cpu=True, steps=3, seconds=0, warmup=1)

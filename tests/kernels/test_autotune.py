@@ -221,6 +221,7 @@ def checked(device):
 
 
 @pytest.mark.parametrize("recipe", ["rows", "mx"])
+@pytest.mark.exhaustive
 def test_correct_kernels_all_pass_and_are_timed(checked, recipe):
     needs_mx() if recipe == "mx" else needs_fp8()
     report, plan = checked(Plan(BF16, True, recipe), kernel_shapes(TINY, 2, 12), timed=True)

@@ -30,7 +30,9 @@ def assert_fits(kernel, arch):
     assert kernel["shared"] <= SHARED_MEMORY_KIB[arch] * 1024 and kernel["tensor_memory"] <= 512, kernel
 
 
-@pytest.mark.parametrize("arch", [80, pytest.param(89, marks=pytest.mark.slow), 90, 100])
+@pytest.mark.parametrize(
+    "arch", [80, pytest.param(89, marks=pytest.mark.slow), 90, pytest.param(100, marks=pytest.mark.exhaustive)]
+)
 def test_kernels_compile_and_fit(arch):
     kernels = compiled(arch)
     fp8 = ROW_SCALED if arch >= 89 else set()

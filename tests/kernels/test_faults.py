@@ -42,6 +42,7 @@ def test_a_fault_that_begins_while_it_is_timed_is_dropped(device, fault):
 
 
 @pytest.mark.parametrize("fault", {(one.op, one.shapes): one for one in FAULTS}.values(), ids=lambda fault: fault.op)
+@pytest.mark.exhaustive
 def test_the_stand_in_without_its_fault_is_correct(device, fault):
     outcome = outcome_of(fault._replace(faulty=no_fault), device, timed=True)
     assert not outcome.failure and outcome.milliseconds > 0

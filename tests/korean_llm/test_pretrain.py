@@ -148,6 +148,7 @@ def test_another_models_checkpoint_is_refused(flags, case):
     )
 
 
+@pytest.mark.exhaustive
 def test_emulated_fp8_follows_the_fp32_curve(tmp_path):
     # A chain in which each token has four successors: its loss settles near ln 4, and never at zero.
     rng, tokens = np.random.default_rng(0), [0]
@@ -168,6 +169,7 @@ def test_emulated_fp8_follows_the_fp32_curve(tmp_path):
         assert 0 < np.abs(curve / exact - 1).max() < 0.02
 
 
+@pytest.mark.exhaustive
 def test_the_command_runs_on_the_real_kernels(flags, tmp_path):
     launcher = [sys.executable, "-m"] + ([] if torch.cuda.is_available() else ["tests.kernels.interpreter"])
     command = [*launcher, PRETRAIN, *flags, "--use_fp8", "--kernels", "triton", "--max_steps", 3]

@@ -38,7 +38,7 @@ RUNS = {
         "data2vec.features --checkpoint run --data ../data/images/val --out features.npz --workers 0",
     ),
 }
-QUICK = [("korean_llm", "B200"), ("muse_sft", "H100"), ("modelw", "L40S"), ("speech_llm", "T4"), ("data2vec", "A100")]
+QUICK = [("muse_sft", "H100"), ("speech_llm", "T4")]
 PAIRS = [
     pytest.param(name, gpu, marks=() if (name, gpu) in QUICK else pytest.mark.exhaustive)
     for name in RUNS

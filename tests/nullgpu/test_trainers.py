@@ -73,6 +73,7 @@ def test_our_own_kernels_launch_no_more_than_the_table_allows(null, name, gpu):
 
 
 @pytest.mark.parametrize(("name", "gpu"), PAIRS)
+@pytest.mark.exhaustive
 def test_a_resumed_run_on_two_ranks(null, name, gpu):
     result = null(f"{command(name, gpu)} --engine ddp", gpu, ranks=2, STEPS=2, RESUMED=1)
     assert_sound(result)
