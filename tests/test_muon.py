@@ -15,12 +15,15 @@ def test_muon_trains_the_matrices_and_its_checkpoints_open(name, tmp_path):
     folder = copy_of(name, tmp_path)
     case = read_case(folder)
     shutil.rmtree(folder / "run")
-    command = [*" ".join(case["command"]).split(), "--optimizer", "muon"]
+    command = " ".join(case["command"]).split()
+    run(*command, cwd=folder)  # the stored losses would not do: a new run leaves validation data out of training
+    adamw = losses(next(folder.glob("run/**/metrics.jsonl")).parent)
+    shutil.rmtree(folder / "run")
+    command += ["--optimizer", "muon"]
     assert "Optimizer: Muon" in run(*command, cwd=folder).out
 
     (metrics,) = folder.glob("run/**/metrics.jsonl")
     output = metrics.parent
-    adamw = case["unbroken"]["loss"]
     assert losses(output)[0] == pytest.approx(adamw[0], rel=1e-5)
     assert losses(output)[-1] != pytest.approx(adamw[-1], rel=1e-5)
     state = last_state(output)

@@ -72,7 +72,7 @@ def test_the_b200s_warp_specialised_candidates_fit_and_use_its_tensor_cores():
     for kernel in kernels:
         assert_fits(kernel, 100)
         assert not kernel["spilled"], kernel
-        assert kernel["matmuls"] and all(name.startswith("tcgen05") for name in kernel["products"]), kernel
+        assert kernel["matmuls"] and all(name.startswith("tcgen05") for name in kernel["matmuls"]), kernel
         if kernel["name"] == "_mx_gemm":
             matmuls = " ".join(kernel["matmuls"])
             assert "kind::mxf8f6f4.block_scale" in matmuls and "tcgen05.cp" in matmuls, kernel
